@@ -1,0 +1,45 @@
+"""Everything that differs between PyMC 5 and PyMC 6, with their PyTensor and ArviZ."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import arviz as az
+import numpy as np
+import pymc as pm
+import xarray as xr
+from numpy.typing import NDArray
+from pytensor.tensor import subtensor
+
+Trace = Any
+"""What `pm.sample` returns: an `xarray.DataTree` on PyMC 6, an `arviz.InferenceData` on PyMC 5."""
+
+_VERSION = tuple(int(part) for part in pm.__version__.split(".")[:2])
+_PYMC_6 = _VERSION >= (6, 0)
+LKJ_IS_NORMALISED = _VERSION >= (6, 4)
+
+
+def make_trace(groups: Mapping[str, xr.Dataset]) -> Trace:
+    return xr.DataTree.from_dict(dict(groups)) if _PYMC_6 else az.InferenceData(**groups)
+
+
+def trace_groups(trace: Trace) -> dict[str, xr.Dataset]:
+    if isinstance(trace, xr.DataTree):
+        return {name: child.to_dataset() for name, child in trace.children.items()}
+    if not _PYMC_6 and isinstance(trace, az.InferenceData):
+        return {name: trace[name] for name in trace.groups()}
+    return {}
+
+
+def pareto_k(log_weights: NDArray[np.float64]) -> float:
+    if not _PYMC_6:
+        return float(az.psislw(log_weights)[1])
+    from arviz_stats.base import array_stats
+
+    return float(array_stats.psislw(-log_weights)[1])  # ArviZ 1 negates what it is given
+
+
+def index_tuple(op: Any, values: Sequence[Any]) -> tuple[Any, ...]:
+    """The NumPy index that a subtensor Op stands for, given the values of its index inputs."""
+    if _PYMC_6:
+        return tuple(subtensor.unflatten_index_variables(values, op.idx_list))
+    return tuple(subtensor.indices_from_subtensor(values, getattr(op, "idx_list", None)))
