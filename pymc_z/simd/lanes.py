@@ -1,0 +1,120 @@
+"""Arithmetic on LLVM values with Python's operators.
+
+A value is one double or a vector of them, so the same formulas serve the compiled models and, as scalars
+that LLVM vectorises, the Numba kernels. Booleans and integers are carried as doubles.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from llvmlite import ir
+
+WIDTH = 8
+"""Particles evaluated by one instruction. LLVM splits a vector that is wider than the processor's."""
+
+DOUBLE = ir.DoubleType()
+INDEX = ir.IntType(64)
+VECTOR = ir.VectorType(DOUBLE, WIDTH)
+
+
+def declare(module: ir.Module, name: str, result: ir.Type, *arguments: ir.Type) -> ir.Function:
+    return module.globals.get(name) or ir.Function(module, ir.FunctionType(result, arguments), name)
+
+
+@dataclass(frozen=True, eq=False)
+class Lanes:
+    """One double for each lane. Comparisons give LLVM masks, for `where`."""
+
+    builder: ir.IRBuilder
+    value: ir.Value
+
+    def lift(self, other: Lanes | float) -> Lanes:
+        if isinstance(other, Lanes):
+            return other
+        return Lanes(self.builder, self._constant(DOUBLE, float(other)))
+
+    def _constant(self, element: ir.Type, number: float) -> ir.Constant:
+        kind = self.value.type
+        if isinstance(kind, ir.VectorType):
+            return ir.Constant(ir.VectorType(element, kind.count), [number] * kind.count)
+        return ir.Constant(element, number)
+
+    def integer(self, number: int) -> ir.Constant:
+        return self._constant(INDEX, number)
+
+    def bits(self) -> ir.Value:
+        return self.builder.bitcast(self.value, self.integer(0).type)
+
+    def from_bits(self, bits: ir.Value) -> Lanes:
+        return Lanes(self.builder, self.builder.bitcast(bits, self.value.type))
+
+    def intrinsic(self, name: str, *others: Lanes | float) -> Lanes:
+        kind = self.value.type
+        suffix = f"v{kind.count}f64" if isinstance(kind, ir.VectorType) else "f64"
+        arguments = [self.value, *(self.lift(other).value for other in others)]
+        function = declare(self.builder.module, f"llvm.{name}.{suffix}", kind, *[kind] * len(arguments))
+        return Lanes(self.builder, self.builder.call(function, arguments))
+
+    def where(self, mask: ir.Value, otherwise: Lanes | float) -> Lanes:
+        """This value in the lanes where ``mask`` holds, ``otherwise`` in the rest."""
+        return Lanes(self.builder, self.builder.select(mask, self.value, self.lift(otherwise).value))
+
+    def unless(self, mask: ir.Value, replacement: Lanes | float) -> Lanes:
+        return self.lift(replacement).where(mask, self)
+
+    def indicator(self, mask: ir.Value) -> Lanes:
+        return self.lift(1.0).where(mask, 0.0)
+
+    def _arithmetic(self, operation: str, other: Lanes | float) -> Lanes:
+        # No fast-math flags: infinities and NaNs carry meaning in a log density.
+        return Lanes(self.builder, getattr(self.builder, operation)(self.value, self.lift(other).value))
+
+    def __add__(self, other: Lanes | float) -> Lanes:
+        return self._arithmetic("fadd", other)
+
+    def __sub__(self, other: Lanes | float) -> Lanes:
+        return self._arithmetic("fsub", other)
+
+    def __mul__(self, other: Lanes | float) -> Lanes:
+        return self._arithmetic("fmul", other)
+
+    def __truediv__(self, other: Lanes | float) -> Lanes:
+        return self._arithmetic("fdiv", other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __rsub__(self, other: float) -> Lanes:
+        return self.lift(other) - self
+
+    def __rtruediv__(self, other: float) -> Lanes:
+        return self.lift(other) / self
+
+    def __neg__(self) -> Lanes:
+        return Lanes(self.builder, self.builder.fneg(self.value))
+
+    def __abs__(self) -> Lanes:
+        return self.intrinsic("fabs")
+
+    def _compare(self, relation: str, other: Lanes | float) -> Any:
+        return self.builder.fcmp_ordered(relation, self.value, self.lift(other).value)
+
+    def __lt__(self, other: Lanes | float) -> Any:
+        return self._compare("<", other)
+
+    def __le__(self, other: Lanes | float) -> Any:
+        return self._compare("<=", other)
+
+    def __gt__(self, other: Lanes | float) -> Any:
+        return self._compare(">", other)
+
+    def __ge__(self, other: Lanes | float) -> Any:
+        return self._compare(">=", other)
+
+    def equals(self, other: Lanes | float) -> ir.Value:
+        return self._compare("==", other)
+
+    def differs(self, other: Lanes | float) -> ir.Value:
+        return self.builder.fcmp_unordered("!=", self.value, self.lift(other).value)
