@@ -1,0 +1,1 @@
+"""Algorithms on plain arrays of particles. Nothing here knows of PyMC."""

@@ -1,0 +1,55 @@
+"""Cut particles into blocks and run the blocks on threads."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import TypeVar
+
+from numba import config
+from threadpoolctl import ThreadpoolController
+
+from pymc_z.errors import whole_number
+from pymc_z.simd.lanes import WIDTH
+
+_Task = TypeVar("_Task")
+_Result = TypeVar("_Result")
+
+# A kernel holds about ten arrays of this many numbers, which then fit a core's own cache.
+_NUMBERS_IN_A_BLOCK = 4096
+_FEWEST_BLOCKS = 8
+
+_pool: ContextVar[ThreadPoolExecutor | None] = ContextVar("pool", default=None)
+
+
+def blocks(particles: int, dim: int) -> list[slice]:
+    """The cut depends on the problem alone, so a seed gives the same result on any number of cores."""
+    size = min(max(_NUMBERS_IN_A_BLOCK // max(dim, 1), 64), 512, -(-particles // _FEWEST_BLOCKS))
+    size = WIDTH * max(-(-size // WIDTH), 1)
+    return [slice(start, min(start + size, particles)) for start in range(0, particles, size)]
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
+@contextmanager
+def threads(cores: int | None) -> Iterator[None]:
+    """Let `in_parallel` use this many cores, by default all. BLAS gets one, or it would compete."""
+    count = config.NUMBA_NUM_THREADS if cores is None else whole_number("cores", cores)
+    pool = ThreadPoolExecutor(count)
+    token = _pool.set(pool if count > 1 else None)
+    try:
+        with _blas().limit(limits=1):
+            yield
+    finally:
+        _pool.reset(token)
+        pool.shutdown(cancel_futures=True)
+
+
+def in_parallel(work: Callable[[_Task], _Result], tasks: Sequence[_Task]) -> Iterator[_Result]:
+    """The results in order, each as soon as it is ready."""
+    pool = _pool.get()
+    return map(work, tasks) if pool is None or len(tasks) == 1 else pool.map(work, tasks)

@@ -1,0 +1,78 @@
+"""Find the modes of a density by climbing from many starts, and weigh them."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_z.numerics.arrays import Floats, Integers
+from pymc_z.numerics.ascent import climb
+from pymc_z.numerics.batched import Batched
+from pymc_z.numerics.mixture import Component, Mixture
+from pymc_z.numerics.mixture_fit import from_covariance
+from pymc_z.numerics.weights import log_sum
+
+MOST_MODES = 64
+_DRAWS = 2048
+
+
+@dataclass(frozen=True, eq=False)
+class Modes:
+    """A Laplace approximation at each mode, the number of climbs that ended there, and draws from them.
+
+    The weights are absolute: their sum over any region estimates that region's share of Z, or less.
+    """
+
+    peaks: list[Component]
+    visits: Integers
+    x: Floats
+    labels: Integers
+    log_weights: Floats
+
+    @property
+    def log_masses(self) -> Floats:
+        return np.array([log_sum(self.log_weights[self.labels == k]) for k in range(len(self.peaks))])
+
+
+def no_modes(dim: int) -> Modes:
+    return Modes([], np.zeros(0, int), np.zeros((0, dim)), np.zeros(0, int), np.zeros(0))
+
+
+@np.errstate(all="ignore")
+def _laplace(density: Batched, centre: Floats, scale: Floats) -> Component | None:
+    """The normal with the density's curvature, by differences of gradients, if that curvature is negative."""
+    nudge = 1e-4 * scale
+    for _ in range(2):  # the first pass finds the mode's own width, the second differences over it
+        slopes = density(centre + np.concatenate([np.diag(nudge), -np.diag(nudge)]))[1]
+        precision = (slopes[centre.size :] - slopes[: centre.size]) / (2 * nudge[:, None])
+        width = np.diag(precision) ** -0.5
+        if not (np.isfinite(precision).all() and np.isfinite(width).all()):
+            return None
+        nudge = np.minimum(0.3 * width, 0.1 * scale)
+    curvatures, directions = np.linalg.eigh((precision + precision.T) / 2 * width * width[:, None])
+    if curvatures[0] < 1e-10:
+        return None
+    covariance = (directions / curvatures) @ directions.T * width * width[:, None]
+    return from_covariance(centre, covariance, 400.0 * centre.size, 6.0 + 2 * centre.size)
+
+
+def find_modes(density: Batched, starts: Floats, scale: Floats, rng: np.random.Generator) -> Modes:
+    """The highest `MOST_MODES` distinct modes that climbs from ``starts`` reach."""
+    ends, heights, settled = climb(density, starts, scale)
+    ends = ends[settled][np.argsort(-heights[settled])]
+    peaks, visits = [], []
+    for _ in range(2 * MOST_MODES if density.inputs <= 200 else 8):
+        if not len(ends) or len(peaks) == MOST_MODES:
+            break
+        peak = _laplace(density, ends[0], scale)
+        same = (peak or Component(1.0, 1.0, ends[0], 0.01 * scale)).squared_distance(ends) < 0.25
+        ends = ends[~same]
+        if peak:
+            peaks.append(peak)
+            visits.append(int(same.sum()))
+    if not peaks:
+        return no_modes(density.inputs)
+    each = max(_DRAWS // len(peaks), 64)
+    x = np.concatenate([peak.draw(each, rng) for peak in peaks])
+    log_weights = density.log_density(x) - Mixture(peaks).log_density(x) - math.log(len(x))
+    return Modes(peaks, np.array(visits), x, np.repeat(np.arange(len(peaks)), each), log_weights)

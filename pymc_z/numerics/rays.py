@@ -1,0 +1,38 @@
+"""Probe a density along straight lines: for its extent, and for signs that its integral is infinite."""
+
+import numpy as np
+
+from pymc_z.numerics.arrays import Flags, Floats
+from pymc_z.numerics.batched import Batched
+
+_RADII = 2.0 ** np.arange(-40, 41)
+
+
+def _along(density: Batched, origin: Floats, direction: Floats, radii: Floats) -> Floats:
+    return density(origin + radii[:, None] * direction)[0]
+
+
+def extents(density: Batched, origin: Floats, coordinates: Flags) -> Floats:
+    """How far along each of these coordinates the mass on that line reaches; 1 where nothing shows."""
+    reach = np.ones(origin.size)
+    offsets = np.concatenate([-_RADII, _RADII])
+    for j in np.flatnonzero(coordinates):
+        heights = _along(density, origin, np.eye(1, origin.size, j)[0], offsets)
+        masses = np.where(heights < np.inf, heights, -np.inf) + np.log(np.abs(offsets))
+        if np.isfinite(masses).any():
+            farthest = np.abs(offsets)[masses >= masses.max() - 2].max()
+            reach[j] = farthest if farthest < _RADII[-1] else 1.0
+    return reach[coordinates]
+
+
+def escapes(density: Batched, origin: Floats, direction: Floats, dimensions: int) -> bool:
+    """Whether the mass between radius r and 2r, in so many dimensions, fails to shrink as r grows to 10¹²."""
+    radii = _RADII[_RADII >= 1]
+    with np.errstate(invalid="ignore"):
+        masses = _along(density, origin, direction, radii) + dimensions * np.log(radii)
+        overflow = np.flatnonzero(masses == np.inf)
+        if overflow.size and overflow[0] > 2:
+            masses = masses[: overflow[0]]
+        later = masses[masses.size // 2 :]
+        # The first test keeps rounding noise, far beyond where the mass has ended, from counting.
+        return bool(np.all(masses > masses[0] - 30) and np.all(later > later[0] - 0.1))
