@@ -1,0 +1,104 @@
+"""Compile a graph for one particle into a function of many.
+
+The lane compiler is tried first: it takes a fraction of a second and runs eight particles in each
+instruction. A graph it cannot express (scan, large linear algebra, a user's Op) is compiled by PyTensor's
+Numba backend instead and called in a Numba loop.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numba
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pytensor.compile import SharedVariable
+from pytensor.graph import FunctionGraph
+from pytensor.graph.replace import clone_replace
+from pytensor.graph.rewriting.db import RewriteDatabaseQuery
+from pytensor.graph.traversal import graph_inputs
+
+from pymc_z import progress
+from pymc_z.graph.lowering import interpret, lower
+from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.batched import Batched, Callback, Compiled
+from pymc_z.simd.emit import emit
+from pymc_z.simd.jit import machine_code
+from pymc_z.simd.program import Program, UnsupportedError
+
+_REWRITES = RewriteDatabaseQuery(
+    include=["canonicalize", "stabilize", "specialize", "merge", "ShapeOpt"],
+    exclude=["cxx_only", "BlasOpt", "fusion", "inplace"],
+)
+
+
+def shared_inputs(outputs: Sequence[Any]) -> list[Any]:
+    return [variable for variable in graph_inputs(outputs) if isinstance(variable, SharedVariable)]
+
+
+class GraphFunction:
+    """A scalar ``value`` and a flat ``vector`` as functions of the vector ``x`` and of shared data."""
+
+    def __init__(self, x: Any, value: Any, vector: Any) -> None:
+        self._x, self._outputs = x, [pt.cast(value, "float64"), pt.cast(vector, "float64")]
+        self._shared = shared_inputs(self._outputs)
+        self._rewritten = FunctionGraph([x, *self._shared], self._outputs, clone=True, copy_inputs=False)
+        pytensor.compile.optdb.query(_REWRITES).rewrite(self._rewritten)
+        self._loop: Callable[..., None] | None = None
+
+    def bind(self, probe: Floats, outputs: int) -> Batched:
+        """The function at the data's present values. ``probe`` is a point at which it can be evaluated."""
+        try:
+            return self._in_lanes(probe, outputs)
+        except UnsupportedError as reason:
+            return self.in_a_loop(probe.size, outputs, str(reason))
+
+    def _in_lanes(self, probe: Floats, outputs: int) -> Batched:
+        program = Program(probe.size)
+        emitted = emit(program, *lower(program, self._rewritten.outputs, {self._x: program.input}))
+        function = Compiled(probe.size, outputs, machine_code(emitted.source), emitted.data, emitted.work_size)
+        # PyTensor's own Python code has the last word on what a graph means.
+        with warnings.catch_warnings(action="ignore"):
+            expected = interpret(self._rewritten.outputs, {self._x: probe})
+        for actual, wanted in zip(function(probe[None]), expected, strict=True):
+            size = np.max(np.abs(wanted), where=np.isfinite(wanted), initial=1.0)
+            if not np.allclose(actual[0], wanted, rtol=0, atol=1e-6 * size, equal_nan=True):
+                raise UnsupportedError("arithmetic that lanes of doubles do not reproduce")
+        return function
+
+    def in_a_loop(self, inputs: int, outputs: int, reason: str) -> Batched:
+        data = tuple(variable.get_value() for variable in self._shared)
+        if self._loop is None:
+            progress.say(f"Compiling with Numba, which can take a minute, as the model uses {reason}.")
+            self._loop = self._numba_loop()
+            with warnings.catch_warnings(action="ignore"):
+                self._loop(np.zeros((0, inputs)), data, np.zeros(0), np.zeros((0, outputs)))
+        loop = self._loop
+
+        def call(x: Floats) -> tuple[Floats, Floats]:
+            values, vectors = np.full(len(x), np.nan), np.full((len(x), outputs), np.nan)
+            loop(x, data, values, vectors)
+            return values, vectors
+
+        return Callback(inputs, outputs, call)
+
+    def _numba_loop(self) -> Callable[..., None]:
+        data = [variable.type() for variable in self._shared]
+        graph = clone_replace(self._outputs, dict(zip(self._shared, data, strict=True)))
+        with warnings.catch_warnings(action="ignore"):
+            single = pytensor.function([self._x, *data], graph, mode="NUMBA", on_unused_input="ignore").vm.jit_fn
+
+        @numba.njit(nogil=True)
+        def loop(x: Floats, data: tuple[Any, ...], values: Floats, vectors: Floats) -> None:
+            for i in range(len(x)):
+                # A particle that makes an Op fail keeps its NaN, and the others are untouched.
+                try:
+                    value, vector = single(x[i], *data)
+                except Exception:
+                    continue
+                values[i] = value.item()
+                for j in range(vectors.shape[1]):
+                    vectors[i, j] = vector[j]
+
+        return loop  # type: ignore[no-any-return]

@@ -1,0 +1,100 @@
+"""How an energy appears in a model's graph. Being in the graph, it survives `pm.do` and model copies."""
+
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pymc.distributions.distribution import Continuous
+from pymc.distributions.shape_utils import rv_size_is_none
+from pytensor.compile import SharedVariable
+from pytensor.graph.basic import Apply, Constant
+from pytensor.graph.op import Op
+from pytensor.graph.replace import graph_replace
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.op import RandomVariable, RNGConsumerOp
+
+from pymc_z.errors import InputError
+
+
+class EnergyFunction(Op):
+    """Holds an energy's formula. Its node takes the energy's parameters and gives a meaningless zero."""
+
+    def __init__(self, variable: str, inputs: list[Any], energy: Any, *, observed: bool) -> None:
+        self.variable, self.inputs, self.energy, self.observed = variable, inputs, energy, observed
+
+    def __str__(self) -> str:
+        return f"EnergyOf({self.variable})"
+
+    def at(self, x: Any, *parameters: Any) -> Any:
+        return graph_replace(self.energy, list(zip(self.inputs, [x, *parameters], strict=True)), strict=False)
+
+    def make_node(self, *parameters: Any) -> Apply:
+        return Apply(self, list(parameters), [pt.dscalar()])
+
+    def perform(self, node: Apply, inputs: list[Any], outputs: list[list[Any]]) -> None:
+        outputs[0][0] = np.zeros(())
+
+    def do_constant_folding(self, fgraph: Any, node: Apply) -> bool:
+        return False
+
+
+def energy_node(link: Any) -> Apply:
+    """The `EnergyFunction` node behind the last input of an `EnergyRV`."""
+    while not isinstance(link.owner.op, EnergyFunction):
+        link = link.owner.inputs[0]
+    return link.owner
+
+
+class EnergyRV(RandomVariable):
+    """Lebesgue measure between two bounds. The energy itself is the potential named by `potential_name`."""
+
+    name = "energy"
+    signature = "(),(),()->()"
+    dtype = "floatX"
+    _print_name = ("Energy", "\\operatorname{Energy}")
+
+    @classmethod
+    def rng_fn(cls, *arguments: Any) -> Any:
+        raise InputError(
+            "An Energy has no direct draws, so prior and posterior predictive sampling cannot make it. "
+            "Draw it with pm.sample or pz.sample_chains."
+        )
+
+
+def potential_name(variable: str) -> str:
+    return f"{variable}_energy"
+
+
+def _varies(variable: Any) -> bool:
+    if variable.owner is None:
+        return not isinstance(variable, Constant | SharedVariable)
+    return isinstance(variable.owner.op, RNGConsumerOp)
+
+
+class Energy(Continuous):
+    rv_op = EnergyRV()
+
+    @classmethod
+    def dist(cls, low: float, high: float, link: Any, **options: Any) -> Any:
+        return super().dist([pt.as_tensor(low, dtype="float64"), pt.as_tensor(high, dtype="float64"), link], **options)
+
+    def support_point(rv: Any, size: Any, low: Any, high: Any, link: Any) -> Any:
+        one_sided = pt.switch(pt.isinf(low), pt.switch(pt.isinf(high), 0.0, high - 1), low + 1)
+        point = pt.switch(pt.isinf(low) | pt.isinf(high), one_sided, low / 2 + high / 2)
+        return point if rv_size_is_none(size) else pt.full(size, point)
+
+    def logp(value: Any, low: Any, high: Any, link: Any) -> Any:
+        node = energy_node(link)
+        if node.op.observed or any(map(_varies, ancestors(node.inputs))):
+            raise unknown_normaliser(node.op)
+        return pt.switch((value >= low) & (value <= high), 0.0, -np.inf)
+
+
+def unknown_normaliser(energy: EnergyFunction) -> InputError:
+    cause = "is observed" if energy.observed else "has parameters that are free variables"
+    return InputError(
+        f"The energy {energy.variable!r} {cause}, so its normalising constant Z(θ) is part of the model's density. "
+        "pm.sample, pm.find_MAP and the estimators of Z would leave it out and return nonsense. Such a model "
+        "needs pz.fit or pz.sample_posterior, which this release does not have yet. Give the parameters fixed "
+        "values (numbers or pm.Data), or, for one joint energy over several variables, use pm.Flat and pm.Potential."
+    )

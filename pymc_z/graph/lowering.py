@@ -1,0 +1,89 @@
+"""Walk a PyTensor graph, computing what all particles share and writing the rest into an array program."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from pytensor.compile.builders import OpFromGraph
+from pytensor.graph.basic import Constant
+from pytensor.graph.traversal import toposort
+from pytensor.tensor.basic import AllocEmpty
+from pytensor.tensor.blockwise import Blockwise
+
+from pymc_z.graph.scalar_ops import is_pytensors_own
+from pymc_z.graph.tensor_ops import BATCHED, RULES
+from pymc_z.simd.program import Array, Program, UnsupportedError
+
+_LARGEST_UNROLLED_BATCH = 16
+
+
+def lower(program: Program, outputs: Sequence[Any], given: Mapping[Any, Any]) -> list[Any]:
+    """Each output as an `Array` of the program or, where it depends on none, as a NumPy value."""
+    values = dict(given)
+
+    def value_of(variable: Any) -> Any:
+        if variable in values:
+            return values[variable]
+        return variable.data if isinstance(variable, Constant) else variable.get_value()
+
+    with np.errstate(all="ignore"):
+        for node in toposort(outputs, blockers=list(given)):
+            results = _apply(program, node, [value_of(variable) for variable in node.inputs])
+            values.update(zip(node.outputs, results, strict=True))
+    return [value_of(output) for output in outputs]
+
+
+def interpret(outputs: Sequence[Any], given: Mapping[Any, Any] | None = None) -> list[Any]:
+    """Evaluate a graph with each Op's own Python code, compiling nothing."""
+    return lower(Program(0), outputs, given or {})
+
+
+def _apply(program: Program, node: Any, inputs: list[Any]) -> list[Any]:
+    op = node.op
+    if isinstance(op, OpFromGraph):
+        return lower(program, op.inner_outputs, dict(zip(op.inner_inputs, inputs, strict=True)))
+    if isinstance(op, AllocEmpty):
+        return [np.zeros(tuple(map(int, inputs)), op.dtype)]
+    varies = any(isinstance(value, Array) for value in inputs)
+    if isinstance(op, Blockwise):
+        op = op.core_op
+        if not varies or type(op).__name__ not in BATCHED:
+            return _unroll(program, node, inputs)
+    if not varies:
+        return _perform(node, inputs)
+    names = [kind.__name__ for kind in type(op).__mro__ if kind.__name__ in RULES]
+    if not names or not (is_pytensors_own(op) or names[0] in ("CheckAndRaise", "TypeCastingOp")):
+        raise UnsupportedError(str(op))
+    results = RULES[names[0]](program, node, *inputs)
+    return results if isinstance(results, list) else [results]
+
+
+def _perform(node: Any, inputs: list[Any]) -> list[Any]:
+    storage = {variable: [value] for variable, value in zip(node.inputs, inputs, strict=True)}
+    storage |= {variable: [None] for variable in node.outputs}
+    computed = {variable: [variable in node.inputs] for variable in storage}
+    node.op.make_thunk(node, storage, computed, no_recycling=[], impl="py")()
+    return [storage[variable][0] for variable in node.outputs]
+
+
+def _unroll(program: Program, node: Any, inputs: list[Any]) -> list[Any]:
+    """A batched Op, one batch element at a time."""
+    depth = node.op.batch_ndim(node)
+    batch = np.broadcast_shapes(*(value.shape[:depth] for value in inputs))
+    varies = any(isinstance(value, Array) for value in inputs)
+    if varies and not 0 < math.prod(batch) <= _LARGEST_UNROLLED_BATCH:
+        raise UnsupportedError(f"{node.op} over a batch of {batch}")
+    core = node.op._create_dummy_core_node(node.inputs)
+    pieces = []
+    for index in np.ndindex(batch):
+        picked = [value[(*(i % n for i, n in zip(index, value.shape, strict=False)), ...)] for value in inputs]
+        pieces.append(_apply(program, core, picked))
+    results = []
+    for parts in zip(*pieces, strict=True):
+        shape = (*batch, *parts[0].shape)
+        if varies:
+            results.append(program.concatenate([part[None] for part in parts], 0).view(np.reshape, shape))
+        else:
+            results.append(np.reshape(parts, shape))
+    return results

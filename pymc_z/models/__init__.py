@@ -1,0 +1,1 @@
+"""Energy models, written in PyMC syntax."""

@@ -1,0 +1,1 @@
+"""What users get back: results, traces, comparisons, files and plots."""
