@@ -35,7 +35,10 @@ class Chart:
             value, log_slope = self.low + pt.exp(u), u
         else:
             width = self.high - self.low
-            value, log_slope = self.low + width * pt.sigmoid(u), pt.log(width) - pt.softplus(u) - pt.softplus(-u)
+            value, log_slope = (
+                self.low + width * pt.sigmoid(u),
+                pt.log(width) - pt.softplus(u) - pt.softplus(-u),
+            )
         if self.integer:
             value = pt.clip(pt.floor(value), -(2.0**53), 2.0**53 if self.high is None else self.high - 1)
         return value, log_slope.sum()

@@ -57,7 +57,9 @@ class GraphFunction:
     def _in_lanes(self, probe: Floats, outputs: int) -> Batched:
         program = Program(probe.size)
         emitted = emit(program, *lower(program, self._rewritten.outputs, {self._x: program.input}))
-        function = Compiled(probe.size, outputs, machine_code(emitted.source), emitted.data, emitted.work_size)
+        function = Compiled(
+            probe.size, outputs, machine_code(emitted.source), emitted.data, emitted.work_size
+        )
         # PyTensor's own Python code has the last word on what a graph means.
         with warnings.catch_warnings(action="ignore"):
             expected = interpret(self._rewritten.outputs, {self._x: probe})
@@ -87,7 +89,9 @@ class GraphFunction:
         data = [variable.type() for variable in self._shared]
         graph = clone_replace(self._outputs, dict(zip(self._shared, data, strict=True)))
         with warnings.catch_warnings(action="ignore"):
-            single = pytensor.function([self._x, *data], graph, mode="NUMBA", on_unused_input="ignore").vm.jit_fn
+            single = pytensor.function(
+                [self._x, *data], graph, mode="NUMBA", on_unused_input="ignore"
+            ).vm.jit_fn
 
         @numba.njit(nogil=True)
         def loop(x: Floats, data: tuple[Any, ...], values: Floats, vectors: Floats) -> None:

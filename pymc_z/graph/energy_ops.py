@@ -76,7 +76,9 @@ class Energy(Continuous):
 
     @classmethod
     def dist(cls, low: float, high: float, link: Any, **options: Any) -> Any:
-        return super().dist([pt.as_tensor(low, dtype="float64"), pt.as_tensor(high, dtype="float64"), link], **options)
+        return super().dist(
+            [pt.as_tensor(low, dtype="float64"), pt.as_tensor(high, dtype="float64"), link], **options
+        )
 
     def support_point(rv: Any, size: Any, low: Any, high: Any, link: Any) -> Any:
         one_sided = pt.switch(pt.isinf(low), pt.switch(pt.isinf(high), 0.0, high - 1), low + 1)

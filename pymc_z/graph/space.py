@@ -194,7 +194,9 @@ class Space:
 
         def build() -> list[Slot]:
             graphs = self.model.replace_rvs_by_values(self.model.deterministics)
-            usable = [d for d, graph in zip(self.model.deterministics, graphs, strict=True) if not _is_random(graph)]
+            usable = [
+                d for d, graph in zip(self.model.deterministics, graphs, strict=True) if not _is_random(graph)
+            ]
             return _slots(usable, interpret(usable, self.example))
 
         return self.kept("deterministics", build) if self.model.deterministics else []
@@ -243,6 +245,8 @@ class Space:
 def unflatten(flat: Floats, slots: Sequence[Slot]) -> dict[str, Any]:
     """Split the last axis into variables of their own shapes and types."""
     return {
-        slot.name: flat[..., slot.span].reshape(flat.shape[:-1] + slot.shape).astype(slot.variable.dtype, copy=False)
+        slot.name: flat[..., slot.span]
+        .reshape(flat.shape[:-1] + slot.shape)
+        .astype(slot.variable.dtype, copy=False)
         for slot in slots
     }

@@ -117,7 +117,9 @@ def _take(program: Program, node: Any, x: Any, *values: Any) -> Array:
     if not any(isinstance(entry, Array) for entry in index):
         return x[index]
     candidates, chosen = _candidates(program, node, x, index)
-    return program.reduce(lambda kept, value, hit: value.where(hit > 0.0, kept), 0.0, [0], candidates, chosen)[0]
+    return program.reduce(
+        lambda kept, value, hit: value.where(hit > 0.0, kept), 0.0, [0], candidates, chosen
+    )[0]
 
 
 @_rule("IncSubtensor", "AdvancedIncSubtensor", "AdvancedIncSubtensor1")
@@ -155,7 +157,9 @@ def _candidates(program: Program, node: Any, x: Array, index: tuple[Any, ...]) -
     )
     spread = Array(choice.buffer, lined_up)[picking(np.arange(choice.offsets.size).reshape(choice.shape))]
     options = np.arange(length).reshape(-1, *[1] * spread.ndim)
-    chosen = program.map(lambda z, k, n: z.indicator(z.unless(z < 0.0, z + n).equals(k)), spread, options, length)
+    chosen = program.map(
+        lambda z, k, n: z.indicator(z.unless(z < 0.0, z + n).equals(k)), spread, options, length
+    )
     offsets = np.stack([x.offsets[picking(np.full(choice.shape, k))] for k in range(length)])
     return Array(x.buffer, offsets), chosen
 

@@ -60,12 +60,23 @@ def Energy(
         shape = shape_from_dims(convert_dims(dims), model)
     template = pm.Flat.dist(shape=shape)
     if 0 in interpret([pt.as_tensor(() if shape is None else shape, dtype="int64")])[0]:
-        raise InputError(f"The energy {name!r} has no elements: every length in its shape must be at least 1.")
+        raise InputError(
+            f"The energy {name!r} has no elements: every length in its shape must be at least 1."
+        )
     link = _link(model, model.name_for(name), energy, template.type(), params)
     if model.name_for(energy_ops.potential_name(name)) in model.named_vars and name not in model:
-        raise InputError(f"The energy {name!r} needs the name {energy_ops.potential_name(name)!r}, which is taken.")
+        raise InputError(
+            f"The energy {name!r} needs the name {energy_ops.potential_name(name)!r}, which is taken."
+        )
     x = energy_ops.Energy(
-        name, domain.low, domain.high, link, shape=shape, dims=dims, initval=initval, default_transform=domain.transform
+        name,
+        domain.low,
+        domain.high,
+        link,
+        shape=shape,
+        dims=dims,
+        initval=initval,
+        default_transform=domain.transform,
     )
     pm.Potential(energy_ops.potential_name(name), -link.owner.op.at(x, *link.owner.inputs))
     return x
@@ -92,5 +103,7 @@ def _link(model: pm.Model, name: str, energy: Callable[..., Any], x: Any, params
     captured = [variable for variable in ancestors([value], blockers=named) if variable in named]
     extras = [variable.type() for variable in captured]
     value = graph_replace(value, list(zip(captured, extras, strict=True)), strict=False)
-    function = energy_ops.EnergyFunction(name, [x, *stand_ins, *extras], value.astype("float64"), observed=False)
+    function = energy_ops.EnergyFunction(
+        name, [x, *stand_ins, *extras], value.astype("float64"), observed=False
+    )
     return function(*tensors, *captured)

@@ -214,7 +214,9 @@ def _anneal(
     for t in range(betas.size):
         if t:
             beta, step, count = betas[t], steps[t - 1], leapfrogs[t - 1]
-            _hamiltonian_move(path, beta, metric, discrete, step, count, state, proposal, random, acceptance[t - 1])
+            _hamiltonian_move(
+                path, beta, metric, discrete, step, count, state, proposal, random, acceptance[t - 1]
+            )
             for j in range(dim):
                 if discrete[j]:
                     width = parts.scale[(t + j) % parts.dof.size, j]

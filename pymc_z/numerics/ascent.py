@@ -48,7 +48,9 @@ def climb(density: Batched, starts: Floats, scale: Floats) -> tuple[Floats, Floa
             trial = ends[active[pending]] + move[pending] * scale
             height, slope = density(trial)
             rise = height - heights[active[pending]]
-            good = (rise > 1e-4 * _dot(move[pending], gradient[pending])[:, 0]) & np.isfinite(rise + slope.sum(1))
+            good = (rise > 1e-4 * _dot(move[pending], gradient[pending])[:, 0]) & np.isfinite(
+                rise + slope.sum(1)
+            )
             taken, pending = pending[good], pending[~good]
             ends[active[taken]], heights[active[taken]] = trial[good], height[good]
             reached[taken], moved[taken] = slope[good] * scale, True

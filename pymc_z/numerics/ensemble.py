@@ -117,7 +117,12 @@ class Ensemble:
         return math.ceil(min(self._duration * self._widest / step, _MOST_LEAPFROGS))
 
     def _run(
-        self, target: Batched, steps: int, thin: int, gains: Floats, keep: Callable[[Block, Record], None] | None
+        self,
+        target: Batched,
+        steps: int,
+        thin: int,
+        gains: Floats,
+        keep: Callable[[Block, Record], None] | None,
     ) -> None:
         unadjusted, leapfrogs = self.kernel == "ula" and not self.adapting, self.leapfrogs
 
@@ -161,7 +166,9 @@ class Ensemble:
 
 
 def _blow_up(step_size: float, log_p: float) -> SamplingError:
-    event = f"its log density fell to {log_p:.3g}" if np.isfinite(log_p) else "its density is zero or undefined"
+    event = (
+        f"its log density fell to {log_p:.3g}" if np.isfinite(log_p) else "its density is zero or undefined"
+    )
     return SamplingError(
         f"A ULA chain exploded with step_size={step_size:.4g}: {event}. ULA never rejects a move, so it cannot "
         f"recover from a step that is too long. Use a smaller one (try step_size={step_size / 10:.2g}), start "

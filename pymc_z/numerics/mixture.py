@@ -203,7 +203,9 @@ def _mixture_density(parts: Parts, x: Floats, value: Floats, gradient: Floats) -
 def _entry(x: Any, value: Any, gradient: Any, n: int, work: Any, data: Any) -> None:
     k, dim, rank = int(data[0]), int(data[1]), int(data[2])
     parts = unpack(numba.carray(data, 3 + k * (3 + 2 * dim + rank + rank * dim)))
-    _mixture_density(parts, numba.carray(x, (dim, n)), numba.carray(value, n), numba.carray(gradient, (dim, n)))
+    _mixture_density(
+        parts, numba.carray(x, (dim, n)), numba.carray(value, n), numba.carray(gradient, (dim, n))
+    )
 
 
 @cache

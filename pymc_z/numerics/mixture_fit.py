@@ -48,7 +48,9 @@ def fit_moments(x: Floats, weights: Floats, dof: float, size: float | None = Non
 
 
 def _log_density(component: Component, distance: Floats) -> Floats:
-    return component.log_peak - (component.dof + component.centre.size) / 2 * np.log1p(distance / component.dof)
+    return component.log_peak - (component.dof + component.centre.size) / 2 * np.log1p(
+        distance / component.dof
+    )
 
 
 def _with_best_tails(component: Component, distance: Floats, weights: Floats) -> Component:
