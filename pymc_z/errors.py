@@ -40,6 +40,12 @@ def positive_number(name: str, value: Any, example: float) -> float:
     return float(value)
 
 
+def probability(name: str, value: Any) -> float:
+    if not isinstance(value, Real) or not 0 < float(value) < 1:
+        raise InputError(f"{name} must be a number between 0 and 1, such as 0.8; got {value!r}.")
+    return float(value)
+
+
 def whole_number(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise InputError(f"{name} must be an integer of at least {least}; got {value!r}.")

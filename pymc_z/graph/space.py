@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +10,13 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.initial_point import make_initial_point_expression
-from pymc.logprob.utils import local_check_parameter_to_ninf_switch
+from pymc.logprob.utils import ParameterValueError, local_check_parameter_to_ninf_switch
 from pymc.pytensorf import rewrite_pregrad
 from pytensor.gradient import NullTypeGradError
 from pytensor.graph import FunctionGraph
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.rewriting.basic import in2out
+from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.random.type import RandomType
 
 from pymc_z import progress
@@ -77,17 +79,10 @@ def model_in_use(model: Any) -> pm.Model:
     return pm.modelcontext(model)
 
 
-def starting_values(model: pm.Model, strategies: Mapping[Any, Any], count: int) -> list[list[Any]]:
-    """``count`` lists of transformed values, chosen as PyMC's ``initval`` would; the same at each call."""
-    graphs = make_initial_point_expression(
-        free_rvs=model.free_RVs,
-        rvs_to_transforms=model.rvs_to_transforms,
-        initval_strategies=dict(strategies),
-        return_transformed=True,
-    )
-    sources = [shared for shared in shared_inputs(graphs) if isinstance(shared.type, RandomType)]
-    rng = np.random.default_rng(0)
-    return [interpret(graphs, dict(zip(sources, rng.spawn(len(sources)), strict=True))) for _ in range(count)]
+def drawn(graphs: Sequence[Any], given: Mapping[Any, Any], rng: np.random.Generator) -> list[Any]:
+    """Evaluate graphs that may be random, leaving the model's own generators as they are."""
+    sources = [v for v in graph_inputs(graphs, blockers=list(given)) if isinstance(v.type, RandomType)]
+    return interpret(graphs, {**given, **dict(zip(sources, rng.spawn(len(sources)), strict=True))})
 
 
 class Space:
@@ -116,13 +111,24 @@ class Space:
 
     def _initial_values(self) -> tuple[list[Any], dict[Any, Any]]:
         model = self.model
-        (point,) = starting_values(model, model.rvs_to_initial_values, 1)
+        graphs = make_initial_point_expression(
+            free_rvs=model.free_RVs,
+            rvs_to_transforms=model.rvs_to_transforms,
+            initval_strategies=dict(model.rvs_to_initial_values),
+            return_transformed=True,
+        )
+        point = drawn(graphs, {}, np.random.default_rng(0))
         given = {model.rvs_to_values[rv]: value for rv, value in zip(model.free_RVs, point, strict=True)}
         natural = interpret(model.replace_rvs_by_values(model.basic_RVs), given)
         return list(given.values()), dict(zip(model.basic_RVs, natural, strict=True))
 
     def coordinates(self, variables: Sequence[Any]) -> Flags:
         return np.concatenate([np.full(slot.size, slot.variable in variables) for slot in self.slots])
+
+    @property
+    def names(self) -> list[str]:
+        """The variable to which each coordinate belongs."""
+        return [slot.name for slot in self.slots for _ in range(slot.size)]
 
     def kept(self, key: Hashable, build: Callable[[], Any]) -> Any:
         """``build()``, remembered until the model or its data change."""
@@ -174,6 +180,27 @@ class Space:
             return GraphFunction(x, log_p, pt.grad(log_p, x, disconnected_inputs="ignore")), True
         except (NotImplementedError, NullTypeGradError):
             return GraphFunction(x, log_p, pt.zeros(self.dim)), False
+
+    def log_jacobians(self) -> Batched:
+        """A function whose vector holds, for each free variable, log |d natural / d flat|."""
+
+        def build() -> GraphFunction:
+            model, terms = self.model, []
+            for rv in model.free_RVs:
+                transform, value = model.rvs_to_transforms[rv], model.rvs_to_values[rv]
+                term = transform.log_jac_det(value, *rv.owner.inputs) if transform else pt.zeros(())
+                terms.append(term.sum())
+            x, terms, charts = self._on_flat_vector(model.replace_rvs_by_values(terms))
+            totals = [term + charts.get(rv, 0.0) for rv, term in zip(model.free_RVs, terms, strict=True)]
+            return GraphFunction(x, pt.zeros(()), _flatten(totals))
+
+        return self.kept("jacobian", lambda: self._graph("jacobian", build).bind(self._probe, len(self.slots)))
+
+    def explain_failure(self) -> None:
+        """Evaluate the density in Python, so that an Op that fails on every particle raises its own error."""
+        x, graphs, _ = self._on_flat_vector([self.model.logp()])
+        with suppress(ParameterValueError):
+            interpret(graphs, {x: self.initial})
 
     def natural_function(self, variables: Sequence[Any]) -> tuple[Batched, list[Slot]]:
         """A function whose vector holds these variables or deterministics, and where each lies in it."""

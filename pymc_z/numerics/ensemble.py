@@ -32,6 +32,9 @@ class Block:
     moments: Floats
 
 
+Keeper = Callable[[Block, Record], None]
+
+
 class Ensemble:
     """Chains that share a diagonal preconditioner ``scale``. Coordinates outside ``moving`` never change.
 
@@ -77,10 +80,10 @@ class Ensemble:
             block.state.log_p[:], block.state.grad_p[:] = target.on_columns(block.state.x)
             block.best[:] = block.state.log_p
 
-    def tune(self, target: Batched, steps: int, *, reshape: bool = True) -> None:
-        """Take steps that are not kept. Without ``reshape`` the preconditioner stays as it is."""
+    def tune(self, target: Batched, steps: int, *, reshape: bool = True, keep: Keeper | None = None) -> None:
+        """Take steps that adapt. Without ``reshape`` the preconditioner stays as it is."""
         if not self.adapting:
-            self._run(target, steps, steps + 1, np.zeros(0), None)
+            self._run(target, steps, 1 if keep else steps + 1, np.zeros(0), keep)
             return
         while steps:
             first, last = self._window
@@ -88,7 +91,7 @@ class Ensemble:
                 self._open_window()
             count = min(steps, last - self._tuned)
             gains = 2.0 * np.minimum(1.0, 30.0 / (self._tuned + 1 + np.arange(count)))
-            self._run(target, count, count + 1, gains, None)
+            self._run(target, count, 1 if keep else count + 1, gains, keep)
             self._tuned, steps = self._tuned + count, steps - count
             if self._tuned == last:
                 if reshape:
@@ -104,7 +107,7 @@ class Ensemble:
                 block.step_size *= _ULA_SHARE if self.kernel == "ula" else 1.0
             self.adapting = False
 
-    def sample(self, target: Batched, draws: int, thin: int, keep: Callable[[Block, Record], None]) -> None:
+    def sample(self, target: Batched, draws: int, thin: int, keep: Keeper) -> None:
         """Take ``draws × thin`` steps; ``keep`` gets each block's draws, on that block's thread."""
         self._run(target, draws * thin, thin, np.zeros(0), keep)
 
@@ -122,7 +125,7 @@ class Ensemble:
         steps: int,
         thin: int,
         gains: Floats,
-        keep: Callable[[Block, Record], None] | None,
+        keep: Keeper | None
     ) -> None:
         unadjusted, leapfrogs = self.kernel == "ula" and not self.adapting, self.leapfrogs
 

@@ -4,14 +4,26 @@ Both vectorise, which makes them several times as fast as a NumPy generator call
 """
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pymc_z.errors import InputError
 from pymc_z.numerics.arrays import Floats, cos_of_turn, kernel, log, sin_of_turn
 
 Streams = NDArray[np.uint64]
 _STREAMS = 64
+
+
+def generator(random_seed: Any) -> np.random.Generator:
+    """A generator that can spawn, from any of the seeds that PyMC takes."""
+    try:
+        return np.random.default_rng(np.random.default_rng(random_seed).integers(2**63, size=4))
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"random_seed must be None, a non-negative integer or a NumPy generator; got {random_seed!r}."
+        ) from error
 
 
 def streams(rng: np.random.Generator) -> Streams:

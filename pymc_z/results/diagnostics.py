@@ -1,0 +1,38 @@
+"""ArviZ's diagnostics, on plain arrays."""
+
+import math
+import warnings
+
+import arviz as az
+import numpy as np
+
+from pymc_z import compat
+from pymc_z.numerics.arrays import Floats
+
+
+def pareto_k(log_weights: Floats) -> float:
+    """The shape of the weights' upper tail; NaN where the largest weights are too few or too alike to fit."""
+    alive = log_weights[np.isfinite(log_weights)]
+    tail = np.sort(alive)[-int(3 * math.sqrt(alive.size)) - 1 :]
+    if alive.size < 50 or np.unique(tail.round(9)).size < 0.8 * tail.size:
+        return math.nan
+    with warnings.catch_warnings(action="ignore"):
+        return compat.pareto_k(alive - alive.max())
+
+
+def effective_draws(series: Floats) -> float:
+    """The ESS of the mean of ``series``, (chain, draw), and never more than the number of draws."""
+    spread = series.std()
+    if not spread > 0:
+        return float(series.size)
+    with warnings.catch_warnings(action="ignore"):
+        size = float(az.ess((series - series.mean()) / spread, method="mean"))
+    return min(size, series.size) if size > 0 else float(len(series))
+
+
+def r_hat(series: Floats) -> float:
+    """Rank-normalised split R-hat of ``series``, (chain, draw). One chain is compared with itself."""
+    if len(series) == 1:
+        series = series[0, : series.size // 2 * 2].reshape(2, -1)
+    with warnings.catch_warnings(action="ignore"):
+        return float(az.rhat(series))

@@ -1,0 +1,169 @@
+"""`sample_chains`: thousands of chains at once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import psutil
+import pymc as pm
+
+from pymc_z import compat, progress
+from pymc_z.errors import InputError, one_of, positive_number, probability, quoted, whole_number
+from pymc_z.graph.space import Space, model_in_use, unflatten
+from pymc_z.numerics.batched import Batched
+from pymc_z.numerics.blocks import threads
+from pymc_z.numerics.chains import Record
+from pymc_z.numerics.ensemble import TARGET_ACCEPT, Block, Ensemble
+from pymc_z.numerics.random import generator
+from pymc_z.results import traces
+from pymc_z.sampling.starts import starting_points
+from pymc_z.sampling.steps import gradient_of
+
+# Work is handed out in pieces of about this many numbers, between which the bar moves and Ctrl-C is heard.
+_NUMBERS_IN_A_PIECE = 2**21
+_WORKING_ARRAYS = 16
+
+
+def sample_chains(
+    draws: int = 100,
+    *,
+    kernel: str = "hmc",
+    chains: int = 1000,
+    tune: int = 500,
+    thin: int = 1,
+    step_size: float | None = None,
+    target_accept: float | None = None,
+    leapfrog_steps: int | None = None,
+    initvals: Any = None,
+    var_names: Sequence[str] | None = None,
+    model: pm.Model | None = None,
+    random_seed: Any = None,
+    cores: int | None = None,
+    progressbar: bool = True,
+) -> compat.Trace:
+    """Run many chains side by side, compiled and on all cores.
+
+    Each chain takes ``tune + draws × thin`` steps in PyMC's transformed space. With step size ε,
+    ``"ula"`` moves by x' = x - (ε/2) ∇E + √ε z; ``"mala"`` proposes that move and accepts or rejects it;
+    ``"hmc"`` takes leapfrog steps of length √ε, so that one of them is MALA.
+
+    Parameters
+    ----------
+    draws, chains, tune, thin
+        Draws kept from each chain; chains; steps discarded first; steps from one kept draw to the next.
+    kernel
+        ``"hmc"``, ``"mala"`` or ``"ula"``.
+    step_size
+        ε, which then stays fixed. By default ε and a diagonal preconditioner adapt during ``tune``.
+    target_accept
+        The acceptance rate that tuning aims for: by default 0.8 for HMC and 0.574 for MALA.
+    leapfrog_steps
+        For HMC, a fixed number. By default it is random, with a mean that is tuned.
+    initvals
+        ``{"x": value}``, in the user's own coordinates, with one start for all or, shaped
+        (chains, *shape), one for each. Other variables start at the model's initial point, with jitter.
+    var_names
+        The variables to keep; by default, the free variables and the deterministics.
+    model, random_seed, cores, progressbar
+        As in `pm.sample`. A seed gives the same draws on any number of cores.
+
+    Returns
+    -------
+    A trace, as from `pm.sample`, with draws shaped (chains, draws, *shape) and the sample stats ``lp``,
+    ``step_size`` and, except for ULA, ``acceptance_rate``; for HMC also ``diverging``.
+
+    Examples
+    --------
+    >>> idata = pz.sample_chains(50, kernel="mala", chains=10_000, model=well)
+    """
+    kernel = one_of("kernel", kernel, TARGET_ACCEPT)
+    draws, chains = whole_number("draws", draws), whole_number("chains", chains)
+    tune, thin = whole_number("tune", tune, least=0), whole_number("thin", thin)
+    if leapfrog_steps is not None and kernel != "hmc":
+        raise InputError(f"leapfrog_steps belongs to kernel='hmc', not {kernel!r}. Leave it out.")
+    settings: dict[str, Any] = {
+        "step_size": None if step_size is None else positive_number("step_size", step_size, 0.01),
+        "target_accept": None if target_accept is None else probability("target_accept", target_accept),
+        "leapfrogs": None if leapfrog_steps is None else whole_number("leapfrog_steps", leapfrog_steps),
+    }
+    model, rng = model_in_use(model), generator(random_seed)
+    if model.discrete_value_vars:
+        raise InputError(
+            f"sample_chains moves continuous variables, and {quoted(v.name for v in model.discrete_value_vars)} "
+            "is discrete. Use pm.sample, which gives such a variable a step of its own."
+        )
+    with threads(cores), progress.showing(progressbar):
+        space = Space(model, integrable=False)
+        natural, slots = space.natural_function(_variables_to_keep(space, var_names))
+        _require_memory(chains, draws, natural.outputs + (1 if kernel == "ula" else 3), space.dim)
+        density = gradient_of(space)
+        starts = starting_points(space, density, chains, initvals, rng)
+        ensemble = Ensemble(kernel, starts, ~space.discrete, rng, **settings)
+        ensemble.start(density)
+        _tune(ensemble, density, chains, tune)
+        values, stats = _sample(ensemble, density, natural, chains, draws, thin)
+    groups = {"posterior": traces.dataset(unflatten(values, slots), model)}
+    return compat.make_trace(groups | {"sample_stats": traces.dataset(stats, None)} | traces.data_groups(model))
+
+
+def _variables_to_keep(space: Space, var_names: Any) -> list[Any]:
+    known = {slot.name: slot.variable for slot in space.natural + space.deterministics()}
+    if var_names is None:
+        return list(known.values())
+    names = [var_names] if isinstance(var_names, str) else list(dict.fromkeys(var_names))
+    if not names or not set(names) <= set(known):
+        raise InputError(f"var_names must list some of {quoted(known)}; got {var_names!r}.")
+    return [known[name] for name in names]
+
+
+def _require_memory(chains: int, draws: int, numbers_a_draw: int, dim: int) -> None:
+    needed = 8 * chains * (draws * numbers_a_draw + _WORKING_ARRAYS * dim)
+    available = psutil.virtual_memory().available
+    if needed > 0.8 * available:
+        raise InputError(
+            f"A trace of {chains:,} chains and {draws:,} draws needs {needed / 1e9:,.1f} GB of memory, and "
+            f"{available / 1e9:,.1f} GB is free. Keep fewer draws (thin= runs as long and stores less), run "
+            "fewer chains, or keep fewer variables with var_names=."
+        )
+
+
+def _steps_in_a_piece(ensemble: Ensemble, chains: int, width: int) -> int:
+    return int(np.clip(_NUMBERS_IN_A_PIECE // (chains * width * ensemble.leapfrogs), 1, 1000))
+
+
+def _tune(ensemble: Ensemble, density: Batched, chains: int, tune: int) -> None:
+    progress.stage(f"Tuning {chains:,} chains", tune)
+    done, settle = 0, int(0.8 * tune)  # the last steps fit the step size to the final preconditioner
+    while done < tune:
+        steps = min(_steps_in_a_piece(ensemble, chains, density.inputs), (settle if done < settle else tune) - done)
+        ensemble.tune(density, steps, reshape=done < settle)
+        done += steps
+        progress.advance(steps)
+    ensemble.stop_tuning()
+
+
+def _sample(
+    ensemble: Ensemble, density: Batched, natural: Batched, chains: int, draws: int, thin: int
+) -> tuple[Any, dict[str, Any]]:
+    """Draws shaped (chains, draws, outputs), and the stats. Chains are adjacent in memory, as in a kernel."""
+    progress.stage(f"Sampling {chains:,} chains", draws)
+    values, stats = np.empty((natural.outputs, draws, chains)), {"lp": np.empty((draws, chains))}
+    if ensemble.kernel != "ula":
+        stats["acceptance_rate"] = np.empty((draws, chains))
+    if ensemble.kernel == "hmc":
+        stats["diverging"] = np.empty((draws, chains), bool)
+
+    def keep(block: Block, record: Record) -> None:
+        dim, kept, n = record.x.shape
+        values[:, rows, block.chains] = natural.on_columns(record.x.reshape(dim, -1))[1].reshape(-1, kept, n)
+        recorded = {"lp": record.log_p, "acceptance_rate": record.acceptance, "diverging": record.diverged}
+        for name, array in stats.items():
+            array[rows, block.chains] = recorded[name]
+
+    piece = max(_steps_in_a_piece(ensemble, chains, max(density.inputs, natural.outputs)) // thin, 1)
+    for first in range(0, draws, piece):
+        rows = slice(first, min(first + piece, draws))
+        ensemble.sample(density, rows.stop - first, thin, keep)
+        progress.advance(rows.stop - first)
+    stats["step_size"] = np.broadcast_to(ensemble.step_size, (draws, chains))
+    return values.transpose(2, 1, 0), {name: array.T for name, array in stats.items()}

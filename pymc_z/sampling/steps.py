@@ -1,0 +1,183 @@
+"""Langevin step methods for `pm.sample`."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+import pymc as pm
+from pymc.step_methods.compound import BlockedStep, StepMethodState
+from pymc.step_methods.state import dataclass_state
+from pymc.util import get_random_generator, get_value_vars_from_user_vars
+
+from pymc_z.errors import InputError, positive_number, probability, quoted
+from pymc_z.graph.space import Space, model_in_use
+from pymc_z.numerics.batched import Batched
+from pymc_z.numerics.chains import Record
+from pymc_z.numerics.ensemble import Block, Ensemble
+
+
+@dataclass_state
+class _State(StepMethodState):
+    tune: bool
+    _chain: Ensemble | None
+
+
+def gradient_of(space: Space) -> Batched:
+    """The model's log density, for a sampler that cannot do without its gradient."""
+    target = space.target()
+    if not target.has_gradient:
+        raise InputError(
+            "The model's density has no gradient, which Langevin and Hamiltonian moves need. "
+            "Sample it with pm.Metropolis or pm.Slice, or give its Op a gradient."
+        )
+    return target.density
+
+
+class _Langevin(BlockedStep):
+    name: str
+    default_blocked = True
+    _state_class = _State
+
+    def _configure(self, vars: Any, step_size: Any, target_accept: Any, model: Any, rng: Any) -> None:
+        self._model = model = model_in_use(model)
+        self._step_size = None if step_size is None else positive_number("step_size", step_size, 0.01)
+        self._target_accept = None if target_accept is None else probability("target_accept", target_accept)
+        self.vars = model.continuous_value_vars if vars is None else get_value_vars_from_user_vars(vars, model)
+        discrete = [v.name for v in self.vars or model.value_vars if v in model.discrete_value_vars]
+        if discrete:
+            raise InputError(
+                f"{type(self).__name__} moves continuous variables, and {quoted(discrete)} is discrete. "
+                "Leave it out of vars, and pm.sample will give it a step of its own."
+            )
+        self.set_rng(get_random_generator(rng))
+        # Compile here, or each worker process would do it for itself.
+        space, density = self._bound()
+        rehearsal = Ensemble(self.name, space.initial[None], ~space.discrete, np.random.default_rng(0), step_size=None)
+        rehearsal.tune(density, 1)
+        rehearsal.stop_tuning()
+        rehearsal.tune(density, 0)
+
+    def set_rng(self, rng: Any) -> None:
+        """Begin a chain. One instance may run several in turn, and the data may change between them."""
+        self.rng = get_random_generator(rng, copy=False)
+        self.tune = True
+        self._chain: Ensemble | None = None
+        self._engine: tuple[Space, Batched] | None = None
+
+    def setup_chain(self, rng: Any, tune: int, draws: int) -> None:
+        """What PyMC calls in place of `set_rng` from version 6.3."""
+        self.set_rng(rng)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_engine": None}  # machine code cannot be pickled
+
+    def _bound(self) -> tuple[Space, Batched]:
+        if self._engine is None:
+            space = Space(self._model, integrable=False)
+            self._engine = space, gradient_of(space)
+            self._names = [self._model.rvs_to_values[slot.variable].name for slot in space.slots]
+        return self._engine
+
+    def step(self, point: dict[str, Any]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        space, density = self._bound()
+        x = np.concatenate([np.ravel(point[name]) for name in self._names], dtype=float)
+        chain = self._chain_at(x, space, density)
+        stats: dict[str, Any] = {"step_size": chain.blocks[0].step_size[0]}
+
+        def keep(block: Block, record: Record) -> None:
+            stats.update(lp=record.log_p[0, 0], acceptance_rate=record.acceptance[0, 0])
+
+        chain.tune(density, 1, keep=keep)
+        moved, x = dict(point), chain.blocks[0].state.x[:, 0]
+        for name, slot in zip(self._names, space.slots, strict=True):
+            if chain.scale[slot.span].any():
+                moved[name] = x[slot.span].reshape(slot.shape).astype(slot.variable.dtype)
+        return moved, [{name: stats[name] for name in self.stats_dtypes_shapes}]
+
+    def _chain_at(self, x: Any, space: Space, density: Batched) -> Ensemble:
+        if self._chain is None:
+            moving = space.coordinates([self._model.values_to_rvs[value] for value in self.vars])
+            settings = {"step_size": self._step_size, "target_accept": self._target_accept}
+            self._chain = Ensemble(self.name, x[None], moving, self.rng, **settings)
+            self._chain.start(density)
+        position = self._chain.blocks[0].state.x[:, 0]
+        if not np.array_equal(position, x):  # another step has moved the point
+            position[:] = x
+            self._chain.start(density)
+        if not self.tune:
+            self._chain.stop_tuning()
+        return self._chain
+
+
+class ULA(_Langevin):
+    """The unadjusted Langevin algorithm: x' = x - (ε/2) ∇E(x) + √ε z, with no accept step.
+
+    Its draws are biased, in proportion to ε: on Normal(0, 1) their variance is 1 / (1 - ε/4). `MALA`
+    removes the bias. A chain that explodes raises an error.
+
+    Parameters
+    ----------
+    vars
+        The variables to move; by default, all continuous ones. Moves are in PyMC's transformed space.
+    step_size
+        ε, which then stays fixed, with no preconditioner. By default the chain is tuned as `MALA` is, and
+        then takes 1/32 of that step.
+    model, rng
+        As for PyMC's steps.
+
+    Examples
+    --------
+    >>> with well:
+    ...     idata = pm.sample(20_000, step=pz.ULA(step_size=0.01))
+    """
+
+    name = "ula"
+    stats_dtypes_shapes: ClassVar = {"step_size": (np.float64, []), "lp": (np.float64, [])}
+
+    def __init__(
+        self,
+        vars: Any = None,
+        *,
+        step_size: float | None = None,
+        model: pm.Model | None = None,
+        rng: Any = None,
+        blocked: bool = True,
+    ) -> None:
+        self._configure(vars, step_size, None, model, rng)
+
+
+class MALA(_Langevin):
+    """The Metropolis-adjusted Langevin algorithm: propose x - (ε/2) M ∇E(x) + √(ε M) z, then accept or reject.
+
+    The draws follow exp(-E) / Z exactly, at any ε.
+
+    Parameters
+    ----------
+    vars
+        The variables to move; by default, all continuous ones. Moves are in PyMC's transformed space.
+    step_size
+        ε, which then stays fixed, with M = 1. By default ε and a diagonal M adapt while tuning.
+    target_accept
+        The acceptance rate that tuning aims for; by default 0.574.
+    model, rng
+        As for PyMC's steps.
+
+    Examples
+    --------
+    >>> with well:
+    ...     idata = pm.sample(step=pz.MALA())
+    """
+
+    name = "mala"
+    stats_dtypes_shapes: ClassVar = ULA.stats_dtypes_shapes | {"acceptance_rate": (np.float64, [])}
+
+    def __init__(
+        self,
+        vars: Any = None,
+        *,
+        step_size: float | None = None,
+        target_accept: float | None = None,
+        model: pm.Model | None = None,
+        rng: Any = None,
+        blocked: bool = True,
+    ) -> None:
+        self._configure(vars, step_size, target_accept, model, rng)
