@@ -194,7 +194,9 @@ class Space:
             totals = [term + charts.get(rv, 0.0) for rv, term in zip(model.free_RVs, terms, strict=True)]
             return GraphFunction(x, pt.zeros(()), _flatten(totals))
 
-        return self.kept("jacobian", lambda: self._graph("jacobian", build).bind(self._probe, len(self.slots)))
+        return self.kept(
+            "jacobian", lambda: self._graph("jacobian", build).bind(self._probe, len(self.slots))
+        )
 
     def explain_failure(self) -> None:
         """Evaluate the density in Python, so that an Op that fails on every particle raises its own error."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from pymc_z.numerics.hamiltonian import (
     refresh,
     trajectory,
 )
-from pymc_z.numerics.mixture import Mixture, Parts, component_density, unpack
+from pymc_z.numerics.mixture import Mixture, Parts, Reference, component_density, unpack
 from pymc_z.numerics.random import Streams, fill_normal, fill_uniform, streams
 
 _TRAJECTORY_LENGTH = 1.4  # near a quarter period of a standard normal, where the end forgets the start
@@ -54,12 +54,19 @@ class Target:
         return 1.2 * self.dim**-0.25 if self.has_gradient else 1.5 * self.dim**-0.5
 
 
+def log_weights_of(betas: Floats, log_ratios: Floats) -> Floats:
+    """Σₜ (βₜ₊₁ - βₜ) log(p/q)(xₜ), for each particle."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        total = np.diff(betas) @ log_ratios[:-1]
+    return np.where(total < np.inf, total, -np.inf)
+
+
 @dataclass(frozen=True, eq=False)
 class Annealer:
     """Everything a run holds fixed. The move at ``betas[t + 1]`` takes leapfrog steps of ``steps[t]``."""
 
     target: Target
-    reference: Batched
+    reference: Reference
     metric: Mixture
     betas: Floats
     steps: Floats
@@ -75,9 +82,21 @@ class Annealer:
         """Evaluations of the target for each particle."""
         return 1 + int(self.leapfrogs.sum()) + self.steps.size * int(self.target.discrete.sum())
 
-    def reversed(self) -> Annealer:
-        """The same moves in the opposite order. No move is made on reaching the reference."""
-        return Annealer(self.target, self.reference, self.metric, self.betas[:0:-1], self.steps[-2::-1])
+    def forward(self, count: int, rng: np.random.Generator) -> tuple[Floats, Floats]:
+        """Fresh particles after annealing, and their log weights."""
+        parts = [
+            (p.x, log_weights_of(self.betas, p.log_ratios))
+            for p in self.run(self.reference.draw(count, rng), rng)
+        ]
+        return np.concatenate([x for x, _ in parts]), np.concatenate([weights for _, weights in parts])
+
+    def backward(self, x: Floats, rng: np.random.Generator) -> Floats:
+        """The log weights of the same moves made in the opposite order, from ``x`` to the reference."""
+        betas = self.betas[::-1]
+        # Forwards a particle is weighed and then moved, so backwards it is moved and then weighed.
+        reverse = replace(self, betas=np.append(1.0, betas[:-1]), steps=self.steps[::-1])
+        with np.errstate(invalid="ignore"):
+            return np.concatenate([-np.diff(betas) @ p.log_ratios[1:] for p in reverse.run(x, rng)])
 
     def run(self, x: Floats, rng: np.random.Generator) -> Iterator[Passage]:
         """Anneal ``x``, (particles, dim), and give each block's passage in order."""

@@ -119,14 +119,7 @@ class Ensemble:
         step = math.sqrt(np.median(self.step_size))
         return math.ceil(min(self._duration * self._widest / step, _MOST_LEAPFROGS))
 
-    def _run(
-        self,
-        target: Batched,
-        steps: int,
-        thin: int,
-        gains: Floats,
-        keep: Keeper | None
-    ) -> None:
+    def _run(self, target: Batched, steps: int, thin: int, gains: Floats, keep: Keeper | None) -> None:
         unadjusted, leapfrogs = self.kernel == "ula" and not self.adapting, self.leapfrogs
 
         def run(block: Block) -> None:

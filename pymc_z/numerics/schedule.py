@@ -10,11 +10,6 @@ from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.weights import log_sum
 
 
-def log_weights_of(betas: Floats, log_ratios: Floats) -> Floats:
-    """Σₜ (βₜ₊₁ - βₜ) log(p/q)(xₜ), for each particle."""
-    return np.diff(betas) @ log_ratios[: betas.size - 1]
-
-
 @dataclass(frozen=True, eq=False)
 class Profile:
     """For each step of a run: the barrier crossed, the acceptance rate, and the ESS share after it."""

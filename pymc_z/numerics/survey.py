@@ -4,6 +4,8 @@ Two searches run, as each finds what the other misses. Sequential Monte Carlo re
 funnels but can lose a narrow mode in resampling; climbing finds every basin that a start falls in.
 """
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass, replace
 
@@ -15,7 +17,7 @@ from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.mixture import Component, Mixture
 from pymc_z.numerics.mixture_fit import fit_moments
 from pymc_z.numerics.modes import MOST_MODES, Modes, find_modes, no_modes
-from pymc_z.numerics.weights import log_mean, log_sum, power_for_size, resample
+from pymc_z.numerics.weights import log_mean, log_sum, power_for_size, resample, spread_sample
 
 PARTICLES = 1024
 _MOST_TEMPERATURES = 400
@@ -35,6 +37,12 @@ class Survey:
     log_z: float
     modes: Modes
     crowded: bool
+
+    def joined_by(self, draws: Floats | None) -> Survey:
+        """With a trace's draws as well. They add to what was found, and never replace it."""
+        if draws is None:
+            return self
+        return replace(self, x=np.concatenate([self.x, spread_sample(draws, 2 * PARTICLES)]))
 
 
 def supported_draws(target: Target, start: Mixture, rng: np.random.Generator) -> tuple[Floats, float]:

@@ -41,6 +41,11 @@ def resample(log_weights: Floats, count: int, rng: np.random.Generator) -> Integ
     return np.searchsorted(edges, (np.arange(count) + rng.random()) / count * edges[-1])
 
 
+def spread_sample(x: Floats, count: int) -> Floats:
+    """At most ``count`` rows, evenly spaced."""
+    return x[np.linspace(0, len(x) - 1, min(count, len(x))).astype(int)]
+
+
 def power_for_size(log_weights: Floats, size: float) -> float:
     """The largest power, up to 1, to which weights can be raised and keep this effective size."""
     alive = log_weights[np.isfinite(log_weights)]

@@ -66,7 +66,9 @@ def compare(
     >>> pz.compare({"pooled": pz.estimate_z(pooled), "by county": pz.estimate_z(by_county)})
     """
     if not isinstance(evidences, Mapping) or not evidences:
-        raise InputError('compare needs a dict of names and results, such as {"pooled": pz.estimate_z(pooled)}.')
+        raise InputError(
+            'compare needs a dict of names and results, such as {"pooled": pz.estimate_z(pooled)}.'
+        )
     log_priors = _log_priors(list(evidences), prior_probabilities)
     _check(evidences)
     columns = {key: [getattr(e, key) for e in evidences.values()] for key in ("log_z", "se", "reliable")}

@@ -60,7 +60,9 @@ class Evidence:
     bounds: tuple[float, float] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        settled = {name: float(getattr(self, name)) for name in ("log_z", "se", "correction", "ess", "pareto_k")}
+        settled = {
+            name: float(getattr(self, name)) for name in ("log_z", "se", "correction", "ess", "pareto_k")
+        }
         sound = bool(self.reliable) and not self.problems and math.isfinite(self.log_z + self.se)
         bounds = None if self.bounds is None else tuple(map(float, self.bounds))
         sequences = {"problems": tuple(self.problems), "notes": tuple(self.notes), "bounds": bounds}

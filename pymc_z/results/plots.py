@@ -36,7 +36,9 @@ def plot_compare(comparison: pd.DataFrame | Mapping[Any, Evidence], *, ax: Any =
         ax.errorbar(row.log_bf, place, xerr=1.96 * row.log_bf_se, color=colour, marker=marker, capsize=4)
     ax.axvline(0, color="0.5", linewidth=0.8)
     ax.set_yticks(range(len(table)), [str(name) for name in table.index], parse_math=False)
-    verdicts = [f"{row.probability:.3g}" + ("" if row.reliable else ", not reliable") for row in table.itertuples()]
+    verdicts = [
+        f"{row.probability:.3g}" + ("" if row.reliable else ", not reliable") for row in table.itertuples()
+    ]
     right = ax.secondary_yaxis("right")
     right.set_yticks(range(len(table)), verdicts)
     right.set_ylabel("probability")
@@ -60,7 +62,9 @@ def plot_annealing(evidence: Evidence, *, axes: Any = None) -> Any:
 
     groups = compat.trace_groups(getattr(evidence, "idata", None))
     if "annealing" not in groups:
-        made_by = f"a result of {evidence.method!r}" if isinstance(evidence, Evidence) else type(evidence).__name__
+        made_by = (
+            f"a result of {evidence.method!r}" if isinstance(evidence, Evidence) else type(evidence).__name__
+        )
         raise InputError(f"plot_annealing needs the result of pz.ais; got {made_by}.")
     if axes is None:
         figure, axes = plt.subplots(1, 3, figsize=(11, 3.4), layout="constrained")

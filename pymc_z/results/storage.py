@@ -50,7 +50,9 @@ def read(path: str | PathLike[str]) -> tuple[str, dict[str, Any], dict[str, xr.D
             ) from error
     version = tree.attrs.get("pymc_z_format")
     if version is None:
-        raise InputError(f"{path} was not saved by pymc_z. If it holds a trace, open it with arviz.from_netcdf.")
+        raise InputError(
+            f"{path} was not saved by pymc_z. If it holds a trace, open it with arviz.from_netcdf."
+        )
     if version > FORMAT_VERSION:
         raise InputError(
             f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade pymc_z."

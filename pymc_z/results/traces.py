@@ -46,7 +46,9 @@ def data_groups(model: pm.Model) -> dict[str, xr.Dataset]:
     }
 
 
-def posterior_draws(trace: compat.Trace, model: pm.Model, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
+def posterior_draws(
+    trace: compat.Trace, model: pm.Model, shapes: Mapping[str, tuple[int, ...]]
+) -> dict[str, Any]:
     """Arrays shaped (chain, draw, *shape) for these variables, from a trace of this model and its data."""
     groups = compat.trace_groups(trace)
     if "posterior" not in groups:
@@ -62,7 +64,9 @@ def posterior_draws(trace: compat.Trace, model: pm.Model, shapes: Mapping[str, t
             "var_names= so that it keeps every free variable."
         )
     if not {"chain", "draw"} <= set(posterior.dims):
-        raise InputError("The trace's posterior needs both of its dims 'chain' and 'draw'. Pass it unstacked.")
+        raise InputError(
+            "The trace's posterior needs both of its dims 'chain' and 'draw'. Pass it unstacked."
+        )
     draws = {}
     for name, shape in shapes.items():
         array = posterior[name].transpose("chain", "draw", ...).to_numpy()
@@ -72,7 +76,9 @@ def posterior_draws(trace: compat.Trace, model: pm.Model, shapes: Mapping[str, t
                 "Pass the trace of this model."
             )
         if np.isnan(array).any() or not array.shape[0] * array.shape[1]:
-            raise InputError(f"The trace's draws of {name!r} are empty or contain NaN. Sample the model again.")
+            raise InputError(
+                f"The trace's draws of {name!r} are empty or contain NaN. Sample the model again."
+            )
         draws[name] = array
     return draws
 

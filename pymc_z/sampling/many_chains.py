@@ -103,7 +103,9 @@ def sample_chains(
         _tune(ensemble, density, chains, tune)
         values, stats = _sample(ensemble, density, natural, chains, draws, thin)
     groups = {"posterior": traces.dataset(unflatten(values, slots), model)}
-    return compat.make_trace(groups | {"sample_stats": traces.dataset(stats, None)} | traces.data_groups(model))
+    return compat.make_trace(
+        groups | {"sample_stats": traces.dataset(stats, None)} | traces.data_groups(model)
+    )
 
 
 def _variables_to_keep(space: Space, var_names: Any) -> list[Any]:
@@ -135,7 +137,9 @@ def _tune(ensemble: Ensemble, density: Batched, chains: int, tune: int) -> None:
     progress.stage(f"Tuning {chains:,} chains", tune)
     done, settle = 0, int(0.8 * tune)  # the last steps fit the step size to the final preconditioner
     while done < tune:
-        steps = min(_steps_in_a_piece(ensemble, chains, density.inputs), (settle if done < settle else tune) - done)
+        steps = min(
+            _steps_in_a_piece(ensemble, chains, density.inputs), (settle if done < settle else tune) - done
+        )
         ensemble.tune(density, steps, reshape=done < settle)
         done += steps
         progress.advance(steps)

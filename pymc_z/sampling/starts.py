@@ -14,7 +14,9 @@ from pymc_z.numerics.batched import Batched
 _JITTERS = (1, 1, 1, 0.3, 3, 0.1, 10, 0.01, 100, 1e-4, 1e4, 0)
 
 
-def starting_points(space: Space, density: Batched, chains: int, initvals: Any, rng: np.random.Generator) -> Floats:
+def starting_points(
+    space: Space, density: Batched, chains: int, initvals: Any, rng: np.random.Generator
+) -> Floats:
     """(chains, dim): ``initvals`` exactly where given, and otherwise the model's initial point with jitter."""
     given = _one_value_a_chain(space, chains, initvals)
     fixed = space.coordinates([slot.variable for slot in space.slots if slot.name in given])
@@ -46,7 +48,11 @@ def starting_points(space: Space, density: Batched, chains: int, initvals: Any, 
 def _one_value_a_chain(space: Space, chains: int, initvals: Any) -> dict[str, Floats]:
     if initvals is None:
         return {}
-    if isinstance(initvals, Sequence) and len(initvals) == chains and all(isinstance(v, Mapping) for v in initvals):
+    if (
+        isinstance(initvals, Sequence)
+        and len(initvals) == chains
+        and all(isinstance(v, Mapping) for v in initvals)
+    ):
         if any(set(start) != set(initvals[0]) for start in initvals):
             raise InputError("Every dict in initvals must name the same variables.")
         starts = [_one_value_a_chain(space, 1, start) for start in initvals]
@@ -57,7 +63,9 @@ def _one_value_a_chain(space: Space, chains: int, initvals: Any) -> dict[str, Fl
     for key, value in initvals.items():
         name = getattr(key, "name", key)
         if name not in shapes:
-            raise InputError(f"initvals names {name!r}, which is not one of the free variables {quoted(shapes)}.")
+            raise InputError(
+                f"initvals names {name!r}, which is not one of the free variables {quoted(shapes)}."
+            )
         try:
             given[name] = np.broadcast_to(np.asarray(value, float), (chains, *shapes[name]))
         except (TypeError, ValueError) as error:

@@ -41,7 +41,9 @@ class _Langevin(BlockedStep):
         self._model = model = model_in_use(model)
         self._step_size = None if step_size is None else positive_number("step_size", step_size, 0.01)
         self._target_accept = None if target_accept is None else probability("target_accept", target_accept)
-        self.vars = model.continuous_value_vars if vars is None else get_value_vars_from_user_vars(vars, model)
+        self.vars = (
+            model.continuous_value_vars if vars is None else get_value_vars_from_user_vars(vars, model)
+        )
         discrete = [v.name for v in self.vars or model.value_vars if v in model.discrete_value_vars]
         if discrete:
             raise InputError(
@@ -51,7 +53,9 @@ class _Langevin(BlockedStep):
         self.set_rng(get_random_generator(rng))
         # Compile here, or each worker process would do it for itself.
         space, density = self._bound()
-        rehearsal = Ensemble(self.name, space.initial[None], ~space.discrete, np.random.default_rng(0), step_size=None)
+        rehearsal = Ensemble(
+            self.name, space.initial[None], ~space.discrete, np.random.default_rng(0), step_size=None
+        )
         rehearsal.tune(density, 1)
         rehearsal.stop_tuning()
         rehearsal.tune(density, 0)

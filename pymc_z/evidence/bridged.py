@@ -1,0 +1,151 @@
+"""Bridge sampling from a trace, cross-fitted, and the verdict on it."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import xarray as xr
+
+from pymc_z import progress
+from pymc_z.errors import InputError
+from pymc_z.evidence import verdict
+from pymc_z.evidence.estimate import Estimate
+from pymc_z.evidence.integrand import Integrand
+from pymc_z.evidence.trace_draws import TraceDraws, health, stationarity
+from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.batched import Batched
+from pymc_z.numerics.bridging import Bridge, solve_bridge
+from pymc_z.numerics.importance import Importance
+from pymc_z.numerics.mixture import Mixture, Reference
+from pymc_z.numerics.mixture_fit import fit_moments
+from pymc_z.numerics.survey import Survey
+from pymc_z.numerics.weights import effective_size
+from pymc_z.numerics.witnesses import share_beyond
+from pymc_z.results.diagnostics import effective_draws
+
+PROPOSALS = ("warp3", "normal")
+# With two folds, each fitted on the other, the two errors are correlated. In a cycle of three they are not.
+_FOLDS = 3
+_FEWEST_DRAWS = 12
+_PROPOSALS_A_DRAW = 4
+_NORMAL_DOF = 1e6  # a Student-t that no sample can tell from a normal, with its own exact density
+_FEWEST_OVERLAPPING = 50
+_REMEDY = "Sample for longer, or use pz.ais."
+
+
+@dataclass(frozen=True, eq=False)
+class _Fold:
+    """Warp-III bridges to ½ [p(x) + p(2μ - x)], which has the same Z and no skew; ``mirror`` is μ."""
+
+    density: Batched
+    proposal: Reference
+    mirror: Floats | None
+    draws: TraceDraws
+
+    def log_ratios(self, x: Floats, beyond_bound: float) -> Floats:
+        """The bridge is taken over the points that a trace can store; the rest get ``beyond_bound``."""
+        images = [x] if self.mirror is None else [x, 2 * self.mirror - x]
+        with np.errstate(invalid="ignore"):
+            log_p = np.logaddexp.reduce([self.density.log_density(image) for image in images])
+            ratios = np.where(log_p > -np.inf, log_p - self.proposal.log_density(x), -np.inf)
+        if not self.draws.usable.all():
+            ratios[~np.all([self.draws.storable(image) for image in images], axis=0)] = beyond_bound
+        return ratios - math.log(len(images))
+
+
+def too_short(draws: TraceDraws) -> bool:
+    return draws.x.shape[1] < _FEWEST_DRAWS
+
+
+def bridged(
+    integrand: Integrand,
+    draws: TraceDraws,
+    proposal: str | Reference,
+    target_se: float,
+    found: Survey | None,
+    rng: np.random.Generator,
+) -> Estimate:
+    """``found``, if given, is an independent search against which the trace's coverage is checked."""
+    if too_short(draws):
+        raise InputError(f"A bridge needs at least {_FEWEST_DRAWS} draws in each chain. {_REMEDY}")
+    progress.stage("Bridging")
+    density = integrand.target.density
+    cuts = np.array_split(np.arange(draws.x.shape[1]), _FOLDS)
+    bridges = []
+    for k, judging in enumerate(cuts):
+        fitting = draws.x[:, cuts[k - 1]][draws.usable[:, cuts[k - 1]]]
+        fold = _fold(density, draws, fitting if len(fitting) > 1 else draws.flat, proposal)
+        bridges.append(_bridge(fold, draws.x[:, judging], draws.usable[:, judging], rng))
+    solved = [bridge for bridge in bridges if bridge]
+    problems, notes = health(draws)
+    if len(solved) < _FOLDS:
+        problems.append(
+            f"The trace and the proposal do not overlap, so the bridge has no solution. {_REMEDY}"
+        )
+        return Estimate("bridge", math.nan, math.inf, problems, notes)
+
+    estimates = np.array([bridge.log_z for bridge in solved])
+    posterior = np.concatenate([b.at_posterior.reshape(len(draws.x), -1) for b in solved], axis=1)
+    proposed = np.concatenate([bridge.at_proposal for bridge in solved])
+    independent = effective_draws(posterior)
+    se = math.sqrt(posterior.var() / independent + proposed.var() / proposed.size)
+    with np.errstate(divide="ignore"):
+        overlap = effective_size(np.log(posterior.ravel())) * independent / posterior.size
+        overlap = min(overlap, effective_size(np.log(proposed)))
+    if overlap < _FEWEST_OVERLAPPING:
+        problems.append(
+            f"Only about {overlap:.0f} draws lie where the trace and the proposal overlap. {_REMEDY}"
+        )
+    else:
+        problems += verdict.of_precision(se, target_se, _REMEDY)
+    if np.ptp(estimates) > 6 * math.sqrt(_FOLDS) * se + 0.01:
+        problems.append(f"The thirds of the trace disagree by {np.ptp(estimates):.2g} in log Z. {_REMEDY}")
+    progress.stage("Checking the result")
+    problems += stationarity(integrand, draws, rng)
+    problems += verdict.of_density(integrand, draws.flat, rng)
+    if found:
+        problems += _of_coverage(density, draws, found, float(estimates.mean()), se, rng)
+    if not draws.usable.all():
+        notes.append(
+            f"{np.sum(~draws.usable)} draws were rounded onto a bound. They count, by their number alone."
+        )
+    folds = xr.Dataset({"log_z": ("fold", estimates)}, {"fold": np.arange(_FOLDS)})
+    return Estimate(
+        "bridge", float(estimates.mean()), se, problems, notes, ess=overlap, groups={"bridge": folds}
+    )
+
+
+def _normal_fit(x: Floats) -> Mixture:
+    # Neighbouring draws are alike, so there are fewer to tell eigenvalues apart with than it seems.
+    return Mixture([fit_moments(x, np.ones(len(x)), _NORMAL_DOF, size=len(x) / 2)])
+
+
+def _fold(density: Batched, draws: TraceDraws, fitting: Floats, proposal: str | Reference) -> _Fold:
+    if not isinstance(proposal, str):
+        return _Fold(density, proposal, None, draws)
+    normal = _normal_fit(fitting)
+    return _Fold(density, normal, normal.components[0].centre if proposal == "warp3" else None, draws)
+
+
+def _bridge(fold: _Fold, x: Floats, usable: Floats, rng: np.random.Generator) -> Bridge | None:
+    at_posterior = np.full(usable.shape, np.inf)
+    at_posterior[usable] = fold.log_ratios(x[usable], np.inf)
+    at_proposal = fold.log_ratios(
+        fold.proposal.draw(max(_PROPOSALS_A_DRAW * usable.size, 2000), rng), -np.inf
+    )
+    finite = at_posterior[np.isfinite(at_posterior)]
+    if not finite.size:
+        return None
+    independent = effective_draws(np.clip(at_posterior, *np.quantile(finite, [0.02, 0.98])))
+    return solve_bridge(at_posterior.ravel(), at_proposal, independent)
+
+
+def _of_coverage(
+    density: Batched, draws: TraceDraws, found: Survey, log_z: float, se: float, rng: np.random.Generator
+) -> list[str]:
+    x = draws.flat
+    weigher = Importance(density, _normal_fit(x))
+    if not draws.usable.all():
+        found = Survey(found.x[draws.storable(found.x)], found.log_z, found.modes, found.crowded)
+    share = share_beyond(weigher, found, weigher.backward(x, rng).max() + 0.5, log_z, rng)
+    return verdict.of_coverage(share, se, "the trace", "Use pz.ais, which searches for every mode.")

@@ -1,0 +1,25 @@
+"""What each method hands back: the plain integral, before any prior is normalised."""
+
+import math
+from dataclasses import dataclass, field
+
+import xarray as xr
+
+from pymc_z.numerics.arrays import Floats
+
+
+@dataclass
+class Estimate:
+    """``x`` holds particles, and ``log_weights`` begins with theirs."""
+
+    method: str
+    log_z: float
+    se: float
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    ess: float = math.nan
+    pareto_k: float = math.nan
+    bounds: tuple[float, float] | None = None
+    x: Floats | None = None
+    log_weights: Floats | None = None
+    groups: dict[str, xr.Dataset] = field(default_factory=dict)

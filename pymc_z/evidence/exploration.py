@@ -1,0 +1,56 @@
+"""Search an integrand before estimating it, and stop at once if it has no finite, positive integral."""
+
+import numpy as np
+
+from pymc_z import progress
+from pymc_z.errors import SamplingError, quoted
+from pymc_z.evidence.integrand import Integrand
+from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.rays import escapes
+from pymc_z.numerics.survey import Survey, draws_near, supported_draws, survey
+from pymc_z.numerics.weights import spread_sample
+
+_MOST_AXES = 200
+
+
+class InfiniteMassError(SamplingError):
+    """The density's integral diverges."""
+
+
+def explore(integrand: Integrand, rng: np.random.Generator, seeds: Floats | None = None) -> Survey:
+    """Survey from the broad start. If that never meets the support, ``seeds`` or the initial point lead to it."""
+    progress.stage("Searching for the density's mass")
+    target, start = integrand.target, integrand.start()
+    x, log_share = supported_draws(target, start, rng)
+    if len(x) < 8:
+        known = np.concatenate([x, x[:0] if seeds is None else seeds[:1], integrand.initial[None]])
+        known = known[target.density.log_density(known) > -np.inf]
+        if not len(known):
+            integrand.explain_failure()
+            raise SamplingError(
+                "The model has no finite density at any start that was tried. Check it for NaN and infinity, "
+                "as model.debug() does. If its support is small, give its variables an initval inside it."
+            )
+        x = draws_near(target, start, known[0], rng)
+    _require_finite_mass(integrand, x[np.argsort(-target.density.log_density(x))[: len(x) // 2 + 1]], rng)
+    found = survey(target, start, x, log_share, rng)
+    _require_finite_mass(integrand, found.x, rng)
+    return found
+
+
+def _require_finite_mass(integrand: Integrand, x: Floats, rng: np.random.Generator) -> None:
+    """By Fubini, Z is infinite if the integral is along the lines through typical points, or along typical rays."""
+    loose = np.flatnonzero(integrand.improper)
+    if not loose.size:
+        return
+    density, dim = integrand.target.density, integrand.target.dim
+    spread = np.maximum(np.median(np.abs(x - np.median(x, axis=0)), axis=0), 1e-12) * integrand.improper
+    lines = [(sign * np.eye(1, dim, j)[0], 1) for j in spread_sample(loose, _MOST_AXES) for sign in (1, -1)]
+    rays = [(rng.standard_normal(dim), loose.size) for _ in range(16 if loose.size > 1 else 0)]
+    for direction, dimensions in lines + rays:
+        if escapes(density, x[rng.integers(len(x))], direction * spread, dimensions):
+            names = dict.fromkeys(integrand.names[j] for j in np.flatnonzero(direction * spread))
+            raise InfiniteMassError(
+                f"The model has no finite Z: its density does not fall off fast enough as {quoted(names)} moves "
+                "away. Check the energy's sign, add a term that confines the variable, or bound its support."
+            )

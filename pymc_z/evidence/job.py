@@ -1,0 +1,132 @@
+"""What all estimators share: from a model to its integrand, and from an estimate to an `Evidence`."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pymc_z import compat, progress
+from pymc_z.errors import InputError, positive_number, warn_unreliable
+from pymc_z.evidence.estimate import Estimate
+from pymc_z.evidence.integrand import Integrand, integrand_of
+from pymc_z.evidence.prior_mass import Correction, correction_for
+from pymc_z.evidence.trace_draws import TraceDraws, read_trace
+from pymc_z.evidence.user_reference import UserReference
+from pymc_z.evidence.weighted import Effort
+from pymc_z.graph.audit import Audit, audit, with_whole_data
+from pymc_z.graph.space import Space, model_in_use
+from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.blocks import threads
+from pymc_z.numerics.random import generator
+from pymc_z.numerics.weights import resample
+from pymc_z.results import traces
+from pymc_z.results.evidence import Evidence
+
+_CHAINS, _DRAWS = 4, 500
+_LARGEST_DETERMINISTIC = 1000
+_MOST_STORED_WEIGHTS = 2**16
+
+
+@dataclass
+class Job:
+    space: Space
+    audit: Audit
+    allow_improper: bool
+    effort: Effort
+    rng: np.random.Generator
+    notes: list[str]
+
+    @cached_property
+    def integrand(self) -> Integrand:
+        return integrand_of(self.space)
+
+    @cached_property
+    def correction(self) -> Correction:
+        return correction_for(self.space, self.audit, self.allow_improper, self.effort, self.rng)
+
+    def remaining_effort(self) -> Effort:
+        """What is asked of the plain integral, once the priors' masses have taken their share of the error."""
+        allowed = self.effort.target_se
+        return Effort(
+            math.sqrt(max(allowed**2 - self.correction.se**2, allowed**2 / 4)), self.effort.max_evaluations
+        )
+
+    def trace(self, idata: compat.Trace) -> TraceDraws:
+        return read_trace(self.space, idata, self.rng)
+
+    def draws(self, idata: compat.Trace) -> Floats | None:
+        return None if idata is None else self.trace(idata).flat
+
+    def reference(self, reference: Any) -> UserReference | None:
+        return None if reference is None else UserReference(self.space, reference)
+
+    def evidence(self, estimate: Estimate) -> Evidence:
+        correction, shift = self.correction, self.correction.value
+        groups = self._posterior(estimate) | estimate.groups | traces.data_groups(self.space.model)
+        if estimate.log_weights is not None and estimate.method != "exact":
+            log_weights = estimate.log_weights[:_MOST_STORED_WEIGHTS] + shift
+            groups["weights"] = traces.dataset({"log_weight": log_weights}, None, ["particle"])
+        if "bridge" in groups:
+            groups["bridge"] = groups["bridge"] + shift
+        margin = 3 * correction.se
+        evidence = Evidence(
+            estimate.log_z + shift,
+            math.hypot(estimate.se, correction.se),
+            problems=(*estimate.problems, *correction.problems),
+            method=estimate.method,
+            idata=compat.make_trace(groups),
+            notes=(*self.notes, *estimate.notes, *correction.notes),
+            correction=shift,
+            ess=estimate.ess,
+            pareto_k=estimate.pareto_k,
+            bounds=estimate.bounds
+            and (estimate.bounds[0] + shift - margin, estimate.bounds[1] + shift + margin),
+        )
+        if not evidence.reliable:
+            warn_unreliable(" ".join(["This estimate of log Z is not reliable.", *evidence.problems]))
+        return evidence
+
+    def _posterior(self, estimate: Estimate) -> dict[str, xr.Dataset]:
+        """Each chain is resampled from particles of its own, so that R-hat compares independent runs."""
+        if estimate.x is None or estimate.log_weights is None:
+            return {}
+        log_weights = estimate.log_weights[: len(estimate.x)]
+        shares = np.array_split(np.arange(len(estimate.x)), _CHAINS)
+        shares = [share for share in shares if np.isfinite(log_weights[share]).any()]
+        picked = np.concatenate([share[resample(log_weights[share], _DRAWS, self.rng)] for share in shares])
+        small = [slot.variable for slot in self.space.deterministics() if slot.size <= _LARGEST_DETERMINISTIC]
+        natural = self.space.to_natural(estimate.x[picked], self.space.model.free_RVs + small)
+        chains = {
+            name: values.reshape(len(shares), _DRAWS, *values.shape[1:]) for name, values in natural.items()
+        }
+        return {"posterior": traces.dataset(chains, self.space.model)}
+
+
+@contextmanager
+def job_for(
+    model: Any,
+    *,
+    prior: Any,
+    allow_improper: Any,
+    target_se: Any,
+    max_evaluations: Any,
+    random_seed: Any,
+    cores: int | None,
+    progressbar: bool,
+) -> Iterator[Job]:
+    budget = int(positive_number("max_evaluations", max_evaluations, 10**8))
+    effort, rng = Effort(positive_number("target_se", target_se, 0.02), budget), generator(random_seed)
+    if not isinstance(allow_improper, bool | np.bool_):
+        raise InputError(f"allow_improper must be True or False; got {allow_improper!r}.")
+    given = model_in_use(model)
+    whole = with_whole_data(given)
+    notes = [] if whole is given else ["Each pm.Minibatch was replaced by the whole of its data."]
+    with threads(cores), progress.showing(progressbar):
+        progress.stage("Compiling the model")
+        space = Space(whole, integrable=True)
+        yield Job(space, audit(space, prior, bool(allow_improper)), bool(allow_improper), effort, rng, notes)

@@ -1,0 +1,264 @@
+"""The estimators of log Z, as users call them."""
+
+from typing import Any
+
+import pymc as pm
+
+from pymc_z import compat
+from pymc_z.errors import InputError, one_of
+from pymc_z.evidence.bridged import PROPOSALS, bridged, too_short
+from pymc_z.evidence.by_quadrature import by_quadrature, require_reach
+from pymc_z.evidence.exploration import explore
+from pymc_z.evidence.job import job_for
+from pymc_z.evidence.prior_mass import best_estimate
+from pymc_z.evidence.weighted import annealed, direct
+from pymc_z.results.evidence import Evidence
+
+_TARGET_SE = 0.02
+_BRIDGE_TARGET_SE = 0.05
+_MAX_EVALUATIONS = 100_000_000
+
+
+def estimate_z(
+    model: pm.Model | None = None,
+    *,
+    idata: compat.Trace = None,
+    target_se: float | None = None,
+    max_evaluations: int = _MAX_EVALUATIONS,
+    reference: Any = None,
+    prior: Any = None,
+    allow_improper: bool = False,
+    random_seed: Any = None,
+    cores: int | None = None,
+    progressbar: bool = True,
+) -> Evidence:
+    """Estimate log Z by the method that suits the model, and say which in ``method``.
+
+    Z is the integral of the model's density with every prior normalised: the partition function of an
+    energy model, and the marginal likelihood of a model with data.
+
+    With a trace this is `bridge`, unless any check on it fails; then `ais`, with the reason in ``notes``.
+    Without one it is `exact` in one or two continuous dimensions, and `ais` otherwise.
+
+    Parameters
+    ----------
+    model
+        By default, the model in context.
+    idata
+        A trace of this model.
+    target_se
+        The standard error to reach. By default 0.02, but a bridge is accepted up to 0.05.
+    max_evaluations
+        The budget for annealing, in evaluations of the density. A run that it cuts short says so.
+    reference
+        A normalised distribution to anneal from, in the variables' own coordinates: a frozen SciPy
+        distribution, a PyMC ``.dist()``, or a dict with one for each free variable. By default one is fitted.
+    prior
+        Names of potentials that belong to the prior, not the likelihood. Each is normalised together with
+        the variables it depends on. Naming a free variable normalises it together with its ancestors.
+    allow_improper
+        Accept an improper prior in a model with data. Then only ratios between models that share it mean anything.
+    random_seed, cores, progressbar
+        As in `pm.sample`. A seed gives the same result on any number of cores.
+
+    Examples
+    --------
+    >>> pz.estimate_z(model)
+    >>> pz.estimate_z(model, idata=pm.sample(model=model))
+    """
+    with job_for(
+        model,
+        prior=prior,
+        allow_improper=allow_improper,
+        target_se=_TARGET_SE if target_se is None else target_se,
+        max_evaluations=max_evaluations,
+        random_seed=random_seed,
+        cores=cores,
+        progressbar=progressbar,
+    ) as job:
+        trace, own = None if idata is None else job.trace(idata), job.reference(reference)
+        effort = job.remaining_effort()
+        if trace is None and own is None:
+            return job.evidence(best_estimate(job.integrand, effort, job.rng))
+        if trace is None or own is not None or too_short(trace):
+            return job.evidence(annealed(job.integrand, effort, job.rng, trace and trace.flat, own))
+        found = explore(job.integrand, job.rng, trace.flat)
+        accepted = _BRIDGE_TARGET_SE if target_se is None else effort.target_se
+        estimate = bridged(job.integrand, trace, PROPOSALS[0], accepted, found, job.rng)
+        if not estimate.problems and estimate.se <= accepted:
+            return job.evidence(estimate)
+        causes = [text.split(". ")[0] + "." for text in estimate.problems] or [
+            f"Its error was {estimate.se:.2g}."
+        ]
+        job.notes.append(" ".join(["A bridge from the trace was set aside for annealing.", *causes]))
+        return job.evidence(
+            annealed(job.integrand, effort, job.rng, trace.flat, found=found.joined_by(trace.flat))
+        )
+
+
+def ais(
+    model: pm.Model | None = None,
+    *,
+    idata: compat.Trace = None,
+    target_se: float = _TARGET_SE,
+    max_evaluations: int = _MAX_EVALUATIONS,
+    reference: Any = None,
+    prior: Any = None,
+    allow_improper: bool = False,
+    random_seed: Any = None,
+    cores: int | None = None,
+    progressbar: bool = True,
+) -> Evidence:
+    """Estimate log Z by annealed importance sampling, with no tuning.
+
+    Particles drawn from a reference q move through the densities q^(1-β) p^β, and each gathers
+    log w = Σₜ (βₜ₊₁ - βₜ) log(p/q)(xₜ). The mean of w is Z. A search from a broad start and some pilot
+    rounds choose q, the βs and the moves; the final run holds them fixed. A trace, if given, adds to what
+    the search finds, and starts the reverse run behind ``bounds``.
+
+    The parameters are those of `estimate_z`. The result holds 4 × 500 resampled posterior draws.
+
+    Examples
+    --------
+    >>> evidence = pz.ais(model, target_se=0.005)
+    >>> pz.plot_annealing(evidence)
+    """
+    with job_for(
+        model,
+        prior=prior,
+        allow_improper=allow_improper,
+        target_se=target_se,
+        max_evaluations=max_evaluations,
+        random_seed=random_seed,
+        cores=cores,
+        progressbar=progressbar,
+    ) as job:
+        draws, own = job.draws(idata), job.reference(reference)
+        return job.evidence(annealed(job.integrand, job.remaining_effort(), job.rng, draws, own))
+
+
+def importance(
+    model: pm.Model | None = None,
+    *,
+    idata: compat.Trace = None,
+    target_se: float = _TARGET_SE,
+    max_evaluations: int = _MAX_EVALUATIONS,
+    reference: Any = None,
+    prior: Any = None,
+    allow_improper: bool = False,
+    random_seed: Any = None,
+    cores: int | None = None,
+    progressbar: bool = True,
+) -> Evidence:
+    """Estimate log Z as the log mean of p(x) / q(x) over draws from a reference q.
+
+    It suits a few dimensions, or a ``reference`` known to be close. ``pareto_k`` judges the weights' tail.
+    The parameters are those of `estimate_z`.
+
+    Examples
+    --------
+    >>> pz.importance(well, reference=scipy.stats.t(4))
+    """
+    with job_for(
+        model,
+        prior=prior,
+        allow_improper=allow_improper,
+        target_se=target_se,
+        max_evaluations=max_evaluations,
+        random_seed=random_seed,
+        cores=cores,
+        progressbar=progressbar,
+    ) as job:
+        draws, own = job.draws(idata), job.reference(reference)
+        return job.evidence(direct(job.integrand, job.remaining_effort(), job.rng, draws, own))
+
+
+def bridge(
+    model: pm.Model | None = None,
+    *,
+    idata: compat.Trace,
+    proposal: str = "warp3",
+    check_modes: bool = True,
+    target_se: float = _BRIDGE_TARGET_SE,
+    reference: Any = None,
+    prior: Any = None,
+    allow_improper: bool = False,
+    random_seed: Any = None,
+    cores: int | None = None,
+    progressbar: bool = True,
+) -> Evidence:
+    """Estimate log Z from a trace, by Meng and Wong's bridge between the posterior p/Z and a proposal q.
+
+    Z = E_q[p h] / E_posterior[q h], with the h of least variance. Each third of the trace is bridged to a
+    proposal fitted to another third, and the error counts the chains' autocorrelation.
+
+    Parameters
+    ----------
+    idata
+        A trace from PyMC, nutpie or NumPyro, or one read from a file, with every free variable.
+    proposal
+        ``"warp3"``, a normal bridged to the posterior averaged with its mirror image, or ``"normal"``.
+    check_modes
+        Search the density from a broad start for mass that the trace missed. This is most of the time
+        taken; without it, a trace that sits in one of several modes goes unnoticed.
+    target_se
+        The trace limits the error, so this only sets the point past which the result is flagged.
+    reference
+        The user's own proposal, in place of a fitted one.
+
+    The other parameters are those of `estimate_z`.
+
+    Examples
+    --------
+    >>> pz.bridge(model, idata=pm.sample(model=model))
+    """
+    one_of("proposal", proposal, PROPOSALS)
+    if idata is None:
+        raise InputError("bridge needs a trace as idata=. Without one, use pz.ais.")
+    with job_for(
+        model,
+        prior=prior,
+        allow_improper=allow_improper,
+        target_se=target_se,
+        max_evaluations=_MAX_EVALUATIONS,
+        random_seed=random_seed,
+        cores=cores,
+        progressbar=progressbar,
+    ) as job:
+        trace, chosen = job.trace(idata), job.reference(reference) or proposal
+        allowed = job.remaining_effort().target_se
+        found = explore(job.integrand, job.rng, trace.flat) if check_modes else None
+        return job.evidence(bridged(job.integrand, trace, chosen, allowed, found, job.rng))
+
+
+def exact(
+    model: pm.Model | None = None,
+    *,
+    prior: Any = None,
+    allow_improper: bool = False,
+    random_seed: Any = 0,
+    cores: int | None = None,
+    progressbar: bool = True,
+) -> Evidence:
+    """Compute log Z by adaptive quadrature, for a model with one or two continuous dimensions.
+
+    ``se`` is the larger of the quadrature's own error bound and the gap between two sets of nodes. The seed
+    only steers the search that places them, and the posterior draws. The parameters are those of `estimate_z`.
+
+    Examples
+    --------
+    >>> pz.exact(well).log_z
+    """
+    with job_for(
+        model,
+        prior=prior,
+        allow_improper=allow_improper,
+        target_se=_TARGET_SE,
+        max_evaluations=_MAX_EVALUATIONS,
+        random_seed=random_seed,
+        cores=cores,
+        progressbar=progressbar,
+    ) as job:
+        require_reach(job.space.names, [value.name for value in job.space.model.discrete_value_vars])
+        job.remaining_effort()
+        return job.evidence(by_quadrature(job.integrand, job.rng))

@@ -1,0 +1,121 @@
+"""Estimate the masses that the audit could not give in closed form."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pymc_z.errors import InputError, SamplingError, quoted
+from pymc_z.evidence.by_quadrature import by_quadrature, within_reach
+from pymc_z.evidence.estimate import Estimate
+from pymc_z.evidence.exploration import InfiniteMassError, explore
+from pymc_z.evidence.integrand import Integrand, integrand_of
+from pymc_z.evidence.weighted import Effort, annealed
+from pymc_z.graph.audit import Audit, Factor, improper_prior
+from pymc_z.graph.prior_draws import prior_draws
+from pymc_z.graph.space import Space
+from pymc_z.numerics.arrays import Floats
+from pymc_z.results.evidence import with_error
+
+_PARENT_VALUES = 4
+
+
+@dataclass
+class Correction:
+    """What to add to the plain log integral."""
+
+    value: float = 0.0
+    se: float = 0.0
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def divide_by(self, label: str, log_mass: float, se: float) -> None:
+        self.value, self.se = self.value - log_mass, math.hypot(self.se, se)
+        figure = with_error(log_mass, se) if se else f"{log_mass:.4f}"
+        self.notes.append(
+            f"The density of {label} has log mass {figure}, which was subtracted to normalise it."
+        )
+
+    def leave(self, label: str) -> None:
+        self.notes.append(
+            f"The improper prior of {label} was left as it is, so log Z can be compared only between models "
+            "that share it."
+        )
+
+
+def correction_for(
+    space: Space, audit: Audit, allow_improper: bool, effort: Effort, rng: np.random.Generator
+) -> Correction:
+    correction = Correction()
+    for name, log_mass in audit.log_masses.items():
+        correction.divide_by(repr(name), log_mass, 0.0)
+    if audit.improper:
+        correction.leave(quoted(audit.improper))
+    # Together the masses take a small part of the error allowed.
+    each = Effort(effort.target_se / 3 / math.sqrt(max(len(audit.factors), 1)), effort.max_evaluations)
+    for factor in audit.factors:
+        try:
+            mass = _mass(space, factor, each, rng)
+        except InfiniteMassError as error:
+            if not allow_improper:
+                raise improper_prior(factor.label) from error
+            correction.leave(factor.label)
+            continue
+        correction.divide_by(factor.label, mass.log_z, mass.se)
+        correction.problems += [
+            f"In the mass of the prior of {factor.label}: {text}" for text in mass.problems
+        ]
+    return correction
+
+
+def best_estimate(integrand: Integrand, effort: Effort, rng: np.random.Generator) -> Estimate:
+    """Quadrature where it reaches and converges, and annealing elsewhere."""
+    found = explore(integrand, rng)
+    if within_reach(integrand.target.dim, bool(integrand.target.discrete.any())):
+        estimate = by_quadrature(integrand, rng, found)
+        if not estimate.problems and estimate.se <= effort.target_se:
+            return estimate
+    return annealed(integrand, effort, rng, found=found)
+
+
+def _mass(space: Space, factor: Factor, effort: Effort, rng: np.random.Generator) -> Estimate:
+    whole, free = integrand_of(space, factor.terms), space.coordinates(factor.variables)
+    if not free.any():
+        return Estimate("exact", float(whole.target.density(space.initial[None])[0][0]), 0.0)
+    if not factor.parents:
+        return best_estimate(whole.restricted(free, space.initial), effort, rng)
+    masses = []
+    for point in _parent_values(space, whole, rng):
+        try:
+            masses.append(best_estimate(whole.restricted(free, point), effort, rng))
+        except InfiniteMassError:
+            raise
+        except SamplingError:
+            continue  # these parents are outside the distribution's own range
+    sound = [mass for mass in masses if not mass.problems]
+    if len(sound) < 2:
+        unchecked = "It could not be checked that this mass is the same at all values of its parents."
+        first = masses[0] if masses else Estimate("exact", 0.0, 0.0)
+        return Estimate(
+            first.method, first.log_z, first.se, [unchecked + " Name it in prior=.", *first.problems]
+        )
+    values, errors = np.array([[mass.log_z, max(mass.se, 1e-9)] for mass in sound]).T
+    mean = float(np.average(values, weights=errors**-2))
+    if np.any(np.abs(values - mean) > 4.5 * errors + 1e-3):
+        name = factor.variables[0].name
+        raise InputError(
+            f"The mass of PyMC's density for {name!r} is not 1, and changes with {quoted(p.name for p in factor.parents)} "
+            f"(its logarithm ran from {values.min():.3g} to {values.max():.3g}), so no constant can normalise it. "
+            "Use a distribution that is normalised, such as pm.Truncated, or a non-centred form; or pass "
+            f"prior=[{name!r}] to normalise it together with its parents, which is the prior that pm.sample uses."
+        )
+    return Estimate(sound[0].method, mean, float(np.sum(errors**-2) ** -0.5) + float(values.std()) / 2)
+
+
+def _parent_values(space: Space, whole: Integrand, rng: np.random.Generator) -> Floats:
+    """Points spread over the prior, with each coordinate on both sides of its centre."""
+    unknown = np.isnan(prior_draws(space)).all(axis=0) | np.isnan(whole.scale)
+    centre, scale = np.where(unknown, space.initial, whole.centre), np.where(unknown, 1.0, whole.scale)
+    scale = np.where(whole.transformed, np.minimum(scale, 2.0), scale)
+    offsets = np.repeat(np.linspace(-1.2, 1.2, _PARENT_VALUES)[:, None], space.dim, axis=1)
+    return centre + scale * rng.permuted(offsets, axis=0)

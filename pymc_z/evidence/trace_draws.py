@@ -1,0 +1,137 @@
+"""A user's trace as flat vectors, and the checks that it can stand for this model's posterior."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import ndtri
+
+from pymc_z import compat
+from pymc_z.errors import InputError
+from pymc_z.evidence.integrand import Integrand
+from pymc_z.graph.space import Space
+from pymc_z.numerics.annealing import Annealer, Passage
+from pymc_z.numerics.arrays import Flags, Floats
+from pymc_z.numerics.mixture import Mixture
+from pymc_z.numerics.mixture_fit import fit_single
+from pymc_z.results import traces
+from pymc_z.results.diagnostics import effective_draws, r_hat
+
+_WORST_R_HAT = 1.05
+_FEWEST_EFFECTIVE = 100
+_HARMLESS_DIVERGENCES = 0.0025
+_MOST_COORDINATES_JUDGED = 24
+_RESAMPLE = "Sample for longer, or use pz.ais, which needs no trace."
+
+
+@dataclass(frozen=True, eq=False)
+class TraceDraws:
+    """``x`` is (chain, draw, dim). A draw that was rounded onto a bound when stored is not ``usable``."""
+
+    x: Floats
+    usable: Flags
+    log_p: Floats
+    divergences: int
+    space: Space
+    dtypes: dict[str, np.dtype]
+
+    @property
+    def flat(self) -> Floats:
+        return self.x[self.usable]
+
+    def storable(self, x: Floats) -> Flags:
+        """Which of these points would still be usable after being stored as the trace's draws were."""
+        with np.errstate(all="ignore"):
+            stored = {
+                name: value.astype(self.dtypes[name]) for name, value in self.space.to_natural(x).items()
+            }
+        return np.isfinite(self.space.from_natural(stored, None)).all(axis=1)
+
+
+def read_trace(space: Space, idata: compat.Trace, rng: np.random.Generator) -> TraceDraws:
+    natural = traces.posterior_draws(idata, space.model, {slot.name: slot.shape for slot in space.natural})
+    sizes = next(iter(natural.values())).shape[:2]
+    x = space.from_natural(natural, rng)
+    usable = np.isfinite(x).all(axis=1)
+    log_p = space.target().density.log_density(np.where(usable[:, None], x, space.initial))
+    # A draw on a bound maps to infinity, and one beyond it to NaN. Only simplexes give NaN on a bound.
+    on_a_bound = np.isinf(x).any(axis=1)
+    for values in natural.values():
+        on_a_bound |= (values.reshape(len(x), -1) == 0).any(axis=1)
+    impossible = np.where(usable, log_p == -np.inf, ~on_a_bound)
+    if impossible.mean() > 0.002 or usable.sum() < 2:
+        raise InputError(
+            f"{max(impossible.sum(), (~usable).sum())} of the trace's {len(x)} draws have no density under this "
+            "model, so they were not sampled from it. Pass the trace of this model."
+        )
+    usable &= ~impossible
+    dtypes = {name: values.dtype for name, values in natural.items()}
+    shaped = x.reshape(*sizes, -1), usable.reshape(sizes), log_p.reshape(sizes)
+    return TraceDraws(*shaped, traces.divergences(idata), space, dtypes)
+
+
+def _most_extreme(scores: Floats) -> Floats:
+    return np.argsort(-np.nan_to_num(scores))[:_MOST_COORDINATES_JUDGED]
+
+
+def health(draws: TraceDraws) -> tuple[list[str], list[str]]:
+    """Problems and notes, from R-hat, ESS and divergences."""
+    problems, notes, total = [], [], draws.usable.size
+    low, high = np.quantile(draws.flat, [0.01, 0.99], axis=0)
+    x = np.clip(np.nan_to_num(draws.x), low, high)
+    # ArviZ is slow for thousands of coordinates, so it sees those whose stretches of chain differ most.
+    pieces = np.concatenate([part.mean(axis=1) for part in np.array_split(x, 4, axis=1)])
+    suspects = _most_extreme(pieces.var(axis=0) / (x.var(axis=(0, 1)) + 1e-300))
+    series = {"the log density": np.where(draws.usable, draws.log_p, draws.log_p[draws.usable].min())}
+    labelled = [*series.items(), *((repr(draws.space.names[j]), x[..., j]) for j in suspects)]
+    worst, name = max((np.nan_to_num(r_hat(values), nan=1.0), name) for name, values in labelled)
+    fewest, scarce = min((effective_draws(values), name) for name, values in labelled)
+    if worst > _WORST_R_HAT:
+        problems.append(f"The trace's chains have not mixed: R-hat is {worst:.2f} for {name}. {_RESAMPLE}")
+    elif fewest < _FEWEST_EFFECTIVE:
+        problems.append(f"The trace holds only {fewest:.0f} effective draws of {scarce}. {_RESAMPLE}")
+    if draws.divergences > _HARMLESS_DIVERGENCES * total:
+        problems.append(
+            f"The trace has {draws.divergences} divergences in {total} draws, so it may miss part of the posterior. "
+            "Sample with a higher target_accept or a non-centred model, or use pz.ais, which needs no trace."
+        )
+    elif draws.divergences:
+        notes.append(
+            f"The trace has {draws.divergences} divergences in {total} draws, too few to matter here."
+        )
+    return problems, notes
+
+
+def stationarity(integrand: Integrand, draws: TraceDraws, rng: np.random.Generator) -> list[str]:
+    """Moves that leave this model's posterior unchanged must leave its draws' averages unchanged too."""
+    target, thin = integrand.target, -(-draws.usable.size // 4000)
+    x, usable = draws.x[:, ::thin], draws.usable[:, ::thin]
+    if not draws.usable.all():  # moves cross the rounded bound in one direction only
+        return []
+    before, shape = x.reshape(-1, target.dim), usable.shape
+    frame = Mixture([fit_single(before, np.ones(len(before)))])
+    steps = target.first_step * np.array([0.8, 0.3, 0.8, 0.1] * (1 if target.has_gradient else 4))
+    mover = Annealer(target, frame, frame, np.ones(steps.size + 1), steps)
+    after = Passage.join(list(mover.run(before, rng))).x
+    part = frame.components[0]
+
+    def features(points: Floats) -> Floats:
+        z = np.tanh((points - part.centre) / (2 * points_scale))
+        log_p = np.clip(
+            target.density.log_density(points), *np.quantile(draws.log_p, [0.001, 0.999]) + [-5, 5]
+        )
+        return np.column_stack([log_p, z, z**2])
+
+    points_scale = np.median(np.abs(before - part.centre), axis=0) * 1.5 + 1e-300
+    changes = features(after) - features(before)
+    effects = np.abs(changes.mean(axis=0)) / (changes.std(axis=0) + 1e-12)
+    limit = 1.0 - ndtri(1e-5 / changes.shape[1])
+    for j in _most_extreme(effects):
+        if effects[j] * math.sqrt(effective_draws(changes[:, j].reshape(shape))) > limit:
+            name = repr(integrand.names[(j - 1) % target.dim]) if j else "the log density"
+            return [
+                f"The trace does not follow this model's posterior: {name} drifts when its draws are moved under "
+                "the model. It comes from another model, other data or a biased sampler such as ULA. Sample this "
+                "model again, or use pz.ais."
+            ]
+    return []

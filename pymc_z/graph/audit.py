@@ -1,0 +1,172 @@
+"""Decide, for each prior, what its density must be divided by so that it has mass 1."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pymc as pm
+from pymc.data import MinibatchOp
+from pymc.model.transform.basic import remove_minibatched_nodes
+from pymc.variational.minibatch_rv import MinibatchRandomVariable
+from pytensor.graph.traversal import ancestors
+from scipy.sparse.csgraph import connected_components
+
+from pymc_z.errors import InputError, quoted
+from pymc_z.graph import prior_kinds
+from pymc_z.graph.cache import shelf_for
+from pymc_z.graph.energy_ops import potential_name
+from pymc_z.graph.lowering import interpret
+from pymc_z.graph.space import Space
+
+
+@dataclass(frozen=True)
+class Factor:
+    """Terms of the density whose mass, over ``variables``, is to be estimated.
+
+    Where there are ``parents``, the mass must be the same at all their values.
+    """
+
+    terms: list[Any]
+    variables: list[Any]
+    parents: list[Any] = field(default_factory=list)
+
+    @property
+    def label(self) -> str:
+        return quoted(term.name for term in self.terms)
+
+
+@dataclass
+class Audit:
+    log_masses: dict[str, float] = field(default_factory=dict)
+    factors: list[Factor] = field(default_factory=list)
+    improper: list[str] = field(default_factory=list)
+
+
+def with_whole_data(model: pm.Model) -> pm.Model:
+    """The model, or a copy in which each `pm.Minibatch` is all of its data."""
+    graphs = [*model.basic_RVs, *model.potentials, *model.rvs_to_values.values()]
+    if not any(v.owner and isinstance(v.owner.op, MinibatchOp) for v in ancestors(graphs)):
+        return model
+
+    def copy() -> pm.Model:
+        # PyMC will not copy a model that has initvals, and Z does not depend on them.
+        initvals = dict(model.rvs_to_initial_values)
+        model.rvs_to_initial_values.update(dict.fromkeys(initvals))
+        try:
+            return remove_minibatched_nodes(model)
+        finally:
+            model.rvs_to_initial_values.update(initvals)
+
+    return shelf_for(model).for_data("whole data", copy)
+
+
+def audit(space: Space, prior: Any, allow_improper: bool) -> Audit:
+    """Raise for what cannot be normalised, and list what must be."""
+    model, result = space.model, Audit()
+    _check_likelihoods(space, result)
+    joint = _joint_factors(model, _named_terms(model, prior) + _energies_under_data(model))
+    covered = {rv for factor in joint for rv in factor.variables}
+    examples = _examples(space)
+    for rv in model.free_RVs:
+        _require_a_density(rv, model)
+        if rv in covered or prior_kinds.is_energy(rv):
+            continue
+        if prior_kinds.is_flat(rv):
+            result.improper += [rv.name] if model.observed_RVs else []
+        elif (log_mass := prior_kinds.known_log_mass(rv, model, examples)) is None:
+            result.factors.append(Factor([rv], [rv], [p for p in _free_ancestors(model, rv) if p is not rv]))
+        elif log_mass:
+            result.log_masses[rv.name] = log_mass
+    if result.improper and not allow_improper:
+        raise improper_prior(quoted(result.improper))
+    result.factors += joint
+    return result
+
+
+def improper_prior(label: str) -> InputError:
+    return InputError(
+        f"The prior of {label} is improper, so the marginal likelihood is fixed only up to an arbitrary constant. "
+        "Give it a proper prior; or, if a pm.Potential is its prior, name that in prior=; or, if every model "
+        "being compared shares this prior, pass allow_improper=True."
+    )
+
+
+def _examples(space: Space) -> list[dict[Any, Any]]:
+    """Values of the random variables with no accidental ties among them."""
+    x = space.initial + np.random.default_rng(0).normal(size=(4, space.dim))
+    natural = space.to_natural(x)
+    return [
+        space.example | {s.variable: np.asarray(natural[s.name][i]) for s in space.natural} for i in range(4)
+    ]
+
+
+def _require_a_density(rv: Any, model: pm.Model) -> None:
+    if prior_kinds.has_atoms(rv, model):
+        raise InputError(
+            f"The latent variable {rv.name!r} puts mass on single points, as a censored one does, and an integral "
+            "of its density would lose them. Give the uncensored variable the prior, and clip it in a "
+            "pm.Deterministic."
+        )
+    if prior_kinds.lacks_its_transform(rv, model):
+        raise InputError(
+            f"{rv.name!r} lies on a constrained set, and its default transform has been removed, so its density "
+            "cannot be integrated. Leave default_transform as it is."
+        )
+
+
+def _check_likelihoods(space: Space, result: Audit) -> None:
+    for rv in space.model.basic_RVs:
+        if isinstance(rv.owner.op, MinibatchRandomVariable):
+            sizes = interpret(rv.owner.inputs[1:], space.example)
+            shape = np.shape(space.example[rv])
+            if any(n is not None and n != length for n, length in zip(sizes, shape, strict=False)):
+                raise InputError(
+                    f"{rv.name!r} has a total_size that is not the size of its data, so its density is scaled "
+                    "and is no likelihood. Give it the whole data, without total_size."
+                )
+    for rv in space.model.observed_RVs:
+        if (log_mass := prior_kinds.car_log_mass(rv, space.example)) is not None:
+            result.log_masses[rv.name] = log_mass
+        elif prior_kinds.has_wrong_constant(rv, space.model):
+            raise InputError(
+                f"PyMC's density for the observed {rv.name!r} lacks its normalising constant, which belongs in "
+                "Z. Write that likelihood in full, as a pm.CustomDist or a pm.MvNormal."
+            )
+
+
+def _free_ancestors(model: pm.Model, term: Any) -> list[Any]:
+    found = set(ancestors([term], blockers=[rv for rv in model.observed_RVs if rv is not term]))
+    return [rv for rv in model.free_RVs if rv in found]
+
+
+def _named_terms(model: pm.Model, prior: Any) -> list[Any]:
+    known = {term.name: term for term in model.potentials + model.free_RVs}
+    entries = list(prior) if isinstance(prior, list | tuple | set) else [] if prior is None else [prior]
+    names = [getattr(entry, "name", entry) for entry in entries]
+    if unknown := [name for name in names if not isinstance(name, str) or name not in known]:
+        raise InputError(
+            f"prior= names {quoted(unknown)}, and takes names of the model's potentials or free variables: "
+            f"{quoted(known)}."
+        )
+    return [term for name, term in known.items() if name in names]
+
+
+def _energies_under_data(model: pm.Model) -> list[Any]:
+    causes = {rv for observed in model.observed_RVs for rv in _free_ancestors(model, observed)}
+    return [rv for rv in model.free_RVs if rv in causes and prior_kinds.is_energy(rv)]
+
+
+def _joint_factors(model: pm.Model, terms: Sequence[Any]) -> list[Factor]:
+    """Each term is normalised together with its free ancestors, and with any term that shares one."""
+    terms = list(dict.fromkeys(terms))
+    lineages = [set(_free_ancestors(model, term)) for term in terms]
+    shared = np.array([[bool(a & b) for a in lineages] for b in lineages]).reshape(len(terms), len(terms))
+    count, labels = connected_components(shared, directed=False)
+    factors = []
+    for members in (np.flatnonzero(labels == label) for label in range(count)):
+        variables = [rv for rv in model.free_RVs if any(rv in lineages[i] for i in members)]
+        names = {terms[i].name for i in members}
+        names |= {potential_name(rv.name) for rv in variables if prior_kinds.is_energy(rv)}
+        factors.append(Factor(variables + [p for p in model.potentials if p.name in names], variables))
+    return factors

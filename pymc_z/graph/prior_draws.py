@@ -1,0 +1,45 @@
+"""Rough draws from a model's priors, which say where a search should begin and no more."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+from pymc.distributions.transforms import Ordered
+
+from pymc_z.graph.space import Space, drawn
+from pymc_z.numerics.arrays import Floats
+
+_DRAWS = 48
+
+
+def transforms_of(transform: Any) -> list[Any]:
+    """The links of a chain of transforms, from the variable outwards."""
+    if hasattr(transform, "transform_list"):
+        return [link for part in transform.transform_list for link in transforms_of(part)]
+    return [] if transform is None else [transform]
+
+
+def prior_draws(space: Space) -> Floats:
+    """Flat vectors, (draws, dim). A variable that cannot be drawn is NaN, and its children see its initial value."""
+    return space.kept("prior draws", lambda: _draw(space))
+
+
+def _draw(space: Space) -> Floats:
+    model, rng = space.model, np.random.default_rng(0)
+    draws = {slot.name: np.empty((_DRAWS, *slot.shape)) for slot in space.natural}
+    missing = np.zeros((_DRAWS, space.dim), bool)
+    for i in range(_DRAWS):
+        values = dict(space.example)
+        for slot in space.slots:
+            rv = slot.variable
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    (value,) = drawn([rv], {other: v for other, v in values.items() if other is not rv}, rng)
+                for link in transforms_of(model.rvs_to_transforms[rv]):
+                    if isinstance(link, Ordered):
+                        value = np.sort(value)[..., :: 1 if link.ascending else -1]
+                draws[slot.name][i] = values[rv] = np.broadcast_to(value, np.shape(values[rv]))
+            except Exception:  # each distribution has its own way of saying that it has no draws
+                draws[slot.name][i], missing[i, slot.span] = values[rv], True
+    x = space.from_natural(draws, rng)
+    return np.where(missing | ~np.isfinite(x), np.nan, x)

@@ -1,0 +1,158 @@
+"""What can be told of one prior's mass from its graph alone."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pymc.distributions.distribution import SymbolicRandomVariable
+from pymc.distributions.transforms import Ordered, _default_transform
+from pytensor.graph.basic import equal_computations
+from pytensor.graph.op import HasInnerGraph
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.op import RandomVariable
+
+from pymc_z import compat
+from pymc_z.graph.energy_ops import EnergyRV
+from pymc_z.graph.lowering import interpret
+from pymc_z.graph.prior_draws import transforms_of
+
+_WRONG_CONSTANT = {"CARRV", "ICARRV"} | (
+    set() if compat.LKJ_IS_NORMALISED else {"LKJCorrRV", "_LKJCholeskyCovRV"}
+)
+_WITH_ATOMS = {"CensoredRV", "_HurdleRV", "DiracDeltaRV"}
+
+
+def _is_distribution(op: Any) -> bool:
+    return isinstance(op, RandomVariable | SymbolicRandomVariable)
+
+
+def components(rv: Any, model: pm.Model) -> Iterator[Any]:
+    """``rv``, and the unnamed distributions that it is built from, as in a mixture or a random walk."""
+
+    def walk(outputs: list[Any], blockers: set[Any]) -> Iterator[Any]:
+        for variable in ancestors(outputs, blockers=blockers):
+            if variable.owner and variable not in blockers and isinstance(variable.type, pt.TensorType):
+                if _is_distribution(variable.owner.op):
+                    yield variable
+                if isinstance(variable.owner.op, HasInnerGraph):
+                    yield from walk(variable.owner.op.inner_outputs, set())
+
+    return walk([rv], set(model.basic_RVs) - {rv})
+
+
+def has_wrong_constant(rv: Any, model: pm.Model) -> bool:
+    return any(type(part.owner.op).__name__ in _WRONG_CONSTANT for part in components(rv, model))
+
+
+def is_flat(rv: Any) -> bool:
+    return isinstance(rv.owner.op, pm.Flat | pm.HalfFlat)
+
+
+def is_energy(rv: Any) -> bool:
+    return isinstance(rv.owner.op, EnergyRV)
+
+
+def has_atoms(rv: Any, model: pm.Model) -> bool:
+    """Whether a real variable puts mass on single points, which no integral over its density can see."""
+    if np.dtype(rv.dtype).kind != "f":
+        return False
+    for part in components(rv, model):
+        name = type(part.owner.op).__name__
+        if name in _WITH_ATOMS or (name.startswith("CustomSymbolic") and _clips_a_draw(part.owner.op)):
+            return True
+    return False
+
+
+def _clips_a_draw(op: Any) -> bool:
+    flattening = ps.Clip, type(ps.maximum), type(ps.minimum), ps.Floor, ps.Ceil, ps.RoundHalfToEven
+    return any(
+        isinstance(getattr(variable.owner.op, "scalar_op", None), flattening)
+        and any(v.owner and _is_distribution(v.owner.op) for v in ancestors([variable]))
+        for variable in ancestors(op.inner_outputs, blockers=_draws_in(op))
+        if variable.owner
+    )
+
+
+def _draws_in(op: Any) -> list[Any]:
+    return [v for v in ancestors(op.inner_outputs) if v.owner and _is_distribution(v.owner.op)]
+
+
+def _is_pymcs_own(rv: Any, model: pm.Model) -> bool:
+    for part in components(rv, model):
+        kind = type(part.owner.op)
+        names = [base.__name__ for base in kind.__mro__]
+        if not kind.__module__.startswith(("pymc.", "pytensor.")) or any(
+            n.startswith("Custom") for n in names
+        ):
+            return False
+        if kind.__name__ == "_LKJCholeskyCovRV" and _allows_negative_scales(part):
+            return False
+    return True
+
+
+def _allows_negative_scales(factor: Any) -> bool:
+    sd_dist = factor.owner.inputs[-1]
+    return not isinstance(
+        _default_transform(sd_dist.owner.op, sd_dist), type(pm.distributions.transforms.log)
+    )
+
+
+def _is_default(links: list[Any], rv: Any) -> bool:
+    """Whether these transforms reach exactly the distribution's support, as its default does."""
+    default = transforms_of(_default_transform(rv.owner.op, rv))
+    if not links:  # with no transform, a univariate density is zero outside its support
+        return not default or rv.owner.op.ndim_supp == 0
+    if list(map(type, links)) != list(map(type, default)):
+        return False
+    value = links[0].forward(rv, *rv.owner.inputs).type()
+    maps = [[link.backward(value, *rv.owner.inputs) for link in chain] for chain in (links, default)]
+    return all(a is b for a, b in zip(links, default, strict=True)) or equal_computations(*maps)
+
+
+def lacks_its_transform(rv: Any, model: pm.Model) -> bool:
+    """A simplex or the like, laid out in more dimensions than it has."""
+    default = transforms_of(_default_transform(rv.owner.op, rv))
+    links = transforms_of(model.rvs_to_transforms[rv])
+    return bool(default) and rv.owner.op.ndim_supp > 0 and not links
+
+
+def car_log_mass(rv: Any, example: dict[Any, Any]) -> float | None:
+    """CAR's density omits (2π)^(-n/2) and the root of the degrees' product."""
+    if not isinstance(rv.owner.op, pm.CAR):
+        return None
+    (adjacency,) = interpret([rv.owner.op.dist_params(rv.owner)[1]], example)
+    degrees = np.ravel(adjacency.sum(axis=-1))
+    return float(np.sum(np.log(2 * math.pi / degrees)) / 2 * np.size(example[rv]) / degrees.size)
+
+
+def known_log_mass(rv: Any, model: pm.Model, examples: list[dict[Any, Any]]) -> float | None:
+    """The log mass of PyMC's density for ``rv``, or None if it has to be estimated.
+
+    ``examples`` hold values of all the model's random variables, at which symmetry is judged.
+    """
+    links = transforms_of(model.rvs_to_transforms[rv])
+    if not links and isinstance(rv.owner.op, pm.CAR):
+        return car_log_mass(rv, examples[0])
+    if not _is_pymcs_own(rv, model) or has_wrong_constant(rv, model):
+        return None
+    if _is_default(links, rv):
+        return 0.0
+    if links and isinstance(links[-1], Ordered) and not links[-1].positive and _is_default(links[:-1], rv):
+        shape = np.shape(examples[0][rv])
+        if (
+            isinstance(rv.owner.op, RandomVariable)
+            and rv.owner.op.ndim_supp == 0
+            and _exchangeable(rv, examples)
+        ):
+            return -math.prod(shape[:-1]) * math.lgamma(shape[-1] + 1)
+    return None
+
+
+def _exchangeable(rv: Any, examples: list[dict[Any, Any]]) -> bool:
+    parameters = list(rv.owner.op.dist_params(rv.owner))
+    values = [np.atleast_1d(v) for example in examples for v in interpret(parameters, example)]
+    return not isinstance(rv.owner.op, pm.VonMises) and all(np.all(v == v[..., :1]) for v in values)

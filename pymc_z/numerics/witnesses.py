@@ -1,0 +1,48 @@
+"""Measure the mass that a weighted run never reached, with draws found by other means.
+
+Run backwards from a draw of the target, a sampler gives the weight that a forward run would have needed to
+end there. The draws for which this exceeds every weight seen stand for the part of Z that was left out.
+"""
+
+import math
+from typing import Protocol
+
+import numpy as np
+
+from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.survey import Survey
+from pymc_z.numerics.weights import log_mean, log_sum, resample, spread_sample
+
+_WITNESSES = 512
+
+
+class Weigher(Protocol):
+    """Anything whose weights have mean Z."""
+
+    @property
+    def evaluations(self) -> int:
+        """Evaluations of the target for each particle."""
+
+    def forward(self, count: int, rng: np.random.Generator) -> tuple[Floats, Floats]:
+        """Particles, (count, dim), and their log weights."""
+
+    def backward(self, x: Floats, rng: np.random.Generator) -> Floats:
+        """The log weight of a run that ends at each of ``x``."""
+
+
+def share_beyond(
+    weigher: Weigher, found: Survey, top: float, log_z: float, rng: np.random.Generator
+) -> float:
+    """The share of Z whose log weight exceeds ``top``: by the survey's particles, or by its modes."""
+    share = float(np.mean(weigher.backward(spread_sample(found.x, _WITNESSES), rng) > top))
+    modes = found.modes
+    if len(modes.peaks) and np.isfinite(modes.log_weights).any():
+        beyond = np.mean(
+            weigher.backward(modes.x[resample(modes.log_weights, _WITNESSES // 2, rng)], rng) > top
+        )
+        share = max(share, float(beyond) * math.exp(min(float(log_sum(modes.log_weights)) - log_z, 0.0)))
+    return share
+
+
+def unseen_share(weigher: Weigher, found: Survey, log_weights: Floats, rng: np.random.Generator) -> float:
+    return share_beyond(weigher, found, log_weights.max() + 0.5, log_mean(log_weights), rng)
