@@ -4,10 +4,12 @@ import numpy as np
 
 from pymc_z import progress
 from pymc_z.errors import SamplingError, quoted
-from pymc_z.evidence.integrand import Integrand
+from pymc_z.evidence.integrand import Integrand, integrand_of
+from pymc_z.graph.space import Space
+from pymc_z.numerics.pooling import Pooling, fit_pooling
 from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.rays import escapes
-from pymc_z.numerics.survey import Survey, draws_near, supported_draws, survey
+from pymc_z.numerics.survey import Survey, draws_near, supported_draws, survey, temper
 from pymc_z.numerics.weights import spread_sample
 
 _MOST_AXES = 200
@@ -15,6 +17,24 @@ _MOST_AXES = 200
 
 class InfiniteMassError(SamplingError):
     """The density's integral diverges."""
+
+
+def fitted_space(space: Space) -> Space:
+    """The same model with its hierarchies pooled as the data suggest, by one rough run that is then kept."""
+
+    def fit() -> Pooling | None:
+        integrand, rng = integrand_of(space), np.random.default_rng(0)
+        progress.stage("Choosing coordinates")
+        start = integrand.start()
+        x, _ = supported_draws(integrand.target, start, rng)
+        if len(x) < 8:
+            return None
+        values = space.to_values(space.to_natural(temper(integrand.target, start, x, rng)[0]))
+        return fit_pooling(values[:, space.pooled], *space.pooled_priors(values))
+
+    if not space.pooled.any() or not (space.model.observed_RVs or space.model.potentials):
+        return space
+    return Space(space.model, integrable=True, pooling=space.kept("pooling", fit))
 
 
 def explore(integrand: Integrand, rng: np.random.Generator, seeds: Floats | None = None) -> Survey:

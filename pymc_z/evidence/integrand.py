@@ -87,6 +87,7 @@ def integrand_of(space: Space, terms: Sequence[Any] | None = None) -> Integrand:
     transformed = space.coordinates(
         [rv for rv in model.free_RVs if model.rvs_to_transforms[rv] or is_angle(rv, model)]
     )
+    transformed &= ~space.pooled
     return Integrand(
         target, space.initial, space.names, centre, scale, improper, transformed, space.explain_failure
     )

@@ -13,6 +13,7 @@ import xarray as xr
 from pymc_z import compat, progress
 from pymc_z.errors import InputError, positive_number, warn_unreliable
 from pymc_z.evidence.estimate import Estimate
+from pymc_z.evidence.exploration import fitted_space
 from pymc_z.evidence.integrand import Integrand, integrand_of
 from pymc_z.evidence.prior_mass import Correction, correction_for
 from pymc_z.evidence.trace_draws import TraceDraws, read_trace
@@ -34,7 +35,7 @@ _MOST_STORED_WEIGHTS = 2**16
 
 @dataclass
 class Job:
-    space: Space
+    prior_space: Space
     audit: Audit
     allow_improper: bool
     effort: Effort
@@ -42,12 +43,16 @@ class Job:
     notes: list[str]
 
     @cached_property
+    def space(self) -> Space:
+        return fitted_space(self.prior_space)
+
+    @cached_property
     def integrand(self) -> Integrand:
         return integrand_of(self.space)
 
     @cached_property
     def correction(self) -> Correction:
-        return correction_for(self.space, self.audit, self.allow_improper, self.effort, self.rng)
+        return correction_for(self.prior_space, self.audit, self.allow_improper, self.effort, self.rng)
 
     def remaining_effort(self) -> Effort:
         """What is asked of the plain integral, once the priors' masses have taken their share of the error."""

@@ -259,6 +259,8 @@ def exact(
         cores=cores,
         progressbar=progressbar,
     ) as job:
-        require_reach(job.space.names, [value.name for value in job.space.model.discrete_value_vars])
+        require_reach(
+            job.prior_space.names, [value.name for value in job.prior_space.model.discrete_value_vars]
+        )
         job.remaining_effort()
         return job.evidence(by_quadrature(job.integrand, job.rng))

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Constant
-from pytensor.graph.traversal import toposort
+from pytensor.graph.traversal import graph_inputs, toposort
 from pytensor.tensor.basic import AllocEmpty
 from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.random.type import RandomType
 
 from pymc_z.graph.scalar_ops import is_pytensors_own
 from pymc_z.graph.tensor_ops import BATCHED, RULES
@@ -37,6 +38,12 @@ def lower(program: Program, outputs: Sequence[Any], given: Mapping[Any, Any]) ->
 def interpret(outputs: Sequence[Any], given: Mapping[Any, Any] | None = None) -> list[Any]:
     """Evaluate a graph with each Op's own Python code, compiling nothing."""
     return lower(Program(0), outputs, given or {})
+
+
+def drawn(graphs: Sequence[Any], given: Mapping[Any, Any], rng: np.random.Generator) -> list[Any]:
+    """Evaluate graphs that may be random, leaving the model's own generators as they are."""
+    sources = [v for v in graph_inputs(graphs, blockers=list(given)) if isinstance(v.type, RandomType)]
+    return interpret(graphs, {**given, **dict(zip(sources, rng.spawn(len(sources)), strict=True))})
 
 
 def _apply(program: Program, node: Any, inputs: list[Any]) -> list[Any]:

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from pymc.distributions.transforms import Ordered
 
-from pymc_z.graph.space import Space, drawn
+from pymc_z.graph.lowering import drawn
+from pymc_z.graph.space import Space
 from pymc_z.numerics.arrays import Floats
 
 _DRAWS = 48

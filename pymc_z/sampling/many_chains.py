@@ -9,7 +9,8 @@ import pymc as pm
 
 from pymc_z import compat, progress
 from pymc_z.errors import InputError, one_of, positive_number, probability, quoted, whole_number
-from pymc_z.graph.space import Space, model_in_use, unflatten
+from pymc_z.graph.layout import unflatten
+from pymc_z.graph.space import Space, model_in_use
 from pymc_z.numerics.batched import Batched
 from pymc_z.numerics.blocks import threads
 from pymc_z.numerics.chains import Record

@@ -1,0 +1,118 @@
+"""A model's graphs as functions of one flat vector. They depend on its structure, and not on its data."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+from pymc.logprob.utils import local_check_parameter_to_ninf_switch
+from pymc.pytensorf import rewrite_pregrad
+from pytensor.gradient import NullTypeGradError
+from pytensor.graph import FunctionGraph
+from pytensor.graph.replace import clone_replace
+from pytensor.graph.rewriting.basic import in2out
+from pytensor.tensor.random.type import RandomType
+
+from pymc_z.errors import InputError
+from pymc_z.graph.charts import Chart
+from pymc_z.graph.compiling import GraphFunction, shared_inputs
+from pymc_z.graph.hierarchy import location_and_scale
+from pymc_z.graph.layout import Slot, as_type_of, flatten, lay_out
+from pymc_z.numerics.pooling import centre_and_width
+
+
+def is_random(graph: Any) -> bool:
+    return any(isinstance(shared.type, RandomType) for shared in shared_inputs([graph]))
+
+
+class FlatGraphs:
+    """``x`` is the flat vector. ``pooled`` lays out the variables that `Pooling` applies to."""
+
+    def __init__(self, model: pm.Model, slots: list[Slot], charts: list[Chart | None], pool: bool) -> None:
+        self.x = pt.tensor("x", shape=(slots[-1].span.stop,), dtype="float64")
+        self._slots, self._priors = slots, {}
+        for slot in slots if pool else ():
+            if prior := location_and_scale(slot.variable, model):
+                self._priors[slot] = [
+                    pt.broadcast_to(p, slot.shape) for p in model.replace_rvs_by_values(prior)
+                ]
+        self.pooled = lay_out([s.variable for s in self._priors], [s.shape for s in self._priors])
+        size = sum(slot.size for slot in self.pooled)
+        self.precision, self.observation = (pytensor.shared(np.zeros(size), shape=(size,)) for _ in range(2))
+        self._values: dict[Any, Any] = {}
+        self._log_jacobians: dict[Any, Any] = {}
+        own = dict(zip(self._priors, self.pooled, strict=True))
+        for slot, chart in zip(slots, charts, strict=True):  # parents come before their children
+            piece = slot.cut_from(self.x)
+            if chart:
+                piece, self._log_jacobians[slot.variable] = chart.backward(piece)
+            elif slot in own:
+                data = own[slot].cut_from(self.precision), own[slot].cut_from(self.observation)
+                centre, width = centre_and_width(*self.of_x(self._priors[slot]), *data)
+                piece, self._log_jacobians[slot.variable] = centre + width * piece, pt.log(width).sum()
+            value = model.rvs_to_values[slot.variable]
+            self._values[value] = as_type_of(value, piece)
+
+    def of_x(self, graphs: Sequence[Any]) -> list[Any]:
+        """Graphs of PyMC's value variables, as graphs of ``x``."""
+        return clone_replace(list(graphs), self._values)  # type: ignore[no-any-return]
+
+    def density(self, model: pm.Model, terms: Sequence[Any] | None) -> tuple[GraphFunction, bool]:
+        """The log density with its gradient, and whether that gradient exists."""
+        (log_p,) = self.of_x([model.logp(terms and list(terms))])
+        log_p += sum(term for rv, term in self._log_jacobians.items() if terms is None or rv in terms)
+        if is_random(log_p):
+            raise InputError(
+                "The model's density is random, as with pm.Minibatch or pm.Simulator. Use the whole data "
+                "and a likelihood that can be evaluated."
+            )
+        # A failed parameter check must give one particle -inf, not raise for all.
+        graph = FunctionGraph(outputs=[log_p], clone=True, copy_inputs=False)
+        in2out(local_check_parameter_to_ninf_switch).rewrite(graph)
+        log_p = rewrite_pregrad(graph.outputs[0])
+        try:
+            return GraphFunction(self.x, log_p, pt.grad(log_p, self.x, disconnected_inputs="ignore")), True
+        except (NotImplementedError, NullTypeGradError):
+            return GraphFunction(self.x, log_p, pt.zeros(self.x.type.shape)), False
+
+    def natural(self, model: pm.Model, variables: Sequence[Any]) -> GraphFunction:
+        return _vector_function(self.x, self.of_x(model.replace_rvs_by_values(list(variables))))
+
+    def log_jacobians(self, model: pm.Model) -> GraphFunction:
+        """For each free variable, log |d natural / d flat|."""
+        terms = []
+        for rv in model.free_RVs:
+            transform, value = model.rvs_to_transforms[rv], model.rvs_to_values[rv]
+            terms.append(
+                (transform.log_jac_det(value, *rv.owner.inputs) if transform else pt.zeros(())).sum()
+            )
+        own = zip(model.free_RVs, self.of_x(model.replace_rvs_by_values(terms)), strict=True)
+        return _vector_function(self.x, [term + self._log_jacobians.get(rv, 0.0) for rv, term in own])
+
+    def pooled_priors(self) -> GraphFunction:
+        """All locations, then all scales, as a function of PyMC's transformed values."""
+        values = {
+            v: as_type_of(v, s.cut_from(self.x)) for v, s in zip(self._values, self._slots, strict=True)
+        }
+        graphs = [prior[which] for which in (0, 1) for prior in self._priors.values()]
+        return _vector_function(self.x, clone_replace(graphs, values))
+
+
+def transformed_values(model: pm.Model, natural: list[Slot]) -> GraphFunction:
+    """PyMC's transformed values, as a function of the variables in their own coordinates."""
+    x = pt.tensor("x", shape=(natural[-1].span.stop,), dtype="float64")
+    stand_ins = {rv: rv.type() for rv in model.free_RVs}
+    values = []
+    for rv, stand_in in stand_ins.items():
+        transform = model.rvs_to_transforms[rv]
+        values.append(transform.forward(stand_in, *rv.owner.inputs) if transform else stand_in)
+    # Bounds that depend on other variables take each draw's own values of them.
+    values = clone_replace(values, stand_ins | {rv: model.rvs_to_values[rv] for rv in model.observed_RVs})
+    pieces = {v: as_type_of(v, s.cut_from(x)) for v, s in zip(stand_ins.values(), natural, strict=True)}
+    return _vector_function(x, clone_replace(values, pieces))
+
+
+def _vector_function(x: Any, parts: Sequence[Any]) -> GraphFunction:
+    return GraphFunction(x, pt.zeros(()), flatten(parts))
