@@ -6,8 +6,8 @@ from pymc_z import progress
 from pymc_z.errors import SamplingError, quoted
 from pymc_z.evidence.integrand import Integrand, integrand_of
 from pymc_z.graph.space import Space
-from pymc_z.numerics.pooling import Pooling, fit_pooling
 from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.pooling import Pooling, fit_pooling
 from pymc_z.numerics.rays import escapes
 from pymc_z.numerics.survey import Survey, draws_near, supported_draws, survey, temper
 from pymc_z.numerics.weights import spread_sample

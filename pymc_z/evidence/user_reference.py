@@ -11,8 +11,8 @@ import pytensor.tensor as pt
 from pymc.distributions.shape_utils import change_dist_size
 
 from pymc_z.errors import InputError, quoted
-from pymc_z.graph.lowering import drawn, interpret
 from pymc_z.graph.layout import Slot, unflatten
+from pymc_z.graph.lowering import drawn, interpret
 from pymc_z.graph.space import Space
 from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.batched import Callback, Handle

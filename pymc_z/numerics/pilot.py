@@ -100,10 +100,7 @@ def plan(
             abs(np.median(profile.acceptance) - target.target_accept) < 0.25 or variance < _WANTED_VARIANCE
         )
         if (
-            turn > 1
-            and not refit
-            and steady
-            and count < 1.6 * steps
+            (turn > 1 and not refit and steady and count < 1.6 * steps)
             or turn == _MOST_ROUNDS
             or spent > budget / 2
         ):
