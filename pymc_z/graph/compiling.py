@@ -6,7 +6,7 @@ Numba backend instead and called in a Numba loop.
 """
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numba
@@ -47,30 +47,34 @@ class GraphFunction:
         pytensor.compile.optdb.query(_REWRITES).rewrite(self._rewritten)
         self._loop: Callable[..., None] | None = None
 
-    def bind(self, probe: Floats, outputs: int) -> Batched:
-        """The function at the data's present values. ``probe`` is a point at which it can be evaluated."""
-        try:
-            return self._in_lanes(probe, outputs)
-        except UnsupportedError as reason:
-            return self.in_a_loop(probe.size, outputs, str(reason))
+    def bind(self, probe: Floats, outputs: int, given: Mapping[Any, Any] | None = None) -> Batched:
+        """The function at the data's present values, or at those ``given`` in their place.
 
-    def _in_lanes(self, probe: Floats, outputs: int) -> Batched:
-        program = Program(probe.size)
-        emitted = emit(program, *lower(program, self._rewritten.outputs, {self._x: program.input}))
+        ``probe`` is a point at which it can be evaluated.
+        """
+        given = given or {}
+        data = {v: given[v] if v in given else v.get_value() for v in self._shared}
+        try:
+            return self._in_lanes(probe, outputs, data)
+        except UnsupportedError as reason:
+            return self._in_a_loop(probe.size, outputs, tuple(data.values()), str(reason))
+
+    def _in_lanes(self, probe: Floats, outputs: int, data: dict[Any, Any]) -> Batched:
+        program, graph = Program(probe.size), self._rewritten.outputs
+        emitted = emit(program, *lower(program, graph, data | {self._x: program.input}))
         function = Compiled(
             probe.size, outputs, machine_code(emitted.source), emitted.data, emitted.work_size
         )
         # PyTensor's own Python code has the last word on what a graph means.
         with warnings.catch_warnings(action="ignore"):
-            expected = interpret(self._rewritten.outputs, {self._x: probe})
+            expected = interpret(graph, data | {self._x: probe})
         for actual, wanted in zip(function(probe[None]), expected, strict=True):
             size = np.max(np.abs(wanted), where=np.isfinite(wanted), initial=1.0)
             if not np.allclose(actual[0], wanted, rtol=0, atol=1e-6 * size, equal_nan=True):
                 raise UnsupportedError("arithmetic that lanes of doubles do not reproduce")
         return function
 
-    def in_a_loop(self, inputs: int, outputs: int, reason: str) -> Batched:
-        data = tuple(variable.get_value() for variable in self._shared)
+    def _in_a_loop(self, inputs: int, outputs: int, data: tuple[Any, ...], reason: str) -> Batched:
         if self._loop is None:
             progress.say(f"Compiling with Numba, which can take a minute, as the model uses {reason}.")
             self._loop = self._numba_loop()

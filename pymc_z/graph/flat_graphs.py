@@ -27,6 +27,13 @@ def is_random(graph: Any) -> bool:
     return any(isinstance(shared.type, RandomType) for shared in shared_inputs([graph]))
 
 
+def _never_raising(log_p: Any) -> Any:
+    """A failed parameter check must give one particle -inf, not raise for all."""
+    graph = FunctionGraph(outputs=[log_p], clone=True, copy_inputs=False)
+    in2out(local_check_parameter_to_ninf_switch).rewrite(graph)
+    return rewrite_pregrad(graph.outputs[0])
+
+
 class FlatGraphs:
     """``x`` is the flat vector. ``pooled`` lays out the variables that `Pooling` applies to."""
 
@@ -68,14 +75,17 @@ class FlatGraphs:
                 "The model's density is random, as with pm.Minibatch or pm.Simulator. Use the whole data "
                 "and a likelihood that can be evaluated."
             )
-        # A failed parameter check must give one particle -inf, not raise for all.
-        graph = FunctionGraph(outputs=[log_p], clone=True, copy_inputs=False)
-        in2out(local_check_parameter_to_ninf_switch).rewrite(graph)
-        log_p = rewrite_pregrad(graph.outputs[0])
+        log_p = _never_raising(log_p)
         try:
-            return GraphFunction(self.x, log_p, pt.grad(log_p, self.x, disconnected_inputs="ignore")), True
+            gradient, has_gradient = pt.grad(log_p, self.x, disconnected_inputs="ignore"), True
         except (NotImplementedError, NullTypeGradError):
-            return GraphFunction(self.x, log_p, pt.zeros(self.x.type.shape)), False
+            gradient, has_gradient = pt.zeros(self.x.type.shape), False
+        integers = [rv for rv in model.free_RVs if np.dtype(rv.dtype).kind != "f"]
+        if integers := [rv for rv in integers if terms is None or rv in terms]:
+            # An integer outside its own support may index out of range: the density is zero, not undefined.
+            own = _never_raising(*self.of_x([model.logp(integers)]))
+            log_p = pt.switch(pt.eq(own, -np.inf), own, log_p)
+        return GraphFunction(self.x, log_p, gradient), has_gradient
 
     def natural(self, model: pm.Model, variables: Sequence[Any]) -> GraphFunction:
         return _vector_function(self.x, self.of_x(model.replace_rvs_by_values(list(variables))))

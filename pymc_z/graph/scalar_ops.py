@@ -28,9 +28,12 @@ def _intrinsic(name: str) -> Formula:
     return lambda x: x.intrinsic(name)
 
 
-def _mod(a: Lanes, b: Lanes) -> Lanes:
+def _divmod(a: Lanes, b: Lanes) -> tuple[Lanes, Lanes]:
+    """As in NumPy: the quotient rounds down, and the remainder has the sign of ``b``."""
     rest = c_function("fmod")(a, b)
-    return (rest + b).where(rest * b < 0.0, rest)
+    opposed = rest * _sign(b) < 0.0
+    quotient = ((a - rest) / b).intrinsic("rint") - a.indicator(opposed)
+    return quotient.unless(b.equals(0.0), a / b), (rest + b).where(opposed, rest)
 
 
 def _sign(x: Lanes) -> Lanes:
@@ -42,8 +45,8 @@ _FORMULAS: dict[str, Formula] = {
     "Mul": _variadic(operator.mul),
     "Sub": operator.sub,
     "TrueDiv": operator.truediv,
-    "IntDiv": lambda a, b: ((a - _mod(a, b)) / b).intrinsic("rint"),
-    "Mod": _mod,
+    "IntDiv": lambda a, b: _divmod(a, b)[0],
+    "Mod": lambda a, b: _divmod(a, b)[1],
     "Neg": operator.neg,
     "Abs": abs,
     "Sign": _sign,

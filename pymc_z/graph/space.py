@@ -101,13 +101,15 @@ class Space:
         none = np.zeros(self.pooled.sum())
         return (self._pooling.precision, self._pooling.observation) if self._pooling else (none, none)
 
+    def _pooling_inputs(self) -> dict[Any, Floats]:
+        """The graphs serve every pooling of the model, so its values are passed in and never stored."""
+        precision, observation = self._pooling_data()
+        return {self._graphs.precision: precision, self._graphs.observation: observation}
+
     def _bind(self, function: GraphFunction, outputs: int) -> Batched:
-        shared = self._graphs.precision, self._graphs.observation
-        for variable, value in zip(shared, self._pooling_data(), strict=True):
-            variable.set_value(value)
         # Near the initial point, but off the zeros and ties that could hide a fault.
         probe = self.initial + np.random.default_rng(0).uniform(0, 0.1, self.dim) * ~self.discrete
-        return function.bind(probe, outputs)
+        return function.bind(probe, outputs, self._pooling_inputs())
 
     def target(self, terms: Sequence[Any] | None = None) -> Target:
         """The log density and its gradient: of the whole model, or of these variables and potentials."""
@@ -122,8 +124,9 @@ class Space:
 
     def explain_failure(self) -> None:
         """Evaluate the density in Python, so that an Op that fails on every particle raises its own error."""
+        given = self._pooling_inputs() | {self._graphs.x: self.initial}
         with suppress(ParameterValueError):
-            interpret(self._graphs.of_x([self.model.logp()]), {self._graphs.x: self.initial})
+            interpret(self._graphs.of_x([self.model.logp()]), given)
 
     def log_jacobians(self) -> Batched:
         """A function whose vector holds, for each free variable, log |d natural / d flat|."""

@@ -117,8 +117,9 @@ def _take(program: Program, node: Any, x: Any, *values: Any) -> Array:
     if not any(isinstance(entry, Array) for entry in index):
         return x[index]
     candidates, chosen = _candidates(program, node, x, index)
+    # An index that is out of range picks nothing, and leaves the NaN.
     return program.reduce(
-        lambda kept, value, hit: value.where(hit > 0.0, kept), 0.0, [0], candidates, chosen
+        lambda kept, value, hit: value.where(hit > 0.0, kept), math.nan, [0], candidates, chosen
     )[0]
 
 

@@ -9,7 +9,7 @@ from pymc.distributions.shape_utils import convert_dims, shape_from_dims
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors
 
-from pymc_z.errors import InputError
+from pymc_z.errors import InputError, quoted
 from pymc_z.graph import energy_ops
 from pymc_z.graph.lowering import interpret
 from pymc_z.models.supports import parse_support
@@ -57,13 +57,16 @@ def Energy(
     if not callable(energy):
         raise InputError(f"energy must be a function, such as lambda x: x**2 / 2; got {energy!r}.")
     if shape is None and dims is not None:
+        if unknown := [dim for dim in convert_dims(dims) if dim not in model.dim_lengths]:
+            raise InputError(
+                f"The model has no dim {quoted(unknown)}. Declare it with pm.Model(coords=...), or pass shape=."
+            )
         shape = shape_from_dims(convert_dims(dims), model)
-    template = pm.Flat.dist(shape=shape)
-    if 0 in interpret([pt.as_tensor(() if shape is None else shape, dtype="int64")])[0]:
+    if (interpret([pt.as_tensor(() if shape is None else shape, dtype="int64")])[0] < 1).any():
         raise InputError(
             f"The energy {name!r} has no elements: every length in its shape must be at least 1."
         )
-    link = _link(model, model.name_for(name), energy, template.type(), params)
+    link = _link(model, model.name_for(name), energy, pm.Flat.dist(shape=shape).type(), params)
     if model.name_for(energy_ops.potential_name(name)) in model.named_vars and name not in model:
         raise InputError(
             f"The energy {name!r} needs the name {energy_ops.potential_name(name)!r}, which is taken."
