@@ -10,7 +10,6 @@ from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.pooling import Pooling, fit_pooling
 from pymc_z.numerics.rays import escapes
 from pymc_z.numerics.survey import Survey, draws_near, supported_draws, survey, temper
-from pymc_z.numerics.weights import spread_sample
 
 _MOST_AXES = 200
 
@@ -52,7 +51,8 @@ def explore(integrand: Integrand, rng: np.random.Generator, seeds: Floats | None
                 "as model.debug() does. If its support is small, give its variables an initval inside it."
             )
         x = draws_near(target, start, known[0], rng)
-    _require_finite_mass(integrand, x[np.argsort(-target.density.log_density(x))[: len(x) // 2 + 1]], rng)
+    # From a start far out in a funnel's mouth, even a proper density can look flat.
+    _require_finite_mass(integrand, x[np.argsort(-target.density.log_density(x))[: len(x) // 32 + 2]], rng)
     found = survey(target, start, x, log_share, rng)
     _require_finite_mass(integrand, found.x, rng)
     return found
@@ -65,7 +65,9 @@ def _require_finite_mass(integrand: Integrand, x: Floats, rng: np.random.Generat
         return
     density, dim = integrand.target.density, integrand.target.dim
     spread = np.maximum(np.median(np.abs(x - np.median(x, axis=0)), axis=0), 1e-12) * integrand.improper
-    lines = [(sign * np.eye(1, dim, j)[0], 1) for j in spread_sample(loose, _MOST_AXES) for sign in (1, -1)]
+    lines = [
+        (sign * np.eye(1, dim, j)[0], 1) for j in loose[:: -(-loose.size // _MOST_AXES)] for sign in (1, -1)
+    ]
     rays = [(rng.standard_normal(dim), loose.size) for _ in range(16 if loose.size > 1 else 0)]
     for direction, dimensions in lines + rays:
         if escapes(density, x[rng.integers(len(x))], direction * spread, dimensions):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -31,14 +31,14 @@ _LAYERS = (
 
 @dataclass(frozen=True, eq=False)
 class Integrand:
-    """For each coordinate: its variable's name, whether no prior bounds its mass, and whether it is a logarithm.
+    """For each coordinate: its variable's name, whether no prior confines it, and whether it is a logarithm.
 
     ``centre`` and ``scale`` describe the prior, and are NaN where it has no draws.
     """
 
     target: Target
     initial: Floats
-    names: Sequence[str]
+    names: list[str]
     centre: Floats
     scale: Floats
     improper: Flags
@@ -72,8 +72,8 @@ class Integrand:
 
         target = Target(Callback(size, size, evaluate), whole.discrete[free], whole.has_gradient)
         names = [name for name, kept in zip(self.names, free, strict=True) if kept]
-        rest = (array[free] for array in (self.centre, self.scale, self.improper, self.transformed))
-        return Integrand(target, self.initial[free], names, *rest, explain_failure=self.explain_failure)  # type: ignore[misc]
+        arrays = "initial", "centre", "scale", "improper", "transformed"
+        return replace(self, target=target, names=names, **{key: getattr(self, key)[free] for key in arrays})
 
 
 def integrand_of(space: Space, terms: Sequence[Any] | None = None) -> Integrand:

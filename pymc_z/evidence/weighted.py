@@ -78,9 +78,9 @@ def _run_to_target(
 def _judged(
     method: str,
     integrand: Integrand,
-    weigher: Weigher,
     found: Survey,
     run: tuple[Floats, Floats],
+    unseen: float,
     earlier: list[Floats],
     effort: Effort,
     remedy: str,
@@ -93,13 +93,12 @@ def _judged(
         se, effort.target_se, remedy
     )
     problems += verdict.of_replicates(log_weights, earlier, remedy)
-    problems += verdict.of_coverage(
-        unseen_share(weigher, found, log_weights, rng), se, "the particles", remedy
-    )
+    problems += verdict.of_coverage(unseen, se, "the particles", remedy)
     alive = np.isfinite(log_weights[: len(x)]).any()
     draws = x[resample(log_weights[: len(x)], 2048, rng)] if alive else found.x
     problems += verdict.of_density(integrand, draws, rng)
     ess = log_weights.size / (1 + se**2 * (log_weights.size - 1))
+    se = math.hypot(se, unseen)  # the weights' own spread cannot tell of mass that no particle reached
     return Estimate(
         method, log_z, se, problems, ess=ess, pareto_k=k, x=x if alive else None, log_weights=log_weights
     )
@@ -127,20 +126,30 @@ def annealed(
             rng,
         )
         left -= run[1].size * annealer.evaluations
+        witnesses = found, pilot.wandered(annealer, found, *run, rng)
+        unseen = max(unseen_share(annealer, witness, run[1], rng) for witness in witnesses)
         passage = Passage.join(list(annealer.run(annealer.reference.draw(256, rng), rng)))
         profile = profile_of(annealer.betas, passage)
-        # A heavy tail that the pilot was too small to show calls for a slower path, and a fresh run on it.
+        # Mass or a heavy tail that the pilot was too small to show calls for a better path, and a fresh run.
         steps = 3 * annealer.steps.size
         if expected is None or pilot.affordable_steps(annealer, left) < steps:
             break
-        if not verdict.tail_is_heavy(run[1], pareto_k(run[1]), 0.5):
+        if unseen < effort.target_se / 2 and not verdict.tail_is_heavy(run[1], pareto_k(run[1]), 0.5):
             break
+        if not (reference or found.crowded):
+            annealer = pilot.refitted(annealer, found.joined_by(witnesses[1].x), *run, rng)
         annealer, earlier, expected = respaced(annealer, profile, steps), [*earlier, run[1]], None
     remedy = _OWN_REFERENCE if reference else _MORE_ANNEALING
-    estimate = _judged("ais", integrand, annealer, found, run, earlier, effort, remedy, rng)
+    estimate = _judged("ais", integrand, found, run, unseen, earlier, effort, remedy, rng)
     estimate.bounds = _bounds(annealer, run[1], found.x if draws is None else draws, rng)
-    along = {"beta": annealer.betas[1:], "barrier": profile.barriers, "acceptance_rate": profile.acceptance}
-    along |= {"ess_share": profile.ess_share, "step_size": annealer.steps**2, "n_steps": annealer.leapfrogs}
+    along = {
+        "beta": annealer.betas[1:],
+        "barrier": profile.barriers,
+        "acceptance_rate": profile.acceptance,
+        "ess_share": profile.ess_share,
+        "step_size": annealer.steps**2,
+        "n_steps": annealer.leapfrogs,
+    }
     steps_taken = np.arange(1, annealer.betas.size)
     estimate.groups["annealing"] = traces.dataset(along, None, ["step"]).assign_coords(step=steps_taken)
     return estimate
@@ -192,4 +201,5 @@ def direct(
     # Past this many draws, annealing is both quicker and safer.
     limited = Effort(effort.target_se, min(left, max(int(400 / effort.target_se**2), 2**20)))
     run = _run_to_target(weigher, integrand.target.dim, _FEWEST_DIRECT_DRAWS, earlier[-1], limited, rng)
-    return _judged("importance", integrand, weigher, found, run, earlier, effort, remedy, rng)
+    unseen = unseen_share(weigher, found, run[1], rng)
+    return _judged("importance", integrand, found, run, unseen, earlier, effort, remedy, rng)

@@ -44,6 +44,9 @@ class Component:
     def whiten(self, x: Floats) -> Floats:
         return self._stretched((x - self.centre) / self.scale, 1 / self.stretch)
 
+    def whiten_slope(self, gradient: Floats) -> Floats:
+        return self._stretched(gradient * self.scale, self.stretch)
+
     def colour(self, z: Floats) -> Floats:
         return self.centre + self.scale * self._stretched(z, self.stretch)
 
@@ -96,7 +99,13 @@ class Mixture(Reference):
             if c.stretch.size:
                 stretch[k, : c.stretch.size], basis[k, : c.stretch.size] = c.stretch, c.basis
         scalars = [[c.log_peak, c.dof, c.stretch.size] for c in parts]
-        pieces = [np.transpose(scalars), [c.centre for c in parts], [c.scale for c in parts], stretch, basis]
+        pieces: list[Any] = [
+            np.transpose(scalars),
+            [c.centre for c in parts],
+            [c.scale for c in parts],
+            stretch,
+            basis,
+        ]
         return np.concatenate([[len(parts), self.inputs, rank], *map(np.ravel, pieces)])
 
     @contextmanager

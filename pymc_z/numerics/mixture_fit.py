@@ -110,6 +110,15 @@ def _first_division(x: Floats, weights: Floats, count: int, rng: np.random.Gener
     return shares
 
 
+def _shells(x: Floats, count: int) -> Floats:
+    """Divide by distance from the median. A funnel's parts differ in scale, which k-means cannot see."""
+    offsets = np.abs(x - np.median(x, axis=0))
+    sizes = np.log(offsets + 1e-9 * offsets.mean(axis=0) + 1e-300).mean(axis=1)
+    # Equal widths, so that the thinly peopled ends get components of their own.
+    edges = np.linspace(*np.quantile(sizes, [0.015, 0.985]), count - 1)
+    return (np.searchsorted(edges, sizes) == np.arange(count)[:, None]).astype(float)
+
+
 def fit_single(x: Floats, weights: Floats) -> Component:
     return _expectation_maximisation(x, weights, np.ones((1, len(x))), 4)[0]
 
@@ -128,10 +137,14 @@ def fit_mixture(x: Floats, weights: Floats, rng: np.random.Generator) -> Mixture
         return Mixture([fit_single(x, weights)])
     best = [fit_single(x[~held], weights[~held])]
     score, misses, judges = held_out_density(best), 0, weights[held] / weights[held].sum()
+    heavy_tailed = x.shape[1] > 1 and best[0].dof < 5
     for count in _COMPONENT_COUNTS:
-        division = _first_division(x[~held], weights[~held], count, rng)
-        candidate = _expectation_maximisation(x[~held], weights[~held], division, 8)
-        gains = held_out_density(candidate) - score
+        divisions = [_first_division(x[~held], weights[~held], count, rng)]
+        divisions += [_shells(x[~held], count)] if heavy_tailed and count > 2 else []
+        fits = [_expectation_maximisation(x[~held], weights[~held], shares, 8) for shares in divisions]
+        candidate, gains = max(
+            ((fit, held_out_density(fit) - score) for fit in fits), key=lambda pair: judges @ pair[1]
+        )
         gain = judges @ gains
         if gain > _WORTHWHILE_GAIN + np.sqrt(judges**2 @ (gains - gain) ** 2):
             best, score, misses = candidate, score + gains, 0

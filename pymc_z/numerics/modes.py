@@ -8,6 +8,7 @@ import numpy as np
 from pymc_z.numerics.arrays import Floats, Integers
 from pymc_z.numerics.ascent import climb
 from pymc_z.numerics.batched import Batched
+from pymc_z.numerics.hidden_basins import promising_starts
 from pymc_z.numerics.mixture import Component, Mixture
 from pymc_z.numerics.mixture_fit import from_covariance
 from pymc_z.numerics.weights import log_sum
@@ -56,11 +57,15 @@ def _laplace(density: Batched, centre: Floats, scale: Floats) -> Component | Non
     return from_covariance(centre, covariance, 400.0 * centre.size, 6.0 + 2 * centre.size)
 
 
-def find_modes(density: Batched, starts: Floats, scale: Floats, rng: np.random.Generator) -> Modes:
-    """The highest `MOST_MODES` distinct modes that climbs from ``starts`` reach."""
+def _add_peaks(
+    density: Batched, starts: Floats, scale: Floats, peaks: list[Component], visits: list[int]
+) -> None:
+    """Climb, and count each end towards a known peak or, highest first, towards a new one."""
     ends, heights, settled = climb(density, starts, scale)
     ends = ends[settled][np.argsort(-heights[settled])]
-    peaks, visits = [], []
+    for k, known in enumerate(peaks):
+        same = known.squared_distance(ends) < 0.25
+        ends, visits[k] = ends[~same], visits[k] + int(same.sum())
     for _ in range(2 * MOST_MODES if density.inputs <= 200 else 8):
         if not len(ends) or len(peaks) == MOST_MODES:
             break
@@ -70,6 +75,19 @@ def find_modes(density: Batched, starts: Floats, scale: Floats, rng: np.random.G
         if peak:
             peaks.append(peak)
             visits.append(int(same.sum()))
+
+
+def find_modes(
+    density: Batched, broad: Mixture, starts: Floats, scale: Floats, rng: np.random.Generator
+) -> Modes:
+    """Up to `MOST_MODES` distinct modes, from ``starts`` and then from where those modes suggest looking."""
+    peaks: list[Component] = []
+    visits: list[int] = []
+    _add_peaks(density, starts, scale, peaks, visits)
+    if 0 < len(peaks) < MOST_MODES:
+        _add_peaks(
+            density, promising_starts(density, broad, peaks, len(starts) // 2, rng), scale, peaks, visits
+        )
     if not peaks:
         return no_modes(density.inputs)
     each = max(_DRAWS // len(peaks), 64)

@@ -10,9 +10,10 @@ from pymc_z.numerics.annealing import Annealer, Passage, Target, log_weights_of
 from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.mixture import Mixture, Reference
 from pymc_z.numerics.mixture_fit import fit_mixture, fit_moments
+from pymc_z.numerics.modes import no_modes
 from pymc_z.numerics.schedule import Profile, profile_of, respaced
 from pymc_z.numerics.survey import PARTICLES, Survey, missing_peaks
-from pymc_z.numerics.weights import effective_size, log_mean, normalised, power_for_size
+from pymc_z.numerics.weights import effective_size, log_mean, normalised, power_for_size, resample
 from pymc_z.numerics.witnesses import unseen_share
 
 FEWEST_PARTICLES = 2048
@@ -22,7 +23,10 @@ FEWEST_PARTICLES = 2048
 # below this; and the smaller v, the more the weights' own spread can be trusted.
 _WANTED_VARIANCE = 0.3
 _FEWEST_STEPS, _MOST_STEPS = 4, 8192
-_MOST_ROUNDS = 10
+_MOST_ROUNDS = 24
+_CLOUD_MOVES, _WALK = 4, 32
+_WORTHWHILE_GAIN = 0.02
+_CHANCES = 2  # refits in a row that may gain nothing
 _DEFENSIVE_SHARE = 0.05
 
 
@@ -47,6 +51,9 @@ def covering_reference(
         reference = Mixture([replace(hull, scale=1.3 * hull.scale)])
         return reference, Mixture([*reference.with_share(0.5), *fit_mixture(x, weights, rng).with_share(0.5)])
     fitted = fit_mixture(x, weights, rng)
+    if len(fitted.components) > 2:
+        # Such a density is no ellipsoid, and the last piece of a ridge must reach past the particles seen.
+        fitted = Mixture([replace(c, dof=min(c.dof, 1.0 + 2 * target.dim)) for c in fitted.components])
     metric = Mixture([*fitted.components, *missing_peaks(fitted, target, found.modes, log_z)])
     # A wide, heavy-tailed share bounds the weights wherever the fit is too narrow.
     low, high = np.quantile(x, [0.002, 0.998], axis=0)
@@ -73,53 +80,84 @@ def affordable_steps(annealer: Annealer, evaluations: float) -> int:
     return int(np.clip(evaluations / FEWEST_PARTICLES / each, _FEWEST_STEPS, _MOST_STEPS))
 
 
+def _moved(annealer: Annealer, x: Floats, moves: int, rng: np.random.Generator) -> Floats:
+    """After moves that leave the target unchanged."""
+    moves *= 1 if annealer.target.has_gradient else 4
+    mover = replace(annealer, betas=np.ones(moves + 1), steps=np.full(moves, annealer.steps[-1]))
+    return Passage.join(list(mover.run(x, rng))).x
+
+
+def wandered(
+    annealer: Annealer, found: Survey, x: Floats, log_weights: Floats, rng: np.random.Generator
+) -> Survey:
+    """A run's own particles after a long walk, which takes some of them past the reference's reach."""
+    if not np.isfinite(log_weights[: len(x)]).any():
+        return found
+    starts = x[resample(log_weights[: len(x)], PARTICLES // 2, rng)]
+    return replace(found, x=_moved(annealer, starts, _WALK, rng), modes=no_modes(x.shape[1]))
+
+
+def refitted(
+    annealer: Annealer, found: Survey, x: Floats, log_weights: Floats, rng: np.random.Generator
+) -> Annealer:
+    """With a reference fitted to a run's particles, and to the survey's too if the run missed any of those."""
+    own = log_weights[: len(x)]
+    # Resampled and moved, a lone heavy particle becomes a cloud that a component can be fitted to.
+    flattened = own * power_for_size(own, np.isfinite(own).sum() / 32)
+    cloud = _moved(annealer, x[resample(flattened, 2 * PARTICLES, rng)], _CLOUD_MOVES, rng)
+    if log_weight_variance(log_weights) > 2 or unseen_share(annealer, found, log_weights, rng) > 0.01:
+        cloud = np.concatenate([cloud, found.x])
+    weights = np.full(len(cloud), 1 / len(cloud))
+    reference, metric = covering_reference(annealer.target, found, cloud, weights, log_mean(log_weights), rng)
+    return replace(annealer, reference=reference, metric=metric)
+
+
+def _gain(new: Reference, old: Reference, x: Floats, log_weights: Floats) -> float:
+    """The fall in KL divergence from the target, less its error, by particles that neither fit saw."""
+    weights = normalised(log_weights)
+    x, weights = x[weights > 0], weights[weights > 0]
+    gains = np.clip(new.log_density(x) - old.log_density(x), -50, 50)
+    return float(weights @ gains - np.sqrt(np.mean(weights) * weights @ (gains - weights @ gains) ** 2))
+
+
 def plan(
     target: Target, found: Survey, given: Reference | None, budget: int, rng: np.random.Generator
 ) -> Plan:
-    """Alternate short runs with refitting, until one run's settings need no change."""
+    """Alternate short runs with refitting, until one run's settings need no change.
+
+    Refitting goes on for as long as it pays, which lets the reference creep along a curved ridge or down a
+    funnel. Only then is the path made as long as it needs to be.
+    """
     weights = np.full(len(found.x), 1 / len(found.x))
     fitted, metric = covering_reference(target, found, found.x, weights, found.log_z, rng)
-    betas = np.linspace(0, 1, 9) ** (4 if given or found.crowded else 1.5)
+    refitting = not (given or found.crowded)
+    betas = np.linspace(0, 1, 9) ** (1.5 if refitting else 4)
     annealer = Annealer(target, given or fitted, metric, betas, np.full(8, 0.7 * target.first_step))
-    rounds, spent, refits, keep_survey = [], 0, 0 if given or found.crowded else 2, False
+    rounds, spent, chances = [], 0, _CHANCES if refitting else 0
+    before: Annealer | None = None
     for turn in range(1, _MOST_ROUNDS + 1):
         steps = annealer.steps.size
         progress.stage(f"Pilot round {turn}, {steps} temperatures")
         passage = Passage.join(list(annealer.run(annealer.reference.draw(PARTICLES, rng), rng)))
         rounds.append(log_weights := log_weights_of(annealer.betas, passage.log_ratios))
         spent += PARTICLES * annealer.evaluations
-        if not np.isfinite(log_weights).any():
+        if not np.isfinite(log_weights).any() or turn == _MOST_ROUNDS or spent > budget / 2:
             break
         profile, variance = profile_of(annealer.betas, passage), log_weight_variance(log_weights)
-        if not (given or found.crowded or keep_survey) and turn > 1 and variance < 2:
-            keep_survey = unseen_share(annealer, found, log_weights, rng) > 0.01
-            refits += keep_survey
         count = min(_steps_wanted(steps, profile, variance), affordable_steps(annealer, (budget - spent) / 2))
-        refit = refits > 0 and (variance > _WANTED_VARIANCE / 3 or keep_survey)
-        steady = (
-            abs(np.median(profile.acceptance) - target.target_accept) < 0.25 or variance < _WANTED_VARIANCE
-        )
-        if (
-            (turn > 1 and not refit and steady and count < 1.6 * steps)
-            or turn == _MOST_ROUNDS
-            or spent > budget / 2
-        ):
+        if before:
+            gain = _gain(annealer.reference, before.reference, passage.x, log_weights)
+            chances = _CHANCES if gain > _WORTHWHILE_GAIN * (1 + profile.barriers.sum()) else chances - 1
+        missing = refitting and variance < 2 and unseen_share(annealer, found, log_weights, rng) > 0.01
+        refit = chances > 0 and (variance > _WANTED_VARIANCE / 3 or missing) and turn < _MOST_ROUNDS - 4
+        off_target = abs(np.median(profile.acceptance) - target.target_accept) > 0.25
+        unsteady = off_target and variance > _WANTED_VARIANCE
+        if turn > 1 and not refit and not unsteady and count < 1.6 * steps:
             break
+        if refit:  # rounds that only serve a fit may be rougher than the final run
+            count = min(count, max(math.ceil(1.3 * steps), math.ceil(profile.barriers.sum() ** 2)))
+            before, annealer = annealer, refitted(annealer, found, passage.x, log_weights, rng)
+        else:
+            before = None
         annealer = respaced(annealer, profile, count)
-        if refit and (variance < 2 or turn > 3):
-            x, weights = _pooled(found, passage, log_weights, keep_survey or variance > 2)
-            fitted, metric = covering_reference(target, found, x, weights, log_mean(log_weights), rng)
-            annealer, refits = replace(annealer, reference=fitted, metric=metric), refits - 1
     return Plan(annealer, rounds, spent)
-
-
-def _pooled(found: Survey, passage: Passage, log_weights: Floats, keep_survey: bool) -> tuple[Floats, Floats]:
-    alive = np.isfinite(log_weights)
-    x, log_weights = passage.x[alive], log_weights[alive]
-    weights = normalised(log_weights * power_for_size(log_weights, alive.sum() / 4))
-    if not keep_survey and alive.sum() > PARTICLES / 4:
-        return x, weights
-    share = 0.6 * alive.mean()
-    return np.concatenate([x, found.x]), np.append(
-        share * weights, np.full(len(found.x), (1 - share) / len(found.x))
-    )

@@ -5,7 +5,7 @@ import numpy as np
 from pymc_z.numerics.arrays import Flags, Floats
 from pymc_z.numerics.batched import Batched
 
-_RADII = 2.0 ** np.arange(-40, 41)
+_RADII: Floats = np.geomspace(2.0**-40, 2.0**40, 81)
 
 
 def _along(density: Batched, origin: Floats, direction: Floats, radii: Floats) -> Floats:

@@ -108,7 +108,7 @@ def survey(target: Target, start: Mixture, x: Floats, log_share: float, rng: np.
     count = int(np.clip(_MOST_STARTS // target.dim, 32, 512))
     while True:
         starts = np.concatenate([start.draw(count, rng), x[:: 4 * PARTICLES // count]])
-        modes = find_modes(target.density, starts, scale, rng)
+        modes = find_modes(target.density, start, starts, scale, rng)
         shares = np.exp(modes.log_masses - max(log_z, float(log_sum(modes.log_masses))))
         # By Good and Turing, what was seen only once is about as much as was never seen.
         unseen = shares[modes.visits == 1].sum() > 5 * NEGLIGIBLE

@@ -14,6 +14,7 @@ from pymc_z.numerics.survey import Survey
 from pymc_z.numerics.weights import log_mean, log_sum, resample, spread_sample
 
 _WITNESSES = 512
+_ROUNDING = 0.01  # where the weights are all alike, a tie with the greatest is no excess
 
 
 class Weigher(Protocol):
@@ -45,4 +46,4 @@ def share_beyond(
 
 
 def unseen_share(weigher: Weigher, found: Survey, log_weights: Floats, rng: np.random.Generator) -> float:
-    return share_beyond(weigher, found, log_weights.max() + 0.5, log_mean(log_weights), rng)
+    return share_beyond(weigher, found, log_weights.max() + _ROUNDING, log_mean(log_weights), rng)
