@@ -2,26 +2,30 @@
 
 The lane compiler is tried first: it takes a fraction of a second and runs eight particles in each
 instruction. A graph it cannot express (scan, large linear algebra, a user's Op) is compiled by PyTensor's
-Numba backend instead and called in a Numba loop.
+Numba backend instead and called in a Numba loop. What Numba cannot compile either is called from Python.
 """
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from threading import Lock
 from typing import Any
 
 import numba
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+from numba.core.errors import NumbaError
 from pytensor.compile import SharedVariable
 from pytensor.graph import FunctionGraph
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
-from pytensor.graph.traversal import graph_inputs
+from pytensor.graph.traversal import graph_inputs, toposort
 
 from pymc_z import progress
 from pymc_z.graph.lowering import interpret, lower
-from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.arrays import Floats, Integers
 from pymc_z.numerics.batched import Batched, Callback, Compiled
 from pymc_z.simd.emit import emit
 from pymc_z.simd.jit import machine_code
@@ -31,6 +35,9 @@ _REWRITES = RewriteDatabaseQuery(
     include=["canonicalize", "stabilize", "specialize", "merge", "ShapeOpt"],
     exclude=["cxx_only", "BlasOpt", "fusion", "inplace"],
 )
+# These say that a point is bad. Any other error says that the Op is, as do this many failures from the start.
+_NUMERICAL_ERRORS = ArithmeticError, AssertionError, IndexError, RuntimeError, ValueError
+_PATIENCE = 10_000
 
 
 def shared_inputs(outputs: Sequence[Any]) -> list[Any]:
@@ -46,6 +53,7 @@ class GraphFunction:
         self._rewritten = FunctionGraph([x, *self._shared], self._outputs, clone=True, copy_inputs=False)
         pytensor.compile.optdb.query(_REWRITES).rewrite(self._rewritten)
         self._loop: Callable[..., None] | None = None
+        self._turn: AbstractContextManager[Any] = nullcontext()
 
     def bind(self, probe: Floats, outputs: int, given: Mapping[Any, Any] | None = None) -> Batched:
         """The function at the data's present values, or at those ``given`` in their place.
@@ -77,36 +85,54 @@ class GraphFunction:
     def _in_a_loop(self, inputs: int, outputs: int, data: tuple[Any, ...], reason: str) -> Batched:
         if self._loop is None:
             progress.say(f"Compiling with Numba, which can take a minute, as the model uses {reason}.")
-            self._loop = self._numba_loop()
-            with warnings.catch_warnings(action="ignore"):
-                self._loop(np.zeros((0, inputs)), data, np.zeros(0), np.zeros((0, outputs)))
-        loop = self._loop
+            self._loop = self._compiled_loop(inputs, outputs, data)
+        loop, turn = self._loop, self._turn
+        failures, has_worked = 0, False
 
         def call(x: Floats) -> tuple[Floats, Floats]:
+            nonlocal failures, has_worked
             values, vectors = np.full(len(x), np.nan), np.full((len(x), outputs), np.nan)
-            loop(x, data, values, vectors)
+            started = np.zeros(1, np.int64)
+            with turn:
+                while started[0] < len(x):
+                    # A particle that makes an Op fail keeps its NaN, and the loop resumes at the next.
+                    first = started[0]
+                    try:
+                        loop(x, data, values, vectors, started)
+                        has_worked = True
+                    except _NUMERICAL_ERRORS:
+                        failures += 1
+                        has_worked |= started[0] > first + 1
+                        if started[0] == first or (failures > _PATIENCE and not has_worked):
+                            raise
             return values, vectors
 
         return Callback(inputs, outputs, call)
 
-    def _numba_loop(self) -> Callable[..., None]:
-        data = [variable.type() for variable in self._shared]
-        graph = clone_replace(self._outputs, dict(zip(self._shared, data, strict=True)))
+    def _compiled_loop(self, inputs: int, outputs: int, data: tuple[Any, ...]) -> Callable[..., None]:
+        stand_ins = [variable.type() for variable in self._shared]
+        graph = clone_replace(self._outputs, dict(zip(self._shared, stand_ins, strict=True)))
+        compile_in = partial(pytensor.function, [self._x, *stand_ins], graph, on_unused_input="ignore")
+        # A user's own Op may keep state, so it is never called from two threads at once.
+        if not all(type(node.op).__module__.startswith(("pytensor.", "pymc.")) for node in toposort(graph)):
+            self._turn = Lock()
         with warnings.catch_warnings(action="ignore"):
-            single = pytensor.function(
-                [self._x, *data], graph, mode="NUMBA", on_unused_input="ignore"
-            ).vm.jit_fn
+            try:
+                loop = numba.njit(nogil=True)(_loop_over(compile_in(mode="NUMBA").vm.jit_fn))
+                loop(np.zeros((0, inputs)), data, np.zeros(0), np.zeros((0, outputs)), np.zeros(1, np.int64))
+            except (NumbaError, NotImplementedError):
+                progress.say("Numba cannot compile the model. It will run slowly, one particle at a time.")
+                loop, self._turn = _loop_over(compile_in(mode="CVM")), Lock()
+        return loop
 
-        @numba.njit(nogil=True)
-        def loop(x: Floats, data: tuple[Any, ...], values: Floats, vectors: Floats) -> None:
-            for i in range(len(x)):
-                # A particle that makes an Op fail keeps its NaN, and the others are untouched.
-                try:
-                    value, vector = single(x[i], *data)
-                except Exception:
-                    continue
-                values[i] = value.item()
-                for j in range(vectors.shape[1]):
-                    vectors[i, j] = vector[j]
 
-        return loop  # type: ignore[no-any-return]
+def _loop_over(single: Callable[..., Any]) -> Callable[..., None]:
+    def loop(x: Floats, data: tuple[Any, ...], values: Floats, vectors: Floats, started: Integers) -> None:
+        for i in range(started[0], len(x)):
+            started[0] = i + 1
+            value, vector = single(x[i], *data)
+            values[i] = value.item()
+            for j in range(vectors.shape[1]):
+                vectors[i, j] = vector[j]
+
+    return loop

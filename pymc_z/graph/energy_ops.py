@@ -95,8 +95,9 @@ class Energy(Continuous):
 def unknown_normaliser(energy: EnergyFunction) -> InputError:
     cause = "is observed" if energy.observed else "has parameters that are free variables"
     return InputError(
-        f"The energy {energy.variable!r} {cause}, so its normalising constant Z(θ) is part of the model's density. "
-        "pm.sample, pm.find_MAP and the estimators of Z would leave it out and return nonsense. Such a model "
-        "needs pz.fit or pz.sample_posterior, which this release does not have yet. Give the parameters fixed "
-        "values (numbers or pm.Data), or, for one joint energy over several variables, use pm.Flat and pm.Potential."
+        f"The energy {energy.variable!r} {cause}, so its normalising constant Z(θ) is part of the model's "
+        "density. pm.sample, pm.find_MAP and the estimators of Z would leave it out and return nonsense. "
+        "Such a model needs pz.fit or pz.sample_posterior, which this release does not have yet. Give the "
+        "parameters fixed values (numbers or pm.Data), or, for one joint energy over several variables, use "
+        "pm.Flat and pm.Potential."
     )

@@ -30,8 +30,8 @@ def model_in_use(model: Any) -> pm.Model:
         raise InputError("No model was given: pass model=, or call this inside `with model:`.")
     if model is not None and not hasattr(model, "free_RVs"):
         raise InputError(
-            f"model must be a pm.Model; got {type(model).__name__}. Pass a trace as idata=. For a Bambi model, "
-            "call its build() and pass its backend.model."
+            f"model must be a pm.Model; got {type(model).__name__}. Pass a trace as idata=. For a Bambi "
+            "model, call its build() and pass its backend.model."
         )
     return pm.modelcontext(model)
 

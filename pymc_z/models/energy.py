@@ -59,7 +59,7 @@ def Energy(
     if shape is None and dims is not None:
         if unknown := [dim for dim in convert_dims(dims) if dim not in model.dim_lengths]:
             raise InputError(
-                f"The model has no dim {quoted(unknown)}. Declare it with pm.Model(coords=...), or pass shape=."
+                f"The model has no dim {quoted(unknown)}. Declare it in pm.Model(coords=), or pass shape=."
             )
         shape = shape_from_dims(convert_dims(dims), model)
     if (interpret([pt.as_tensor(() if shape is None else shape, dtype="int64")])[0] < 1).any():
@@ -93,9 +93,9 @@ def _link(model: pm.Model, name: str, energy: Callable[..., Any], x: Any, params
         value = pt.as_tensor_variable(energy(x, *stand_ins))
     except (TypeError, ValueError, IndexError, NotImplementedError) as error:
         raise InputError(
-            f"The energy of {name!r} failed on a symbolic x with {x.ndim} dimensions and {len(params)} parameters: "
-            f"{error}. It must take (x, *params), use pm.math or pytensor.tensor in place of math, NumPy and "
-            "`if`, and return a scalar. For a vector x, pass shape= or dims=."
+            f"The energy of {name!r} failed on a symbolic x with {x.ndim} dimensions and {len(params)} "
+            f"parameters: {error}. It must take (x, *params), use pm.math or pytensor.tensor in place of "
+            "math, NumPy and `if`, and return a scalar. For a vector x, pass shape= or dims=."
         ) from error
     if value.ndim != 0:
         raise InputError(

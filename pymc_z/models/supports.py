@@ -39,8 +39,8 @@ def parse_support(support: Any) -> Support:
         return _NAMED[support]
     if isinstance(support, range) or (isinstance(support, str) and support in ("binary", "spin", "count")):
         raise InputError(
-            f"support={support!r} is discrete, and this release has continuous energies only. Write the model "
-            "with a discrete distribution, such as pm.Bernoulli, and a pm.Potential."
+            f"support={support!r} is discrete, and this release has continuous energies only. Write the "
+            "model with a discrete distribution, such as pm.Bernoulli, and a pm.Potential."
         )
     pair = tuple(support) if hasattr(support, "__len__") and not isinstance(support, str) else ()
     if len(pair) != 2 or not all(bound is None or isinstance(bound, Real) for bound in pair):

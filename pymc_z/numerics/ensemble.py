@@ -166,7 +166,8 @@ def _blow_up(step_size: float, log_p: float) -> SamplingError:
         f"its log density fell to {log_p:.3g}" if np.isfinite(log_p) else "its density is zero or undefined"
     )
     return SamplingError(
-        f"A ULA chain exploded with step_size={step_size:.4g}: {event}. ULA never rejects a move, so it cannot "
-        f"recover from a step that is too long. Use a smaller one (try step_size={step_size / 10:.2g}), start "
-        "nearer the mode, or use MALA, which rejects such moves."
+        f"A ULA chain exploded with step_size={step_size:.4g}: {event}. ULA never rejects a move, so it "
+        "cannot recover from a step that is too long. Use a smaller one "
+        f"(try step_size={step_size / 10:.2g}), start nearer the mode, or use MALA, which rejects "
+        "such moves."
     )

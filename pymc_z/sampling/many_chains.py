@@ -90,8 +90,9 @@ def sample_chains(
     model, rng = model_in_use(model), generator(random_seed)
     if model.discrete_value_vars:
         raise InputError(
-            f"sample_chains moves continuous variables, and {quoted(v.name for v in model.discrete_value_vars)} "
-            "is discrete. Use pm.sample, which gives such a variable a step of its own."
+            "sample_chains moves continuous variables, and "
+            f"{quoted(v.name for v in model.discrete_value_vars)} is discrete. "
+            "Use pm.sample, which gives such a variable a step of its own."
         )
     with threads(cores), progress.showing(progressbar):
         space = Space(model, integrable=False)

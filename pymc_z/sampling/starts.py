@@ -17,7 +17,7 @@ _JITTERS = (1, 1, 1, 0.3, 3, 0.1, 10, 0.01, 100, 1e-4, 1e4, 0)
 def starting_points(
     space: Space, density: Batched, chains: int, initvals: Any, rng: np.random.Generator
 ) -> Floats:
-    """(chains, dim): ``initvals`` exactly where given, and otherwise the model's initial point with jitter."""
+    """(chains, dim): ``initvals`` exactly where given, and else the model's initial point with jitter."""
     given = _one_value_a_chain(space, chains, initvals)
     fixed = space.coordinates([slot.variable for slot in space.slots if slot.name in given])
     x, pending = np.empty((chains, space.dim)), np.arange(chains)
@@ -32,8 +32,8 @@ def starting_points(
             return x
     if given:
         raise SamplingError(
-            f"The density is zero or undefined at the initvals of {pending.size} of {chains} chains, the first "
-            f"being chain {pending[0]}. Start {quoted(given)} strictly inside the support."
+            f"The density is zero or undefined at the initvals of {pending.size} of {chains} chains, the "
+            f"first being chain {pending[0]}. Start {quoted(given)} strictly inside the support."
         )
     if pending.size == chains:
         space.explain_failure()
@@ -70,7 +70,7 @@ def _one_value_a_chain(space: Space, chains: int, initvals: Any) -> dict[str, Fl
             given[name] = np.broadcast_to(np.asarray(value, float), (chains, *shapes[name]))
         except (TypeError, ValueError) as error:
             raise InputError(
-                f"initvals[{name!r}] must be numbers of shape {shapes[name]}, or {(chains, *shapes[name])} for "
-                f"one start a chain: {error}"
+                f"initvals[{name!r}] must be numbers of shape {shapes[name]}, or {(chains, *shapes[name])} "
+                f"for one start a chain: {error}"
             ) from error
     return given

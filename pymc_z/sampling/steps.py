@@ -150,7 +150,7 @@ class ULA(_Langevin):
 
 
 class MALA(_Langevin):
-    """The Metropolis-adjusted Langevin algorithm: propose x - (ε/2) M ∇E(x) + √(ε M) z, then accept or reject.
+    """Metropolis-adjusted Langevin: propose x - (ε/2) M ∇E(x) + √(ε M) z, then accept or reject.
 
     The draws follow exp(-E) / Z exactly, at any ε.
 

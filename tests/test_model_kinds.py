@@ -1,0 +1,212 @@
+"""log Z of many kinds of model, among them those that need the Numba fallback, against closed forms."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+import pytest
+from pytensor.graph.op import Op
+from pytensor.link.numba.dispatch import numba_funcify
+from scipy import integrate, special, stats
+
+import pymc_z as pz
+from pymc_z.graph.space import Space
+from pymc_z.numerics.batched import Callback
+
+SIGMAS = 4.5
+QUIET = {"random_seed": 0, "progressbar": False}
+Y = np.array([0.3, 1.1, 1.9, 0.8, -0.4, 0.2, 1.5, 2.2])
+
+
+def assert_log_z(evidence, expected):
+    assert evidence.reliable
+    assert evidence.se < 0.03
+    assert evidence.log_z == pytest.approx(expected, abs=SIGMAS * evidence.se + 1e-6)
+
+
+def log_integral(log_density, low, high):
+    grid = np.linspace(low, high, 403)[1:-1]
+    peak = max(map(log_density, grid))
+    return peak + np.log(integrate.quad(lambda x: np.exp(log_density(x) - peak), low, high)[0])
+
+
+def common_mean(y):
+    """log Z of y ~ Normal(m, 1) with m ~ Normal(0, 1)."""
+    return stats.multivariate_normal(cov=np.eye(len(y)) + 1).logpdf(y)
+
+
+def fallback_density(model):
+    density = Space(model, integrable=True).target().density
+    assert isinstance(density, Callback)
+    return density
+
+
+class BlackBox(Op):
+    """A log likelihood in plain Python, with no gradient."""
+
+    itypes, otypes = [pt.dscalar], [pt.dscalar]
+
+    def __init__(self, function):
+        self.function = function
+
+    def perform(self, node, inputs, outputs):
+        outputs[0][0] = np.asarray(self.function(float(inputs[0])), float)
+
+
+def black_box_model(function):
+    with pm.Model() as model:
+        pm.Potential("likelihood", BlackBox(function)(pm.Normal("m")))
+    return model
+
+
+def normal_likelihood(m):
+    return -0.5 * ((Y - m) ** 2 + np.log(2 * np.pi)).sum()
+
+
+def test_a_black_box_without_a_gradient():
+    model = black_box_model(normal_likelihood)
+    assert_log_z(pz.ais(model, **QUIET), common_mean(Y))
+    for sampler in (pz.sample_chains, pz.MALA):
+        with pytest.raises(pz.PymcZError, match=r"no gradient.*pm.Metropolis"):
+            sampler(model=model)
+
+
+@pytest.mark.parametrize(("error", "beyond"), [(ValueError, -np.inf), (KeyError, 1)])
+def test_a_broken_black_box_gives_its_own_error(error, beyond):
+    def broken(m):
+        if not m < beyond:
+            raise error("the user's own")
+        return 0.0
+
+    with pytest.raises(error, match="the user's own"):
+        pz.ais(black_box_model(broken), **QUIET)
+
+
+def test_a_black_box_that_fails_on_one_particle_spoils_no_other():
+    def fragile(m):
+        if m > -1:
+            raise ArithmeticError
+        return normal_likelihood(m)
+
+    x = np.array([-2.0, 1.0, -3.0])
+    expected = [stats.norm.logpdf(m) + normal_likelihood(m) if m < -1 else np.nan for m in x]
+    np.testing.assert_allclose(fallback_density(black_box_model(fragile))(x[:, None])[0], expected)
+
+
+def test_a_black_box_can_be_interrupted():
+    def interrupted(m):
+        if m > 5:
+            raise KeyboardInterrupt
+        return 0.0
+
+    density = fallback_density(black_box_model(interrupted))
+    with pytest.raises(KeyboardInterrupt):
+        density(np.array([[6.0]]))
+
+
+def test_an_op_that_numba_cannot_compile():
+    class Refused(BlackBox):
+        pass
+
+    @numba_funcify.register(Refused)
+    def refuse(op, **options):
+        raise NotImplementedError
+
+    with pm.Model() as model:
+        pm.Potential("likelihood", Refused(normal_likelihood)(pm.Flat("m")))
+    with pytensor.config.change_flags(cxx=""):
+        values = fallback_density(model)(Y[:, None])[0]
+    np.testing.assert_allclose(values, stats.norm.logpdf(Y, Y[:, None]).sum(axis=1))
+
+
+def test_scan():
+    with pm.Model() as model:
+        data, start = pm.Data("data", Y), pm.Normal("start")
+        decay = lambda y, level, drift: 0.8 * level + drift  # noqa: E731
+        levels = pytensor.scan(decay, data, start, pm.Normal("drift"), return_updates=False)
+        pm.Normal("y", levels, observed=data)
+    for y in (Y, Y[:5] + 1):
+        pm.set_data({"data": y}, model)
+        powers = 0.8 ** np.arange(1, len(y) + 1)
+        design = np.c_[powers, (1 - powers) / 0.2]
+        marginal = stats.multivariate_normal(cov=np.eye(len(y)) + design @ design.T)
+        assert_log_z(pz.ais(model, **QUIET), marginal.logpdf(y))
+        x = np.random.default_rng(0).normal(size=(5, 2))
+        np.testing.assert_allclose(fallback_density(model)(x)[1], (y - x @ design.T) @ design - x)
+
+
+@pytest.mark.parametrize("rows", [12, pytest.param(150, marks=pytest.mark.slow)])
+def test_gaussian_process(rows):
+    t = np.linspace(0, 10, rows)
+    y = np.sin(t) + np.random.default_rng(0).normal(0, 0.5, rows)
+    with pm.Model() as model:
+        kernel = pm.gp.cov.ExpQuad(1, pm.Gamma("length", 4, 2))
+        pm.gp.Marginal(cov_func=kernel).marginal_likelihood("y", t[:, None], y, sigma=0.5, jitter=0.0)
+
+    def log_density(length):
+        covariance = np.exp(-0.5 * ((t[:, None] - t) / length) ** 2) + 0.25 * np.eye(rows)
+        return stats.gamma.logpdf(length, 4, scale=0.5) + stats.multivariate_normal.logpdf(y, cov=covariance)
+
+    assert isinstance(Space(model, integrable=True).target().density, Callback) == (rows > 100)
+    assert_log_z(pz.ais(model, **QUIET), log_integral(log_density, 0, 15))
+
+
+def test_lkj():
+    rows = Y.reshape(4, 2) - 1
+    with pm.Model() as model:
+        factor, _, _ = pm.LKJCholeskyCov("c", n=2, eta=2, sd_dist=pm.LogNormal.dist(0, 0.5))
+        pm.MvNormal("y", chol=factor, observed=rows)
+    # Gauss's rules: Hermite for the log of each scale, Legendre for the correlation.
+    (z, z_weights), (r, r_weights) = special.roots_hermitenorm(60), special.roots_legendre(200)
+    s, t, rho = np.meshgrid(np.exp(z / 2), np.exp(z / 2), r, indexing="ij")
+    likelihood = 1.0
+    for u, v in rows:
+        likelihood *= stats.norm.pdf(u, 0, s) * stats.norm.pdf(v, rho * t * u / s, t * np.sqrt(1 - rho**2))
+    z_weights, r_weights = z_weights / z_weights.sum(), r_weights * 0.75 * (1 - r**2)
+    expected = np.log(np.einsum("ijk,i,j,k", likelihood, z_weights, z_weights, r_weights))
+    assert_log_z(pz.estimate_z(model, **QUIET), expected)
+
+
+@pytest.mark.parametrize("labels", ["summed out", "latent"])
+def test_mixture(labels):
+    y = np.array([-2.5, -1.8, 0.2, 2.0, 2.4, 3.1])
+    with pm.Model() as model:
+        weights, means = pm.Dirichlet("w", np.ones(2)), pm.Normal("m", 0, 3, shape=2)
+        if labels == "latent":
+            pm.Normal("y", means[pm.Categorical("z", weights, shape=len(y))], observed=y)
+        else:
+            pm.NormalMixture("y", weights, means, 1, observed=y)
+    terms = []
+    for z in map(np.array, np.ndindex(*[2] * len(y))):
+        given = stats.multivariate_normal.logpdf(y, cov=np.eye(len(y)) + 9 * (z[:, None] == z))
+        terms.append(special.betaln(1 + z.sum(), 1 + len(y) - z.sum()) + given)
+    assert_log_z(pz.estimate_z(model, **QUIET), special.logsumexp(terms))
+
+
+def test_imputed_data():
+    with pm.Model() as model, warnings.catch_warnings(action="ignore"):
+        pm.Normal("y", pm.Normal("m"), observed=np.where(Y > 1.2, np.nan, Y))
+    assert_log_z(pz.estimate_z(model, **QUIET), common_mean(Y[Y <= 1.2]))
+
+
+def test_bambi():
+    import bambi
+
+    data = pd.DataFrame({"y": Y, "x": np.linspace(-1, 1, 8), "g": list("abcdabcd")})
+    unit = bambi.Prior("Normal", mu=0, sigma=1)
+    by_group = bambi.Prior("Normal", mu=0, sigma=bambi.Prior("HalfNormal", sigma=1))
+    priors = {"Intercept": unit, "x": unit, "1|g": by_group, "sigma": 0.7}
+    formula = bambi.Model("y ~ x + (1|g)", data, priors=priors)
+    formula.build()
+    x, g = data["x"].to_numpy(), np.arange(8) % 4
+
+    def log_density(sd):
+        covariance = 0.49 * np.eye(8) + 1 + np.outer(x, x) + sd**2 * (g[:, None] == g)
+        return stats.halfnorm.logpdf(sd) + stats.multivariate_normal.logpdf(Y, cov=covariance)
+
+    assert_log_z(pz.estimate_z(formula.backend.model, **QUIET), log_integral(log_density, 0, 8))
+    with pytest.raises(pz.PymcZError, match=r"backend\.model"):
+        pz.estimate_z(formula)
