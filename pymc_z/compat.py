@@ -1,6 +1,6 @@
 """Everything that differs between PyMC 5 and PyMC 6, with their PyTensor and ArviZ."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import arviz as az
@@ -19,7 +19,18 @@ LKJ_IS_NORMALISED = _VERSION >= (6, 4)
 
 
 def make_trace(groups: Mapping[str, xr.Dataset]) -> Trace:
-    return xr.DataTree.from_dict(dict(groups)) if _PYMC_6 else az.InferenceData(**groups)
+    """A DataTree allows no "/" in a name, so there it becomes "|"."""
+    if not _PYMC_6:
+        return az.InferenceData(**groups)
+    return xr.DataTree.from_dict(
+        {key: renamed(group, lambda name: name.replace("/", "|")) for key, group in groups.items()}
+    )
+
+
+def renamed(group: xr.Dataset, change: Callable[[str], str]) -> xr.Dataset:
+    """With ``change`` applied to the name of every variable and dim."""
+    names = {name: change(str(name)) for name in (*group.variables, *group.dims)}
+    return group.rename({old: new for old, new in names.items() if old != new})
 
 
 def trace_groups(trace: Trace) -> dict[str, xr.Dataset]:

@@ -26,7 +26,7 @@ from pymc_z.numerics.blocks import threads
 from pymc_z.numerics.random import generator
 from pymc_z.numerics.weights import resample
 from pymc_z.results import traces
-from pymc_z.results.evidence import Evidence
+from pymc_z.results.evidence import IMPROPER_DIMENSIONS, Evidence
 
 _CHAINS, _DRAWS = 4, 500
 _LARGEST_DETERMINISTIC = 1000
@@ -55,7 +55,7 @@ class Job:
         return correction_for(self.prior_space, self.audit, self.allow_improper, self.effort, self.rng)
 
     def remaining_effort(self) -> Effort:
-        """What is asked of the plain integral, once the priors' masses have taken their share of the error."""
+        """What is asked of the plain integral, once the priors' masses have had their share of the error."""
         allowed = self.effort.target_se
         return Effort(
             math.sqrt(max(allowed**2 - self.correction.se**2, allowed**2 / 4)), self.effort.max_evaluations
@@ -65,7 +65,7 @@ class Job:
         return read_trace(self.space, idata, self.rng)
 
     def draws(self, idata: compat.Trace) -> Floats | None:
-        return None if idata is None else self.trace(idata).flat
+        return None if idata is None else self.trace(idata).seeds
 
     def reference(self, reference: Any) -> UserReference | None:
         return None if reference is None else UserReference(self.space, reference)
@@ -78,6 +78,8 @@ class Job:
             groups["weights"] = traces.dataset({"log_weight": log_weights}, None, ["particle"])
         if "bridge" in groups:
             groups["bridge"] = groups["bridge"] + shift
+        if "observed_data" in groups:
+            groups["observed_data"].attrs[IMPROPER_DIMENSIONS] = correction.improper_dimensions
         margin = 3 * correction.se
         evidence = Evidence(
             estimate.log_z + shift,

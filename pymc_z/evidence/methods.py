@@ -57,7 +57,8 @@ def estimate_z(
         Names of potentials that belong to the prior, not the likelihood. Each is normalised together with
         the variables it depends on. Naming a free variable normalises it together with its ancestors.
     allow_improper
-        Accept an improper prior in a model with data. Then only ratios between models that share it mean anything.
+        Accept an improper prior in a model with data. Only ratios between models that share it then
+        mean anything.
     random_seed, cores, progressbar
         As in `pm.sample`. A seed gives the same result on any number of cores.
 
@@ -80,19 +81,20 @@ def estimate_z(
         effort = job.remaining_effort()
         if trace is None and own is None:
             return job.evidence(best_estimate(job.integrand, effort, job.rng))
-        if trace is None or own is not None or too_short(trace):
-            return job.evidence(annealed(job.integrand, effort, job.rng, trace and trace.flat, own))
-        found = explore(job.integrand, job.rng, trace.flat)
-        accepted = _BRIDGE_TARGET_SE if target_se is None else effort.target_se
-        estimate = bridged(job.integrand, trace, PROPOSALS[0], accepted, found, job.rng)
-        if not estimate.problems and estimate.se <= accepted:
-            return job.evidence(estimate)
-        causes = [text.split(". ")[0] + "." for text in estimate.problems] or [
-            f"Its error was {estimate.se:.2g}."
-        ]
+        if trace is None or own is not None:
+            return job.evidence(annealed(job.integrand, effort, job.rng, trace and trace.seeds, own))
+        found, causes = explore(job.integrand, job.rng, trace.flat), ["Its chains are too short."]
+        if not too_short(trace):
+            accepted = _BRIDGE_TARGET_SE if target_se is None else effort.target_se
+            estimate = bridged(job.integrand, trace, PROPOSALS[0], accepted, found, job.rng)
+            if not estimate.problems and estimate.se <= accepted:
+                return job.evidence(estimate)
+            causes = [text.split(". ")[0] + "." for text in estimate.problems]
+            causes = causes or [f"Its error was {estimate.se:.2g}."]
         job.notes.append(" ".join(["A bridge from the trace was set aside for annealing.", *causes]))
+        # The bounds' reverse run starts from the search's draws, which a doubted trace cannot stand in for.
         return job.evidence(
-            annealed(job.integrand, effort, job.rng, trace.flat, found=found.joined_by(trace.flat))
+            annealed(job.integrand, effort, job.rng, found.x, found=found.joined_by(trace.seeds))
         )
 
 
@@ -243,7 +245,8 @@ def exact(
     """Compute log Z by adaptive quadrature, for a model with one or two continuous dimensions.
 
     ``se`` is the larger of the quadrature's own error bound and the gap between two sets of nodes. The seed
-    only steers the search that places them, and the posterior draws. The parameters are those of `estimate_z`.
+    only steers the search that places them, and the posterior draws. The parameters are those of
+    `estimate_z`.
 
     Examples
     --------

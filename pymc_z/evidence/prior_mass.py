@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pymc_z.errors import InputError, SamplingError, quoted
+from pymc_z.errors import SamplingError, quoted
 from pymc_z.evidence.by_quadrature import by_quadrature, within_reach
 from pymc_z.evidence.estimate import Estimate
 from pymc_z.evidence.exploration import InfiniteMassError, explore
 from pymc_z.evidence.integrand import Integrand, integrand_of
 from pymc_z.evidence.weighted import Effort, annealed
-from pymc_z.graph.audit import Audit, Factor, improper_prior
+from pymc_z.graph.audit import Audit, Factor, improper_prior, varying_mass
 from pymc_z.graph.prior_draws import prior_draws
 from pymc_z.graph.space import Space
 from pymc_z.numerics.arrays import Floats
@@ -28,6 +28,7 @@ class Correction:
     se: float = 0.0
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    improper_dimensions: int = 0
 
     def divide_by(self, label: str, log_mass: float, se: float) -> None:
         self.value, self.se = self.value - log_mass, math.hypot(self.se, se)
@@ -36,7 +37,8 @@ class Correction:
             f"The density of {label} has log mass {figure}, which was subtracted to normalise it."
         )
 
-    def leave(self, label: str) -> None:
+    def leave(self, label: str, dimensions: int) -> None:
+        self.improper_dimensions += dimensions
         self.notes.append(
             f"The improper prior of {label} was left as it is, so log Z can be compared only between models "
             "that share it."
@@ -50,7 +52,7 @@ def correction_for(
     for name, log_mass in audit.log_masses.items():
         correction.divide_by(repr(name), log_mass, 0.0)
     if audit.improper:
-        correction.leave(quoted(audit.improper))
+        correction.leave(quoted(audit.improper), sum(name in audit.improper for name in space.names))
     # Together the masses take a small part of the error allowed.
     each = Effort(effort.target_se / 3 / math.sqrt(max(len(audit.factors), 1)), effort.max_evaluations)
     for factor in audit.factors:
@@ -59,7 +61,7 @@ def correction_for(
         except InfiniteMassError as error:
             if not allow_improper:
                 raise improper_prior(factor.label) from error
-            correction.leave(factor.label)
+            correction.leave(factor.label, int(space.coordinates(factor.variables).sum()))
             continue
         correction.divide_by(factor.label, mass.log_z, mass.se)
         correction.problems += [
@@ -102,13 +104,7 @@ def _mass(space: Space, factor: Factor, effort: Effort, rng: np.random.Generator
     values, errors = np.array([[mass.log_z, max(mass.se, 1e-9)] for mass in sound]).T
     mean = float(np.average(values, weights=errors**-2))
     if np.any(np.abs(values - mean) > 4.5 * errors + 1e-3):
-        name = factor.variables[0].name
-        raise InputError(
-            f"The mass of PyMC's density for {name!r} is not 1, and changes with {quoted(p.name for p in factor.parents)} "
-            f"(its logarithm ran from {values.min():.3g} to {values.max():.3g}), so no constant can normalise it. "
-            "Use a distribution that is normalised, such as pm.Truncated, or a non-centred form; or pass "
-            f"prior=[{name!r}] to normalise it together with its parents, which is the prior that pm.sample uses."
-        )
+        raise varying_mass(factor, values)
     return Estimate(sound[0].method, mean, float(np.sum(errors**-2) ** -0.5) + float(values.std()) / 2)
 
 

@@ -21,6 +21,7 @@ _WORST_R_HAT = 1.05
 _FEWEST_EFFECTIVE = 100
 _HARMLESS_DIVERGENCES = 0.0025
 _MOST_COORDINATES_JUDGED = 24
+_LONGEST_REST = 25
 _RESAMPLE = "Sample for longer, or use pz.ais, which needs no trace."
 
 
@@ -38,6 +39,16 @@ class TraceDraws:
     @property
     def flat(self) -> Floats:
         return self.x[self.usable]
+
+    @property
+    def seeds(self) -> Floats | None:
+        """The draws to start other methods from. A chain that stuck would pass for a peak of no width."""
+        x, kept = self.x[..., ~self.space.discrete], self.usable.copy()
+        if x.size:
+            stuck = (x[:, _LONGEST_REST:] == x[:, :-_LONGEST_REST]).all(axis=2)
+            kept[:, _LONGEST_REST:] &= ~stuck
+            kept[:, :-_LONGEST_REST] &= ~stuck
+        return self.x[kept] if kept.any() else None
 
     def storable(self, x: Floats) -> Flags:
         """Which of these points would still be usable after being stored as the trace's draws were."""
@@ -61,8 +72,8 @@ def read_trace(space: Space, idata: compat.Trace, rng: np.random.Generator) -> T
     impossible = np.where(usable, log_p == -np.inf, ~on_a_bound)
     if impossible.mean() > 0.002 or usable.sum() < 2:
         raise InputError(
-            f"{max(impossible.sum(), (~usable).sum())} of the trace's {len(x)} draws have no density under this "
-            "model, so they were not sampled from it. Pass the trace of this model."
+            f"{max(impossible.sum(), (~usable).sum())} of the trace's {len(x)} draws have no density under "
+            "this model, so they were not sampled from it. Pass the trace of this model."
         )
     usable &= ~impossible
     dtypes = {name: values.dtype for name, values in natural.items()}
@@ -92,8 +103,9 @@ def health(draws: TraceDraws) -> tuple[list[str], list[str]]:
         problems.append(f"The trace holds only {fewest:.0f} effective draws of {scarce}. {_RESAMPLE}")
     if draws.divergences > _HARMLESS_DIVERGENCES * total:
         problems.append(
-            f"The trace has {draws.divergences} divergences in {total} draws, so it may miss part of the posterior. "
-            "Sample with a higher target_accept or a non-centred model, or use pz.ais, which needs no trace."
+            f"The trace has {draws.divergences} divergences in {total} draws, so it may miss part of the "
+            "posterior. Sample with a higher target_accept or a non-centred model, or use pz.ais, which "
+            "needs no trace."
         )
     elif draws.divergences:
         notes.append(
@@ -104,34 +116,34 @@ def health(draws: TraceDraws) -> tuple[list[str], list[str]]:
 
 def stationarity(integrand: Integrand, draws: TraceDraws, rng: np.random.Generator) -> list[str]:
     """Moves that leave this model's posterior unchanged must leave its draws' averages unchanged too."""
-    target, thin = integrand.target, -(-draws.usable.size // 4000)
+    target, thin = integrand.target, -(-int(draws.usable.sum()) // 4000)
     x, usable = draws.x[:, ::thin], draws.usable[:, ::thin]
-    if not draws.usable.all():  # moves cross the rounded bound in one direction only
-        return []
-    before, shape = x.reshape(-1, target.dim), usable.shape
+    before, shape = x[usable], usable.shape
     frame = Mixture([fit_single(before, np.ones(len(before)))])
-    steps = target.first_step * np.array([0.8, 0.3, 0.8, 0.1] * (1 if target.has_gradient else 4))
+    steps = target.first_step * np.array([0.8, 0.3, 0.1, 0.3, 0.8] * (1 if target.has_gradient else 4))
     mover = Annealer(target, frame, frame, np.ones(steps.size + 1), steps)
     after = Passage.join(list(mover.run(before, rng))).x
-    part = frame.components[0]
+    if not draws.usable.all():
+        # The steps read the same backwards, so undoing those that end on a rounded bound keeps the balance.
+        after = np.where(draws.storable(after)[:, None], after, before)
+    centre = frame.components[0].centre
+    scale = np.median(np.abs(before - centre), axis=0) * 3 + 1e-300
+    extremes = np.quantile(draws.log_p[draws.usable], [0.001, 0.999]) + np.array([-5, 5])
 
     def features(points: Floats) -> Floats:
-        z = np.tanh((points - part.centre) / (2 * points_scale))
-        log_p = np.clip(
-            target.density.log_density(points), *np.quantile(draws.log_p, [0.001, 0.999]) + [-5, 5]
-        )
-        return np.column_stack([log_p, z, z**2])
+        z = np.tanh((points - centre) / scale)
+        return np.column_stack([np.clip(target.density.log_density(points), *extremes), z, z**2])
 
-    points_scale = np.median(np.abs(before - part.centre), axis=0) * 1.5 + 1e-300
-    changes = features(after) - features(before)
+    changes = np.zeros((usable.size, 1 + 2 * target.dim))
+    changes[usable.ravel()] = features(after) - features(before)
     effects = np.abs(changes.mean(axis=0)) / (changes.std(axis=0) + 1e-12)
     limit = 1.0 - ndtri(1e-5 / changes.shape[1])
     for j in _most_extreme(effects):
         if effects[j] * math.sqrt(effective_draws(changes[:, j].reshape(shape))) > limit:
             name = repr(integrand.names[(j - 1) % target.dim]) if j else "the log density"
             return [
-                f"The trace does not follow this model's posterior: {name} drifts when its draws are moved under "
-                "the model. It comes from another model, other data or a biased sampler such as ULA. Sample this "
-                "model again, or use pz.ais."
+                f"The trace does not follow this model's posterior: {name} drifts when its draws are moved "
+                "under the model. It comes from another model, other data or a biased sampler such as ULA. "
+                "Sample this model again, or use pz.ais."
             ]
     return []

@@ -1,5 +1,6 @@
 """Decide, for each prior, what its density must be divided by so that it has mass 1."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -72,10 +73,15 @@ def audit(space: Space, prior: Any, allow_improper: bool) -> Audit:
         _require_a_density(rv, model)
         if rv in covered or prior_kinds.is_energy(rv):
             continue
-        if prior_kinds.is_flat(rv):
+        factor = Factor([rv], [rv], [parent for parent in _free_ancestors(model, rv) if parent is not rv])
+        log_masses = prior_kinds.icar_log_masses(rv, model, examples)
+        if log_masses and len(set(log_masses)) > 1:
+            raise varying_mass(factor, log_masses)
+        log_mass = log_masses[0] if log_masses else prior_kinds.known_log_mass(rv, model, examples)
+        if log_mass is None:
+            result.factors.append(factor)
+        elif log_mass == math.inf:
             result.improper += [rv.name] if model.observed_RVs else []
-        elif (log_mass := prior_kinds.known_log_mass(rv, model, examples)) is None:
-            result.factors.append(Factor([rv], [rv], [p for p in _free_ancestors(model, rv) if p is not rv]))
         elif log_mass:
             result.log_masses[rv.name] = log_mass
     if result.improper and not allow_improper:
@@ -86,9 +92,19 @@ def audit(space: Space, prior: Any, allow_improper: bool) -> Audit:
 
 def improper_prior(label: str) -> InputError:
     return InputError(
-        f"The prior of {label} is improper, so the marginal likelihood is fixed only up to an arbitrary constant. "
-        "Give it a proper prior; or, if a pm.Potential is its prior, name that in prior=; or, if every model "
-        "being compared shares this prior, pass allow_improper=True."
+        f"The prior of {label} is improper, so the marginal likelihood is fixed only up to an arbitrary "
+        "constant. Give it a proper prior; or, if a pm.Potential is its prior, name that in prior=; or, if "
+        "every model being compared shares this prior, pass allow_improper=True."
+    )
+
+
+def varying_mass(factor: Factor, log_masses: Sequence[float]) -> InputError:
+    name, parents = factor.variables[0].name, quoted(parent.name for parent in factor.parents)
+    return InputError(
+        f"The mass of PyMC's density for {name!r} is not 1, and changes with {parents} (its logarithm ran "
+        f"from {min(log_masses):.3g} to {max(log_masses):.3g}), so no constant can normalise it. Use a "
+        "distribution that is normalised, such as pm.Truncated, or a non-centred form; or pass "
+        f"prior=[{name!r}] to normalise it together with its parents, which is the prior that pm.sample uses."
     )
 
 
@@ -104,14 +120,14 @@ def _examples(space: Space) -> list[dict[Any, Any]]:
 def _require_a_density(rv: Any, model: pm.Model) -> None:
     if prior_kinds.has_atoms(rv, model):
         raise InputError(
-            f"The latent variable {rv.name!r} puts mass on single points, as a censored one does, and an integral "
-            "of its density would lose them. Give the uncensored variable the prior, and clip it in a "
-            "pm.Deterministic."
+            f"The latent variable {rv.name!r} puts mass on single points, as a censored one does, and an "
+            "integral of its density would lose them. Give the uncensored variable the prior, and clip it "
+            "in a pm.Deterministic."
         )
     if prior_kinds.lacks_its_transform(rv, model):
         raise InputError(
-            f"{rv.name!r} lies on a constrained set, and its default transform has been removed, so its density "
-            "cannot be integrated. Leave default_transform as it is."
+            f"{rv.name!r} lies on a constrained set, and its default transform has been removed, so its "
+            "density cannot be integrated. Leave default_transform as it is."
         )
 
 
@@ -122,16 +138,16 @@ def _check_likelihoods(space: Space, result: Audit) -> None:
             shape = np.shape(space.example[rv])
             if any(n is not None and n != length for n, length in zip(sizes, shape, strict=False)):
                 raise InputError(
-                    f"{rv.name!r} has a total_size that is not the size of its data, so its density is scaled "
-                    "and is no likelihood. Give it the whole data, without total_size."
+                    f"{rv.name!r} has a total_size that is not the size of its data, so its density is "
+                    "scaled and is no likelihood. Give it the whole data, without total_size."
                 )
     for rv in space.model.observed_RVs:
         if (log_mass := prior_kinds.car_log_mass(rv, space.example)) is not None:
             result.log_masses[rv.name] = log_mass
         elif prior_kinds.has_wrong_constant(rv, space.model):
             raise InputError(
-                f"PyMC's density for the observed {rv.name!r} lacks its normalising constant, which belongs in "
-                "Z. Write that likelihood in full, as a pm.CustomDist or a pm.MvNormal."
+                f"PyMC's density for the observed {rv.name!r} lacks its normalising constant, which belongs "
+                "in Z. Write that likelihood in full, as a pm.CustomDist or a pm.MvNormal."
             )
 
 

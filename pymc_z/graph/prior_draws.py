@@ -21,7 +21,10 @@ def transforms_of(transform: Any) -> list[Any]:
 
 
 def prior_draws(space: Space) -> Floats:
-    """Flat vectors, (draws, dim). A variable that cannot be drawn is NaN, and its children see its initial value."""
+    """Flat vectors, (draws, dim).
+
+    A variable that cannot be drawn is NaN, and its children see its initial value.
+    """
     return space.kept("prior draws", lambda: _draw(space))
 
 

@@ -14,6 +14,7 @@ from pytensor.graph.basic import equal_computations
 from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.op import RandomVariable
+from scipy.sparse.csgraph import connected_components, laplacian
 
 from pymc_z import compat
 from pymc_z.graph.energy_ops import EnergyRV
@@ -28,6 +29,11 @@ _WITH_ATOMS = {"CensoredRV", "_HurdleRV", "DiracDeltaRV"}
 
 def _is_distribution(op: Any) -> bool:
     return isinstance(op, RandomVariable | SymbolicRandomVariable)
+
+
+def _kinds(rv: Any) -> set[str]:
+    """The names of its Op's class and of that class's bases. Not all exist on both stacks."""
+    return {base.__name__ for base in type(rv.owner.op).__mro__}
 
 
 def components(rv: Any, model: pm.Model) -> Iterator[Any]:
@@ -45,11 +51,16 @@ def components(rv: Any, model: pm.Model) -> Iterator[Any]:
 
 
 def has_wrong_constant(rv: Any, model: pm.Model) -> bool:
-    return any(type(part.owner.op).__name__ in _WRONG_CONSTANT for part in components(rv, model))
+    return any(_kinds(part) & _WRONG_CONSTANT for part in components(rv, model))
 
 
 def is_flat(rv: Any) -> bool:
     return isinstance(rv.owner.op, pm.Flat | pm.HalfFlat)
+
+
+def is_improper(rv: Any, model: pm.Model) -> bool:
+    """Whether it is flat, or built on something flat, as a random walk from a flat start is."""
+    return any(is_flat(part) for part in components(rv, model))
 
 
 def is_energy(rv: Any) -> bool:
@@ -61,8 +72,8 @@ def has_atoms(rv: Any, model: pm.Model) -> bool:
     if np.dtype(rv.dtype).kind != "f":
         return False
     for part in components(rv, model):
-        name = type(part.owner.op).__name__
-        if name in _WITH_ATOMS or (name.startswith("CustomSymbolic") and _clips_a_draw(part.owner.op)):
+        kinds = _kinds(part)
+        if kinds & _WITH_ATOMS or ("CustomSymbolicDistRV" in kinds and _clips_a_draw(part.owner.op)):
             return True
     return False
 
@@ -83,13 +94,10 @@ def _draws_in(op: Any) -> list[Any]:
 
 def _is_pymcs_own(rv: Any, model: pm.Model) -> bool:
     for part in components(rv, model):
-        kind = type(part.owner.op)
-        names = [base.__name__ for base in kind.__mro__]
-        if not kind.__module__.startswith(("pymc.", "pytensor.")) or any(
-            n.startswith("Custom") for n in names
-        ):
+        kinds, module = _kinds(part), type(part.owner.op).__module__
+        if not module.startswith(("pymc.", "pytensor.")) or any(kind.startswith("Custom") for kind in kinds):
             return False
-        if kind.__name__ == "_LKJCholeskyCovRV" and _allows_negative_scales(part):
+        if "_LKJCholeskyCovRV" in kinds and _allows_negative_scales(part):
             return False
     return True
 
@@ -129,12 +137,33 @@ def car_log_mass(rv: Any, example: dict[Any, Any]) -> float | None:
     return float(np.sum(np.log(2 * math.pi / degrees)) / 2 * np.size(example[rv]) / degrees.size)
 
 
+def icar_log_masses(rv: Any, model: pm.Model, examples: list[dict[Any, Any]]) -> list[float] | None:
+    """At each example. It is a Gaussian integral, infinite if the graph falls into parts.
+
+    The sum of x has a normalised density, which leaves a factor √n beside the Laplacian's other eigenvalues.
+    """
+    if not isinstance(rv.owner.op, pm.ICAR) or rv.ndim != 1 or model.rvs_to_transforms[rv]:
+        return None
+    adjacency, sigma, _ = rv.owner.op.dist_params(rv.owner)
+    edges = interpret([adjacency], examples[0])[0].astype(float)
+    if connected_components(edges, directed=False)[0] > 1:
+        return [math.inf]
+    n = len(edges)
+    constant = -(np.linalg.slogdet(laplacian(edges) + 1 / n)[1] + math.log(n)) / 2
+    scales = [float(interpret([sigma], example)[0]) for example in examples]
+    if not all(scale > 0 for scale in scales):
+        return None
+    return [float(constant) + (n - 1) * math.log(math.sqrt(2 * math.pi) * scale) for scale in scales]
+
+
 def known_log_mass(rv: Any, model: pm.Model, examples: list[dict[Any, Any]]) -> float | None:
     """The log mass of PyMC's density for ``rv``, or None if it has to be estimated.
 
     ``examples`` hold values of all the model's random variables, at which symmetry is judged.
     """
     links = transforms_of(model.rvs_to_transforms[rv])
+    if is_improper(rv, model):
+        return math.inf
     if not links and isinstance(rv.owner.op, pm.CAR):
         return car_log_mass(rv, examples[0])
     if not _is_pymcs_own(rv, model) or has_wrong_constant(rv, model):

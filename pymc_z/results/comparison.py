@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import softmax
 
 from pymc_z.errors import InputError, positive_number, quoted, warn_unreliable
-from pymc_z.results.evidence import Evidence, data_digest, with_error
+from pymc_z.results.evidence import Evidence, data_digest, improper_dimensions, with_error
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,7 +45,7 @@ def compare(
 ) -> pd.DataFrame:
     """Rank models by their posterior probability, p(M | data) ∝ p(M) Z_M.
 
-    It warns if an estimate is unreliable, or if the models were given different data.
+    It warns if an estimate is unreliable, or if the models differ in their data or their improper priors.
 
     Parameters
     ----------
@@ -73,9 +72,10 @@ def compare(
     _check(evidences)
     columns = {key: [getattr(e, key) for e in evidences.values()] for key in ("log_z", "se", "reliable")}
     table = pd.DataFrame(columns, index=pd.Index(list(evidences), name="model", tupleize_cols=False))
-    scores = np.nan_to_num(table["log_z"].to_numpy() + log_priors, nan=-np.inf, neginf=-np.inf)
-    table = table.assign(probability=softmax(scores)).iloc[np.argsort(-scores, kind="stable")]
-    errors = np.hypot(table["se"], table["se"].iloc[0]) * (np.arange(len(table)) > 0)
+    scores = table["log_z"] + log_priors
+    odds = np.exp(scores - scores.max())  # pandas passes over the NaN of an estimate that failed
+    table = table.assign(probability=odds / odds.sum()).iloc[np.argsort(-scores.to_numpy(), kind="stable")]
+    errors = np.where(np.arange(len(table)) > 0, np.hypot(table["se"], table["se"].iloc[0]), 0.0)
     table = table.assign(log_bf=table["log_z"] - table["log_z"].iloc[0], log_bf_se=errors)
     return table[["log_z", "se", "log_bf", "log_bf_se", "probability", "reliable"]]
 
@@ -93,7 +93,8 @@ def _check(evidences: Mapping[Any, Evidence]) -> tuple[str, ...]:
     for name, evidence in evidences.items():
         if not isinstance(evidence, Evidence):
             raise InputError(
-                f"{name!r} must be an Evidence, as pz.estimate_z(model) returns; got {type(evidence).__name__}."
+                f"{name!r} must be an Evidence, as pz.estimate_z(model) returns; got "
+                f"{type(evidence).__name__}."
             )
         if not evidence.reliable:
             problems.append(" ".join([f"The estimate for {name!r} is not reliable.", *evidence.problems]))
@@ -101,8 +102,15 @@ def _check(evidences: Mapping[Any, Evidence]) -> tuple[str, ...]:
             by_data.setdefault(data_digest(evidence), []).append(name)
     if len(by_data) > 1:
         problems.append(
-            f"The models were given different data ({' against '.join(map(quoted, by_data.values()))}), so the "
-            "ratio of their Z is no Bayes factor. Give each the same observed values, on the same scale."
+            f"The models were given different data ({' against '.join(map(quoted, by_data.values()))}), so "
+            "the ratio of their Z is no Bayes factor. Give each the same observed values, on the same scale."
+        )
+    improper = {name: improper_dimensions(evidence) for name, evidence in evidences.items()}
+    if len(set(improper.values()) - {None}) > 1:
+        counts = ", ".join(f"{count} in {name!r}" for name, count in improper.items() if count is not None)
+        problems.append(
+            f"The models do not share their improper priors (dimensions with one: {counts}), so the ratio of "
+            "their Z holds an arbitrary constant. Give a proper prior to whatever is not in every model."
         )
     for problem in problems:
         warn_unreliable(problem)

@@ -14,6 +14,9 @@ from pymc_z.errors import InputError
 from pymc_z.numerics.arrays import Floats
 from pymc_z.results import storage
 
+IMPROPER_DIMENSIONS = "improper_prior_dimensions"
+"""The attribute of ``observed_data`` that counts the dimensions whose prior was left improper."""
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Evidence:
@@ -106,19 +109,30 @@ def load(path: str | PathLike[str], *, model: pm.Model | None = None) -> Evidenc
     kind, values, groups = storage.read(path)
     if kind != "Evidence":
         raise InputError(f"{path} holds a {kind}, which this release cannot read. Upgrade pymc_z.")
-    return Evidence(**values, idata=compat.make_trace(groups) if groups else None)
+    idata = compat.make_trace(groups) if groups else None
+    try:
+        return Evidence(**values, idata=idata)
+    except (TypeError, ValueError) as error:
+        raise storage.damaged(path) from error
 
 
 def with_error(value: float, se: float) -> str:
     """Both to the place of the error's second figure, or of its first if it is below 0.01."""
     if not 0 < se < math.inf:
-        return f"{value:.6f} ± {se:g}"
+        return f"{value:z.6f} ± {se:g}"
     if se < 1e-6:
-        return f"{value:.6f} ± {se:.0e}"
+        return f"{value:z.6f} ± {se:.0e}"
     decimals = max(1 - math.floor(math.log10(se)), 0) if se >= 0.01 else -math.floor(math.log10(se))
-    return f"{value:.{decimals}f} ± {se:.{decimals}f}"
+    return f"{value:z.{decimals}f} ± {se:.{decimals}f}"
 
 
+def improper_dimensions(evidence: Evidence) -> int | None:
+    """None for a model with no data."""
+    observed = compat.trace_groups(evidence.idata).get("observed_data")
+    return None if observed is None else int(observed.attrs.get(IMPROPER_DIMENSIONS, 0))
+
+
+@np.errstate(over="ignore")
 def data_digest(evidence: Evidence) -> str:
     """The same for the same observed values, however they are named, ordered, split or typed."""
     observed = compat.trace_groups(evidence.idata).get("observed_data", {})

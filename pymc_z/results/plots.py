@@ -70,6 +70,8 @@ def plot_annealing(evidence: Evidence, *, axes: Any = None) -> Any:
         figure, axes = plt.subplots(1, 3, figsize=(11, 3.4), layout="constrained")
         verdict = "reliable" if evidence.reliable else "not reliable"
         figure.suptitle(f"log Z = {with_error(evidence.log_z, evidence.se)}, {verdict}")
+    if np.size(axes) != 3:
+        raise InputError(f"axes must be three Matplotlib axes; got {np.size(axes)}.")
     weights, schedule, health = np.ravel(axes)
     colour, annealing = _TRUSTED if evidence.reliable else _DOUBTED, groups["annealing"]
 

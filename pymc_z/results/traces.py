@@ -20,6 +20,9 @@ def dataset(
 ) -> xr.Dataset:
     """The arrays, uncopied, under the model's dims and coords."""
     labels, dims = coords_and_dims_for_inferencedata(model) if model else ({}, {})
+    for dim, given in labels.items():
+        if model and np.ndim(given) > 1:  # the tuples of a MultiIndex
+            labels[dim] = [str(label) for label in model.coords[dim]]
     variables, coords = {}, {}
     for name, array in arrays.items():
         shape = np.shape(array)
@@ -31,10 +34,9 @@ def dataset(
             fits = dim and dim not in axes and len(known) == length
             axes.append(dim if fits else f"{name}_dim_{i}")
         for axis, length in zip(axes, shape, strict=True):
-            given = labels.get(axis)
-            coords[axis] = np.arange(length) if given is None or np.ndim(given) != 1 else given
+            coords[axis] = labels.get(axis, np.arange(length))
         variables[name] = axes, array
-    return xr.Dataset(variables, coords, attrs=_ATTRIBUTES)
+    return xr.Dataset(variables, coords, attrs=dict(_ATTRIBUTES))
 
 
 def data_groups(model: pm.Model) -> dict[str, xr.Dataset]:
