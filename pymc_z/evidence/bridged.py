@@ -12,7 +12,7 @@ from pymc_z.evidence import verdict
 from pymc_z.evidence.estimate import Estimate
 from pymc_z.evidence.integrand import Integrand
 from pymc_z.evidence.trace_draws import TraceDraws, health, stationarity
-from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.arrays import Flags, Floats
 from pymc_z.numerics.batched import Batched
 from pymc_z.numerics.bridging import Bridge, solve_bridge
 from pymc_z.numerics.importance import Importance
@@ -127,7 +127,7 @@ def _fold(density: Batched, draws: TraceDraws, fitting: Floats, proposal: str | 
     return _Fold(density, normal, normal.components[0].centre if proposal == "warp3" else None, draws)
 
 
-def _bridge(fold: _Fold, x: Floats, usable: Floats, rng: np.random.Generator) -> Bridge | None:
+def _bridge(fold: _Fold, x: Floats, usable: Flags, rng: np.random.Generator) -> Bridge | None:
     at_posterior = np.full(usable.shape, np.inf)
     at_posterior[usable] = fold.log_ratios(x[usable], np.inf)
     at_proposal = fold.log_ratios(

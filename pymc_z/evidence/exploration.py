@@ -37,7 +37,7 @@ def fitted_space(space: Space) -> Space:
 
 
 def explore(integrand: Integrand, rng: np.random.Generator, seeds: Floats | None = None) -> Survey:
-    """Survey from the broad start. If that never meets the support, ``seeds`` or the initial point lead to it."""
+    """Survey from the broad start. If it misses the support, ``seeds`` or the initial point lead there."""
     progress.stage("Searching for the density's mass")
     target, start = integrand.target, integrand.start()
     x, log_share = supported_draws(target, start, rng)
@@ -59,7 +59,7 @@ def explore(integrand: Integrand, rng: np.random.Generator, seeds: Floats | None
 
 
 def _require_finite_mass(integrand: Integrand, x: Floats, rng: np.random.Generator) -> None:
-    """By Fubini, Z is infinite if the integral is along the lines through typical points, or along typical rays."""
+    """By Fubini, Z is infinite if the integral along typical lines, or along typical rays, is."""
     loose = np.flatnonzero(integrand.improper)
     if not loose.size:
         return
@@ -73,6 +73,7 @@ def _require_finite_mass(integrand: Integrand, x: Floats, rng: np.random.Generat
         if escapes(density, x[rng.integers(len(x))], direction * spread, dimensions):
             names = dict.fromkeys(integrand.names[j] for j in np.flatnonzero(direction * spread))
             raise InfiniteMassError(
-                f"The model has no finite Z: its density does not fall off fast enough as {quoted(names)} moves "
-                "away. Check the energy's sign, add a term that confines the variable, or bound its support."
+                f"The model has no finite Z: its density does not fall off fast enough as {quoted(names)} "
+                "moves away. Check the energy's sign, add a term that confines the variable, or bound its "
+                "support."
             )

@@ -82,7 +82,8 @@ def estimate_z(
         if trace is None and own is None:
             return job.evidence(best_estimate(job.integrand, effort, job.rng))
         if trace is None or own is not None:
-            return job.evidence(annealed(job.integrand, effort, job.rng, trace and trace.seeds, own))
+            seeds = None if trace is None else trace.seeds
+            return job.evidence(annealed(job.integrand, effort, job.rng, seeds, own))
         found, causes = explore(job.integrand, job.rng, trace.flat), ["Its chains are too short."]
         if not too_short(trace):
             accepted = _BRIDGE_TARGET_SE if target_se is None else effort.target_se

@@ -11,7 +11,7 @@ from pymc_z.errors import InputError
 from pymc_z.evidence.integrand import Integrand
 from pymc_z.graph.space import Space
 from pymc_z.numerics.annealing import Annealer, Passage
-from pymc_z.numerics.arrays import Flags, Floats
+from pymc_z.numerics.arrays import Flags, Floats, Integers
 from pymc_z.numerics.mixture import Mixture
 from pymc_z.numerics.mixture_fit import fit_single
 from pymc_z.results import traces
@@ -81,7 +81,7 @@ def read_trace(space: Space, idata: compat.Trace, rng: np.random.Generator) -> T
     return TraceDraws(*shaped, traces.divergences(idata), space, dtypes)
 
 
-def _most_extreme(scores: Floats) -> Floats:
+def _most_extreme(scores: Floats) -> Integers:
     return np.argsort(-np.nan_to_num(scores))[:_MOST_COORDINATES_JUDGED]
 
 

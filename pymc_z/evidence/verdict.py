@@ -24,12 +24,13 @@ def tail_is_heavy(log_weights: Floats, pareto_k: float, limit: float = _WORST_PA
 def of_weights(log_weights: Floats, pareto_k: float, remedy: str) -> list[str]:
     if (ess := effective_size(log_weights)) < _FEWEST_EFFECTIVE:
         return [
-            f"The weights rest on few particles (ESS {ess:.0f} of {log_weights.size}), so the error is unknown "
-            f"and log Z is probably too low. {remedy}"
+            f"The weights rest on few particles (ESS {ess:.0f} of {log_weights.size}), so the error is "
+            f"unknown and log Z is probably too low. {remedy}"
         ]
     if tail_is_heavy(log_weights, pareto_k):
         return [
-            f"The weights have a heavy tail (Pareto k = {pareto_k:.2f}), so the error is understated. {remedy}"
+            f"The weights have a heavy tail (Pareto k = {pareto_k:.2f}), so the error is understated. "
+            f"{remedy}"
         ]
     return []
 
@@ -41,15 +42,15 @@ def of_precision(se: float, target_se: float, remedy: str) -> list[str]:
 
 
 def of_replicates(log_weights: Floats, earlier: list[Floats], remedy: str) -> list[str]:
-    """Each earlier run is independent and has mean Z. One that is poor comes out low, so only the last may."""
+    """Each earlier run has mean Z too. A poor one comes out low, which is excused in all but the last."""
     log_z, se = log_mean(log_weights), standard_error(log_weights)
     for other in earlier:
         gap = log_mean(other) - log_z
         error = math.hypot(se, max(standard_error(other), se * math.sqrt(log_weights.size / other.size)))
         if (abs(gap) if other is earlier[-1] else gap) > _DISAGREEMENT * error + 0.01:
             return [
-                f"Independent runs disagree by {abs(gap):.2g} in log Z, far beyond their errors, so one of them "
-                f"missed part of the density. {remedy}"
+                f"Independent runs disagree by {abs(gap):.2g} in log Z, far beyond their errors, so one of "
+                f"them missed part of the density. {remedy}"
             ]
     return []
 
@@ -58,8 +59,8 @@ def of_coverage(share: float, se: float, what: str, remedy: str) -> list[str]:
     if share <= np.clip(2 * se, 0.015, 0.04):
         return []
     return [
-        f"A separate search found about {share:.0%} of the density's mass where {what} never went, such as in "
-        f"another mode, so log Z is too low. {remedy}"
+        f"A separate search found about {share:.0%} of the density's mass where {what} never went, such as "
+        f"in another mode, so log Z is too low. {remedy}"
     ]
 
 
@@ -72,9 +73,9 @@ def of_density(integrand: Integrand, x: Floats, rng: np.random.Generator) -> lis
     undefined = int(np.sum(~(density(nearby[moderate])[0] < np.inf)))
     if undefined > _HARMLESS_SHARE * len(nearby):
         problems.append(
-            f"The density is NaN or infinite at {undefined} of {len(nearby)} points near its mass. They were "
-            "counted as zero density. If that is meant, make it explicit with pm.math.switch and -inf, or with "
-            "a bounded distribution; if not, look for a log or a root of a negative number."
+            f"The density is NaN or infinite at {undefined} of {len(nearby)} points near its mass. They "
+            "were counted as zero density. If that is meant, make it explicit with pm.math.switch and -inf, "
+            "or with a bounded distribution; if not, look for a log or a root of a negative number."
         )
     far = (np.abs(x) > np.where(integrand.transformed, 30, 1e100)) & np.isfinite(x)
     rows = far.any(axis=1)
@@ -82,8 +83,8 @@ def of_density(integrand: Integrand, x: Floats, rng: np.random.Generator) -> lis
     if cut_off.sum() > _HARMLESS_SHARE * len(x):
         names = dict.fromkeys(integrand.names[j] for j in np.flatnonzero(far[rows][cut_off].any(axis=0)))
         problems.append(
-            f"The mass of {quoted(names)} reaches the limits of floating point, where it is cut off; Z may even "
-            "be infinite. Give it a prior or an energy with lighter tails, or model its logarithm instead."
+            f"The mass of {quoted(names)} reaches the limits of floating point, where it is cut off; Z may "
+            "even be infinite. Give it a prior or an energy with lighter tails, or model its logarithm."
         )
     return problems + _of_runaways(integrand, x)
 
@@ -97,7 +98,8 @@ def _of_runaways(integrand: Integrand, x: Floats) -> list[str]:
     spreads = np.linalg.svd(centred / (np.abs(centred).max(axis=0) + 1e-300), compute_uv=False)
     if len(x) < 4 * loose.size or spreads[-1] > 1e-5 * spreads[0]:
         return []
+    names = dict.fromkeys(integrand.names[j] for j in loose)
     return [
-        f"The mass of {quoted(dict.fromkeys(integrand.names[j] for j in loose))} lies along a ridge with no end "
-        "in sight, so Z may be infinite. Look for a combination of them that the energy leaves free, and confine it."
+        f"The mass of {quoted(names)} lies along a ridge with no end in sight, so Z may be infinite. "
+        "Look for a combination of them that the energy leaves free, and confine it."
     ]

@@ -57,14 +57,15 @@ class FlatGraphs:
                 piece, self._log_jacobians[slot.variable] = chart.backward(piece)
             elif slot in own:
                 data = own[slot].cut_from(self.precision), own[slot].cut_from(self.observation)
-                centre, width = centre_and_width(*self.of_x(self._priors[slot]), *data)
+                location, scale = self.of_x(self._priors[slot])
+                centre, width = centre_and_width(location, scale, *data)
                 piece, self._log_jacobians[slot.variable] = centre + width * piece, pt.log(width).sum()
             value = model.rvs_to_values[slot.variable]
             self._values[value] = as_type_of(value, piece)
 
     def of_x(self, graphs: Sequence[Any]) -> list[Any]:
         """Graphs of PyMC's value variables, as graphs of ``x``."""
-        return clone_replace(list(graphs), self._values)  # type: ignore[no-any-return]
+        return clone_replace(list(graphs), self._values)
 
     def density(self, model: pm.Model, terms: Sequence[Any] | None) -> tuple[GraphFunction, bool]:
         """The log density with its gradient, and whether that gradient exists."""

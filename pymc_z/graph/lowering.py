@@ -88,7 +88,7 @@ def _unroll(program: Program, node: Any, inputs: list[Any]) -> list[Any]:
             value[(*(i % n for i, n in zip(index, value.shape, strict=False)), ...)] for value in inputs
         ]
         pieces.append(_apply(program, core, picked))
-    results = []
+    results: list[Any] = []
     for parts in zip(*pieces, strict=True):
         shape = (*batch, *parts[0].shape)
         if varies:

@@ -191,7 +191,8 @@ class Space:
         """Flat vectors from PyMC's transformed values."""
         x = np.array(values, dtype=float)
         if self.pooled.any():
-            centre, width = centre_and_width(*self.pooled_priors(values), *self._pooling_data())
+            location, scale = self.pooled_priors(values)
+            centre, width = centre_and_width(location, scale, *self._pooling_data())
             x[:, self.pooled] = (x[:, self.pooled] - centre) / width
         for slot, chart in zip(self.slots, self._charts, strict=True):
             if chart:

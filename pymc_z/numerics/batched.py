@@ -65,7 +65,7 @@ class Batched(ABC):
         """Evaluate one block, (inputs, n), on this thread."""
         value, vector = np.empty(x.shape[1]), np.empty((self.outputs, x.shape[1]))
         with self.opened() as handle:
-            evaluate(handle, np.require(x, np.float64, "CW"), value, vector)
+            evaluate(handle, np.require(x, np.float64, ["C", "W"]), value, vector)
         return value, vector
 
     def __call__(self, x: Floats) -> tuple[Floats, Floats]:

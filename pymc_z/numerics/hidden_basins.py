@@ -15,7 +15,7 @@ _MOST_SCREENED = 2**14
 
 
 def _images(broad: Mixture, peaks: list[Component], count: int, rng: np.random.Generator) -> Floats:
-    """Known modes mirrored, rescaled or reordered: symmetries and near symmetries are why many modes exist."""
+    """Known modes mirrored, rescaled or reordered: many modes come from a symmetry, or a near one."""
     origin = broad.components[0].centre
     offsets = np.array([peak.centre for peak in peaks])[rng.integers(len(peaks), size=count)] - origin
     flipped, shuffled, stretched, shifted = np.array_split(offsets, 4)

@@ -115,7 +115,8 @@ def _shells(x: Floats, count: int) -> Floats:
     offsets = np.abs(x - np.median(x, axis=0))
     sizes = np.log(offsets + 1e-9 * offsets.mean(axis=0) + 1e-300).mean(axis=1)
     # Equal widths, so that the thinly peopled ends get components of their own.
-    edges = np.linspace(*np.quantile(sizes, [0.015, 0.985]), count - 1)
+    low, high = np.quantile(sizes, [0.015, 0.985])
+    edges = np.linspace(low, high, count - 1)
     return (np.searchsorted(edges, sizes) == np.arange(count)[:, None]).astype(float)
 
 

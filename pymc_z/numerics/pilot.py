@@ -100,7 +100,7 @@ def wandered(
 def refitted(
     annealer: Annealer, found: Survey, x: Floats, log_weights: Floats, rng: np.random.Generator
 ) -> Annealer:
-    """With a reference fitted to a run's particles, and to the survey's too if the run missed any of those."""
+    """With a reference fitted to a run's particles, and to the survey's too if the run missed some."""
     own = log_weights[: len(x)]
     # Resampled and moved, a lone heavy particle becomes a cloud that a component can be fitted to.
     flattened = own * power_for_size(own, np.isfinite(own).sum() / 32)

@@ -89,7 +89,8 @@ def _log_priors(names: list[Any], given: Mapping[Any, float] | None) -> Any:
 
 
 def _check(evidences: Mapping[Any, Evidence]) -> tuple[str, ...]:
-    problems, by_data = [], {}
+    by_data: dict[str, list[Any]] = {}
+    problems = []
     for name, evidence in evidences.items():
         if not isinstance(evidence, Evidence):
             raise InputError(

@@ -8,6 +8,7 @@ from os import PathLike
 
 import numpy as np
 import pymc as pm
+import xarray as xr
 
 from pymc_z import compat
 from pymc_z.errors import InputError
@@ -135,6 +136,6 @@ def improper_dimensions(evidence: Evidence) -> int | None:
 @np.errstate(over="ignore")
 def data_digest(evidence: Evidence) -> str:
     """The same for the same observed values, however they are named, ordered, split or typed."""
-    observed = compat.trace_groups(evidence.idata).get("observed_data", {})
+    observed = compat.trace_groups(evidence.idata).get("observed_data", xr.Dataset())
     values = [np.ravel(array).astype(np.float32) + 0.0 for array in observed.values()]
     return hashlib.sha1(np.sort(np.concatenate([np.zeros(0, np.float32), *values])).tobytes()).hexdigest()

@@ -19,11 +19,15 @@ def dataset(
     arrays: Mapping[str, Any], model: pm.Model | None, leading: Sequence[str] = ("chain", "draw")
 ) -> xr.Dataset:
     """The arrays, uncopied, under the model's dims and coords."""
-    labels, dims = coords_and_dims_for_inferencedata(model) if model else ({}, {})
+    labels: dict[str, Any] = {}
+    dims: dict[str, Any] = {}
+    if model:
+        labels, dims = coords_and_dims_for_inferencedata(model)
     for dim, given in labels.items():
         if model and np.ndim(given) > 1:  # the tuples of a MultiIndex
             labels[dim] = [str(label) for label in model.coords[dim]]
-    variables, coords = {}, {}
+    coords: dict[str, Any] = {}
+    variables = {}
     for name, array in arrays.items():
         shape = np.shape(array)
         declared = dims.get(name) or [None] * (len(shape) - len(leading))

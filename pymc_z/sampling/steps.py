@@ -100,7 +100,7 @@ class _Langevin(BlockedStep):
     def _chain_at(self, x: Any, space: Space, density: Batched) -> Ensemble:
         if self._chain is None:
             moving = space.coordinates([self._model.values_to_rvs[value] for value in self.vars])
-            settings = {"step_size": self._step_size, "target_accept": self._target_accept}
+            settings: dict[str, Any] = {"step_size": self._step_size, "target_accept": self._target_accept}
             self._chain = Ensemble(self.name, x[None], moving, self.rng, **settings)
             self._chain.start(density)
         position = self._chain.blocks[0].state.x[:, 0]
@@ -135,7 +135,7 @@ class ULA(_Langevin):
     """
 
     name = "ula"
-    stats_dtypes_shapes: ClassVar = {"step_size": (np.float64, []), "lp": (np.float64, [])}
+    stats_dtypes_shapes: ClassVar[dict[str, Any]] = {"step_size": (np.float64, []), "lp": (np.float64, [])}
 
     def __init__(
         self,
@@ -172,7 +172,9 @@ class MALA(_Langevin):
     """
 
     name = "mala"
-    stats_dtypes_shapes: ClassVar = ULA.stats_dtypes_shapes | {"acceptance_rate": (np.float64, [])}
+    stats_dtypes_shapes: ClassVar[dict[str, Any]] = ULA.stats_dtypes_shapes | {
+        "acceptance_rate": (np.float64, [])
+    }
 
     def __init__(
         self,

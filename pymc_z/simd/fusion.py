@@ -6,6 +6,7 @@ A value that is made and used within one loop then lives in a register and never
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -44,7 +45,8 @@ class Loop:
 
 def _access(array: Array, axes: Sequence[int]) -> Access:
     dropped = [axis for axis in range(array.ndim) if axis not in axes]
-    offsets = array.offsets.transpose([*axes, *dropped])[(..., *[0] * len(dropped))]
+    first: tuple[Any, ...] = (..., *[0] * len(dropped))
+    offsets = array.offsets.transpose([*axes, *dropped])[first]
     rest = np.asarray(offsets[without_repeats(offsets)])
     strides = []
     for axis in range(rest.ndim):
