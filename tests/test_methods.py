@@ -54,7 +54,9 @@ def test_the_error_of_importance_sampling_is_the_theoretical_one():
     count = evidence.idata["weights"].sizes["particle"]
     second, third, fourth = ((2 ** (k / 2) / math.sqrt(k + 1)) ** 4 for k in (2, 3, 4))
     variance, spread = second - 1, fourth - 4 * second * third + 4 * second**3 - second**2
-    assert abs(evidence.se**2 * count - variance) < 4 * math.sqrt(spread / count)
+    assert abs(count / evidence.ess - 1 - variance) < 4 * math.sqrt(spread / count)
+    # The rest of the error stands for mass that the draws may not have reached.
+    assert evidence.se**2 * (count - 1) >= (count / evidence.ess - 1) * (1 - 1e-9)
     assert evidence.pareto_k < 0.5
 
 

@@ -163,6 +163,31 @@ def test_an_infinite_z_is_refused(method, recipe):
         run(method, recipe)
 
 
+@pytest.mark.parametrize("size", [2, 30])
+def test_an_energy_of_differences_alone_is_refused(size):
+    with pm.Model() as model:
+        pz.Energy("x", energy=lambda x: ((x[1:] - x[:-1]) ** 2).sum(), shape=size)
+    with pytest.raises(pz.PymcZError, match="no finite Z"):
+        pz.ais(model, random_seed=1, progressbar=False)
+
+
+INFINITE = {
+    "curved ridge": lambda x: (x[1] - x[0] ** 2) ** 2,
+    "narrowing arms": lambda x: (x[0] * x[1]) ** 2,
+    "well on a cliff": lambda x: (x**2 / 2 - 0.01 * x**3).sum(),
+    "pole": lambda x: (x**2).sum() + pm.math.log((x**2).sum()),
+    "plateau": lambda x: -20 * pm.math.exp(-(x**2).sum()),
+}
+
+
+@pytest.mark.parametrize("name", INFINITE)
+def test_a_less_plain_infinite_z_is_refused_or_flagged(name):
+    with pm.Model() as model:
+        pz.Energy("x", energy=INFINITE[name], shape=2)
+    with pytest.raises((pz.PymcZError, pz.ReliabilityWarning), match=r"no finite Z|not reliable"):
+        pz.estimate_z(model, max_evaluations=10**7, random_seed=1, progressbar=False)
+
+
 @pytest.mark.parametrize("check_modes", [True, False])
 @pytest.mark.parametrize("recipe", [slope, level])
 def test_a_bridge_never_trusts_a_trace_of_an_infinite_z(recipe, check_modes):

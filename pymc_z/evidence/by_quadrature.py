@@ -21,7 +21,7 @@ _MOST_DIMENSIONS = 2
 _MOST_PEAKS = {1: 64, 2: 12}
 _WORST_ERROR = 0.002
 _SMALLEST_ERROR = 1e-10
-_REMEDY = "The density may have jumps, ridges or very many peaks. Use pz.ais."
+_REMEDY = "The density may have jumps, poles, ridges or very many peaks. Use pz.ais."
 
 
 def within_reach(dim: int, discrete: bool) -> bool:

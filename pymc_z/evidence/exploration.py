@@ -7,8 +7,9 @@ from pymc_z.errors import SamplingError, quoted
 from pymc_z.evidence.integrand import Integrand, integrand_of
 from pymc_z.graph.space import Space
 from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.ascent import climb
 from pymc_z.numerics.pooling import Pooling, fit_pooling
-from pymc_z.numerics.rays import escapes
+from pymc_z.numerics.rays import escapes, flattest_direction, is_pole
 from pymc_z.numerics.survey import Survey, draws_near, supported_draws, survey, temper
 
 _MOST_AXES = 200
@@ -55,7 +56,25 @@ def explore(integrand: Integrand, rng: np.random.Generator, seeds: Floats | None
     _require_finite_mass(integrand, x[np.argsort(-target.density.log_density(x))[: len(x) // 32 + 2]], rng)
     found = survey(target, start, x, log_share, rng)
     _require_finite_mass(integrand, found.x, rng)
+    _require_no_pole(integrand, found.x, rng)
     return found
+
+
+def _spread(x: Floats) -> Floats:
+    return np.maximum(np.median(np.abs(x - np.median(x, axis=0)), axis=0), 1e-12)
+
+
+def _require_no_pole(integrand: Integrand, x: Floats, rng: np.random.Generator) -> None:
+    target, spread = integrand.target, _spread(x)
+    if not (integrand.improper.any() and target.has_gradient) or target.discrete.any():
+        return
+    ends, heights, _ = climb(target.density, x[np.argsort(-target.density.log_density(x))[:4]], spread)
+    summit, rays = ends[np.argmax(heights)], rng.standard_normal((3, target.dim)) * spread
+    if all(is_pole(target.density, summit, ray, target.dim) for ray in rays):
+        raise InfiniteMassError(
+            f"The model has no finite Z: the density of {quoted(dict.fromkeys(integrand.names))} has a pole "
+            "that cannot be integrated. Look for a log of, or a division by, something that reaches zero."
+        )
 
 
 def _require_finite_mass(integrand: Integrand, x: Floats, rng: np.random.Generator) -> None:
@@ -64,11 +83,13 @@ def _require_finite_mass(integrand: Integrand, x: Floats, rng: np.random.Generat
     if not loose.size:
         return
     density, dim = integrand.target.density, integrand.target.dim
-    spread = np.maximum(np.median(np.abs(x - np.median(x, axis=0)), axis=0), 1e-12) * integrand.improper
+    spread = _spread(x) * integrand.improper
     lines = [
         (sign * np.eye(1, dim, j)[0], 1) for j in loose[:: -(-loose.size // _MOST_AXES)] for sign in (1, -1)
     ]
     rays = [(rng.standard_normal(dim), loose.size) for _ in range(16 if loose.size > 1 else 0)]
+    if (flattest := flattest_direction(density, x, spread)).any():
+        lines += [(flattest, 1), (-flattest, 1)]
     for direction, dimensions in lines + rays:
         if escapes(density, x[rng.integers(len(x))], direction * spread, dimensions):
             names = dict.fromkeys(integrand.names[j] for j in np.flatnonzero(direction * spread))

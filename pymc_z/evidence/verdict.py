@@ -15,6 +15,7 @@ _HARMLESS_WEIGHT = 0.005  # a tail whose largest weight is a smaller share than 
 _HARMLESS_SHARE = 0.003
 _TOLERATED_MISS = 1.5
 _DISAGREEMENT = 5.0
+_MOST_DECADES = 8
 
 
 def tail_is_heavy(log_weights: Floats, pareto_k: float, limit: float = _WORST_PARETO_K) -> bool:
@@ -86,7 +87,21 @@ def of_density(integrand: Integrand, x: Floats, rng: np.random.Generator) -> lis
             f"The mass of {quoted(names)} reaches the limits of floating point, where it is cut off; Z may "
             "even be infinite. Give it a prior or an energy with lighter tails, or model its logarithm."
         )
-    return problems + _of_runaways(integrand, x)
+    return problems + (_of_runaways(integrand, x) or _of_scale_free_mass(integrand, x))
+
+
+def _of_scale_free_mass(integrand: Integrand, x: Floats) -> list[str]:
+    """Where Z diverges as a logarithm, each power of ten holds the same mass, as far as the particles got."""
+    offsets = np.abs(x - np.median(x, axis=0))[:, integrand.improper]
+    decades = [np.unique(column, return_counts=True)[1] for column in np.floor(np.log10(offsets.T + 1e-300))]
+    spanned = [np.sum(counts > 0.02 * len(x)) for counts in decades]
+    if max(spanned, default=0) < _MOST_DECADES:
+        return []
+    name = integrand.names[np.flatnonzero(integrand.improper)[np.argmax(spanned)]]
+    return [
+        f"The mass of {name!r} is spread over {max(spanned)} powers of ten, so Z may be infinite. Add a term "
+        "that confines it or, if that spread is meant, write it as a scale times a standardised variable."
+    ]
 
 
 def _of_runaways(integrand: Integrand, x: Floats) -> list[str]:

@@ -9,13 +9,12 @@ from pymc.distributions.transforms import _default_transform
 from pytensor.graph.traversal import ancestors
 
 _LOCATION_SCALE = (pm.Normal, pm.StudentT, pm.Cauchy, pm.Laplace, pm.Logistic, pm.Gumbel, pm.LogNormal)
+_FAMILIES = (*_LOCATION_SCALE, pm.MvNormal, pm.MvStudentT, ZeroSumNormalRV, pm.Gamma, pm.Beta)
 # Past a concentration of 1 / this², a density made of log-gamma functions is mostly rounding error.
 _NARROWEST = 1e-5
 
 
-def _approximation(op: Any, parameters: list[Any]) -> tuple[Any, Any] | None:
-    if isinstance(op, _LOCATION_SCALE):
-        return parameters[-2], parameters[-1]
+def _approximation(op: Any, parameters: list[Any]) -> tuple[Any, Any]:
     if isinstance(op, pm.MvNormal | pm.MvStudentT):
         return parameters[-2], pt.sqrt(pt.diagonal(parameters[-1], axis1=-2, axis2=-1))
     if isinstance(op, ZeroSumNormalRV):
@@ -26,19 +25,16 @@ def _approximation(op: Any, parameters: list[Any]) -> tuple[Any, Any] | None:
     if isinstance(op, pm.Beta):
         a, b = parameters
         return pt.log(a / b), pt.sqrt(1 / a + 1 / b + _NARROWEST**2)
-    return None
+    return parameters[-2], parameters[-1]
 
 
 def location_and_scale(rv: Any, model: pm.Model) -> tuple[Any, Any] | None:
     """Both as graphs of other random variables; None unless ``rv`` can make a funnel with one of them."""
     op = rv.owner.op
-    if type(model.rvs_to_transforms[rv]) is not type(_default_transform(op, rv)) or not hasattr(
-        op, "dist_params"
-    ):
+    if not isinstance(op, _FAMILIES):
         return None
-    found = _approximation(op, list(op.dist_params(rv.owner)))
-    if found is None or not set(ancestors([found[1]], blockers=model.observed_RVs)).intersection(
-        model.free_RVs
-    ):
+    if type(model.rvs_to_transforms[rv]) is not type(_default_transform(op, rv)):
         return None
-    return found
+    location, scale = _approximation(op, list(op.dist_params(rv.owner)))
+    unknown = set(ancestors([scale], blockers=model.observed_RVs)).intersection(model.free_RVs)
+    return (location, scale) if unknown else None

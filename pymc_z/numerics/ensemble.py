@@ -19,6 +19,8 @@ TARGET_ACCEPT = {"ula": 0.574, "mala": 0.574, "hmc": 0.8}
 _ULA_SHARE = 1 / 32
 _FIRST_WINDOW = 15
 _MOST_LEAPFROGS = 128
+# A step grows in proportion to 1 - target_accept, too slowly near 1 to find a scale that is far off.
+_BOLD_STEPS, _BOLD_ACCEPT = 100, 0.6
 
 
 @dataclass
@@ -60,7 +62,7 @@ class Ensemble:
         self._fixed_leapfrogs = leapfrogs if kernel == "hmc" else 1
         self._duration = math.pi / 2
         self._tuned, self._window = 0, (0, _FIRST_WINDOW)
-        self._widest = 1.0
+        self._widest, self._bold = 1.0, False
         dim, cuts = x.shape[1], blocks(*x.shape)
         self.blocks = []
         for cut, child in zip(cuts, rng.spawn(len(cuts)), strict=True):
@@ -89,7 +91,7 @@ class Ensemble:
             first, last = self._window
             if self._tuned == first:
                 self._open_window()
-            count = min(steps, last - self._tuned)
+            count, self._bold = min(steps, last - self._tuned), reshape and last <= _BOLD_STEPS
             gains = 2.0 * np.minimum(1.0, 30.0 / (self._tuned + 1 + np.arange(count)))
             self._run(target, count, 1 if keep else count + 1, gains, keep)
             self._tuned, steps = self._tuned + count, steps - count
@@ -121,6 +123,7 @@ class Ensemble:
 
     def _run(self, target: Batched, steps: int, thin: int, gains: Floats, keep: Keeper | None) -> None:
         unadjusted, leapfrogs = self.kernel == "ula" and not self.adapting, self.leapfrogs
+        aim = min(self.target_accept, _BOLD_ACCEPT) if self._bold else self.target_accept
 
         def run(block: Block) -> None:
             record = blank_record(self.scale.size, steps // thin, block.step_size.size)
@@ -131,7 +134,7 @@ class Ensemble:
                     counts = np.full(steps, leapfrogs)
                     if not self._fixed_leapfrogs:
                         counts = block.rng.integers(1, 2 * leapfrogs + 1, steps)
-                    tuning = gains, self.target_accept, block.moments.reshape(2, 3, -1, block.best.size)
+                    tuning = gains, aim, block.moments.reshape(2, 3, -1, block.best.size)
                     run_adjusted(Path(handle, NO_FUNCTION), *common, counts, *tuning, thin, record)
                 elif (lost := run_unadjusted(handle, *common, block.best, steps, thin, record)) >= 0:
                     raise _blow_up(block.step_size[lost], block.state.log_p[lost])

@@ -52,7 +52,7 @@ class Component:
 
     def squared_distance(self, x: Floats) -> Floats:
         z = self.whiten(x)
-        return np.einsum("ij,ij->i", z, z)
+        return np.minimum(np.einsum("ij,ij->i", z, z), 1e200)
 
     @property
     def log_volume(self) -> float:

@@ -76,12 +76,12 @@ def _expectation_maximisation(x: Floats, weights: Floats, shares: Floats, rounds
         sizes = owned.sum(axis=1) ** 2 / (np.sum(owned**2, axis=1) + 1e-300)
         components, distances = [], []
         for k in np.flatnonzero(sizes >= min(12.0, sizes.max())):
-            mine = np.flatnonzero(shares[k] > 1e-3)
+            mine = np.flatnonzero(shares[k] > 1e-3 * shares[k].max())
             component = fit_moments(x[mine], (owned[k] * pulls[k])[mine], dofs[k], sizes[k])
             distance = component.squared_distance(x)
             if turn == rounds - 1 or turn % 4 == 1:
                 fitted = _with_best_tails(component, distance[mine], owned[k, mine])
-                distance *= (component.scale[0] / fitted.scale[0]) ** 2
+                distance = fitted.squared_distance(x)
                 component = fitted
             components.append(replace(component, weight=owned[k].sum()))
             distances.append(distance)
@@ -132,7 +132,7 @@ def fit_mixture(x: Floats, weights: Floats, rng: np.random.Generator) -> Mixture
     held = np.arange(len(x)) * 30 // len(x) % 3 == 2
 
     def held_out_density(components: list[Component]) -> Floats:
-        return np.maximum(Mixture(components).log_density(x[held]), -1e300)
+        return np.maximum(Mixture(components).log_density(x[held]), -1e100)
 
     if min(held.sum(), 1 / np.sum(weights**2)) < 30:
         return Mixture([fit_single(x, weights)])

@@ -13,6 +13,7 @@ from pymc_z.numerics.mixture import Component
 _TOLERANCE = 1e-9
 _REACH = 60.0  # in t, where x goes as sinh t
 _SUBDIVISIONS = {1: 4000, 2: 700}
+_POLE = 1e12  # where the integrand is this many times its integral, doubles are too coarse to follow it
 _LANDMARKS = np.array([0.0, 1.5, 3.0, 6.0, 15.0])
 
 
@@ -25,9 +26,14 @@ def integrate(
     answer, and ``stagger`` shifts every box, to give a second answer from other nodes.
     """
 
+    highest = 0.0
+
     def integrand(t: Floats) -> Floats:
+        nonlocal highest
         values = density.log_density(frame.colour(np.sinh(t))) + np.log(np.cosh(t)).sum(axis=1)
-        return np.exp(np.minimum(values + frame.log_volume - log_scale, 600.0))
+        values = np.exp(np.minimum(values + frame.log_volume - log_scale, 600.0))
+        highest = max(highest, values.max())
+        return values
 
     dim = density.inputs
     marks = np.concatenate([-_LANDMARKS, _LANDMARKS])[:, None] + np.zeros(dim) + stagger
@@ -52,4 +58,5 @@ def integrate(
         values[i], errors[i] = solve(boxes[i], tolerance, 5 + int(share * _SUBDIVISIONS[dim]))
     if not values.sum() > 0:
         return -math.inf, math.inf
-    return log_scale + math.log(values.sum()), float(np.abs(errors).sum() / values.sum())
+    error = math.inf if highest > _POLE * values.sum() else float(np.abs(errors).sum() / values.sum())
+    return log_scale + math.log(values.sum()), error

@@ -25,6 +25,28 @@ def extents(density: Batched, origin: Floats, coordinates: Flags) -> Floats:
     return reach[coordinates]
 
 
+def flattest_direction(density: Batched, x: Floats, scale: Floats) -> Floats:
+    """The direction, in units of ``scale``, most nearly at right angles to the gradient at each of ``x``.
+
+    A density that ignores a common shift of its variables gives that shift here, to rounding error.
+    """
+    free, direction = scale > 0, np.zeros(scale.size)
+    slopes = (density(x)[1] * scale)[:, free]
+    slopes = slopes[np.isfinite(slopes).all(axis=1)]
+    if len(slopes) > free.sum():
+        slopes /= np.abs(slopes).max(axis=1, keepdims=True) + 1e-300
+        direction[free] = np.linalg.svd(slopes, full_matrices=False)[2][-1]
+    return direction
+
+
+def is_pole(density: Batched, point: Floats, direction: Floats, dimensions: int) -> bool:
+    """Whether the mass between radius r and 2r, in so many dimensions, fails to shrink as r falls to 10⁻⁸."""
+    radii = np.geomspace(1e-3, 1e-8, 11)
+    with np.errstate(invalid="ignore"):
+        masses = _along(density, point, direction, radii) + dimensions * np.log(radii)
+        return bool(np.all(np.diff(masses) > -0.02) and np.isfinite(masses[0]) and np.ptp(masses) < 100)
+
+
 def escapes(density: Batched, origin: Floats, direction: Floats, dimensions: int) -> bool:
     """Whether the mass between radius r and 2r, in so many dimensions, fails to shrink as r grows to 10¹²."""
     radii = _RADII[_RADII >= 1]
