@@ -5,6 +5,7 @@ import warnings
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 import pytest
 from pymc.distributions import transforms
@@ -87,6 +88,15 @@ MASSES = {
         2 * math.log(2 * math.pi) - np.log(DEGREES).sum() / 2,
     ),
     "ICAR": (lambda: pm.ICAR("x", RING, sigma=2.0), icar_log_mass(2.0)),
+    "a scale that can be negative": (lambda: pm.Normal("x", 0, pm.Normal("s", 1, 1)), stats.norm.logcdf(1)),
+    "a scale that can be switched off": (
+        lambda: pm.Normal("x", 0, pm.Bernoulli("on", 0.7) * pm.LogNormal("s")),
+        math.log(0.7),
+    ),
+    "bounds that can cross": (
+        lambda: pm.DiscreteUniform("x", 1, pm.Poisson("n", 1.5)),
+        stats.poisson.logsf(0, 1.5),
+    ),
     "a density of the user's": (
         lambda: pm.CustomDist("x", logp=lambda x: -(x**2) / 2),
         math.log(2 * math.pi) / 2,
@@ -117,6 +127,8 @@ RIGHT = {
     "VonMises": (lambda: pm.VonMises("x", 3, 1), 0.0),
     "VonMises with no transform": (lambda: pm.VonMises("x", 3, 1, default_transform=None), 0.0),
     "HalfNormal with no transform": (lambda: pm.HalfNormal("x", default_transform=None), 0.0),
+    "two change points": (lambda: pm.DiscreteUniform("x", pm.DiscreteUniform("first", 0, 10), 10), 0.0),
+    "mass at the limits of floating point": (lambda: pm.Kumaraswamy("x", 0.2, 0.2), 0.0),
     "imputed data": (imputed, stats.norm.logpdf(0.5, 0, math.sqrt(2))),
     "censored data": (
         lambda: pm.Censored("y", pm.Normal.dist(pm.Normal("m"), 1), lower=None, upper=1, observed=1.0),
@@ -264,3 +276,54 @@ def test_an_observed_car_gets_its_constant():
     evidence = estimate(lambda: pm.CAR("y", pm.Normal("m") * np.ones(4), RING, 0.5, 2.0, observed=Y))
     covariance = np.linalg.inv(2.0 * (np.diag(DEGREES) - 0.5 * RING)) + 1
     assert_right(evidence, stats.multivariate_normal.logpdf(Y, cov=covariance))
+
+
+def test_an_ordering_whose_mass_changes_in_a_rare_state_is_refused():
+    means = pt.as_tensor([[0.0, 0], [0, 0], [-2, 2], [-2, 2]])
+    with pytest.raises(pz.PymcZError, match=r"'x' is not 1, and changes with 'z'"):
+        estimate(lambda: ordered(means[pm.Categorical("z", [0.8, 0.1, 0.05, 0.05])]))
+
+
+def test_an_ordered_angle_is_refused():
+    with pytest.raises(pz.PymcZError, match="'x' is an angle"):
+        estimate(lambda: ordered(0, family=pm.VonMises))
+
+
+def test_a_vague_log_scale_is_not_taken_for_one_out_of_range():
+    evidence = estimate(
+        lambda: pm.Normal("y", pm.Normal("x", 0, pt.exp(pm.Normal("v", 0, 200)), shape=4), 0.01, observed=Y)
+    )
+    assert evidence.correction == 0
+
+
+def test_a_likelihood_written_as_a_potential_gets_a_note():
+    def under(prior):
+        return lambda: pm.Potential("likelihood", pm.logp(pm.Normal.dist(prior(), 1), pm.Data("y", 1.0)))
+
+    energy = under(lambda: pz.Energy("x", energy=lambda x: x**2 / 2))
+    assert "prior=['x']" in estimate(energy).notes[0]
+    assert_right(estimate(energy, prior=["x"]), stats.norm.logpdf(1, 0, math.sqrt(2)))
+    assert "improper" in estimate(under(lambda: pm.Flat("x"))).notes[0]
+
+
+@pytest.mark.parametrize(("change", "cause"), [(pm.do, "no longer a free"), (pm.observe, "is observed")])
+def test_an_energy_that_was_given_a_value_is_refused(change, cause):
+    with pm.Model() as model:
+        with_data(pm.Normal("m", pz.Energy("x", energy=lambda x: x**2 / 2)))
+    with pytest.raises(pz.PymcZError, match=cause):
+        pz.estimate_z(change(model, {"x": 2.0}), progressbar=False)
+
+
+def test_a_model_in_single_precision():
+    with pytensor.config.change_flags(floatX="float32"):
+        evidence = estimate(lambda: pm.Normal("x", 100, pm.HalfNormal("s", 0.01)))
+    assert abs(evidence.log_z) < 4 * evidence.se + 1e-6  # the density's constants are rounded to 1e-7
+
+
+def test_labelled_tensors_are_refused_by_name():
+    with warnings.catch_warnings(action="ignore"):
+        import pymc.dims
+    with pm.Model(coords={"side": ["left", "right"]}) as model:
+        pymc.dims.Normal("x", dims="side")
+    with pytest.raises(pz.PymcZError, match=r"'x' comes from pymc\.dims"):
+        pz.estimate_z(model, progressbar=False)

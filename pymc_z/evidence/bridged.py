@@ -104,7 +104,9 @@ def bridged(
     problems += stationarity(integrand, draws, rng)
     problems += verdict.of_density(integrand, draws.flat, rng)
     if found:
-        problems += _of_coverage(density, draws, found, float(estimates.mean()), se, rng)
+        unseen = _unseen_share(density, draws, found, float(estimates.mean()), rng)
+        problems += verdict.of_coverage(unseen, se, "the trace", "Use pz.ais, which searches for every mode.")
+        se = math.hypot(se, unseen)  # a share too small to be a problem is still an error
     if not draws.usable.all():
         notes.append(
             f"{np.sum(~draws.usable)} draws were rounded onto a bound. They count, by their number alone."
@@ -140,12 +142,11 @@ def _bridge(fold: _Fold, x: Floats, usable: Flags, rng: np.random.Generator) -> 
     return solve_bridge(at_posterior.ravel(), at_proposal, independent)
 
 
-def _of_coverage(
-    density: Batched, draws: TraceDraws, found: Survey, log_z: float, se: float, rng: np.random.Generator
-) -> list[str]:
+def _unseen_share(
+    density: Batched, draws: TraceDraws, found: Survey, log_z: float, rng: np.random.Generator
+) -> float:
     x = draws.flat
     weigher = Importance(density, _normal_fit(x))
     if not draws.usable.all():
         found = Survey(found.x[draws.storable(found.x)], found.log_z, found.modes, found.crowded)
-    share = share_beyond(weigher, found, weigher.backward(x, rng).max() + 0.5, log_z, rng)
-    return verdict.of_coverage(share, se, "the trace", "Use pz.ais, which searches for every mode.")
+    return share_beyond(weigher, found, weigher.backward(x, rng).max() + 0.5, log_z, rng)

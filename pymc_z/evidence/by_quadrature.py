@@ -15,7 +15,7 @@ from pymc_z.numerics.mixture_fit import fit_single
 from pymc_z.numerics.pilot import covering_reference
 from pymc_z.numerics.quadrature import integrate
 from pymc_z.numerics.survey import Survey
-from pymc_z.numerics.weights import log_mean, resample, standard_error
+from pymc_z.numerics.weights import log_mean, normalised, resample, standard_error
 
 _MOST_DIMENSIONS = 2
 _MOST_PEAKS = {1: 64, 2: 12}
@@ -60,4 +60,6 @@ def by_quadrature(integrand: Integrand, rng: np.random.Generator, found: Survey 
     elif found.crowded:
         problems.append(f"The density has more modes than could be listed. {_REMEDY}")
     problems += verdict.of_density(integrand, x[resample(log_weights, 2048, rng)], rng)
+    # What lies just inside the reach of floating point is a measure of what lies beyond it.
+    se += float(normalised(log_weights) @ verdict.near_cut_off(integrand, x).any(axis=1))
     return Estimate("exact", log_z, se if se >= 0 else math.inf, problems, x=x, log_weights=log_weights)

@@ -18,6 +18,7 @@ from pymc_z.numerics.arrays import Floats
 from pymc_z.results.evidence import with_error
 
 _PARENT_VALUES = 4
+_DISCRETE_STATES = 12
 
 
 @dataclass
@@ -48,7 +49,7 @@ class Correction:
 def correction_for(
     space: Space, audit: Audit, allow_improper: bool, effort: Effort, rng: np.random.Generator
 ) -> Correction:
-    correction = Correction()
+    correction = Correction(notes=list(audit.notes))
     for name, log_mass in audit.log_masses.items():
         correction.divide_by(repr(name), log_mass, 0.0)
     if audit.improper:
@@ -87,7 +88,7 @@ def _mass(space: Space, factor: Factor, effort: Effort, rng: np.random.Generator
     if not factor.parents:
         return best_estimate(whole.restricted(free, space.initial), effort, rng)
     masses = []
-    for point in _parent_values(space, whole, rng):
+    for point in [*_parent_values(space, whole, rng), *_discrete_states(space, factor)]:
         try:
             masses.append(best_estimate(whole.restricted(free, point), effort, rng))
         except InfiniteMassError:
@@ -115,3 +116,13 @@ def _parent_values(space: Space, whole: Integrand, rng: np.random.Generator) -> 
     scale = np.where(whole.transformed, np.minimum(scale, 2.0), scale)
     offsets = np.repeat(np.linspace(-1.2, 1.2, _PARENT_VALUES)[:, None], space.dim, axis=1)
     return centre + scale * rng.permuted(offsets, axis=0)
+
+
+def _discrete_states(space: Space, factor: Factor) -> Floats:
+    """Draws of the prior that differ in the discrete parents, as one state may change the mass alone."""
+    parents = [parent for parent in factor.parents if np.dtype(parent.dtype).kind != "f"]
+    x = np.where(np.isnan(prior_draws(space)), space.initial, prior_draws(space))
+    if not parents:
+        return x[:0]
+    states = space.natural_function(parents)[0](x)[1]
+    return x[np.unique(states, axis=0, return_index=True)[1][:_DISCRETE_STATES]]

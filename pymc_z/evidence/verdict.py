@@ -6,7 +6,7 @@ import numpy as np
 
 from pymc_z.errors import quoted
 from pymc_z.evidence.integrand import Integrand
-from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.arrays import Flags, Floats
 from pymc_z.numerics.weights import effective_size, log_mean, normalised, standard_error
 
 _FEWEST_EFFECTIVE = 100
@@ -65,6 +65,14 @@ def of_coverage(share: float, se: float, what: str, remedy: str) -> list[str]:
     ]
 
 
+def near_cut_off(integrand: Integrand, x: Floats) -> Flags:
+    """The elements of ``x`` so far out that, a little further, floating point makes the density zero."""
+    far = (np.abs(x) > np.where(integrand.transformed, 30, 1e100)) & np.isfinite(x)
+    rows = far.any(axis=1)
+    far[rows] &= integrand.target.density.log_density(np.where(far, 1.3 * x, x)[rows])[:, None] == -np.inf
+    return far
+
+
 def of_density(integrand: Integrand, x: Floats, rng: np.random.Generator) -> list[str]:
     """Probe around ``x``, draws from the density, for NaNs and for mass that floating point cuts off."""
     density, problems = integrand.target.density, []
@@ -78,11 +86,9 @@ def of_density(integrand: Integrand, x: Floats, rng: np.random.Generator) -> lis
             "were counted as zero density. If that is meant, make it explicit with pm.math.switch and -inf, "
             "or with a bounded distribution; if not, look for a log or a root of a negative number."
         )
-    far = (np.abs(x) > np.where(integrand.transformed, 30, 1e100)) & np.isfinite(x)
-    rows = far.any(axis=1)
-    cut_off = density.log_density(np.where(far, 1.3 * x, x)[rows]) == -np.inf
-    if cut_off.sum() > _HARMLESS_SHARE * len(x):
-        names = dict.fromkeys(integrand.names[j] for j in np.flatnonzero(far[rows][cut_off].any(axis=0)))
+    cut_off = near_cut_off(integrand, x)
+    if cut_off.any(axis=1).mean() > _HARMLESS_SHARE:
+        names = dict.fromkeys(integrand.names[j] for j in np.flatnonzero(cut_off.any(axis=0)))
         problems.append(
             f"The mass of {quoted(names)} reaches the limits of floating point, where it is cut off; Z may "
             "even be infinite. Give it a prior or an energy with lighter tails, or model its logarithm."

@@ -16,8 +16,9 @@ from scipy.sparse.csgraph import connected_components
 from pymc_z.errors import InputError, quoted
 from pymc_z.graph import prior_kinds
 from pymc_z.graph.cache import shelf_for
-from pymc_z.graph.energy_ops import potential_name
+from pymc_z.graph.energy_ops import is_marked, potential_name
 from pymc_z.graph.lowering import interpret
+from pymc_z.graph.parameter_ranges import out_of_range
 from pymc_z.graph.space import Space
 
 
@@ -42,6 +43,7 @@ class Audit:
     log_masses: dict[str, float] = field(default_factory=dict)
     factors: list[Factor] = field(default_factory=list)
     improper: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
 
 def with_whole_data(model: pm.Model) -> pm.Model:
@@ -66,11 +68,15 @@ def audit(space: Space, prior: Any, allow_improper: bool) -> Audit:
     """Raise for what cannot be normalised, and list what must be."""
     model, result = space.model, Audit()
     _check_likelihoods(space, result)
-    joint = _joint_factors(model, _named_terms(model, prior) + _energies_under_data(model))
-    covered = {rv for factor in joint for rv in factor.variables}
-    examples = _examples(space)
     for rv in model.free_RVs:
         _require_a_density(rv, model)
+    _require_free_energies(model)
+    terms = _named_terms(model, prior) + _energies_under_data(model) + _cut_by_parents(space)
+    joint = _joint_factors(model, terms)
+    covered = {rv for factor in joint for rv in factor.variables}
+    result.notes = _notes_on_potentials(model, covered)
+    examples = _examples(space)
+    for rv in model.free_RVs:
         if rv in covered or prior_kinds.is_energy(rv):
             continue
         factor = Factor([rv], [rv], [parent for parent in _free_ancestors(model, rv) if parent is not rv])
@@ -126,9 +132,55 @@ def _require_a_density(rv: Any, model: pm.Model) -> None:
         )
     if prior_kinds.lacks_its_transform(rv, model):
         raise InputError(
-            f"{rv.name!r} lies on a constrained set, and its default transform has been removed, so its "
-            "density cannot be integrated. Leave default_transform as it is."
+            f"{rv.name!r} lies on a constrained set, and has no transform onto it, so its density cannot be "
+            "integrated. Leave default_transform as it is; for a covariance, use pm.LKJCholeskyCov."
         )
+    if prior_kinds.wraps_without_end(rv, model):
+        raise InputError(
+            f"{rv.name!r} is an angle with a second transform, so its density repeats without end. Leave "
+            "transform= out, and write the constraint as a pm.Potential that prior= names."
+        )
+
+
+def _require_free_energies(model: pm.Model) -> None:
+    """`pm.do` takes an energy's variable away and leaves its potential, as a constant in log Z."""
+    own = {potential_name(rv.name) for rv in model.free_RVs if prior_kinds.is_energy(rv)}
+    if left := [p.name for p in model.potentials if is_marked(p) and p.name not in own]:
+        raise InputError(
+            f"The potential {quoted(left)} belongs to an Energy that is no longer a free variable, as after "
+            "pm.do, and would shift log Z. Write the model with that value as pm.Data, and no Energy."
+        )
+
+
+def _cut_by_parents(space: Space) -> list[Any]:
+    """Variables that lose mass wherever a parent, such as a normal used as a scale, leaves its range."""
+    model = space.model
+
+    def qualifies(rv: Any) -> bool:
+        lineage = _free_ancestors(model, rv)
+        unbounded = any(prior_kinds.is_improper(v, model) or prior_kinds.is_energy(v) for v in lineage)
+        return len(lineage) > 1 and not unbounded and prior_kinds.is_pymcs_own(rv, model)
+
+    return out_of_range(space, list(filter(qualifies, model.free_RVs)))
+
+
+def _notes_on_potentials(model: pm.Model, normalised: set[Any]) -> list[str]:
+    """A potential may be a likelihood whose data PyMC cannot see. Say how it was read."""
+    notes, others = [], [p for p in model.potentials if not is_marked(p)]
+    for rv in model.free_RVs:
+        touching = [p for p in others if rv in _free_ancestors(model, p)] if rv not in normalised else []
+        if touching and prior_kinds.is_energy(rv):
+            notes.append(
+                f"The energy {rv.name!r} kept its own mass. If {quoted(p.name for p in touching)} is a "
+                f"likelihood and the energy its prior, pass prior=[{rv.name!r}]."
+            )
+        with_data = [p.name for p in touching if set(ancestors([p])).intersection(model.data_vars)]
+        if with_data and prior_kinds.is_flat(rv) and not model.observed_RVs:
+            notes.append(
+                f"{quoted(with_data)} was read as an energy. If it is a likelihood, the flat prior of "
+                f"{rv.name!r} is improper, and log Z can be compared only between models that share it."
+            )
+    return notes
 
 
 def _check_likelihoods(space: Space, result: Audit) -> None:

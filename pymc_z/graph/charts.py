@@ -69,7 +69,8 @@ def _integer_bounds(rv: Any, example: Mapping[Any, Any]) -> tuple[Any, Any]:
     if isinstance(op, pm.Categorical):
         return 0.0, float(interpret([op.dist_params(rv.owner)[0]], example)[0].shape[-1])
     if isinstance(op, pm.DiscreteUniform):
-        return fixed(0, 0), fixed(1, 1)
+        low = fixed(0, 0)
+        return low, None if low is None else fixed(1, 1)
     if isinstance(op, pm.Binomial | pm.BetaBinomial):
         return 0.0, fixed(0, 1)
     if isinstance(op, pm.Poisson | pm.NegativeBinomial | pm.Geometric):

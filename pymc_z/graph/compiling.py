@@ -76,9 +76,12 @@ class GraphFunction:
         # PyTensor's own Python code has the last word on what a graph means.
         with warnings.catch_warnings(action="ignore"):
             expected = interpret(graph, data | {self._x: probe})
+        # Lanes hold doubles, so beside a graph in single precision they are the more exact of the two.
+        single = any(getattr(v, "dtype", "") == "float32" for v in self._rewritten.variables if v.owner)
+        tolerance = 1e-2 if single else 1e-6
         for actual, wanted in zip(function(probe[None]), expected, strict=True):
             size = np.max(np.abs(wanted), where=np.isfinite(wanted), initial=1.0)
-            if not np.allclose(actual[0], wanted, rtol=0, atol=1e-6 * size, equal_nan=True):
+            if not np.allclose(actual[0], wanted, rtol=0, atol=tolerance * size, equal_nan=True):
                 raise UnsupportedError("arithmetic that lanes of doubles do not reproduce")
         return function
 

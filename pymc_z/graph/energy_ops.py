@@ -65,6 +65,15 @@ def potential_name(variable: str) -> str:
     return f"{variable}_energy"
 
 
+def mark(potential: Any) -> None:
+    """Tell an energy's own potential from a user's. A tag survives the copying of a model."""
+    potential.tag.is_energy = True
+
+
+def is_marked(potential: Any) -> bool:
+    return getattr(potential.tag, "is_energy", False)
+
+
 def _varies(variable: Any) -> bool:
     if variable.owner is None:
         return not isinstance(variable, Constant | SharedVariable)

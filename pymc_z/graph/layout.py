@@ -11,7 +11,7 @@ import pytensor.tensor as pt
 from pymc_z.numerics.arrays import Floats
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Slot:
     variable: Any
     shape: tuple[int, ...]

@@ -10,6 +10,7 @@ import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pymc.distributions.distribution import SymbolicRandomVariable
 from pymc.distributions.transforms import Ordered, _default_transform
+from pymc.logprob.transforms import CircularTransform
 from pytensor.graph.basic import equal_computations
 from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.traversal import ancestors
@@ -92,7 +93,7 @@ def _draws_in(op: Any) -> list[Any]:
     return [v for v in ancestors(op.inner_outputs) if v.owner and _is_distribution(v.owner.op)]
 
 
-def _is_pymcs_own(rv: Any, model: pm.Model) -> bool:
+def is_pymcs_own(rv: Any, model: pm.Model) -> bool:
     for part in components(rv, model):
         kinds, module = _kinds(part), type(part.owner.op).__module__
         if not module.startswith(("pymc.", "pytensor.")) or any(kind.startswith("Custom") for kind in kinds):
@@ -125,7 +126,12 @@ def lacks_its_transform(rv: Any, model: pm.Model) -> bool:
     """A simplex or the like, laid out in more dimensions than it has."""
     default = transforms_of(_default_transform(rv.owner.op, rv))
     links = transforms_of(model.rvs_to_transforms[rv])
-    return bool(default) and rv.owner.op.ndim_supp > 0 and not links
+    return (bool(default) or "WishartRV" in _kinds(rv)) and rv.owner.op.ndim_supp > 0 and not links
+
+
+def wraps_without_end(rv: Any, model: pm.Model) -> bool:
+    links = transforms_of(model.rvs_to_transforms[rv])
+    return len(links) > 1 and any(isinstance(link, CircularTransform) for link in links)
 
 
 def car_log_mass(rv: Any, example: dict[Any, Any]) -> float | None:
@@ -166,7 +172,7 @@ def known_log_mass(rv: Any, model: pm.Model, examples: list[dict[Any, Any]]) -> 
         return math.inf
     if not links and isinstance(rv.owner.op, pm.CAR):
         return car_log_mass(rv, examples[0])
-    if not _is_pymcs_own(rv, model) or has_wrong_constant(rv, model):
+    if not is_pymcs_own(rv, model) or has_wrong_constant(rv, model):
         return None
     if _is_default(links, rv):
         return 0.0
@@ -183,5 +189,12 @@ def known_log_mass(rv: Any, model: pm.Model, examples: list[dict[Any, Any]]) -> 
 
 def _exchangeable(rv: Any, examples: list[dict[Any, Any]]) -> bool:
     parameters = list(rv.owner.op.dist_params(rv.owner))
+    for parameter in parameters:
+        # A few examples show a tie that holds for all real parents, but not for every state of an integer.
+        repeated = not parameter.ndim or parameter.type.broadcastable[-1]
+        if not repeated and any(
+            np.dtype(v.dtype).kind != "f" for v in examples[0].keys() & ancestors([parameter])
+        ):
+            return False
     values = [np.atleast_1d(v) for example in examples for v in interpret(parameters, example)]
     return not isinstance(rv.owner.op, pm.VonMises) and all(np.all(v == v[..., :1]) for v in values)

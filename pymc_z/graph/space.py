@@ -8,14 +8,16 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 from pymc.initial_point import make_initial_point_expression
 from pymc.logprob.utils import ParameterValueError
 
 from pymc_z import progress
-from pymc_z.errors import InputError
+from pymc_z.errors import InputError, quoted
 from pymc_z.graph.cache import shelf_for
 from pymc_z.graph.charts import Chart, chart_for
 from pymc_z.graph.compiling import GraphFunction
+from pymc_z.graph.energy_ops import EnergyRV
 from pymc_z.graph.flat_graphs import FlatGraphs, is_random, transformed_values
 from pymc_z.graph.layout import Slot, lay_out, unflatten
 from pymc_z.graph.lowering import drawn, interpret
@@ -51,6 +53,11 @@ class Space:
     def __init__(self, model: pm.Model, *, integrable: bool, pooling: Pooling | None = None) -> None:
         if not model.free_RVs:
             raise InputError("The model has no free variables. Add one, such as a pz.Energy or a prior.")
+        if labelled := [rv.name for rv in model.basic_RVs if not isinstance(rv.type, pt.TensorType)]:
+            raise InputError(
+                f"{quoted(labelled)} comes from pymc.dims, which pymc_z does not support. Use the ordinary "
+                "distribution, such as pm.Normal, with dims=."
+            )
         self.model, self._shelf, self._pooling = model, shelf_for(model), pooling
         values, self.example = self._shelf.for_data("initial", self._initial_values)
         self.slots = _slots(model.free_RVs, values)
@@ -79,6 +86,8 @@ class Space:
         )
         point = drawn(graphs, {}, np.random.default_rng(0))
         given = {model.rvs_to_values[rv]: value for rv, value in zip(model.free_RVs, point, strict=True)}
+        if observed := [rv.name for rv in model.observed_RVs if isinstance(rv.owner.op, EnergyRV)]:
+            raise InputError(f"The energy {quoted(observed)} is observed, which is not supported yet.")
         natural = interpret(model.replace_rvs_by_values(model.basic_RVs), given)
         return list(given.values()), dict(zip(model.basic_RVs, natural, strict=True))
 

@@ -81,7 +81,7 @@ def Energy(
         initval=initval,
         default_transform=domain.transform,
     )
-    pm.Potential(energy_ops.potential_name(name), -link.owner.op.at(x, *link.owner.inputs))
+    energy_ops.mark(pm.Potential(energy_ops.potential_name(name), -link.owner.op.at(x, *link.owner.inputs)))
     return x
 
 
