@@ -257,3 +257,12 @@ def test_the_front_door_anneals_past_a_short_trace(draws):
     evidence = front_door(RATES, trace_of(rate=rate_draws(draws=draws)))
     assert_right(evidence, TRUTH, "ais")
     assert "set aside" in evidence.notes[0]
+
+
+def test_a_missed_mode_too_small_to_flag_still_enters_the_error():
+    with pm.Model() as model:
+        pm.NormalMixture("x", [0.988, 0.012], [0, 15], 1)
+    with warnings.catch_warnings(action="ignore", category=pz.ReliabilityWarning):
+        evidence = bridge(model, trace_of(x=np.random.default_rng(0).normal(size=(4, 1000))))
+    assert evidence.log_z == pytest.approx(math.log(0.988), abs=0.003)
+    assert abs(evidence.log_z) < 4 * evidence.se

@@ -15,7 +15,7 @@ from pymc_z.graph.prior_draws import prior_draws
 from pymc_z.graph.space import Space
 
 _POINTS = 2048
-_CONJUNCTIONS = {"All", "AND", "MakeVector", "DimShuffle"}
+_CONJUNCTIONS = {"All", "AND", "MakeVector", "DimShuffle", "ScalarFromTensor"}
 _STRICT_OPPOSITES = {"GT": pt.lt, "GE": pt.lt, "LT": pt.gt, "LE": pt.gt}
 
 

@@ -78,6 +78,8 @@ class Space:
 
     def _initial_values(self) -> tuple[list[Any], dict[Any, Any]]:
         model = self.model
+        if observed := [rv.name for rv in model.observed_RVs if isinstance(rv.owner.op, EnergyRV)]:
+            raise InputError(f"The energy {quoted(observed)} is observed, which is not supported yet.")
         graphs = make_initial_point_expression(
             free_rvs=model.free_RVs,
             rvs_to_transforms=model.rvs_to_transforms,
@@ -86,8 +88,6 @@ class Space:
         )
         point = drawn(graphs, {}, np.random.default_rng(0))
         given = {model.rvs_to_values[rv]: value for rv, value in zip(model.free_RVs, point, strict=True)}
-        if observed := [rv.name for rv in model.observed_RVs if isinstance(rv.owner.op, EnergyRV)]:
-            raise InputError(f"The energy {quoted(observed)} is observed, which is not supported yet.")
         natural = interpret(model.replace_rvs_by_values(model.basic_RVs), given)
         return list(given.values()), dict(zip(model.basic_RVs, natural, strict=True))
 
