@@ -20,6 +20,7 @@ from pymc_z.graph.charts import Chart
 from pymc_z.graph.compiling import GraphFunction, shared_inputs
 from pymc_z.graph.hierarchy import location_and_scale
 from pymc_z.graph.layout import Slot, as_type_of, flatten, lay_out
+from pymc_z.graph.precision import in_double_precision
 from pymc_z.numerics.pooling import centre_and_width
 
 
@@ -76,6 +77,8 @@ class FlatGraphs:
                 "The model's density is random, as with pm.Minibatch or pm.Simulator. Use the whole data "
                 "and a likelihood that can be evaluated."
             )
+        if all(value.dtype != "float32" for value in model.value_vars):
+            log_p = in_double_precision(log_p)
         log_p = _never_raising(log_p)
         try:
             gradient, has_gradient = pt.grad(log_p, self.x, disconnected_inputs="ignore"), True
