@@ -16,6 +16,8 @@ Trace = Any
 _VERSION = tuple(int(part) for part in pm.__version__.split(".")[:2])
 _PYMC_6 = _VERSION >= (6, 0)
 LKJ_IS_NORMALISED = _VERSION >= (6, 4)
+# The Op that this rewrite brings in mistakes a single index for broadcasting, when it runs in Python.
+HARMFUL_REWRITES = [] if _PYMC_6 else ["local_AdvancedIncSubtensor_to_AdvancedIncSubtensor1"]
 
 
 def make_trace(groups: Mapping[str, xr.Dataset]) -> Trace:
@@ -54,3 +56,10 @@ def index_tuple(op: Any, values: Sequence[Any]) -> tuple[Any, ...]:
     if _PYMC_6:
         return tuple(subtensor.unflatten_index_variables(values, op.idx_list))
     return tuple(subtensor.indices_from_subtensor(values, getattr(op, "idx_list", None)))
+
+
+def mended(model: pm.Model) -> pm.Model:
+    """PyMC 5's `sample_posterior_predictive` lists each observed variable again, which breaks ``logp``."""
+    if not _PYMC_6:
+        list.__setitem__(model.observed_RVs, slice(None), list(dict.fromkeys(model.observed_RVs)))
+    return model

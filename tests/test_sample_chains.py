@@ -107,6 +107,7 @@ def test_pymc_predicts_from_the_trace(labelled):
     options = {"progressbar": False, "random_seed": 0, "compile_kwargs": {"mode": "FAST_COMPILE"}}
     y = pm.sample_posterior_predictive(idata, labelled, **options).posterior_predictive["y"]
     assert_follows(y.sel(town="Wem").to_numpy().ravel(), stats.norm(4, 1.5**0.5))
+    np.testing.assert_array_equal(sample(labelled, chains=500).sample_stats["lp"], idata.sample_stats["lp"])
 
 
 @pytest.mark.parametrize("kernel", KERNELS)

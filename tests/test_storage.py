@@ -81,7 +81,7 @@ LABELS = {
     "pairs": pd.MultiIndex.from_tuples([("a", 1), ("b", 2)], names=["letter", "number"]),
     "intervals": pd.interval_range(0, 2),
     "periods": pd.period_range("2020-01", periods=2, freq="M"),
-    "mixed": ["a", None],
+    "mixed": ["a", 2.5],
 }
 
 

@@ -23,7 +23,7 @@ from pytensor.graph.replace import clone_replace
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.graph.traversal import graph_inputs, toposort
 
-from pymc_z import progress
+from pymc_z import compat, progress
 from pymc_z.graph.lowering import interpret, lower
 from pymc_z.numerics.arrays import Floats, Integers
 from pymc_z.numerics.batched import Batched, Callback, Compiled
@@ -33,7 +33,7 @@ from pymc_z.simd.program import Program, UnsupportedError
 
 _REWRITES = RewriteDatabaseQuery(
     include=["canonicalize", "stabilize", "specialize", "merge", "ShapeOpt"],
-    exclude=["cxx_only", "BlasOpt", "fusion", "inplace"],
+    exclude=["cxx_only", "BlasOpt", "fusion", "inplace", *compat.HARMFUL_REWRITES],
 )
 # These say that a point is bad. Any other error says that the Op is, as do this many failures from the start.
 _NUMERICAL_ERRORS = ArithmeticError, AssertionError, IndexError, RuntimeError, ValueError

@@ -35,7 +35,9 @@ def _comparisons(condition: Any) -> Iterator[Any]:
 def _violations(rv: Any, model: pm.Model) -> Iterator[Any]:
     """A scalar for each of PyMC's checks on the parameters that other variables could make fail."""
     value = rv.type()
-    for variable in ancestors([pm.logp(rv, value, warn_rvs=False)], blockers=model.basic_RVs):
+    with warnings.catch_warnings(action="ignore"):  # of the parents in the graph, which are meant
+        log_p = pm.logp(rv, value)
+    for variable in ancestors([log_p], blockers=model.basic_RVs):
         if variable.owner and isinstance(variable.owner.op, CheckParameterValue):
             for check in _comparisons(variable.owner.inputs[1]):
                 sources = set(ancestors([check], blockers=model.basic_RVs))

@@ -12,7 +12,7 @@ import pytensor.tensor as pt
 from pymc.initial_point import make_initial_point_expression
 from pymc.logprob.utils import ParameterValueError
 
-from pymc_z import progress
+from pymc_z import compat, progress
 from pymc_z.errors import InputError, quoted
 from pymc_z.graph.cache import shelf_for
 from pymc_z.graph.charts import Chart, chart_for
@@ -35,7 +35,7 @@ def model_in_use(model: Any) -> pm.Model:
             f"model must be a pm.Model; got {type(model).__name__}. Pass a trace as idata=. For a Bambi "
             "model, call its build() and pass its backend.model."
         )
-    return pm.modelcontext(model)
+    return compat.mended(pm.modelcontext(model))
 
 
 def _slots(variables: Sequence[Any], values: Sequence[Any]) -> list[Slot]:
