@@ -1,34 +1,62 @@
-"""Sample, normalise and compare PyMC models known only up to their normalising constant."""
+"""Sample, fit, normalise and compare PyMC models known only up to their normalising constant."""
 
 from importlib.metadata import version as _version
 
+from pymc_z import objectives
 from pymc_z.errors import PymcZError, ReliabilityWarning
 from pymc_z.evidence.methods import ais, bridge, estimate_z, exact, importance
+from pymc_z.fitting.api import fit
+from pymc_z.fitting.loading import load
+from pymc_z.fitting.methods import (
+    CD,
+    MLE,
+    NCE,
+    PCD,
+    DenoisingScoreMatching,
+    ScoreMatching,
+    SlicedScoreMatching,
+)
 from pymc_z.models.energy import Energy
 from pymc_z.results.comparison import bayes_factor, compare
-from pymc_z.results.evidence import Evidence, load
+from pymc_z.results.evidence import Evidence
+from pymc_z.results.fit import Fit
+from pymc_z.results.fit_plots import plot_energy, plot_loss
 from pymc_z.results.plots import plot_annealing, plot_compare
 from pymc_z.sampling.many_chains import sample_chains
+from pymc_z.sampling.sgld import SGLD
 from pymc_z.sampling.steps import MALA, ULA
 
 __version__ = _version("pymc_z")
 
 __all__ = [
+    "CD",
     "MALA",
+    "MLE",
+    "NCE",
+    "PCD",
+    "SGLD",
     "ULA",
+    "DenoisingScoreMatching",
     "Energy",
     "Evidence",
+    "Fit",
     "PymcZError",
     "ReliabilityWarning",
+    "ScoreMatching",
+    "SlicedScoreMatching",
     "ais",
     "bayes_factor",
     "bridge",
     "compare",
     "estimate_z",
     "exact",
+    "fit",
     "importance",
     "load",
+    "objectives",
     "plot_annealing",
     "plot_compare",
+    "plot_energy",
+    "plot_loss",
     "sample_chains",
 ]

@@ -53,9 +53,9 @@ def explore(integrand: Integrand, rng: np.random.Generator, seeds: Floats | None
             )
         x = draws_near(target, start, known[0], rng)
     # From a start far out in a funnel's mouth, even a proper density can look flat.
-    _require_finite_mass(integrand, x[np.argsort(-target.density.log_density(x))[: len(x) // 32 + 2]], rng)
+    require_finite_mass(integrand, x[np.argsort(-target.density.log_density(x))[: len(x) // 32 + 2]], rng)
     found = survey(target, start, x, log_share, rng)
-    _require_finite_mass(integrand, found.x, rng)
+    require_finite_mass(integrand, found.x, rng)
     _require_no_pole(integrand, found.x, rng)
     return found
 
@@ -77,7 +77,7 @@ def _require_no_pole(integrand: Integrand, x: Floats, rng: np.random.Generator) 
         )
 
 
-def _require_finite_mass(integrand: Integrand, x: Floats, rng: np.random.Generator) -> None:
+def require_finite_mass(integrand: Integrand, x: Floats, rng: np.random.Generator) -> None:
     """By Fubini, Z is infinite if the integral along typical lines, or along typical rays, is."""
     loose = np.flatnonzero(integrand.improper)
     if not loose.size:

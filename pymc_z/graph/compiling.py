@@ -44,14 +44,33 @@ def shared_inputs(outputs: Sequence[Any]) -> list[Any]:
     return [variable for variable in graph_inputs(outputs) if isinstance(variable, SharedVariable)]
 
 
+def rewritten(inputs: Sequence[Any], outputs: Sequence[Any]) -> FunctionGraph:
+    """A simplified and stabilised copy, with the same inputs."""
+    graph = FunctionGraph([*inputs, *shared_inputs(outputs)], list(outputs), clone=True, copy_inputs=False)
+    pytensor.compile.optdb.query(_REWRITES).rewrite(graph)
+    return graph
+
+
+def require_agreement(graph: FunctionGraph, given: Mapping[Any, Any], in_lanes: Sequence[Any]) -> None:
+    """PyTensor's own Python code has the last word on what a graph means."""
+    with warnings.catch_warnings(action="ignore"):
+        expected = interpret(graph.outputs, given)
+    # Lanes hold doubles, so beside a graph in single precision they are the more exact of the two.
+    single = any(getattr(v, "dtype", "") == "float32" for v in graph.variables if v.owner)
+    tolerance = 1e-2 if single else 1e-6
+    for actual, wanted in zip(in_lanes, expected, strict=True):
+        size = np.max(np.abs(wanted), where=np.isfinite(wanted), initial=1.0)
+        if not np.allclose(np.ravel(actual), np.ravel(wanted), rtol=0, atol=tolerance * size, equal_nan=True):
+            raise UnsupportedError("arithmetic that lanes of doubles do not reproduce")
+
+
 class GraphFunction:
     """A scalar ``value`` and a flat ``vector`` as functions of the vector ``x`` and of shared data."""
 
     def __init__(self, x: Any, value: Any, vector: Any) -> None:
         self._x, self._outputs = x, [pt.cast(value, "float64"), pt.cast(vector, "float64")]
         self._shared = shared_inputs(self._outputs)
-        self._rewritten = FunctionGraph([x, *self._shared], self._outputs, clone=True, copy_inputs=False)
-        pytensor.compile.optdb.query(_REWRITES).rewrite(self._rewritten)
+        self._rewritten = rewritten([x], self._outputs)
         self._loop: Callable[..., None] | None = None
         self._turn: AbstractContextManager[Any] = nullcontext()
 
@@ -60,32 +79,28 @@ class GraphFunction:
 
         ``probe`` is a point at which it can be evaluated.
         """
-        given = given or {}
-        data = {v: given[v] if v in given else v.get_value() for v in self._shared}
+        data = self._data(given or {})
         try:
             return self._in_lanes(probe, outputs, data)
         except UnsupportedError as reason:
-            return self._in_a_loop(probe.size, outputs, tuple(data.values()), str(reason))
+            return self.in_a_loop(probe.size, outputs, data, str(reason))
+
+    def _data(self, given: Mapping[Any, Any]) -> dict[Any, Any]:
+        return {v: given[v] if v in given else v.get_value() for v in self._shared}
 
     def _in_lanes(self, probe: Floats, outputs: int, data: dict[Any, Any]) -> Batched:
-        program, graph = Program(probe.size), self._rewritten.outputs
-        emitted = emit(program, *lower(program, graph, data | {self._x: program.input}))
+        program = Program(probe.size)
+        value, vector = lower(program, self._rewritten.outputs, data | {self._x: program.input})
+        emitted = emit(program, value, vector)
         function = Compiled(
             probe.size, outputs, machine_code(emitted.source), emitted.data, emitted.work_size
         )
-        # PyTensor's own Python code has the last word on what a graph means.
-        with warnings.catch_warnings(action="ignore"):
-            expected = interpret(graph, data | {self._x: probe})
-        # Lanes hold doubles, so beside a graph in single precision they are the more exact of the two.
-        single = any(getattr(v, "dtype", "") == "float32" for v in self._rewritten.variables if v.owner)
-        tolerance = 1e-2 if single else 1e-6
-        for actual, wanted in zip(function(probe[None]), expected, strict=True):
-            size = np.max(np.abs(wanted), where=np.isfinite(wanted), initial=1.0)
-            if not np.allclose(actual[0], wanted, rtol=0, atol=tolerance * size, equal_nan=True):
-                raise UnsupportedError("arithmetic that lanes of doubles do not reproduce")
+        require_agreement(self._rewritten, data | {self._x: probe}, function(probe[None]))
         return function
 
-    def _in_a_loop(self, inputs: int, outputs: int, data: tuple[Any, ...], reason: str) -> Batched:
+    def in_a_loop(self, inputs: int, outputs: int, given: Mapping[Any, Any], reason: str) -> Batched:
+        """As `bind`, for a graph that lanes cannot take, for this ``reason``."""
+        data = tuple(self._data(given).values())
         if self._loop is None:
             progress.say(f"Compiling with Numba, which can take a minute, as the model uses {reason}.")
             self._loop = self._compiled_loop(inputs, outputs, data)

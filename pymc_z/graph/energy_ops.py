@@ -17,10 +17,16 @@ from pymc_z.errors import InputError
 
 
 class EnergyFunction(Op):
-    """Holds an energy's formula. Its node takes the energy's parameters and gives a meaningless zero."""
+    """Holds an energy's formula. Its node takes the energy's parameters and gives a meaningless zero.
 
-    def __init__(self, variable: str, inputs: list[Any], energy: Any, *, observed: bool) -> None:
-        self.variable, self.inputs, self.energy, self.observed = variable, inputs, energy, observed
+    ``by_row`` is None for a free energy. For an observed one it says which parameters have an axis of rows.
+    """
+
+    def __init__(
+        self, variable: str, inputs: list[Any], energy: Any, support: Any, by_row: list[bool] | None
+    ) -> None:
+        self.variable, self.inputs, self.energy = variable, inputs, energy
+        self.support, self.by_row = support, by_row
 
     def __str__(self) -> str:
         return f"EnergyOf({self.variable})"
@@ -61,6 +67,10 @@ class EnergyRV(RandomVariable):
         )
 
 
+def observed_energies(model: Any) -> list[Any]:
+    return [rv for rv in model.observed_RVs if isinstance(rv.owner.op, EnergyRV)]
+
+
 def potential_name(variable: str) -> str:
     return f"{variable}_energy"
 
@@ -96,17 +106,18 @@ class Energy(Continuous):
 
     def logp(value: Any, low: Any, high: Any, link: Any) -> Any:
         node = energy_node(link)
-        if node.op.observed or any(map(_varies, ancestors(node.inputs))):
-            raise unknown_normaliser(node.op)
+        if node.op.by_row is not None:
+            raise unknown_normaliser(node.op.variable, "is observed")
+        if any(map(_varies, ancestors(node.inputs))):
+            raise unknown_normaliser(node.op.variable, "has parameters that are free variables")
         return pt.switch((value >= low) & (value <= high), 0.0, -np.inf)
 
 
-def unknown_normaliser(energy: EnergyFunction) -> InputError:
-    cause = "is observed" if energy.observed else "has parameters that are free variables"
+def unknown_normaliser(name: str, cause: str) -> InputError:
     return InputError(
-        f"The energy {energy.variable!r} {cause}, so its normalising constant Z(θ) is part of the model's "
-        "density. pm.sample, pm.find_MAP and the estimators of Z would leave it out and return nonsense. "
-        "Such a model needs pz.fit or pz.sample_posterior, which this release does not have yet. Give the "
-        "parameters fixed values (numbers or pm.Data), or, for one joint energy over several variables, use "
-        "pm.Flat and pm.Potential."
+        f"The energy {name!r} {cause}, so its normalising constant Z(θ) is part of the model's density. "
+        "pm.sample, pm.find_MAP and the estimators of Z would leave it out and return nonsense. Estimate the "
+        "parameters from observed= with pz.fit (a posterior needs pz.sample_posterior, which this release "
+        "does not have). Or give them fixed values, as numbers or pm.Data; or, for one joint energy over "
+        "several variables, use pm.Flat and pm.Potential."
     )

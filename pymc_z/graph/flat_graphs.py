@@ -7,6 +7,7 @@ import numpy as np
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
+from pymc.logprob.basic import transformed_conditional_logp
 from pymc.logprob.utils import local_check_parameter_to_ninf_switch
 from pymc.pytensorf import rewrite_pregrad
 from pytensor.gradient import NullTypeGradError
@@ -90,6 +91,18 @@ class FlatGraphs:
             own = _never_raising(*self.of_x([model.logp(integers)]))
             log_p = pt.switch(pt.eq(own, -np.inf), own, log_p)
         return GraphFunction(self.x, log_p, gradient), has_gradient
+
+    def log_prior(self, model: pm.Model) -> Any:
+        """Of the free variables, in their own coordinates, and the potentials: what `pm.find_MAP` adds."""
+        values, transforms = (
+            {rv: table[rv] for rv in model.free_RVs}
+            for table in (model.rvs_to_values, model.rvs_to_transforms)
+        )
+        terms = transformed_conditional_logp(
+            model.free_RVs, rvs_to_values=values, rvs_to_transforms=transforms, jacobian=False
+        )
+        terms = self.of_x([*terms, *model.replace_rvs_by_values(model.potentials)])
+        return _never_raising(pt.cast(sum(term.sum() for term in terms), "float64"))
 
     def natural(self, model: pm.Model, variables: Sequence[Any]) -> GraphFunction:
         return _vector_function(self.x, self.of_x(model.replace_rvs_by_values(list(variables))))

@@ -17,7 +17,7 @@ from pymc_z.errors import InputError, quoted
 from pymc_z.graph.cache import shelf_for
 from pymc_z.graph.charts import Chart, chart_for
 from pymc_z.graph.compiling import GraphFunction
-from pymc_z.graph.energy_ops import EnergyRV
+from pymc_z.graph.energy_ops import observed_energies, unknown_normaliser
 from pymc_z.graph.flat_graphs import FlatGraphs, is_random, transformed_values
 from pymc_z.graph.layout import Slot, lay_out, unflatten
 from pymc_z.graph.lowering import drawn, interpret
@@ -47,10 +47,14 @@ class Space:
 
     ``slots`` lay out PyMC's transformed values, and ``natural`` the variables as users see them. With
     ``integrable``, angles and integers are also charted, so that the density integrates to Z, and
-    hierarchies are pooled: by default, non-centred.
+    hierarchies are pooled: by default, non-centred. Only for ``fitting`` may an energy be observed.
     """
 
-    def __init__(self, model: pm.Model, *, integrable: bool, pooling: Pooling | None = None) -> None:
+    def __init__(
+        self, model: pm.Model, *, integrable: bool, pooling: Pooling | None = None, fitting: bool = False
+    ) -> None:
+        for rv in () if fitting else observed_energies(model):
+            raise unknown_normaliser(rv.name, "is observed")
         if not model.free_RVs:
             raise InputError("The model has no free variables. Add one, such as a pz.Energy or a prior.")
         if labelled := [rv.name for rv in model.basic_RVs if not isinstance(rv.type, pt.TensorType)]:
@@ -69,17 +73,15 @@ class Space:
         )
         sizes = [chart.high for chart in self._charts if chart and isinstance(chart.high, float)]
         self._layout = integrable, *(slot.shape for slot in self.slots + self.natural), *sizes
-        self._graphs = self._graph("flat", lambda: FlatGraphs(model, self.slots, self._charts, integrable))
+        self.graphs = self.graph("flat", lambda: FlatGraphs(model, self.slots, self._charts, integrable))
         self.discrete = self.coordinates([rv for rv in model.free_RVs if np.dtype(rv.dtype).kind != "f"])
-        self.pooled = self.coordinates([slot.variable for slot in self._graphs.pooled])
+        self.pooled = self.coordinates([slot.variable for slot in self.graphs.pooled])
         self._first_values = np.concatenate([np.ravel(value) for value in values], dtype=float)
         self.initial = self.from_values(self._first_values[None], None)[0]
         self.initial[self.pooled & ~np.isfinite(self.initial)] = 0.0
 
     def _initial_values(self) -> tuple[list[Any], dict[Any, Any]]:
         model = self.model
-        if observed := [rv.name for rv in model.observed_RVs if isinstance(rv.owner.op, EnergyRV)]:
-            raise InputError(f"The energy {quoted(observed)} is observed, which is not supported yet.")
         graphs = make_initial_point_expression(
             free_rvs=model.free_RVs,
             rvs_to_transforms=model.rvs_to_transforms,
@@ -103,7 +105,8 @@ class Space:
         """``build()``, remembered until the model or its data change."""
         return self._shelf.for_data((key, self._layout, self._pooling), build)
 
-    def _graph(self, key: Hashable, build: Callable[[], Any]) -> Any:
+    def graph(self, key: Hashable, build: Callable[[], Any]) -> Any:
+        """``build()``, remembered through changes of data that keep every shape."""
         return self._shelf.for_structure((key, self._layout), build)
 
     def _pooling_data(self) -> tuple[Floats, Floats]:
@@ -113,7 +116,7 @@ class Space:
     def _pooling_inputs(self) -> dict[Any, Floats]:
         """The graphs serve every pooling of the model, so its values are passed in and never stored."""
         precision, observation = self._pooling_data()
-        return {self._graphs.precision: precision, self._graphs.observation: observation}
+        return {self.graphs.precision: precision, self.graphs.observation: observation}
 
     def _bind(self, function: GraphFunction, outputs: int) -> Batched:
         # Near the initial point, but off the zeros and ties that could hide a fault.
@@ -126,20 +129,20 @@ class Space:
 
         def bind() -> Target:
             progress.stage("Compiling the model")
-            function, has_gradient = self._graph(key, lambda: self._graphs.density(self.model, terms))
+            function, has_gradient = self.graph(key, lambda: self.graphs.density(self.model, terms))
             return Target(self._bind(function, self.dim), self.discrete, has_gradient)
 
         return self.kept(key, bind)
 
     def explain_failure(self) -> None:
         """Evaluate the density in Python, so that an Op that fails on every particle raises its own error."""
-        given = self._pooling_inputs() | {self._graphs.x: self.initial}
+        given = self._pooling_inputs() | {self.graphs.x: self.initial}
         with suppress(ParameterValueError):
-            interpret(self._graphs.of_x([self.model.logp()]), given)
+            interpret(self.graphs.of_x([self.model.logp()]), given)
 
     def log_jacobians(self) -> Batched:
         """A function whose vector holds, for each free variable, log |d natural / d flat|."""
-        function = self._graph("jacobians", lambda: self._graphs.log_jacobians(self.model))
+        function = self.graph("jacobians", lambda: self.graphs.log_jacobians(self.model))
         return self.kept("jacobians", lambda: self._bind(function, len(self.slots)))
 
     def natural_function(self, variables: Sequence[Any]) -> tuple[Batched, list[Slot]]:
@@ -148,7 +151,7 @@ class Space:
 
         def bind() -> tuple[Batched, list[Slot]]:
             slots = _slots(variables, interpret(variables, self.example))
-            function = self._graph(key, lambda: self._graphs.natural(self.model, variables))
+            function = self.graph(key, lambda: self.graphs.natural(self.model, variables))
             return self._bind(function, slots[-1].span.stop), slots
 
         return self.kept(key, bind)
@@ -181,7 +184,7 @@ class Space:
 
         def bind() -> Batched:
             probe = flat({slot.name: self.example[slot.variable] for slot in self.natural})[0]
-            function = self._graph("forward", lambda: transformed_values(self.model, self.natural))
+            function = self.graph("forward", lambda: transformed_values(self.model, self.natural))
             return function.bind(probe, self.dim)
 
         return self._shelf.for_data(("forward", self._layout), bind)(flat(draws))[1]
@@ -190,7 +193,7 @@ class Space:
         """The location and the scale of each pooled coordinate, given PyMC's transformed values."""
 
         def bind() -> Batched:
-            function = self._graph("pooled", self._graphs.pooled_priors)
+            function = self.graph("pooled", self.graphs.pooled_priors)
             return function.bind(self._first_values, 2 * int(self.pooled.sum()))
 
         return np.split(self._shelf.for_data(("pooled", self._layout), bind)(values)[1], 2, axis=1)

@@ -2,10 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import Any
 
+import numpy as np
+import pytensor.tensor as pt
 from pymc.distributions import transforms
+from scipy.special import expit
 
 from pymc_z.errors import InputError
 
@@ -26,6 +30,47 @@ class Support:
         low, high = (bound if math.isfinite(bound) else None for bound in (self.low, self.high))
         return None if low is None and high is None else transforms.Interval(low, high)
 
+    @property
+    def _bounds(self) -> list[Any]:
+        """As doubles, which PyTensor then keeps as doubles."""
+        return [
+            np.float64(bound) for bound in (self.low, self.high) if math.isfinite(bound) and not self.periodic
+        ]
+
+    def from_real(self, u: Any) -> Any:
+        """The points that unconstrained numbers stand for. Like the next two, it takes an array or a tensor."""
+        exp, sigmoid, floor = (
+            (np.exp, expit, np.floor) if isinstance(u, np.ndarray) else (pt.exp, pt.sigmoid, pt.floor)
+        )
+        if self.periodic:
+            return u - math.tau * floor((u + math.pi) / math.tau)
+        match self._bounds:
+            case [low, high]:
+                return low + (high - low) * sigmoid(u)
+            case [bound]:
+                return bound + exp(u) if bound == self.low else bound - exp(u)
+        return u
+
+    def to_real(self, x: Any) -> Any:
+        """The inverse of `from_real`. A bound maps to infinity."""
+        log = np.log if isinstance(x, np.ndarray) else pt.log
+        match self._bounds:
+            case [low, high]:
+                return log(x - low) - log(high - x)
+            case [bound]:
+                return log(x - bound if bound == self.low else bound - x)
+        return self.from_real(x)
+
+    def log_slope(self, u: Any) -> Any:
+        """log |dx/du|, for each element."""
+        softplus = partial(np.logaddexp, 0) if isinstance(u, np.ndarray) else pt.softplus
+        match self._bounds:
+            case [low, high]:
+                return np.log(high - low) - softplus(u) - softplus(-u)
+            case [_]:
+                return u
+        return np.zeros(u.shape) if isinstance(u, np.ndarray) else pt.zeros(())
+
 
 _NAMED = {
     "real": Support(-math.inf, math.inf),
@@ -35,6 +80,8 @@ _NAMED = {
 
 
 def parse_support(support: Any) -> Support:
+    if isinstance(support, Support):
+        return support
     if isinstance(support, str) and support in _NAMED:
         return _NAMED[support]
     if isinstance(support, range) or (isinstance(support, str) and support in ("binary", "spin", "count")):

@@ -7,11 +7,9 @@ from html import escape
 from os import PathLike
 
 import numpy as np
-import pymc as pm
 import xarray as xr
 
 from pymc_z import compat
-from pymc_z.errors import InputError
 from pymc_z.numerics.arrays import Floats
 from pymc_z.results import storage
 
@@ -97,24 +95,6 @@ class Evidence:
         """Save everything to one netCDF file, for `load`. A failed write leaves an older file whole."""
         values = {item.name: getattr(self, item.name) for item in fields(self) if item.name != "idata"}
         storage.write(path, "Evidence", values, compat.trace_groups(self.idata))
-
-
-def load(path: str | PathLike[str], *, model: pm.Model | None = None) -> Evidence:
-    """Read a result saved by ``to_netcdf``, under either PyMC 5 or 6. An `Evidence` needs no ``model``.
-
-    Examples
-    --------
-    >>> pz.estimate_z(model).to_netcdf("pooled.nc")
-    >>> pz.load("pooled.nc").log_z
-    """
-    kind, values, groups = storage.read(path)
-    if kind != "Evidence":
-        raise InputError(f"{path} holds a {kind}, which this release cannot read. Upgrade pymc_z.")
-    idata = compat.make_trace(groups) if groups else None
-    try:
-        return Evidence(**values, idata=idata)
-    except (TypeError, ValueError) as error:
-        raise storage.damaged(path) from error
 
 
 def with_error(value: float, se: float) -> str:

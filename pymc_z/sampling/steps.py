@@ -32,6 +32,16 @@ def gradient_of(space: Space) -> Batched:
     return target.density
 
 
+def continuous_variables(step: str, vars: Any, model: pm.Model) -> list[Any]:
+    values = model.continuous_value_vars if vars is None else get_value_vars_from_user_vars(vars, model)
+    if discrete := [v.name for v in values or model.value_vars if v in model.discrete_value_vars]:
+        raise InputError(
+            f"{step} moves continuous variables, and {quoted(discrete)} is discrete. Leave it out of vars, "
+            "and pm.sample will give it a step of its own."
+        )
+    return values
+
+
 class _Langevin(BlockedStep):
     name: str
     default_blocked = True
@@ -41,15 +51,7 @@ class _Langevin(BlockedStep):
         self._model = model = model_in_use(model)
         self._step_size = None if step_size is None else positive_number("step_size", step_size, 0.01)
         self._target_accept = None if target_accept is None else probability("target_accept", target_accept)
-        self.vars = (
-            model.continuous_value_vars if vars is None else get_value_vars_from_user_vars(vars, model)
-        )
-        discrete = [v.name for v in self.vars or model.value_vars if v in model.discrete_value_vars]
-        if discrete:
-            raise InputError(
-                f"{type(self).__name__} moves continuous variables, and {quoted(discrete)} is discrete. "
-                "Leave it out of vars, and pm.sample will give it a step of its own."
-            )
+        self.vars = continuous_variables(type(self).__name__, vars, model)
         self.set_rng(get_random_generator(rng))
         # Compile here, or each worker process would do it for itself.
         space, density = self._bound()

@@ -3,6 +3,9 @@
 The module has one entry point, ``evaluate(x, value, vector, n, work, data)``. It reads ``x``, shaped
 (inputs, n), and writes ``value``, shaped (n,), and ``vector``, shaped (outputs, n). All constants and index
 tables are in ``data``, so new data of the same shapes need no new code.
+
+A module may also add quantities up over its particles. Their running totals, one for each lane, are the
+first numbers of ``work``, which the caller must set to zero.
 """
 
 from collections import Counter, defaultdict
@@ -30,11 +33,26 @@ class Emitted:
     work_size: int
 
 
-def emit(program: Program, value: Operand, vector: Operand) -> Emitted:
-    """The module that computes a scalar ``value`` and a one-dimensional ``vector`` for each particle."""
+def emit(
+    program: Program,
+    value: Operand,
+    vector: Operand,
+    summed: Sequence[Operand] = (),
+    settings: Sequence[Buffer] = (),
+) -> Emitted:
+    """The module that computes a scalar ``value`` and a one-dimensional ``vector`` for each particle.
+
+    It adds up each of ``summed`` over the particles. ``settings`` are constants that come first in ``data``,
+    where the caller can change them.
+    """
     results = [program.copy(value).buffer, program.copy(vector).buffer]
-    loops = fuse(program.statements, results)
-    memory = _Memory(loops, [program.input.buffer, *results])
+    live = program.empty(())
+    totals = [
+        program.update(program.empty(part.shape), _add_if_live, part, live).buffer
+        for part in map(program.array, summed)
+    ]
+    loops = fuse(program.statements, results + totals)
+    memory = _Memory(loops, [*totals, *settings, live.buffer, program.input.buffer, *results])
     module = ir.Module()
     signature = ir.FunctionType(ir.VoidType(), [_POINTER] * 3 + [INDEX] + [_POINTER] * 2)
     entry = ir.Function(module, signature, ENTRY)
@@ -49,6 +67,10 @@ def emit(program: Program, value: Operand, vector: Operand) -> Emitted:
         first = builder.mul(group, INDEX(WIDTH))
         source = program.input.buffer
         _transfer(builder, x, home(source), source.size, first, n, inward=True)
+        if totals:
+            left = _spread(builder, builder.sitofp(builder.sub(n, first), DOUBLE))
+            after = left - Lanes(builder, ir.Constant(VECTOR, [float(lane) for lane in range(WIDTH)]))
+            builder.store(after.value, home(live.buffer), align=8)
         for loop in loops:
             stored = [buffer for buffer in loop.buffers if buffer in memory.start]
             function = _loop_function(module, loop, stored, memory)
@@ -60,6 +82,16 @@ def emit(program: Program, value: Operand, vector: Operand) -> Emitted:
             _transfer(builder, outside, home(buffer), buffer.size, first, n, inward=False)
     builder.ret_void()
     return Emitted(str(module), np.concatenate(memory.data), memory.work_size * WIDTH)
+
+
+def _add_if_live(total: Lanes, part: Lanes, live: Lanes) -> Lanes:
+    """The spare lanes of a short last group must add nothing."""
+    return total + part.where(live > 0.0, 0.0)
+
+
+def _spread(builder: ir.IRBuilder, number: ir.Value) -> Lanes:
+    one = builder.insert_element(ir.Constant(VECTOR, ir.Undefined), number, _LANE(0))
+    return Lanes(builder, builder.shuffle_vector(one, one, ir.VectorType(_LANE, WIDTH)(None)))
 
 
 class _Memory:
@@ -180,9 +212,7 @@ def _loop_function(module: ir.Module, loop: Loop, stored: Sequence[Buffer], memo
             return registers[access]
         if access.buffer.constants is None:
             return Lanes(builder, builder.load(address(access, VECTOR), align=8, typ=VECTOR))
-        number = builder.load(address(access, DOUBLE), typ=DOUBLE)
-        one = builder.insert_element(ir.Constant(VECTOR, ir.Undefined), number, _LANE(0))
-        return Lanes(builder, builder.shuffle_vector(one, one, ir.VectorType(_LANE, WIDTH)(None)))
+        return _spread(builder, builder.load(address(access, DOUBLE), typ=DOUBLE))
 
     with ExitStack() as nest:
         indices.extend(nest.enter_context(_counting(builder, INDEX(length))) for length in loop.shape)

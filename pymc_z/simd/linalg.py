@@ -1,5 +1,7 @@
 """Linear algebra as array programs. Leading axes are batch axes."""
 
+import operator
+
 import numpy as np
 
 from pymc_z.simd.lanes import Lanes
@@ -31,6 +33,8 @@ def _refuse_if_large(multiplications: int) -> None:
 
 
 def matmul(program: Program, a: Array, b: Array) -> Array:
+    if a.shape[-1] == 1:  # an outer product, which can then share a loop with whatever uses it
+        return program.map(operator.mul, a, b)
     if min(a.shape[-2], a.shape[-1], b.shape[-1]) > 64:
         _refuse_if_large(a.offsets.size * b.shape[-1])
     return program.reduce(_add_product, 0.0, [-2], a[..., None], b[..., None, :, :])[..., 0, :]

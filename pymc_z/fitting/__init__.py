@@ -1,0 +1,1 @@
+"""Estimate the parameters of an observed energy, without its Z."""

@@ -1,0 +1,172 @@
+"""`fit`, as users call it."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pymc as pm
+
+from pymc_z import compat, progress
+from pymc_z.errors import one_of, positive_number, quoted, warn_unreliable, whole_number
+from pymc_z.fitting import methods, verdict
+from pymc_z.fitting.estimators import Estimators, Outcome
+from pymc_z.fitting.fitted import Fitted
+from pymc_z.fitting.optimiser import Optimiser
+from pymc_z.fitting.problem import Problem
+from pymc_z.fitting.sandwich import Sandwich, sandwich
+from pymc_z.fitting.starts import first_theta
+from pymc_z.graph.layout import unflatten
+from pymc_z.graph.space import model_in_use
+from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.blocks import threads
+from pymc_z.numerics.random import generator
+from pymc_z.results import traces
+from pymc_z.results.fit import Errors, Fit
+
+_FARTHEST = {"scipy": 0.3, "adam": 2.0}  # in standard errors; the step itself is added to them
+
+
+def fit(
+    method: str | methods.Method,
+    *,
+    model: pm.Model | None = None,
+    initvals: Any = None,
+    optimizer: str = "auto",
+    batch_size: int | None = None,
+    learning_rate: float | None = None,
+    max_steps: int | None = None,
+    check_density: bool = True,
+    random_seed: Any = None,
+    cores: int | None = None,
+    progressbar: bool = True,
+) -> Fit:
+    """Estimate the parameters of a model's observed energy, whose Z is unknown.
+
+    It minimises Σᵢ loss(xᵢ; θ) - log prior(θ). As in `pm.find_MAP`, priors are penalties, with no Jacobian;
+    `pm.Flat` gives the pure estimator.
+
+    Parameters
+    ----------
+    method
+        ``"score_matching"``, ``"sliced_score_matching"``, ``"denoising_score_matching"``, ``"nce"``, ``"cd"``,
+        ``"pcd"`` or ``"mle"``; or an options object, such as ``pz.NCE(noise_ratio=10)``.
+    model
+        By default, the model in context. One energy, and nothing else, must be observed in it.
+    initvals
+        ``{"name": value}`` to start from, in place of the model's initial point.
+    optimizer
+        ``"scipy"`` is L-BFGS on all rows, with any noise held fixed. ``"adam"`` takes minibatches and fresh
+        noise, and averages its last steps. ``"auto"`` is Adam for ``"cd"`` and ``"pcd"``, and for more than
+        100 parameters with a loss that is random or has over 50,000 rows.
+    batch_size, learning_rate
+        For Adam: the rows in a step, and its first rate.
+    max_steps
+        The most steps to take: by default 2,000 of L-BFGS or 20,000 of Adam.
+    check_density
+        Search the fitted density for an infinite Z, stray mass and misjudged modes.
+    random_seed, cores, progressbar
+        As in `pm.sample`. A seed gives the same result on any number of cores.
+
+    Examples
+    --------
+    >>> with pm.Model():
+    ...     a = pm.HalfFlat("a")
+    ...     pz.Energy("x", a, energy=lambda x, a: a * (x**2 - 1) ** 2, observed=data)
+    ...     fit = pz.fit("nce")
+    >>> fit.summary()
+    """
+    if isinstance(method, type) and method in methods.METHODS.values():
+        method = method()
+    if not isinstance(method, methods.Method):
+        method = methods.METHODS[one_of("method", method, methods.METHODS)]()
+    settings = (
+        one_of("optimizer", optimizer, ("auto", "scipy", "adam")),
+        None if batch_size is None else whole_number("batch_size", batch_size),
+        None if learning_rate is None else positive_number("learning_rate", learning_rate, 0.01),
+        None if max_steps is None else whole_number("max_steps", max_steps),
+    )
+    rng = generator(random_seed)
+    with threads(cores), progress.showing(progressbar), np.errstate(all="ignore"):
+        progress.stage("Compiling the model")
+        problem = Problem(model_in_use(model))
+        optimiser = Optimiser(problem, *settings, rng)
+        outcome = Estimators(optimiser).run(method, first_theta(problem, initvals, optimiser.linear, rng))
+        spread = cache(lambda: sandwich(outcome.objective(), outcome.theta))
+        converged, problems = _convergence(problem, outcome, spread() if optimiser.small else None)
+        fitted = Fitted(problem, outcome.theta[: problem.space.dim])
+        problems = outcome.problems + problems
+        if check_density:
+            weighs_modes = isinstance(method, methods.MLE | methods.NCE)
+            problems += verdict.of_fitted_energy(fitted, weighs_modes=weighs_modes, rng=rng)
+
+    def errors() -> Errors:
+        with threads(cores), progress.showing(progressbar), np.errstate(all="ignore"):
+            return _errors(problem, outcome.theta, spread())
+
+    params = {name: value[0] for name, value in problem.space.to_natural(fitted.theta[None]).items()}
+    # The energies of a few rows let `load` tell whether a model is the one that was fitted.
+    groups = {
+        "params": traces.dataset(params, problem.model, ()),
+        "optimisation": traces.dataset({"loss": np.array(optimiser.history)}, None, ["step"]),
+        "observed_data": traces.dataset({problem.name: problem.x}, problem.model, ()),
+        "identity": traces.dataset({"energy": fitted.energies(problem.x[:16])}, None, ["row"]),
+    }
+    log_z = float(outcome.theta[-1]) if outcome.theta.size > fitted.theta.size else None
+    result = Fit(
+        method.name,
+        params,
+        converged,
+        tuple(problems),
+        log_z,
+        compat.make_trace(groups),
+        errors,
+        fitted,
+        optimiser.small,
+    )
+    if problems:
+        warn_unreliable(" ".join(["This fit is not reliable.", *problems]))
+    return result
+
+
+def _convergence(problem: Problem, outcome: Outcome, spread: Sandwich | None) -> tuple[bool, list[str]]:
+    """By a Newton step where there is a sandwich, and otherwise by the optimiser's own test."""
+    remedy = (
+        "Raise max_steps, or give initvals nearer the answer. If a parameter is running off to a bound or to "
+        "infinity, no estimate exists, and a proper prior will mend that."
+    )
+    if spread is None or (outcome.optimizer == "adam" and not outcome.settled):
+        return outcome.settled, [] if outcome.settled else [
+            f"The fit did not converge in the steps allowed. {remedy}"
+        ]
+    if not spread.is_minimum or not spread.distance < _FARTHEST[outcome.optimizer]:
+        cause = (
+            f"it stopped {spread.distance:.2g} standard errors short"
+            if spread.is_minimum
+            else "it stopped at no minimum"
+        )
+        return False, [f"The fit did not converge: {cause}. {remedy}"]
+    names = [name for name, lost in zip(problem.space.names, spread.unknown, strict=False) if lost]
+    if not names:
+        return True, []
+    return outcome.settled, [
+        f"The data do not determine {quoted(dict.fromkeys(names))}: the loss is flat in some direction, or no "
+        "estimate exists. Drop a term that is constant or repeats another, centre and scale the data, or "
+        "give a proper prior."
+    ]
+
+
+def _errors(problem: Problem, theta: Floats, spread: Sandwich) -> Errors:
+    """In the variables' own coordinates, by the delta method."""
+    size = problem.space.dim
+    natural, slots = problem.space.natural_function(problem.model.free_RVs)
+
+    def changes(lines: Floats) -> Floats:
+        return natural(theta[:size] + lines)[1] - natural(theta[:size] - lines)[1]
+
+    lines = spread.root[:size].T
+    shrink = 1e-3 / max(float(np.abs(lines).max()), 1.0)
+    se = np.linalg.norm(changes(shrink * lines), axis=0) / (2 * shrink)
+    if spread.unknown.any():
+        se[changes(np.diag(1e-3 * (1 + np.abs(theta[:size])))[spread.unknown[:size]]).any(axis=0)] = np.inf
+    own = np.where(spread.unknown, np.inf, np.linalg.norm(spread.root, axis=1))[size:]
+    return Errors(unflatten(se, slots), float(own[0]) if own.size else None)

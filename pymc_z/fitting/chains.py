@@ -1,0 +1,97 @@
+"""Chains on the energy at the parameters of the moment, with a step size that follows it."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from pymc_z.fitting.noise import Noise
+from pymc_z.fitting.problem import Problem, log_density
+from pymc_z.graph.parameters import Values
+from pymc_z.numerics.arrays import Floats, Integers
+from pymc_z.numerics.batched import NO_FUNCTION
+from pymc_z.numerics.blocks import in_parallel
+from pymc_z.numerics.chains import blank_record, run_adjusted
+from pymc_z.numerics.hamiltonian import Path, blank_state
+from pymc_z.numerics.random import streams
+
+_MOST_IN_A_BLOCK = 512
+_FURTHEST = 5.0  # times the data's own extent
+_HARMLESS_ESCAPES = 0.002
+_SMALLEST_STEP = 1e-9
+
+
+class Chains:
+    """MALA if ``leapfrogs`` is 1, else HMC. A chain that runs away is put back on a row, and counted."""
+
+    def __init__(self, problem: Problem, leapfrogs: int) -> None:
+        self._problem, self._leapfrogs = problem, leapfrogs
+        self._function = problem.function(log_density, 0, of_u=True)
+        self._scale = np.append(problem.centre_and_spread[1], np.zeros(problem.parameters.row_size))
+        self._step_size, self._escapes = 0.1 / problem.dim ** (1 / 3), 0.0
+
+    def moved(
+        self, values: Values, u: Floats, rows: Integers, steps: int, rng: np.random.Generator, *, adapt: bool
+    ) -> Floats:
+        """Each point takes the parameters of its entry in ``rows``."""
+        problem, density = self._problem, self._function.at(values.shared)
+        leapfrogs = rng.integers(1, 2 * self._leapfrogs, steps)
+        # Steps of several sizes free a chain from a stiff place where the usual one is always rejected.
+        step_size, moved = self._step_size * np.exp(-rng.exponential(0.5, len(u))), np.empty_like(u)
+
+        def run(task: tuple[slice, Any]) -> float:
+            cut, random = task
+            columns = np.vstack([u[cut].T, values.by_row[:, rows[cut]]])
+            state, record = blank_state(*columns.shape), blank_record(len(columns), 1, columns.shape[1])
+            state.x[:] = columns
+            state.log_p[:], state.grad_p[:] = density.on_columns(columns)
+            untuned = np.zeros(0), 0.0, np.zeros((2, 3, 0, 0))
+            with density.opened() as handle:
+                path = Path(handle, NO_FUNCTION)
+                run_adjusted(
+                    path, state, random, step_size[cut], self._scale, leapfrogs, *untuned, steps, record
+                )
+            moved[cut] = state.x[: problem.dim].T
+            return float(record.acceptance.sum())
+
+        size = max(min(self._function.block // int(leapfrogs.sum()), _MOST_IN_A_BLOCK) // 8 * 8, 64)
+        tasks = [(slice(start, start + size), streams(rng)) for start in range(0, len(u), size)]
+        acceptance = sum(in_parallel(run, tasks)) / len(u)
+        if problem.support.periodic:
+            moved = problem.support.to_real(moved)
+        lost = ~np.all(np.abs(moved - problem.centre_and_spread[0]) < self._reach, axis=1)
+        moved[lost] = problem.u[rows[lost]]
+        if adapt:
+            target = 0.574 if self._leapfrogs == 1 else 0.75
+            self._step_size = min(self._step_size * math.exp(acceptance - target), 4.0)
+            self._escapes += 0.02 * (float(lost.mean()) - self._escapes)
+        return moved
+
+    @property
+    def _reach(self) -> Any:
+        return np.inf if self._problem.support.periodic else _FURTHEST * self._problem.extent
+
+    @np.errstate(invalid="ignore")
+    def jumped(
+        self, values: Values, u: Floats, rows: Integers, noise: Noise, rng: np.random.Generator
+    ) -> Floats:
+        """A Metropolis move to an independent draw of ``noise``, which crosses between modes."""
+        both = np.concatenate([u, noise.draw(len(u), rng)])
+        log_ratios = -self._problem.energies(values, both, np.tile(rows, 2)) - noise.log_density(both)
+        before, after = log_ratios.reshape(2, -1)
+        return np.where((after - before > -rng.exponential(size=len(u)))[:, None], both[len(u) :], u)
+
+    @property
+    def problems(self) -> list[str]:
+        if self._escapes > _HARMLESS_ESCAPES:
+            return [
+                f"The chains diverged: at the end, {self._escapes:.1%} of them ran far beyond the data in each "
+                "round, so the energy probably has no finite Z. Add a term that confines it, such as x**2, "
+                "with a coefficient that stays positive."
+            ]
+        if self._step_size < _SMALLEST_STEP:
+            return [
+                "The chains are stuck, as nearly every move is rejected. Look for an energy that is undefined "
+                "or very steep near the data; put priors on its parameters, or lower learning_rate."
+            ]
+        return []

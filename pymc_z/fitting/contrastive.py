@@ -1,0 +1,85 @@
+"""Contrastive divergence: the gradient ∂E/∂θ on the data, less the same on chains."""
+
+import numpy as np
+
+from pymc_z.fitting.chains import Chains
+from pymc_z.fitting.noise import Noise
+from pymc_z.fitting.objective import Objective
+from pymc_z.fitting.problem import Problem
+from pymc_z.graph.parameters import Values
+from pymc_z.numerics.arrays import Floats, Integers
+
+_CHAINS_FOR_ERRORS = 2**17
+_LEAPFROGS = 4
+
+
+def _contrast(
+    problem: Problem, theta: Floats, values: Values, rows: Integers, moved: Floats
+) -> tuple[float, Floats]:
+    weights = np.repeat([1 / rows.size, -1 / rows.size], rows.size)
+    return problem.weighted(
+        theta, values, np.concatenate([problem.u[rows], moved]), np.tile(rows, 2), weights
+    )
+
+
+def _batch(n: int, size: int, rng: np.random.Generator) -> Integers:
+    """Small data are taken whole, as many times as fit."""
+    return rng.integers(n, size=size) if n > size else np.tile(np.arange(n), size // n)
+
+
+class Restarted(Objective):
+    """CD-k: chains take k MALA steps from the rows themselves.
+
+    Its gradient is that of no loss, so its errors come from differencing it with the same random numbers.
+    """
+
+    difference = 0.1
+
+    def __init__(self, problem: Problem, k: int, rng: np.random.Generator) -> None:
+        super().__init__(problem)
+        self.chains, self._k, self._seed = Chains(problem, 1), k, int(rng.integers(2**63))
+        self._copies = max(_CHAINS_FOR_ERRORS // problem.n // -(-problem.dim // 8), 1)
+
+    def minibatch(self, theta: Floats, size: int, rng: np.random.Generator) -> tuple[float, Floats]:
+        problem, rows = self.problem, _batch(self.problem.n, size, rng)
+        values = problem.parameters.at(theta)
+        moved = self.chains.moved(values, problem.u[rows], rows, self._k, rng, adapt=True)
+        return _contrast(problem, theta, values, rows, moved)
+
+    def _fixed(self, theta: Floats, rows: Integers) -> tuple[Values, Integers, Floats]:
+        values, rows = self.problem.parameters.at(theta), np.tile(rows, self._copies)
+        rng = np.random.default_rng(self._seed)
+        return values, rows, self.chains.moved(values, self.problem.u[rows], rows, self._k, rng, adapt=False)
+
+    def total(self, theta: Floats) -> tuple[float, Floats]:
+        return _contrast(self.problem, theta, *self._fixed(theta, np.arange(self.problem.n)))
+
+    def gradient_covariance(self, theta: Floats, axes: Floats) -> Floats:
+        problem, rows = self.problem, self.problem.some_rows(self.rows_in_the_meat(theta.size))
+        copies = self._fixed(theta, rows)[2].reshape(self._copies, rows.size, -1)
+        after = sum(problem.energy_slopes(theta, moved, rows) for moved in copies) / self._copies
+        return self.of_a_mean((problem.energy_slopes(theta, problem.u[rows], rows) - after) @ axes)
+
+
+class Persistent:
+    """Chains live on in a replay buffer. Each step takes some out for a jump and k HMC moves.
+
+    Where parameters vary by row, every row has chains of its own.
+    """
+
+    def __init__(
+        self, problem: Problem, k: int, buffer_size: int, noise: Noise, rng: np.random.Generator
+    ) -> None:
+        self.problem, self.chains, self._k, self._noise = problem, Chains(problem, _LEAPFROGS), k, noise
+        whole = problem.n * -(-buffer_size // problem.n)
+        self._rows = _batch(problem.n, whole if problem.parameters.by_row else buffer_size, rng)
+        self._buffer = problem.u[self._rows]
+
+    def minibatch(self, theta: Floats, size: int, rng: np.random.Generator) -> tuple[float, Floats]:
+        problem, values = self.problem, self.problem.parameters.at(theta)
+        data = _batch(problem.n, min(size, len(self._buffer)), rng)
+        taken = rng.choice(len(self._buffer), data.size, replace=False)
+        rows = self._rows[taken]
+        u = self.chains.jumped(values, self._buffer[taken], rows, self._noise, rng)
+        self._buffer[taken] = u = self.chains.moved(values, u, rows, self._k, rng, adapt=True)
+        return _contrast(problem, theta, values, rows if problem.parameters.by_row else data, u)

@@ -1,0 +1,132 @@
+"""Run each method: its objective, its defaults, and the optimiser that suits it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from pymc_z.errors import InputError
+from pymc_z.fitting import maximum_likelihood, methods, nce, score
+from pymc_z.fitting.contrastive import Persistent, Restarted
+from pymc_z.fitting.maximum_likelihood import Grid, ModelDraws
+from pymc_z.fitting.noise import GivenNoise, Noise, default_noise
+from pymc_z.fitting.objective import CaseObjective, Objective
+from pymc_z.fitting.optimiser import Optimiser
+from pymc_z.numerics.arrays import Floats
+
+_LARGE_DATA = 50_000
+_NUMBERS_OF_NOISE = 2**19
+_MOST_DIMENSIONS_FOR_A_ROUGH_FIT = 100
+
+
+@dataclass
+class Outcome:
+    """``objective`` builds the one whose sandwich gives the errors, which can be dear."""
+
+    objective: Callable[[], Objective]
+    theta: Floats
+    settled: bool
+    problems: list[str] = field(default_factory=list)
+    optimizer: str = "scipy"
+
+
+@dataclass
+class Estimators:
+    optimiser: Optimiser
+
+    def __post_init__(self) -> None:
+        self.problem, self.rng = self.optimiser.problem, self.optimiser.rng
+
+    @cached_property
+    def noise(self) -> Noise:
+        return default_noise(self.problem, self.rng)
+
+    def run(self, method: methods.Method, theta: Floats) -> Outcome:
+        needs_z = isinstance(method, methods.MLE | methods.CD | methods.PCD)
+        only = "scipy" if isinstance(method, methods.MLE) else "adam"
+        if needs_z and self.optimiser.choice not in ("auto", only):
+            raise InputError(f"{method.name!r} runs with optimizer={only!r} alone. Leave optimizer= out.")
+        if isinstance(method, methods.ScoreMatching | methods.SlicedScoreMatching):
+            score.require_smooth(self.problem, theta, self.rng)
+        if needs_z or not self.optimiser.linear:
+            theta = self._rough_fit(theta)
+        match method:
+            case methods.ScoreMatching():
+                return self._minimised(score.Exact(self.problem, self.rng), theta)
+            case methods.SlicedScoreMatching(projections=projections):
+                count = projections or (self._replicates(16, 1) if self.problem.dim > 1 else 1)
+                return self._minimised(score.Sliced(self.problem, count, self.rng), theta)
+            case methods.DenoisingScoreMatching(sigma=sigma):
+                levels = None if sigma is None else np.ravel(sigma)
+                return self._minimised(
+                    score.Denoising(self.problem, levels, self._replicates(64, 1), self.rng), theta
+                )
+            case methods.NCE():
+                return self._nce(method, theta)
+            case methods.CD(k=k):
+                restarted = Restarted(self.problem, k, self.rng)
+                theta, settled = self.optimiser.by_adam(restarted.minibatch, theta, falls=False)
+                return Outcome(lambda: restarted, theta, settled, restarted.chains.problems, "adam")
+            case methods.PCD():
+                return self._persistent(method, theta)
+        if grid := Grid.first(self.problem):
+            objective, *rest = maximum_likelihood.by_quadrature(grid, theta, self.optimiser)
+        else:
+            draws = ModelDraws(self.problem, self.noise, self.rng)
+            objective, *rest = maximum_likelihood.by_monte_carlo(draws, theta, self.optimiser)
+        return Outcome(lambda: objective, *rest)
+
+    def _uses_adam(self, random: bool) -> bool:
+        """With few parameters, holding the noise fixed and converging exactly is also the quicker way."""
+        dear = not self.optimiser.small and (random or self.problem.n > _LARGE_DATA)
+        return dear if self.optimiser.choice == "auto" else self.optimiser.choice == "adam"
+
+    def _replicates(self, most: int, fewest: int) -> int:
+        """Draws of noise for each row. Adam gets fresh ones at every step, so needs few."""
+        affordable = _NUMBERS_OF_NOISE // (self.problem.n * -(-self.problem.dim // 4))
+        return fewest if self._uses_adam(True) else int(np.clip(affordable, fewest, most))
+
+    def _minimised(self, objective: CaseObjective, theta: Floats) -> Outcome:
+        if self._uses_adam(objective.random):
+            return Outcome(
+                lambda: objective, *self.optimiser.by_adam(objective.minibatch, theta, falls=True), [], "adam"
+            )
+        return Outcome(lambda: objective, *self.optimiser.by_scipy(objective, theta))
+
+    def _rough_fit(self, theta: Floats) -> Floats:
+        """A start on the data's scale, by NCE, whose loss is tame however poor the energy."""
+        if not self.optimiser.small or self.problem.dim > _MOST_DIMENSIONS_FOR_A_ROUGH_FIT:
+            return theta
+        ranking = nce.Ranking(
+            self.problem, self.noise, int(np.clip(2**16 // self.problem.n, 1, 30)), self.rng
+        )
+        rough = replace(self.optimiser, history=[], max_steps=300).by_scipy(ranking, theta)[0]
+        return theta if nce.too_easy(ranking, rough, 1.0) else rough
+
+    def _nce(self, method: methods.NCE, theta: Floats) -> Outcome:
+        noise = self.noise if method.noise is None else GivenNoise(self.problem, method.noise)
+        ratio = float(method.noise_ratio or self._replicates(100, 2))
+        objective: nce.Binary | nce.Ranking
+        if self.problem.parameters.by_row:
+            objective = nce.Ranking(self.problem, noise, ratio, self.rng)
+        else:
+            objective = nce.Binary(self.problem, noise, ratio, self.rng)
+            theta = np.append(theta, np.median(objective.log_ratios(theta)))
+        outcome = self._minimised(objective, theta)
+        outcome.problems += nce.too_easy(objective, outcome.theta, ratio)
+        return outcome
+
+    def _persistent(self, method: methods.PCD, theta: Floats) -> Outcome:
+        size = method.buffer_size or 4 * self.optimiser.batch
+        persistent = Persistent(self.problem, method.k, size, self.noise, self.rng)
+        theta, settled = self.optimiser.by_adam(persistent.minibatch, theta, falls=False)
+        problems = persistent.chains.problems
+
+        def likelihood() -> Objective:
+            draws = ModelDraws(self.problem, self.noise, self.rng)
+            objective = draws.objective(theta)
+            problems.extend([] if problems else draws.problems)
+            return objective
+
+        return Outcome(likelihood, theta, settled, problems, "adam")

@@ -1,0 +1,159 @@
+"""An energy at its fitted parameters: as a model of its own, and as a likelihood for new rows."""
+
+import math
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+
+from pymc_z.errors import InputError, quoted, warn_unreliable
+from pymc_z.evidence.methods import estimate_z
+from pymc_z.fitting.likelihood import RowNodes
+from pymc_z.fitting.maximum_likelihood import Grid, quadrature_problems
+from pymc_z.fitting.noise import default_noise
+from pymc_z.fitting.problem import Problem
+from pymc_z.models.energy import Energy
+from pymc_z.models.rows import read_rows
+from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.blocks import threads
+from pymc_z.numerics.random import generator
+from pymc_z.objectives._rows import over_rows
+from pymc_z.results.fit import LogLikelihood
+
+_DRAWS_FOR_A_ROW = 2048
+_WORST_VARIANCE = 0.05
+
+
+class Fitted:
+    def __init__(self, problem: Problem, theta: Floats) -> None:
+        self.problem, self.theta = problem, theta
+        self._evidence: Any = None
+
+    def model_of(self, row: int | None) -> pm.Model:
+        """The energy as a free variable: with one row's parameters or, if they vary, with every row's."""
+        problem, op = self.problem, self.problem.op
+        values = problem.parameters.as_given(self.theta)
+        dims = problem.model.named_vars_to_dims.get(problem.name)
+        start = problem.support.from_real(problem.u[slice(None) if row is None else row])
+
+        def energy(x: Any) -> Any:
+            return op.at(
+                x, *(v[row % len(v)] if flag else v for v, flag in zip(constants, op.by_row, strict=True))
+            )
+
+        def energy_of_all(x: Any) -> Any:
+            def one(point: Any, *own: Any) -> Any:
+                rest = iter(own)
+                return op.at(
+                    point, *(next(rest) if flag else v for v, flag in zip(constants, op.by_row, strict=True))
+                )
+
+            by_row = [
+                np.broadcast_to(v, (problem.n, *v.shape[1:]))
+                for v, flag in zip(values, op.by_row, strict=True)
+                if flag
+            ]
+            return over_rows(one, x, *map(pt.constant, by_row)).sum()
+
+        constants = [pt.constant(np.asarray(value)) for value in values]
+        shape = problem.x.shape if row is None else problem.shape
+        dims = dims and dims[len(dims) - len(shape) :]
+        coords = {dim: problem.model.coords[dim] for dim in dims or () if dim}
+        labelled = dims and all(
+            dim and len(coords[dim] or ()) == n for dim, n in zip(dims, shape, strict=True)
+        )
+        with pm.Model(coords=coords if labelled else None, model=None) as model:
+            Energy(
+                problem.name,
+                energy=energy_of_all if row is None else energy,
+                support=problem.support,
+                shape=shape,
+                dims=dims if labelled else None,
+                initval=start.reshape(shape),
+            )
+        return model
+
+    @cached_property
+    def model(self) -> pm.Model:
+        return self.model_of(None if self.problem.parameters.by_row else self.central_row)
+
+    @cached_property
+    def central_row(self) -> int:
+        rows, (centre, spread) = self.problem.some_rows(1000), self.problem.centre_and_spread
+        return int(rows[np.argmin(np.sum(((self.problem.u[rows] - centre) / spread) ** 2, axis=1))])
+
+    def energies(self, data: Any) -> Floats:
+        """In the data's own coordinates. Row i takes the parameters of row i."""
+        problem = self.problem
+        u = problem.unconstrained(read_rows(problem.name, data, problem.support, problem.shape), data)
+        energies = problem.energies(problem.parameters.at(self.theta), u, np.arange(len(u)) % problem.n)
+        return energies + problem.support.log_slope(u).sum(axis=1)
+
+    @np.errstate(all="ignore")
+    def log_likelihood(self, data: Any, given: Any, random_seed: Any, progressbar: bool) -> LogLikelihood:
+        if given or self.problem.parameters.by_row:
+            with threads(None):
+                pointwise, se, problems = self._row_by_row(data, given or {}, generator(random_seed))
+        else:
+            energies = self.energies(data)
+            if self._evidence is None or random_seed is not None:
+                self._evidence = estimate_z(self.model, random_seed=random_seed, progressbar=progressbar)
+            pointwise, se, problems = (
+                -energies - self._evidence.log_z,
+                self._evidence.se,
+                self._evidence.problems,
+            )
+        return LogLikelihood(pointwise, se, tuple(problems))
+
+    def _row_by_row(self, data: Any, given: Any, rng: np.random.Generator) -> tuple[Floats, float, list[str]]:
+        model = self.problem.model
+        known = {variable.name: variable for variable in model.data_vars}
+        if not isinstance(given, Mapping) or not set(given) <= set(known):
+            raise InputError(
+                f"given must be a dict of new values for some of the model's pm.Data: {quoted(known)}."
+            )
+        new = {known[name]: np.asarray(value, known[name].dtype) for name, value in given.items()}
+        problem = Problem(model, data, self.problem.parameters.data | new)
+        log_slopes = problem.support.log_slope(problem.u).sum(axis=1)
+        if not problem.parameters.by_row:
+            result = Fitted(problem, self.theta).log_likelihood(data, None, rng, False)
+            return result.pointwise, result.se, list(result.problems)
+        if grid := Grid.first(problem):
+            while (found := grid.improved(self.theta))[0]:
+                grid = found[0]
+            losses, se, problems = (
+                grid.objective().losses(self.theta),
+                found[1],
+                quadrature_problems(found[1]),
+            )
+        else:
+            losses, se, problems = self._sampled_losses(problem, rng)
+        for text in problems:
+            warn_unreliable(text)
+        return -losses - log_slopes, se, problems
+
+    def _sampled_losses(self, problem: Problem, rng: np.random.Generator) -> tuple[Floats, float, list[str]]:
+        """Each row's Z by importance sampling, twice over to learn the error."""
+        noise = default_noise(self.problem, rng)
+
+        def nodes(rows: Any, rng: np.random.Generator) -> tuple[Floats, Floats]:
+            u = noise.draw(_DRAWS_FOR_A_ROW * len(problem.u[rows]), rng)
+            log_weights = -noise.log_density(u) - math.log(_DRAWS_FOR_A_ROW)
+            return u.reshape(_DRAWS_FOR_A_ROW, -1, problem.dim), log_weights.reshape(_DRAWS_FOR_A_ROW, -1)
+
+        first, second = (RowNodes(problem, _DRAWS_FOR_A_ROW, nodes, rng).losses(self.theta) for _ in range(2))
+        variance = float(np.mean((first - second) ** 2) / 4)
+        problem_text = (
+            f"Each row's log Z is uncertain by about {math.sqrt(variance):.2g}, so the log-likelihood is too high "
+            "by an unknown amount. Take pz.estimate_z(fit.model), which is the sum of the rows' log Z."
+        )
+        # The log of a mean is low by half its variance, which is counted as an error.
+        se = math.hypot(math.sqrt(variance / problem.n), variance / 2)
+        return (
+            np.logaddexp(first, second) - math.log(2),
+            se,
+            [] if variance < _WORST_VARIANCE else [problem_text],
+        )

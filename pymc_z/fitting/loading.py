@@ -1,0 +1,64 @@
+"""`load`: read a saved result, and give a fit its energy back."""
+
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import pymc as pm
+
+from pymc_z import compat
+from pymc_z.errors import InputError
+from pymc_z.fitting.fitted import Fitted
+from pymc_z.fitting.problem import Problem
+from pymc_z.fitting.starts import theta_of
+from pymc_z.graph.space import model_in_use
+from pymc_z.results import storage
+from pymc_z.results.evidence import Evidence
+from pymc_z.results.fit import Fit, restored
+
+
+def load(path: str | PathLike[str], *, model: pm.Model | None = None) -> Evidence | Fit:
+    """Read a result saved by ``to_netcdf``, under either PyMC 5 or 6.
+
+    An energy is code, and is not stored. So a `Fit` needs the ``model`` that was fitted for whatever
+    evaluates it: its own ``model``, `Fit.log_likelihood` and `plot_energy`.
+
+    Examples
+    --------
+    >>> pz.estimate_z(model).to_netcdf("pooled.nc")
+    >>> pz.load("pooled.nc").log_z
+    """
+    kind, values, groups = storage.read(path)
+    if kind not in ("Evidence", "Fit"):
+        raise InputError(f"{path} holds a {kind}, which this release cannot read. Upgrade pymc_z.")
+    try:
+        if kind == "Evidence":
+            return Evidence(**values, idata=compat.make_trace(groups) if groups else None)
+        fit = restored(values, groups, None)
+        (data,), energies = groups["observed_data"].values(), groups["identity"]["energy"].to_numpy()
+    except (KeyError, TypeError, ValueError) as error:
+        raise storage.damaged(path) from error
+    if model is None and pm.Model.get_context(error_if_none=False) is None:
+        return fit
+    try:
+        return restored(values, groups, _fitted(model_in_use(model), fit, data.to_numpy(), energies))
+    except InputError as error:
+        if model is None:  # the model in context need not be the one that was fitted
+            return fit
+        raise InputError(
+            f"The fit in {path} is not of this model. {error} Pass the model as it was when it was fitted."
+        ) from error
+
+
+def _fitted(model: pm.Model, fit: Fit, data: Any, energies: Any) -> Fitted:
+    problem = Problem(model, data)
+    if {slot.name: slot.shape for slot in problem.space.natural} != {
+        k: np.shape(v) for k, v in fit.params.items()
+    }:
+        raise InputError("Its free variables differ.")
+    fitted = Fitted(problem, theta_of(problem, fit.params))
+    if not np.allclose(
+        fitted.energies(data[: energies.size]), energies, rtol=1e-6, atol=1e-6, equal_nan=True
+    ):
+        raise InputError("Its energy gives other values.")
+    return fitted

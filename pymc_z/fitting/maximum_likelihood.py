@@ -1,0 +1,180 @@
+"""Maximum likelihood: with Z by quadrature in one or two dimensions, and by Monte Carlo beyond."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pymc_z import progress
+from pymc_z.fitting.chains import Chains
+from pymc_z.fitting.likelihood import RowNodes, SharedNodes, log_terms
+from pymc_z.fitting.noise import Noise
+from pymc_z.fitting.objective import Objective
+from pymc_z.fitting.optimiser import Optimiser
+from pymc_z.fitting.problem import Problem
+from pymc_z.numerics import descent
+from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.weights import log_sum
+
+_SPACINGS = {1: 0.02, 2: 0.08}
+_REACHES = (1.5, 3.0, 10.0, 100.0, 1e4, 1e8, 1e12)
+_MOST_NODES, _MOST_CASES = 2**20, 2**26
+_TOLERANCE, _WORST_GAP = 1e-9, 1e-4
+_MOST_ROUNDS, _MOST_SWEEPS = 60, 40
+
+
+def _objective(problem: Problem, nodes: Floats, log_weights: Floats, random: bool) -> Objective:
+    """``nodes`` is (count, rows or 1, dim)."""
+    if not problem.parameters.by_row:
+        return SharedNodes(problem, nodes[:, 0], log_weights[:, 0], random=random)
+    shape = len(nodes), problem.n
+    nodes, log_weights = np.broadcast_to(nodes, (*shape, problem.dim)), np.broadcast_to(log_weights, shape)
+    return RowNodes(
+        problem, len(nodes), lambda rows, _: (nodes[:, rows], log_weights[:, rows]), np.random.default_rng(0)
+    )
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Equal steps in t, where u goes as sinh t; or round the circle. They converge faster than any power.
+
+    Fixed nodes make log Z a smooth function of θ. They reach only as far as they must, since a trial θ with
+    no finite Z would overflow on far ones.
+    """
+
+    problem: Problem
+    spacing: float
+    level: int = 0
+
+    @staticmethod
+    def first(problem: Problem) -> "Grid | None":
+        return Grid(problem, _SPACINGS[problem.dim]) if problem.dim in _SPACINGS else None
+
+    def _axes(self) -> list[tuple[Floats, Floats]]:
+        if self.problem.support.periodic:
+            count = math.ceil(math.tau / self.spacing)
+            angles = (np.arange(count) + 0.5) * math.tau / count - math.pi
+            return [(angles, np.full(count, math.log(math.tau / count)))] * self.problem.dim
+        axes = []
+        for centre, spread, extent in zip(*self.problem.centre_and_spread, self.problem.extent, strict=True):
+            count = math.ceil(math.asinh(_REACHES[self.level] * extent / spread) / self.spacing)
+            t = self.spacing * np.arange(-count, count + 1)
+            axes.append((centre + spread * np.sinh(t), np.log(spread * self.spacing * np.cosh(t))))
+        return axes
+
+    def objective(self) -> Objective:
+        points, log_weights = (
+            np.stack(np.meshgrid(*part), axis=-1) for part in zip(*self._axes(), strict=True)
+        )
+        nodes = points.reshape(-1, 1, self.problem.dim)
+        return _objective(self.problem, nodes, log_weights.sum(axis=-1).reshape(-1, 1), False)
+
+    @property
+    def _affordable(self) -> bool:
+        count = math.prod(len(points) for points, _ in self._axes())
+        rows = self.problem.n if self.problem.parameters.by_row else 1
+        return count <= _MOST_NODES and count * rows <= _MOST_CASES and self.level < len(_REACHES) - 1
+
+    def improved(self, theta: Floats) -> tuple["Grid | None", float]:
+        """A finer or a wider grid, if one is needed and can be had, and how far this one's log Z is off."""
+        loss = self.objective().total(theta)[0]
+        others = replace(self, spacing=self.spacing / 2), replace(self, level=self.level + 1)
+        gaps = np.nan_to_num([abs(other.objective().total(theta)[0] - loss) for other in others], nan=np.inf)
+        better = others[int(np.argmax(gaps))]
+        return better if gaps.max() > _TOLERANCE and better._affordable else None, float(gaps.max())
+
+
+def quadrature_problems(gap: float) -> list[str]:
+    if gap < _WORST_GAP:
+        return []
+    return [
+        f"The quadrature for Z did not converge: other nodes change log Z by {gap:.2g}. The energy may have no "
+        "finite Z, or a peak too narrow for the nodes. Confine it, or use 'pcd' or 'nce'."
+    ]
+
+
+def by_quadrature(
+    grid: Grid, theta: Floats, optimiser: Optimiser
+) -> tuple[Objective, Floats, bool, list[str]]:
+    start, objective = theta, grid.objective()
+    while True:
+        theta, settled = optimiser.by_scipy(objective, theta)
+        better, gap = grid.improved(theta)
+        if better is None:
+            return objective, theta, settled, quadrature_problems(gap)
+        grid, objective = better, better.objective()
+        # A fit can slip between coarse nodes, and is then a worse start than the first.
+        theta = theta if objective(theta)[0] < objective(start)[0] else start
+
+
+class ModelDraws:
+    """Independent chains, (count, rows or 1, dim), that start on the data and follow θ."""
+
+    def __init__(self, problem: Problem, noise: Noise, rng: np.random.Generator) -> None:
+        self._problem, self._noise, self._rng, self.chains = problem, noise, rng, Chains(problem, 5)
+        total = max(min(max(30 * problem.n, 8192), 2**21 // problem.dim), 2048)
+        if problem.parameters.by_row:
+            self._rows = np.tile(np.arange(problem.n), (max(total // problem.n, 8), 1))
+        else:
+            self._rows = rng.integers(problem.n, size=(total, 1))
+        self._u, self._mixed = problem.u[self._rows], True
+
+    def _energies(self, theta: Floats) -> Floats:
+        points = self._u.reshape(self._rows.size, -1)
+        return self._problem.energies(self._problem.parameters.at(theta), points, self._rows.ravel()).reshape(
+            self._rows.shape
+        )
+
+    def objective(self, theta: Floats) -> Objective:
+        """Move the chains until they have forgotten where they were, and weigh Z against that at ``theta``."""
+        values, rows, before = self._problem.parameters.at(theta), self._rows.ravel(), self._features(theta)
+        for sweep in range(_MOST_SWEEPS):
+            u = self.chains.jumped(values, self._u.reshape(rows.size, -1), rows, self._noise, self._rng)
+            for _ in range(2):
+                u = self.chains.moved(values, u, rows, 2, self._rng, adapt=True)
+            self._u = u.reshape(self._u.shape)
+            self._mixed = bool(np.abs(np.mean(before * self._features(theta), axis=(0, 1))).max() < 0.1)
+            if self._mixed and sweep >= 3:
+                break
+        self._log_weights = np.nan_to_num(self._energies(theta), nan=-np.inf, posinf=-np.inf) - math.log(
+            len(self._u)
+        )
+        return _objective(self._problem, self._u, self._log_weights, True)
+
+    def _features(self, theta: Floats) -> Floats:
+        features = np.nan_to_num(np.dstack([self._u, self._energies(theta)]), posinf=0, neginf=0)
+        features -= features.mean(axis=0)
+        return features / (features.std(axis=(0, 1)) + 1e-300)
+
+    def effective_share(self, theta: Floats) -> float:
+        """What the draws are worth at another θ, as a share of their number."""
+        terms = log_terms(self._log_weights, self._energies(theta))
+        return float(np.mean(np.exp(2 * log_sum(terms, axis=0) - log_sum(2 * terms, axis=0)))) / len(terms)
+
+    @property
+    def problems(self) -> list[str]:
+        unmixed = (
+            "Chains on the fitted energy mix too slowly to give its Z, so the estimate and its errors may be "
+            "off. Standardise or decorrelate the data's columns, or use 'score_matching' or 'nce'."
+        )
+        return self.chains.problems or ([] if self._mixed else [unmixed])
+
+
+def by_monte_carlo(
+    draws: ModelDraws, theta: Floats, optimiser: Optimiser
+) -> tuple[Objective, Floats, bool, list[str]]:
+    """Geyer's method: maximise the likelihood as far as draws at the last θ can be trusted, and draw again."""
+    calm = 0
+    for turn in range(1, min(optimiser.max_steps or _MOST_ROUNDS, _MOST_ROUNDS) + 1):
+        progress.stage(f"Monte Carlo likelihood, round {turn}")
+        objective = draws.objective(theta)
+        step = (
+            descent.lbfgs(objective, theta, optimiser.axes(theta, 0, 0.0), 200, optimiser.history, 1.0)[0]
+            - theta
+        )
+        while not (share := draws.effective_share(theta + step)) > 0.4 and np.any(theta + step != theta):
+            step, calm = step / 2, -1
+        theta, calm = theta + step, calm + 1 if share > 0.9 else 0
+        if calm == 2:
+            break
+    return objective, theta, calm == 2, draws.problems

@@ -1,0 +1,100 @@
+"""Noise-contrastive estimation."""
+
+import math
+from typing import Any
+
+import numpy as np
+from scipy.special import expit
+
+from pymc_z.fitting.likelihood import RowNodes, log_terms
+from pymc_z.fitting.noise import Noise
+from pymc_z.fitting.objective import CaseObjective
+from pymc_z.fitting.problem import Case, Problem
+from pymc_z.graph.case_functions import CaseFunction
+from pymc_z.numerics.arrays import Floats
+from pymc_z.objectives._contrast import nce_point
+
+_FEWEST_CONFUSED, _LEAST_CONFUSION = 10, 0.02
+_TOO_EASY = (
+    "The data and the noise are so easy to tell apart (about {:.2g} of {} rows could pass for noise) that "
+    "little or nothing is learned. Give noise that is more like the data, raise noise_ratio, or use 'pcd'."
+)
+
+
+def _loss(case: Case) -> Any:
+    return case.extra[2] * nce_point(case.energy(case.u), case.log_z, case.extra[0], case.extra[1])
+
+
+def _noise_cases(
+    problem: Problem, noise: Noise, count: int, rng: np.random.Generator
+) -> tuple[Floats, Floats]:
+    """Draws and their log density. One outside the support gives way to a row, with a density of infinity."""
+    u = noise.draw(count, rng)
+    outside = ~np.isfinite(u).all(axis=1)
+    u[outside] = problem.u[0]
+    return u, np.where(outside, np.inf, noise.log_density(u))
+
+
+class Binary(CaseObjective):
+    """Each row has ⌈ν⌉ draws of noise, weighted to count as ν. log Z is the last parameter."""
+
+    own, extras = 1, 3
+
+    def __init__(self, problem: Problem, noise: Noise, ratio: float, rng: np.random.Generator) -> None:
+        super().__init__(problem, rng)
+        self._noise, self._ratio, self.replicates = noise, ratio, 1 + math.ceil(ratio)
+        # With little noise the loss shrinks as ν does, and a prior would take over.
+        self.weight = 1 / min(ratio, 1.0)
+
+    def function(self, summed: bool) -> CaseFunction:
+        return self.problem.function(_loss, self.extras, summed=summed, with_log_z=True)
+
+    def fill(self, rows: Any, u: Floats, extra: Floats, rng: np.random.Generator) -> None:
+        shape = u[0, 1:].shape
+        draws, log_q = _noise_cases(self.problem, self._noise, math.prod(shape), rng)
+        inside = (log_q < np.inf).reshape(shape)
+        extra[0, 0], extra[0, 1:] = (
+            self._noise.log_density(u[:, 0].T),
+            np.where(inside, log_q.reshape(shape), 0.0),
+        )
+        extra[0] += math.log(self._ratio)
+        extra[1:, 0], extra[1, 1:], extra[2, 1:] = 1.0, -1.0, inside * self._ratio / shape[0]
+        u[:, 1:] = draws.T.reshape(-1, *shape)
+
+    def log_ratios(self, theta: Floats) -> Floats:
+        """log(exp(-E) / q) at some of the rows."""
+        u = self.problem.u[self.problem.some_rows(2**14)]
+        return log_terms(
+            -self._noise.log_density(u), self.problem.energies(self.problem.parameters.at(theta), u)
+        )
+
+    def confusion(self, theta: Floats) -> float:
+        """The mean chance that a row is taken for noise."""
+        return float(expit(math.log(self._ratio) + theta[-1] - self.log_ratios(theta[:-1])).mean())
+
+
+class Ranking(RowNodes):
+    """Pick the row out from among its ⌈ν⌉ draws of noise. Z cancels, so it may differ from row to row."""
+
+    def __init__(self, problem: Problem, noise: Noise, ratio: float, rng: np.random.Generator) -> None:
+        count = math.ceil(ratio)
+
+        def nodes(rows: Any, rng: np.random.Generator) -> tuple[Floats, Floats]:
+            u, log_q = _noise_cases(problem, noise, count * len(problem.u[rows]), rng)
+            return u.reshape(count, -1, problem.dim), -log_q.reshape(count, -1)
+
+        super().__init__(problem, count, nodes, rng, lambda u: -noise.log_density(u))
+        self._noise = noise
+
+    def confusion(self, theta: Floats) -> float:
+        surprise = self.losses(theta) + np.concatenate(
+            [self._noise.log_density(self.problem.u[i : i + 2**16]) for i in range(0, self.problem.n, 2**16)]
+        )
+        return float(-np.expm1(-surprise).mean())
+
+
+def too_easy(objective: Binary | Ranking, theta: Floats, ratio: float) -> list[str]:
+    share, n = objective.confusion(theta), objective.problem.n
+    if share > _LEAST_CONFUSION * min(ratio, 1.0) and share * n >= min(_FEWEST_CONFUSED, n / 4):
+        return []
+    return [_TOO_EASY.format(share * n, n)]

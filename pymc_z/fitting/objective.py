@@ -1,0 +1,176 @@
+"""What an optimiser and the sandwich need of a method: its mean loss, and each row's gradient."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pymc_z.fitting.problem import Problem
+from pymc_z.graph.case_functions import CaseFunction
+from pymc_z.graph.parameters import Values
+from pymc_z.numerics.arrays import Floats, Integers
+from pymc_z.numerics.blocks import in_parallel
+
+_NUMBERS_KEPT = 2**23
+_NUMBERS_IN_THE_MEAT = 2**23
+
+
+def penalised(problem: Problem, theta: Floats, result: tuple[float, Floats]) -> tuple[float, Floats]:
+    """A mean loss and its gradient, with one row's share of minus the log prior added."""
+    size = problem.space.dim
+    penalty, slope = problem.parameters.penalty(theta[:size])
+    return result[0] + penalty / problem.n, result[1] + np.append(slope, theta[size:] * 0) / problem.n
+
+
+class Objective(ABC):
+    """A mean over the rows, as a function of θ followed by any ``own`` parameters. It leaves out the prior."""
+
+    own = 0
+    difference = 1e-4
+    """The step, in whitened coordinates, over which the gradient is differenced."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+
+    @abstractmethod
+    def total(self, theta: Floats) -> tuple[float, Floats]:
+        """The loss and its gradient, on all rows, with any noise held fixed."""
+
+    @abstractmethod
+    def gradient_covariance(self, theta: Floats, axes: Floats) -> Floats:
+        """That of ``axes.T @ gradient``, over data sets and over the noise."""
+
+    def __call__(self, theta: Floats) -> tuple[float, Floats]:
+        return penalised(self.problem, theta, self.total(theta))
+
+    def rows_in_the_meat(self, size: int) -> int:
+        return min(max(_NUMBERS_IN_THE_MEAT // max(size, 16), 8 * size), self.problem.n)
+
+    def of_a_mean(self, gradients: Floats) -> Floats:
+        """The covariance of the mean of n rows like these, with a degree of freedom gone for each column."""
+        centred = gradients - gradients.mean(axis=0)
+        freedom = max(len(gradients) - gradients.shape[1], len(gradients) / 2)
+        return centred.T @ centred / freedom / self.problem.n
+
+
+class CaseObjective(Objective):
+    """Each row makes ``replicates`` cases, and its loss is ``weight`` times the sum of theirs.
+
+    A row's noise is its own, so the spread of the rows' gradients counts the Monte Carlo error too.
+    """
+
+    replicates, weight, extras = 1, 1.0, 0
+    random = True
+
+    def __init__(self, problem: Problem, rng: np.random.Generator) -> None:
+        super().__init__(problem)
+        self._seed = int(rng.integers(2**63))
+        self._kept: dict[int, Floats] = {}
+
+    @abstractmethod
+    def function(self, summed: bool) -> CaseFunction: ...
+
+    @abstractmethod
+    def fill(self, rows: Any, u: Floats, extra: Floats, rng: np.random.Generator) -> None:
+        """``u``, (dim, replicates, rows), holds the data. Change it, and fill in ``extra``."""
+
+    def run(self, function: CaseFunction, settings: Floats, columns: Floats) -> tuple[Floats, Floats, Floats]:
+        return function(settings, columns.reshape(len(columns), -1))
+
+    def _cases(self, rows: Any, rng: Any) -> Floats:
+        problem, data = self.problem, self.problem.u[rows]
+        own = problem.dim + problem.parameters.row_size
+        if not self.random and self.replicates == 1 and own == problem.dim:
+            return data.T[:, None]
+        columns = np.empty((own + self.extras, self.replicates, len(data)))
+        columns[: problem.dim] = data.T[:, None]
+        self.fill(rows, columns[: problem.dim], columns[own:], rng)
+        return columns
+
+    @property
+    def _rows_in_a_chunk(self) -> int:
+        return max(self.function(True).block // self.replicates, 1)
+
+    @cached_property
+    def _chunks(self) -> list[slice]:
+        size = self._rows_in_a_chunk
+        return [slice(start, min(start + size, self.problem.n)) for start in range(0, self.problem.n, size)]
+
+    def _fixed_cases(self, rows: slice) -> Floats:
+        """Noise that is too much to keep is drawn again from the same seed."""
+        if (columns := self._kept.get(rows.start)) is None:
+            columns = self._cases(
+                rows, np.random.default_rng([self._seed, rows.start]) if self.random else None
+            )
+            if self.random and columns[:, :, 0].size * rows.stop <= _NUMBERS_KEPT:
+                self._kept[rows.start] = columns
+        return columns
+
+    def _each(
+        self,
+        theta: Floats,
+        summed: bool,
+        chunks: list[Any],
+        cases: Callable[[Any], Floats],
+        keep_losses: bool = False,
+    ) -> list[tuple[Any, Floats, Floats]]:
+        """For each chunk: its loss, its rows' vectors, and its totals."""
+        function, split, dim = self.function(summed), theta.size - self.own, self.problem.dim
+        values = self.problem.parameters.at(theta[:split])
+        settings = np.append(values.shared, theta[split:])
+
+        @np.errstate(all="ignore")
+        def run(rows: Any) -> tuple[Any, Floats, Floats]:
+            columns = cases(rows)
+            if len(values.by_row):
+                columns[dim : dim + len(values.by_row)] = values.by_row[:, None, rows]
+            losses, vectors, totals = self.run(function, settings, columns)
+            vectors = vectors.reshape(len(vectors), *columns.shape[1:]).sum(axis=1)
+            return (
+                losses.reshape(-1, columns.shape[2]).sum(axis=0) if keep_losses else losses.sum(),
+                vectors,
+                totals,
+            )
+
+        return list(in_parallel(run, chunks))
+
+    def _mean(
+        self, theta: Floats, rows: Integers | None, parts: list[tuple[Any, Floats, Floats]]
+    ) -> tuple[float, Floats]:
+        parameters, n = self.problem.parameters, self.problem.n
+        losses, vectors, totals = zip(*parts, strict=True)
+        by_row, shared = np.concatenate(vectors, axis=1), np.sum(totals, axis=0)
+        if rows is not None:
+            by_row = np.array([np.bincount(rows, slopes, n) for slopes in by_row]).reshape(-1, n)
+        slopes, own = np.split(shared, [parameters.shared_size])
+        gradient = np.append(parameters.gradient(theta[: theta.size - self.own], Values(slopes, by_row)), own)
+        share = self.weight / (n if rows is None else rows.size)
+        return share * float(np.sum(losses)), share * gradient
+
+    def total(self, theta: Floats) -> tuple[float, Floats]:
+        return self._mean(theta, None, self._each(theta, True, self._chunks, self._fixed_cases))
+
+    def losses(self, theta: Floats) -> Floats:
+        parts = self._each(theta, True, self._chunks, self._fixed_cases, keep_losses=True)
+        return self.weight * np.concatenate([part[0] for part in parts])
+
+    def minibatch(self, theta: Floats, size: int, rng: np.random.Generator) -> tuple[float, Floats]:
+        """As `total`, on some rows and with fresh noise."""
+        n = self.problem.n
+        rows = np.arange(n) if n <= size else rng.integers(n, size=size)
+        chunks = np.array_split(rows, -(-rows.size // self._rows_in_a_chunk))
+        cases = {id(chunk): self._cases(chunk, rng) for chunk in chunks}
+        return self._mean(theta, rows, self._each(theta, True, chunks, lambda chunk: cases[id(chunk)]))
+
+    def gradient_covariance(self, theta: Floats, axes: Floats) -> Floats:
+        parameters = self.problem.parameters
+        chunks = self._chunks[:: self.problem.n // self.rows_in_the_meat(theta.size)]
+        vectors = np.concatenate(
+            [part[1] for part in self._each(theta, False, chunks, self._fixed_cases)], axis=1
+        )
+        by_row, shared, own = np.split(vectors, np.cumsum([parameters.row_size, parameters.shared_size]))
+        rows = np.r_[tuple(chunks)]
+        gradients = parameters.row_gradients(theta[: theta.size - self.own], Values(shared, by_row), rows)
+        return self.of_a_mean(self.weight * np.column_stack([gradients, own.T]) @ axes)

@@ -1,0 +1,127 @@
+"""Minimise an objective in coordinates that the data whiten, so that the units of a feature do not matter."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from pymc_z import progress
+from pymc_z.fitting.objective import Objective, penalised
+from pymc_z.fitting.problem import Problem
+from pymc_z.numerics import descent
+from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.descent import Frame
+
+FEW_PARAMETERS = 100
+"""Up to this many, dense matrices over the parameters cost next to nothing."""
+
+_ROUNDS = 12
+_SCIPY_STEPS, _ADAM_STEPS = 2000, 20_000
+
+
+def _slopes(problem: Problem, theta: Floats, count: int) -> Floats:
+    rows = problem.some_rows(count)
+    return np.clip(np.nan_to_num(problem.energy_slopes(theta, problem.u[rows], rows)), -1e100, 1e100)
+
+
+def prior_curvature(problem: Problem, theta: Floats, directions: Floats) -> Floats:
+    """The change in the penalty's gradient along each row of ``directions``, for each row of data."""
+    penalty = problem.parameters.penalty
+    changes = [penalty(theta + 1e-4 * line)[1] - penalty(theta - 1e-4 * line)[1] for line in directions]
+    return np.nan_to_num(np.array(changes) / 2e-4 / problem.n, posinf=0, neginf=0).reshape(-1, theta.size)
+
+
+def frame_at(problem: Problem, theta: Floats, own: int, *, dense: bool, floor: float = 0.0) -> Frame:
+    """By the covariance of ∂E/∂θ over the rows, which is the Fisher information near the answer.
+
+    NCE's log Z, the ``own`` parameter, moves with the mean energy.
+    """
+    theta = theta[: theta.size - own]
+    slopes = _slopes(problem, theta, max(4096, 4 * theta.size) if dense else 512)
+    if dense:
+        curvature = np.abs(np.diag(prior_curvature(problem, theta, np.eye(theta.size))))
+        frame = descent.whitening(slopes, curvature, floor)
+    else:
+        curvature = np.abs(prior_curvature(problem, theta, np.ones((1, theta.size)))[0])
+        frame = Frame(
+            sparse.diags_array(np.minimum(descent.scales(slopes, curvature), 1 / floor if floor else np.inf)),
+            np.zeros(theta.size, bool),
+        )
+    if not own:
+        return frame
+    follow = -(frame.axes.T @ slopes.mean(axis=0))[None]
+    axes = sparse.block_array([[sparse.csr_array(frame.axes), None], [follow, np.ones((1, 1))]], format="csr")
+    return Frame(axes.toarray() if dense else axes, np.append(frame.unknown, frame.unknown.any()))
+
+
+@dataclass
+class Optimiser:
+    """The user's settings, and the loss at every step so far."""
+
+    problem: Problem
+    choice: str
+    batch_size: int | None
+    learning_rate: float | None
+    max_steps: int | None
+    rng: np.random.Generator
+    history: list[float] = field(default_factory=list)
+
+    @property
+    def small(self) -> bool:
+        return self.problem.space.dim <= FEW_PARAMETERS
+
+    @property
+    def batch(self) -> int:
+        """With few parameters the optimiser's noise should end well below the data's, so it grows with n."""
+        return self.batch_size or (int(np.clip(self.problem.n // 50, 512, 2**15)) if self.small else 256)
+
+    @cached_property
+    def linear(self) -> bool:
+        """Whether the energy is linear in θ, which makes every method's loss convex."""
+        start = self.problem.space.initial
+        first, second = (
+            _slopes(self.problem, start + shift, 16) for shift in self.rng.uniform(0, 1, (2, start.size))
+        )
+        return bool(np.allclose(first, second, rtol=1e-9, atol=0))
+
+    def by_scipy(self, objective: Objective, theta: Floats) -> tuple[Floats, bool]:
+        """Whitening afresh after each run, until one stays where it began."""
+        progress.stage("Fitting")
+        last = len(self.history) + (self.max_steps or _SCIPY_STEPS)
+        for _ in range(_ROUNDS):
+            if (left := last - len(self.history)) <= 0:
+                break
+            axes = self.axes(theta, objective.own, 0.0)
+            theta, z = descent.lbfgs(
+                objective, theta, axes, left if self.linear else min(left, 500), self.history
+            )
+            if np.all(np.abs(z) < 1e-4):
+                return theta, True
+        return theta, False
+
+    def axes(self, theta: Floats, own: int, floor: float) -> Floats:
+        # A network's idle units have tiny slopes, which say nothing of their scale.
+        floor = 0.0 if self.linear else floor if self.small else 1.0
+        return frame_at(self.problem, theta, own, dense=self.small, floor=floor).axes
+
+    def by_adam(
+        self,
+        minibatch: Callable[[Floats, int, np.random.Generator], tuple[float, Floats]],
+        theta: Floats,
+        *,
+        falls: bool,
+    ) -> tuple[Floats, bool]:
+        progress.stage("Fitting by Adam")
+        problem, size = self.problem, self.problem.space.dim
+        rate = self.learning_rate or (0.05 / math.sqrt(max(size / 8, 1)) if self.small else 0.01)
+
+        def loss(point: Floats) -> tuple[float, Floats]:
+            return penalised(problem, point, minibatch(point, self.batch, self.rng))
+
+        axes, window = self.axes(theta, theta.size - size, 0.03), 250 if self.small else 1000
+        return descent.adam(
+            loss, theta, axes, rate, window, self.max_steps or _ADAM_STEPS, self.history, falls
+        )

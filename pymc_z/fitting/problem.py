@@ -1,0 +1,208 @@
+"""What every method fits: an observed energy, its rows in unconstrained coordinates, and its parameters."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph.replace import graph_replace
+
+from pymc_z.errors import InputError, quoted
+from pymc_z.graph.case_functions import CaseFunction, CaseGraph
+from pymc_z.graph.energy_ops import energy_node, observed_energies
+from pymc_z.graph.layout import flatten, lay_out
+from pymc_z.graph.lowering import interpret
+from pymc_z.graph.parameters import Parameters, Values
+from pymc_z.graph.space import Space
+from pymc_z.models.rows import first_of, read_rows
+from pymc_z.numerics.arrays import Floats, Integers
+from pymc_z.numerics.blocks import in_parallel
+from pymc_z.numerics.weights import spread_sample
+from pymc_z.objectives._rows import EnergyOf, derivative, unconstrained
+
+_ON_A_BOUND = 21.0  # in u: a value on a bound is moved inside by a billionth of the typical distance
+_ROWS_FOR_MOMENTS = 2**16
+
+
+@dataclass(frozen=True)
+class Case:
+    """What a loss is a graph of: a point, its own ``extra`` numbers, a ``scale`` for u, and NCE's log Z."""
+
+    energy: EnergyOf
+    u: Any
+    extra: Any
+    scale: Any
+    log_z: Any
+
+
+def _the_energy(model: pm.Model) -> Any:
+    energies = [
+        rv for rv in observed_energies(model) if energy_node(rv.owner.inputs[-1]).op.by_row is not None
+    ]
+    if not energies:
+        raise InputError(
+            "The model has no observed energy. Give pz.Energy its data as observed=. For an ordinary "
+            "likelihood, use pm.find_MAP or pm.sample."
+        )
+    if len(model.observed_RVs) > 1:
+        raise InputError(
+            f"fit takes a model in which one energy, and nothing else, is observed; this one observes "
+            f"{quoted(rv.name for rv in model.observed_RVs)}. Make them columns of one energy, or fit each apart."
+        )
+    if model.discrete_value_vars:
+        raise InputError(
+            f"fit estimates continuous parameters, and {quoted(v.name for v in model.discrete_value_vars)} is "
+            "discrete. Fit the model once for each of its values."
+        )
+    return energies[0]
+
+
+class Problem:
+    """``x`` holds the rows as given, and ``u``, (n, dim), the same with no bounds.
+
+    Compiled functions take each case as a column: u, then the row's own parameters, then any extras.
+    """
+
+    def __init__(self, model: pm.Model, data: Any = None, given: Mapping[Any, Any] | None = None) -> None:
+        self.model, self.variable = model, _the_energy(model)
+        self.name, self._node = self.variable.name, energy_node(self.variable.owner.inputs[-1])
+        self.op, self.space = self._node.op, Space(model, integrable=False, fitting=True)
+        self.support, self.shape = self.op.support, self.op.inputs[0].type.shape
+        data = self.space.example[self.variable] if data is None else data
+        self.x = read_rows(self.name, data, self.support, self.shape)
+        self.n, self.dim = len(self.x), self.x[0].size
+        self.parameters = Parameters(self.space, self._node, self.n, given or {})
+        self.u = self.unconstrained(self.x, data)
+        self._functions: dict[Any, CaseFunction] = {}
+
+    def unconstrained(self, x: Floats, labels: Any = None) -> Floats:
+        with np.errstate(divide="ignore"):
+            u = self.support.to_real(x.reshape(len(x), -1))
+        if (edge := np.isinf(u)).any():
+            self._require_finite_energy(x, edge.reshape(x.shape), labels)
+            typical = np.median(u[~edge]) if not edge.all() else 0.0
+            u[edge] = (np.sign(u) * _ON_A_BOUND + np.where(u < 0, min(typical, 0), max(typical, 0)))[edge]
+        return u
+
+    def _require_finite_energy(self, x: Floats, edge: Any, labels: Any) -> None:
+        theta = self.space.initial + np.random.default_rng(0).uniform(0, 0.1, self.space.dim)
+        values = self.parameters.as_given(theta)
+        for row in spread_sample(np.flatnonzero(edge.reshape(len(x), -1).any(axis=1)), 32):
+            own = [v[row % len(v)] if flag else v for v, flag in zip(values, self.op.by_row, strict=True)]
+            given = dict(zip(self.op.inputs, map(np.asarray, [x[row], *own]), strict=True))
+            if not np.isfinite(interpret([self.op.energy], given)[0]):
+                raise InputError(
+                    f"The data of {self.name!r} lie on a bound of the support, where the energy is not "
+                    f"finite, in {first_of(edge & (np.arange(len(x)) >= row).reshape(-1, *[1] * len(self.shape)), labels)}. "
+                    "If they were rounded, move them inside by half the rounding step."
+                )
+
+    @cached_property
+    def centre_and_spread(self) -> tuple[Floats, Floats]:
+        u = spread_sample(self.u, _ROWS_FOR_MOMENTS)
+        if self.support.periodic:
+            mean = np.exp(1j * u).mean(axis=0)
+            centre, spread = np.angle(mean), np.sqrt(-2 * np.log(np.clip(np.abs(mean), 0.2, 1.0)))
+        else:
+            centre, spread = u.mean(axis=0), np.clip(u, *np.quantile(u, [0.005, 0.995], axis=0)).std(axis=0)
+        return centre, np.where(spread > 1e-14 * np.abs(centre), spread, 1.0)
+
+    @cached_property
+    def extent(self) -> Floats:
+        """How far each coordinate of the data reaches from its centre."""
+        centre, spread = self.centre_and_spread
+        return np.maximum.reduce([self.u.max(axis=0) - centre, centre - self.u.min(axis=0), 2 * spread])
+
+    def function(
+        self,
+        loss: Callable[[Case], Any],
+        extras: int,
+        *,
+        summed: bool = True,
+        scale: Floats | None = None,
+        with_log_z: bool = False,
+        of_u: bool = False,
+    ) -> CaseFunction:
+        """``loss`` with its gradient in the parameters or, if ``of_u``, in the case itself."""
+        parameters, scale = self.parameters, np.ones(self.dim) if scale is None else scale
+        key = loss, summed, scale.tobytes()
+        if key not in self._functions:
+            shapes = tuple(slot.shape for slot in parameters.shared + parameters.by_row)
+            graph = self.space.graph((loss, shapes), lambda: self._graph(loss, extras, with_log_z, of_u))
+            theta = self.space.initial + np.random.default_rng(0).uniform(0, 0.1, self.space.dim)
+            values = parameters.at(theta)
+            probe = np.concatenate([self.u[0], values.by_row[:, 0], np.full(extras, 0.7)])
+            fixed = [*parameters.fixed.values(), scale.reshape(self.shape)]
+            settings = np.append(values.shared, [0.3] * with_log_z)
+            self._functions[key] = graph.bind(probe, settings, fixed, summed=summed)
+        return self._functions[key]
+
+    def _graph(self, loss: Callable[[Case], Any], extras: int, with_log_z: bool, of_u: bool) -> CaseGraph:
+        parameters, x, own = self.parameters, self.op.inputs[0], self.dim + self.parameters.row_size
+        case, log_z = pt.tensor(shape=(own + extras,), dtype="float64"), pt.dscalar()
+        u, scale = (pt.tensor(shape=self.shape, dtype="float64") for _ in range(2))
+        energy = unconstrained(
+            lambda point: self.op.at(point.astype(x.dtype), *self.op.inputs[1:]), self.support
+        )
+        value = loss(Case(energy, u, case[own:], scale, log_z))
+        variables = [slot.variable for slot in parameters.shared] + [log_z] * with_log_z
+        settings = lay_out(variables, [slot.shape for slot in parameters.shared] + [()] * with_log_z)
+        moving = [] if of_u else [s.variable for s in parameters.by_row if s.variable in parameters.learned]
+        wanted = [u] if of_u else moving + variables
+        slopes = dict(zip(wanted, derivative(value, wanted), strict=True))
+        by_row = [slopes.get(slot.variable, np.zeros(slot.shape)) for slot in parameters.by_row]
+        vector = flatten([slopes.get(u, np.zeros(0)), *by_row])
+        vector = pt.specify_shape(vector, own if of_u else parameters.row_size)
+        pieces = {u: case[: self.dim].reshape(self.shape)} | {
+            s.variable: s.variable.type.filter_variable(s.cut_from(case[self.dim :]).astype(s.variable.dtype))
+            for s in parameters.by_row
+        }
+        outputs = graph_replace(
+            [value, vector, *(slopes[v] for v in variables if not of_u)], pieces, strict=False
+        )
+        return CaseGraph(case, settings, [*parameters.fixed, scale], *outputs[:2], outputs[2:])
+
+    def _run(
+        self, values: Values, u: Floats, rows: Integers, weights: Any, summed: bool
+    ) -> tuple[Floats, Floats, Floats]:
+        function = self.function(weighted_energy, 1, summed=summed)
+        weights = np.broadcast_to(weights, len(u))
+
+        def run(cut: slice) -> tuple[Floats, Floats, Floats]:
+            return function(values.shared, np.vstack([u[cut].T, values.by_row[:, rows[cut]], weights[cut]]))
+
+        cuts = [slice(start, start + function.block) for start in range(0, len(u), function.block)]
+        energies, vectors, totals = zip(*in_parallel(run, cuts), strict=True)
+        return np.concatenate(energies), np.concatenate(vectors, axis=1), np.sum(totals, axis=0)
+
+    def energies(self, values: Values, u: Floats, rows: Integers | None = None) -> Floats:
+        """Over u, so with the Jacobian. Each point takes the parameters of its entry in ``rows``."""
+        return self._run(values, u, np.zeros(len(u), int) if rows is None else rows, 1.0, True)[0]
+
+    def weighted(
+        self, theta: Floats, values: Values, u: Floats, rows: Integers, weights: Any
+    ) -> tuple[float, Floats]:
+        """Σ w E, and its gradient in θ."""
+        energies, own, shared = self._run(values, u, rows, weights, True)
+        by_row = np.array([np.bincount(rows, slopes, self.n) for slopes in own]).reshape(-1, self.n)
+        return float(energies.sum()), self.parameters.gradient(theta, Values(shared, by_row))
+
+    def energy_slopes(self, theta: Floats, u: Floats, rows: Integers) -> Floats:
+        """∂E/∂θ at each point, (points, size)."""
+        vectors, own = self._run(self.parameters.at(theta), u, rows, 1.0, False)[1], self.parameters.row_size
+        return self.parameters.row_gradients(theta, Values(vectors[own:], vectors[:own]), rows)
+
+    def some_rows(self, count: int) -> Integers:
+        """Chosen at random, as data may be sorted or periodic."""
+        return np.sort(np.random.default_rng(0).choice(self.n, min(count, self.n), replace=False))
+
+
+def weighted_energy(case: Case) -> Any:
+    return case.extra[0] * case.energy(case.u)
+
+
+def log_density(case: Case) -> Any:
+    return -case.energy(case.u)

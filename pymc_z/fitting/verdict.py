@@ -1,0 +1,100 @@
+"""Checks on a fitted energy, by a search of its density. Each problem gives a cause, then a remedy."""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.sparse.csgraph import connected_components
+
+from pymc_z.errors import SamplingError
+from pymc_z.evidence.exploration import InfiniteMassError, explore, require_finite_mass
+from pymc_z.evidence.integrand import integrand_of
+from pymc_z.fitting.fitted import Fitted
+from pymc_z.graph.space import Space
+from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.batched import Batched
+from pymc_z.numerics.mixture import Mixture
+from pymc_z.numerics.mixture_fit import fit_mixture
+
+_MOST_DIMENSIONS_SEARCHED = 32
+_BARRIER = 1.0
+_WORST_SHARE = 0.15
+
+
+def of_fitted_energy(fitted: Fitted, *, weighs_modes: bool, rng: np.random.Generator) -> list[str]:
+    """A method that ``weighs_modes`` by their likelihood is not second-guessed on them."""
+    problem = fitted.problem
+    try:
+        if problem.parameters.by_row:
+            by_row = problem.parameters.at(fitted.theta).by_row
+            for row in np.unique([by_row.argmin(axis=1), by_row.argmax(axis=1)])[:4]:
+                _search(fitted, Space(fitted.model_of(int(row)), integrable=True), False, rng)
+            return []
+        space = Space(fitted.model, integrable=True)
+        data, draws = _search(fitted, space, problem.dim <= _MOST_DIMENSIONS_SEARCHED, rng)
+    except InfiniteMassError:
+        return [
+            "The fitted energy has no finite Z, so it is no distribution: it falls, or stays level, somewhere "
+            "beyond the data. Add a term that confines it, and keep that term's coefficient positive with a "
+            "prior such as pm.HalfFlat."
+        ]
+    except SamplingError:
+        return ["The fitted energy is not finite near the data. Put priors on its parameters."]
+    if draws is None or problem.support.periodic:
+        return []
+    return _of_stray_mass(data, draws) or (
+        [] if weighs_modes else _of_mode_weights(space.target().density, data, draws, rng)
+    )
+
+
+def _search(
+    fitted: Fitted, space: Space, whole: bool, rng: np.random.Generator
+) -> tuple[Floats, Floats | None]:
+    """Some rows in the coordinates of ``space`` and, after a ``whole`` search, draws from the energy."""
+    problem = fitted.problem
+    rows = problem.support.from_real(problem.u[rng.permutation(problem.some_rows(2048))])
+    data = space.from_natural({problem.name: rows}, rng)
+    data = data[np.isfinite(data).all(axis=1)]
+    spread = np.where(data.std(axis=0) > 0, data.std(axis=0), 1.0)
+    integrand = replace(integrand_of(space), centre=data.mean(axis=0), scale=spread)
+    require_finite_mass(integrand, data + 0.01 * spread * rng.standard_normal(data.shape), rng)
+    return data, explore(integrand, rng, data).x if whole else None
+
+
+def _of_stray_mass(data: Floats, draws: Floats) -> list[str]:
+    low, high = data.min(axis=0), data.max(axis=0)
+    share = float(np.any((draws < low - (high - low) / 2) | (draws > high + (high - low) / 2), axis=1).mean())
+    if share < _WORST_SHARE + 2 * data.shape[1] / len(data):
+        return []
+    return [
+        f"About {share:.0%} of the fitted density's mass lies far from any data, where this method hardly "
+        "looks. Add a term that confines the energy, or use 'mle' or 'pcd'."
+    ]
+
+
+def _of_mode_weights(density: Batched, data: Floats, draws: Floats, rng: np.random.Generator) -> list[str]:
+    """Cluster the data, join the clusters that the energy does not part, and compare the groups' shares."""
+    blurred = data + 0.02 * data.std(axis=0) * rng.standard_normal(data.shape)
+    parts = fit_mixture(blurred, np.full(len(data), 1 / len(data)), rng).components
+    centres, steps = np.array([part.centre for part in parts]), np.linspace(0, 1, 33)[:, None]
+    lines = centres[:, None, None] + steps * (centres[None, :, None] - centres[:, None, None])
+    heights = density.log_density(lines.reshape(-1, data.shape[1])).reshape(lines.shape[:3])
+    # A dip counts if there is higher ground on both sides of it.
+    rims = np.minimum(
+        np.maximum.accumulate(heights, axis=2), np.maximum.accumulate(heights[..., ::-1], axis=2)[..., ::-1]
+    )
+    count, groups = connected_components(np.nan_to_num(rims - heights).max(axis=2) < _BARRIER, directed=False)
+
+    def shares(x: Floats) -> Floats:
+        nearest = np.argmax([Mixture([part]).log_density(x) + np.log(part.weight) for part in parts], axis=0)
+        return np.bincount(groups[nearest], minlength=count) / len(x)
+
+    observed, fitted = shares(data), shares(draws)
+    gaps = np.abs(observed - fitted)
+    if gaps.sum() / 2 < max(_WORST_SHARE, 1.5 * np.sqrt((count - 1) / len(data))):
+        return []
+    worst = np.argmax(gaps)
+    return [
+        f"The fit has misjudged the weights of separated modes: one holds {observed[worst]:.0%} of the rows and "
+        f"{fitted[worst]:.0%} of the fitted density. A method that sees only slopes, or short moves, near the "
+        "data cannot weigh one mode against another. Use 'nce' or 'mle'."
+    ]

@@ -1,0 +1,46 @@
+"""The change in a model's log density between two points, estimated from one minibatch."""
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.pytensorf import find_rng_nodes, replace_rng_nodes, reseed_rngs, rewrite_pregrad
+from pytensor.graph.replace import clone_replace, graph_replace
+
+from pymc_z.graph.layout import as_type_of
+from pymc_z.graph.space import Space
+from pymc_z.numerics.arrays import Floats
+
+
+class MinibatchDifference:
+    """``whole`` lays out the same model on all its data. Each call draws a fresh minibatch."""
+
+    def __init__(self, model: pm.Model, whole: Space) -> None:
+        points = [pt.tensor(shape=(whole.dim,), dtype="float64") for _ in range(2)]
+        values = [model.rvs_to_values[model[slot.name]] for slot in whole.slots]
+        # Generators of its own keep the chain apart from whatever else draws from the model.
+        (log_p,) = replace_rng_nodes([clone_replace(model.logp())])
+        at = [
+            graph_replace(
+                log_p,
+                {v: as_type_of(v, s.cut_from(x)) for v, s in zip(values, whole.slots, strict=True)},
+                strict=False,
+            )
+            for x in points
+        ]
+        at = rewrite_pregrad(at)
+        slopes = [
+            pt.grad(value, x, disconnected_inputs="ignore") for value, x in zip(at, points, strict=True)
+        ]
+        outputs = [at[0] - at[1], slopes[0] - slopes[1]]
+        self._generators = find_rng_nodes(outputs)
+        self._function = pm.compile(points, outputs, on_unused_input="ignore", random_seed=0)
+        self._function.trust_input = True
+        self(whole.initial, whole.initial)  # compiles here, and not in each worker
+
+    def reseed(self, rng: np.random.Generator) -> None:
+        reseed_rngs(self._generators, int(rng.integers(2**63)))
+
+    def __call__(self, x: Floats, anchor: Floats) -> tuple[float, Floats]:
+        """log p(x) - log p(anchor), and the same of the gradient."""
+        value, gradient = self._function(x, anchor)
+        return float(value), gradient

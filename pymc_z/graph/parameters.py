@@ -1,0 +1,128 @@
+"""From a model's flat vector θ to the parameters of its observed energy, and gradients back again."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.replace import clone_replace
+from pytensor.graph.traversal import ancestors
+
+from pymc_z.errors import InputError
+from pymc_z.graph.compiling import GraphFunction, rewritten, shared_inputs
+from pymc_z.graph.layout import flatten, lay_out
+from pymc_z.graph.lowering import interpret
+from pymc_z.graph.space import Space
+from pymc_z.numerics.arrays import Floats
+
+
+class Values(NamedTuple):
+    """The parameters that all rows share, flat, and those that vary by row, (size, rows)."""
+
+    shared: Floats
+    by_row: Floats
+
+
+def _gradient(cost: Any, x: Any) -> Any:
+    return pt.grad(cost, x, disconnected_inputs="ignore")
+
+
+class Parameters:
+    """Each parameter is ``shared`` and learned, ``by_row``, or ``fixed``: the energy's stand-ins for them.
+
+    The data are those of the moment, or those ``given`` in their place, and later changes are not seen.
+    """
+
+    def __init__(self, space: Space, node: Any, rows: int, given: Mapping[Any, Any]) -> None:
+        self._space, self._x, self._rows = space, space.graphs.x, rows
+        self._graphs, self._log_prior = space.graph(
+            "energy parameters",
+            lambda: (
+                space.graphs.of_x(space.model.replace_rvs_by_values(node.inputs)),
+                space.graphs.log_prior(space.model),
+            ),
+        )
+        self.data = {v: given.get(v, v.get_value()) for v in shared_inputs([*self._graphs, self._log_prior])}
+        first, stand_ins = self.as_given(space.initial), node.op.inputs[1:]
+        learned = [self._x in set(ancestors([graph])) for graph in self._graphs]
+        if not any(learned):
+            raise InputError(
+                f"The energy {node.op.variable!r} depends on no free variable, so there is nothing to fit. "
+                'Give it parameters such as pm.Flat("theta").'
+            )
+        by_row = [i for i, flag in enumerate(node.op.by_row) if flag]
+        shared = [i for i, flag in enumerate(learned) if flag and i not in by_row]
+        for i in by_row:
+            if len(first[i]) not in (1, rows):
+                raise InputError(
+                    f"Parameter {i + 1} of {node.op.variable!r} varies by row, and has {len(first[i])} rows "
+                    f"where the data have {rows}. Give it one for each."
+                )
+        self.shared = lay_out([stand_ins[i] for i in shared], [np.shape(first[i]) for i in shared])
+        self.by_row = lay_out([stand_ins[i] for i in by_row], [np.shape(first[i])[1:] for i in by_row])
+        self.learned = {v for v, flag in zip(stand_ins, learned, strict=True) if flag}
+        self.fixed = {v: first[i] for i, v in enumerate(stand_ins) if i not in by_row + shared}
+        self.shared_size, self.row_size = (sum(s.size for s in slots) for slots in (self.shared, self.by_row))
+        self._shared_graph = flatten([np.zeros(0), *(self._graphs[i] for i in shared)])
+        self._row_graphs = [(self._graphs[i], slot) for i, slot in zip(by_row, self.by_row, strict=True)]
+        key = "energy functions", *(slot.shape for slot in self.shared)
+        forward, backward = space.graph(key, self._functions)
+        probe = space.initial + np.random.default_rng(0).uniform(0, 0.1, space.dim)
+        self._forward = forward.bind(probe, self.shared_size, self.data)
+        self._backward = backward.bind(np.append(probe, np.ones(self.shared_size + 1)), space.dim, self.data)
+
+    def _functions(self) -> tuple[GraphFunction, GraphFunction]:
+        dim = self._space.dim
+        both = pt.tensor(shape=(dim + self.shared_size + 1,), dtype="float64")
+        slopes = both[dim:]
+        pulled = _gradient((slopes[:-1] * self._shared_graph).sum(), self._x)
+        # A prior's infinite slope must not spoil a gradient that leaves the prior out.
+        pulled -= pt.switch(slopes[-1], slopes[-1] * _gradient(self._log_prior, self._x), 0.0)
+        backward = clone_replace([-self._log_prior, pulled], {self._x: pt.specify_shape(both[:dim], dim)})
+        return GraphFunction(self._x, pt.zeros(()), self._shared_graph), GraphFunction(both, *backward)
+
+    def as_given(self, theta: Floats) -> list[Any]:
+        """Every parameter, as the user passed it to the energy."""
+        return interpret(self._graphs, self.data | {self._x: theta})
+
+    @cached_property
+    def _row_functions(self) -> tuple[Any, Any, list[Any]]:
+        """The parameters by row; their product with ``slopes`` differentiated; their change along a line."""
+        slopes, line = pt.dmatrix(), pt.dvector()
+        flat = [pt.broadcast_to(g.reshape((-1, s.size)), (self._rows, s.size)) for g, s in self._row_graphs]
+        values = pt.concatenate([part.astype("float64") for part in flat], axis=1).T
+        pulled = _gradient((slopes * values).sum(), self._x)
+        outputs = values, pulled, _gradient(pulled @ line, slopes)
+        return slopes, line, [rewritten([self._x, slopes, line], [output]).outputs for output in outputs]
+
+    def _by_row(self, which: int, theta: Floats, slopes: Any = None, line: Any = None) -> Floats:
+        *inputs, graphs = self._row_functions
+        given = {v: value for v, value in zip(inputs, (slopes, line), strict=True) if value is not None}
+        return interpret(graphs[which], self.data | given | {self._x: theta})[0]
+
+    def at(self, theta: Floats) -> Values:
+        by_row = self._by_row(0, theta) if self.by_row else np.zeros((0, self._rows))
+        return Values(self._forward.on_columns(theta[:, None])[1][:, 0], by_row)
+
+    def _pulled(self, theta: Floats, slopes: Floats, prior: float) -> tuple[Floats, Floats]:
+        count = len(slopes)
+        return self._backward(np.column_stack([np.tile(theta, (count, 1)), slopes, np.full(count, prior)]))
+
+    def gradient(self, theta: Floats, slopes: Values) -> Floats:
+        """The gradient in θ of something with these slopes in the parameters."""
+        gradient = self._pulled(theta, slopes.shared[None], 0.0)[1][0]
+        return gradient + self._by_row(1, theta, slopes.by_row) if self.by_row else gradient
+
+    def row_gradients(self, theta: Floats, slopes: Values, rows: Any) -> Floats:
+        """(cases, dim), from each case's own slopes, (size, cases), and the row that it belongs to."""
+        gradients = self._pulled(theta, slopes.shared.T, 0.0)[1]
+        for j in range(theta.size) if self.by_row else ():
+            zeros, line = np.zeros((self.row_size, self._rows)), np.eye(1, theta.size, j)[0]
+            gradients[:, j] += np.sum(self._by_row(2, theta, zeros, line)[:, rows] * slopes.by_row, axis=0)
+        return gradients
+
+    def penalty(self, theta: Floats) -> tuple[float, Floats]:
+        """Minus the log prior, and its gradient."""
+        value, gradient = self._pulled(theta, np.zeros((1, self.shared_size)), 1.0)
+        return float(value[0]), gradient[0]

@@ -1,0 +1,101 @@
+"""The observed rows of an energy, and the parameters that vary with them."""
+
+import math
+import re
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pymc_z.errors import InputError
+from pymc_z.models.supports import Support
+from pymc_z.numerics.arrays import Flags, Floats
+
+_CORE = r"\(([\w,]*)\)"
+
+
+def _as_floats(name: str, data: Any) -> Floats:
+    if isinstance(data, pd.Series | pd.DataFrame):
+        for column, values in pd.DataFrame(data).infer_objects().items():
+            if getattr(values.dtype, "categories", values).dtype.kind not in "biuf" and len(values):
+                raise InputError(
+                    f"Column {column!r} of the data of {name!r} holds {values.dtype}, not real numbers. "
+                    "Convert it, as with pd.to_numeric, or drop it."
+                )
+        return data.astype(float).to_numpy()
+    try:
+        array = np.ma.asarray(data)
+        if array.dtype.kind not in "biufO" or (array.dtype.kind == "O" and str in map(type, array.flat)):
+            raise TypeError(f"they hold {array.dtype}")
+        return np.asarray(array.astype(float, copy=False).filled(np.nan))
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"The data of {name!r} must be real numbers, in rows of equal length: {error}. Convert them to "
+            "an array of floats."
+        ) from error
+
+
+def first_of(flags: Flags, data: Any = None) -> str:
+    """Where the first flagged entry is, by position and, for pandas, by label."""
+    row, *rest = (int(i) for i in np.unravel_index(np.argmax(flags), flags.shape))
+    label = data.index[row] if isinstance(data, pd.Series | pd.DataFrame) else row
+    place = f"row {row}" + ("" if str(label) == str(row) else f" (index {label})")
+    if rest:
+        column = data.columns[rest[0]] if isinstance(data, pd.DataFrame) else rest[0]
+        place += f", column {column!r}" if len(rest) == 1 else f", element {tuple(rest)}"
+    return place + (f", and in {flags.sum() - 1} more places" if flags.sum() > 1 else "")
+
+
+def read_rows(name: str, data: Any, support: Support, shape: tuple[int, ...] | None = None) -> Floats:
+    """Floats shaped (rows, *shape), all finite and within the support."""
+    rows = _as_floats(name, data)
+    if not rows.ndim or not rows.size:
+        raise InputError(
+            f"The data of {name!r} have no rows: their shape is {rows.shape}. The first axis must hold "
+            "independent rows, so a single one is written [row]."
+        )
+    if shape is not None and rows.shape[1:] != shape:
+        raise InputError(
+            f"Each row of {name!r} must have shape {shape}, and the data have shape {rows.shape}. The first "
+            "axis must hold the rows."
+        )
+    if not np.isfinite(rows).all():
+        raise InputError(
+            f"The data of {name!r} are missing or infinite in {first_of(~np.isfinite(rows), data)}. Drop or "
+            "fill those rows."
+        )
+    # Single precision rounds 2π upwards.
+    low, high = (-math.tau - 1e-6, math.tau + 1e-6) if support.periodic else (support.low, support.high)
+    if rows.min() < low or rows.max() > high:
+        outside = (rows < low) | (rows > high)
+        fix = (
+            "Angles are in radians: see np.radians." if support.periodic else "Mend them, or widen support=."
+        )
+        raise InputError(
+            f"The data of {name!r} leave the support ({low:g}, {high:g}): {rows[outside][0]:g} in "
+            f"{first_of(outside, data)}. {fix}"
+        )
+    return rows
+
+
+def rows_in_signature(name: str, signature: Any, tensors: list[Any], shape: tuple[int, ...]) -> list[bool]:
+    """For each parameter, whether it has an axis of rows before those that the signature gives it."""
+    if signature is None:
+        return [False] * len(tensors)
+    text = str(signature).replace(" ", "")
+    cores = [len(re.findall(r"\w+", core)) for core in re.findall(_CORE, text)]
+    if not re.fullmatch(rf"({_CORE}(,{_CORE})*)?->{_CORE}", text) or cores[len(tensors) :] != [
+        len(shape) - 1
+    ]:
+        example = ",".join(["()"] * len(tensors)) + f"->({','.join('abcdefgh'[: len(shape) - 1])})"
+        raise InputError(
+            f"signature must give the axes of each of the {len(tensors)} parameters of {name!r}, and the "
+            f"{len(shape) - 1} of one row, as in {example!r}; got {signature!r}."
+        )
+    for place, (tensor, core) in enumerate(zip(tensors, cores, strict=False), 1):
+        if tensor.ndim - core not in (0, 1):
+            raise InputError(
+                f"Parameter {place} of {name!r} has {tensor.ndim} axes. By signature={signature!r} it must "
+                f"have {core}, or {core + 1} if it varies by row."
+            )
+    return [tensor.ndim > core for tensor, core in zip(tensors, cores, strict=False)]

@@ -1,0 +1,78 @@
+"""Score matching: exact, sliced and denoising."""
+
+from typing import Any
+
+import pytensor.tensor as pt
+from pytensor.graph.replace import vectorize_graph
+
+from pymc_z.models.supports import parse_support
+from pymc_z.objectives._rows import EnergyOf, as_rows, derivative, over_rows, slope_at, unconstrained
+
+_MOST_UNROLLED = 3
+
+
+def exact_row(energy: EnergyOf, x: Any) -> Any:
+    slope = derivative(energy(x), x)
+    flat = slope.ravel()
+    size = x.type.shape[0] if x.ndim == 1 else 1 if not x.ndim else None
+    if size is not None and size <= _MOST_UNROLLED:
+        laplacian = sum(derivative(flat[j], x).ravel()[j] for j in range(size))
+    else:
+        direction = pt.tensor(shape=(size,), dtype=x.dtype)
+        curvature = (derivative((flat * direction).sum(), x).ravel() * direction).sum()
+        laplacian = vectorize_graph(curvature, {direction: pt.eye(size or x.size)}).sum()
+    return (slope**2).sum() / 2 - laplacian
+
+
+def sliced_row(energy: EnergyOf, x: Any, direction: Any) -> Any:
+    slope = derivative(energy(x), x)
+    return (slope**2).sum() / 2 - (derivative((slope * direction).sum(), x) * direction).sum()
+
+
+def denoising_row(energy: EnergyOf, x: Any, noise: Any, sigma: Any) -> Any:
+    return ((sigma * slope_at(energy, x + sigma * noise) - noise) ** 2).sum() / 2
+
+
+def score_matching(energy: EnergyOf, data: Any, *, support: Any = "real") -> Any:
+    """Hyvärinen's loss, ½ |∇E|² - ΔE, for each row. The energy needs a continuous gradient.
+
+    On a bounded ``support`` the derivatives are those of the density of log x, or of logit x, which has no
+    boundary.
+
+    Examples
+    --------
+    >>> pz.objectives.score_matching(lambda x: rate * x, waits, support="positive").mean()
+    """
+    domain = parse_support(support)
+    return over_rows(lambda u: exact_row(unconstrained(energy, domain), u), domain.to_real(as_rows(data)))
+
+
+def sliced_score_matching(energy: EnergyOf, data: Any, directions: Any, *, support: Any = "real") -> Any:
+    """½ |∇E|² - vᵀ ∇²E v, whose mean over v is `score_matching`.
+
+    ``directions`` holds a v for each row, of mean 0 and covariance I, such as random signs.
+
+    Examples
+    --------
+    >>> pz.objectives.sliced_score_matching(energy, data, rng.choice([-1, 1], data.shape)).mean()
+    """
+    domain = parse_support(support)
+    batches = domain.to_real(as_rows(data)), as_rows(directions)
+    return over_rows(lambda u, v: sliced_row(unconstrained(energy, domain), u, v), *batches)
+
+
+def denoising_score_matching(
+    energy: EnergyOf, data: Any, noise: Any, sigma: Any, *, support: Any = "real"
+) -> Any:
+    """½ |σ ∇E(x + σ z) - z|², which is least for the density of the data with that noise added.
+
+    ``noise`` holds a standard normal z for each row. ``sigma`` is one level, or one for each row: the loss
+    is already weighted by σ². On a bounded ``support`` the noise is added to log x, or to logit x.
+
+    Examples
+    --------
+    >>> pz.objectives.denoising_score_matching(energy, data, rng.normal(size=data.shape), 0.1).mean()
+    """
+    domain, rows = parse_support(support), as_rows(data)
+    batches = domain.to_real(rows), as_rows(noise), as_rows(pt.broadcast_to(sigma, rows.shape[:1]))
+    return over_rows(lambda u, z, s: denoising_row(unconstrained(energy, domain), u, z, s), *batches)

@@ -1,0 +1,223 @@
+"""`Fit`: estimates of an energy's parameters, with their errors and their verdict."""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from html import escape
+from os import PathLike
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import xarray as xr
+
+from pymc_z import compat
+from pymc_z.errors import InputError
+from pymc_z.numerics.arrays import Floats
+from pymc_z.results import storage
+from pymc_z.results.evidence import with_error
+
+_MOST_SHOWN = 20
+
+
+class Errors(NamedTuple):
+    params: dict[str, Any]
+    log_z: float | None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LogLikelihood:
+    """``pointwise`` holds -E(x) - log Z for each row, and ``value`` is its mean.
+
+    ``se`` is the error that log Z brings. ``sampling_se`` is that of a mean over so many rows.
+    """
+
+    pointwise: Floats
+    se: float
+    problems: tuple[str, ...]
+
+    @property
+    def value(self) -> float:
+        return float(self.pointwise.mean())
+
+    @property
+    def sampling_se(self) -> float:
+        return float(pd.Series(self.pointwise).sem())
+
+    @property
+    def reliable(self) -> bool:
+        return not self.problems
+
+    def __repr__(self) -> str:
+        verdict = "reliable" if self.reliable else "NOT RELIABLE"
+        line = f"log-likelihood a row = {with_error(self.value, self.se)}, {verdict}"
+        return "\n  ".join([line, *(f"Problem: {text}" for text in self.problems)])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fit:
+    """What `fit` returns.
+
+    Attributes
+    ----------
+    method
+        Its name, such as ``"nce"``.
+    params, se
+        Arrays by the name of each free variable, in its own coordinates. The errors are sandwich errors,
+        with any Monte Carlo noise included. Past 100 parameters they are computed when first asked for.
+    converged
+        Whether the optimiser reached a minimum.
+    problems, reliable
+        The cause and the remedy of each failed check; and whether there are none.
+    log_z, log_z_se
+        NCE's own estimate, and None from other methods.
+    idata
+        Groups with the labelled ``params``, the loss at each step of the ``optimisation``, and the data.
+
+    Examples
+    --------
+    >>> fit = pz.fit("nce", model=model)
+    >>> fit.summary()
+    >>> pz.sample_chains(model=fit.model)
+    """
+
+    method: str
+    params: dict[str, Any]
+    converged: bool
+    problems: tuple[str, ...]
+    log_z: float | None
+    idata: compat.Trace
+    _find_errors: Callable[[], Errors]
+    _fitted: Any
+    _errors_at_hand: bool
+
+    @cached_property
+    def _errors(self) -> Errors:
+        return self._find_errors()
+
+    @property
+    def _has_errors(self) -> bool:
+        return self._errors_at_hand or "_errors" in vars(self)
+
+    @property
+    def se(self) -> dict[str, Any]:
+        return self._errors.params
+
+    @property
+    def log_z_se(self) -> float | None:
+        return None if self.log_z is None else self._errors.log_z
+
+    @property
+    def reliable(self) -> bool:
+        return not self.problems
+
+    @property
+    def model(self) -> pm.Model:
+        """The energy as a free variable at the fitted values, to sample or to take the Z of.
+
+        Where parameters vary by row, the variable holds every row.
+        """
+        return energy_of(self).model
+
+    def log_likelihood(
+        self,
+        data: Any,
+        *,
+        given: Mapping[str, Any] | None = None,
+        random_seed: Any = None,
+        progressbar: bool = True,
+    ) -> LogLikelihood:
+        """The mean of -E(x) - log Z over the rows of ``data``, as ``value``, with Z's error as ``se``.
+
+        Z is computed for the fitted energy, whatever the method. ``given`` holds new values for the model's
+        `pm.Data`, such as these rows' covariates.
+
+        Examples
+        --------
+        >>> fit.log_likelihood(y_test, given={"covariates": x_test}).value
+        """
+        return energy_of(self).log_likelihood(data, given, random_seed, progressbar)
+
+    def summary(self) -> pd.DataFrame:
+        """A row for each element of each parameter: its ``estimate``, ``se``, and 95% normal interval."""
+        names = []
+        for name, array in zip(self.params, self._group("params").values(), strict=True):
+            labels = itertools.product(*(array[dim].to_index() for dim in array.dims))
+            names += [f"{name}[{', '.join(map(str, label))}]" if label else name for label in labels]
+        value, se = (
+            np.concatenate([np.ravel(part[name]) for name in self.params]) for part in (self.params, self.se)
+        )
+        columns = {"estimate": value, "se": se, "lower_95": value - 1.96 * se, "upper_95": value + 1.96 * se}
+        return pd.DataFrame(columns, index=names)
+
+    def _group(self, name: str) -> xr.Dataset:
+        return compat.trace_groups(self.idata)[name]
+
+    def _lines(self) -> list[str]:
+        size = sum(map(np.size, self.params.values()))
+        verdict = "reliable" if self.reliable else "NOT RELIABLE"
+        lines = [f"Fit of {size:,} parameter{'s' * (size > 1)}, {verdict} ({self.method})"]
+        if self._has_errors and size <= _MOST_SHOWN:
+            lines += [
+                f"{row.Index} = {with_error(row.estimate, row.se)}" for row in self.summary().itertuples()
+            ]
+            lines += (
+                [] if self.log_z is None else [f"log Z = {with_error(self.log_z, self.log_z_se or math.nan)}"]
+            )
+        return lines + [f"Problem: {text}" for text in self.problems]
+
+    def __repr__(self) -> str:
+        return "\n  ".join(self._lines())
+
+    def _repr_html_(self) -> str:
+        headline, *rest = map(escape, self._lines())
+        return f"<p><strong>{headline}</strong></p><ul>{''.join(f'<li>{line}</li>' for line in rest)}</ul>"
+
+    def to_netcdf(self, path: str | PathLike[str]) -> None:
+        """Save to one netCDF file, for `load`. Past 100 parameters ``se`` is saved if it has been computed."""
+        values = {name: getattr(self, name) for name in ("method", "converged", "problems", "log_z")}
+        groups = compat.trace_groups(self.idata)
+        if self._has_errors:
+            values["log_z_se"] = self.log_z_se
+            groups["se"] = groups["params"].copy(
+                data=dict(zip(groups["params"], self.se.values(), strict=True))
+            )
+        storage.write(path, "Fit", values | {"names": list(self.params)}, groups)
+
+
+def energy_of(fit: Fit) -> Any:
+    if fit._fitted is None:
+        raise InputError(
+            "This fit was loaded without its model, and an energy is code, which is not stored. Build the "
+            "model again, and call pz.load(path, model=model)."
+        )
+    return fit._fitted
+
+
+def restored(values: Mapping[str, Any], groups: Mapping[str, xr.Dataset], fitted: Any) -> Fit:
+    """From what `Fit.to_netcdf` wrote."""
+
+    def arrays(group: str) -> dict[str, Any]:
+        stored = groups[group]
+        return {
+            name: stored[name if name in stored else name.replace("/", "|")].to_numpy()
+            for name in values["names"]
+        }
+
+    def errors() -> Errors:
+        if "se" not in groups:
+            raise InputError("This fit was saved before its errors were computed. Read fit.se, then save it.")
+        return Errors(arrays("se"), values["log_z_se"])
+
+    idata = compat.make_trace({name: group for name, group in groups.items() if name != "se"})
+    fields = (
+        values["method"],
+        arrays("params"),
+        values["converged"],
+        tuple(values["problems"]),
+        values["log_z"],
+    )
+    return Fit(*fields, idata, errors, fitted, "se" in groups)

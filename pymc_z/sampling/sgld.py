@@ -1,0 +1,169 @@
+"""Stochastic gradient Langevin dynamics, for `pm.sample` on a model with `pm.Minibatch`."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, ClassVar
+
+import numpy as np
+import pymc as pm
+from pymc.step_methods.compound import BlockedStep, StepMethodState
+from pymc.step_methods.state import dataclass_state
+from pymc.util import get_random_generator
+
+from pymc_z.errors import InputError, SamplingError, positive_number
+from pymc_z.graph.audit import with_whole_data
+from pymc_z.graph.minibatches import MinibatchDifference
+from pymc_z.graph.space import Space, model_in_use
+from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.ensemble import Ensemble
+from pymc_z.sampling.steps import continuous_variables, gradient_of
+
+_WARM_UP = 300
+_SHARE_OF_MALA = 1 / 12
+_NOISE_SHARE = 0.05  # by which the minibatches may inflate the variance at the first step size
+_ANCHOR_EVERY = 200
+_EXPLOSIVE_FALL = 1000.0
+
+
+@dataclass
+class _Chain:
+    step_size: float
+    scale: Floats
+    anchor: Floats
+    anchor_log_p: float
+    anchor_gradient: Floats
+    best: float
+    taken: int = 0
+
+
+@dataclass_state
+class _State(StepMethodState):
+    tune: bool
+    _chain: _Chain | None
+
+
+class SGLD(BlockedStep):
+    """x' = x + (εₜ/2) ĝ + √εₜ z, where ĝ estimates ∇ log p from a minibatch and εₜ = ε (1 + t/τ)^(-γ).
+
+    ĝ is the whole data's gradient at an anchor, plus the minibatch's change in gradient from there, which
+    has far less noise than the minibatch's own. The anchor follows the chain, at the cost of a pass over
+    the data every 200 steps of tuning, and at each doubling of t after it. There is no accept step, so the
+    draws have a bias that shrinks with εₜ.
+
+    Parameters
+    ----------
+    vars
+        The variables to move; by default, all continuous ones. Moves are in PyMC's transformed space.
+    step_size
+        ε. By default it and a diagonal preconditioner come from 300 MALA steps on the whole data, and it is
+        cut to suit the minibatches' noise.
+    decay, decay_steps
+        γ, from 0 for a constant step to 1, and τ.
+    model, rng
+        As for PyMC's steps.
+
+    Examples
+    --------
+    >>> with pm.Model():
+    ...     batch = pm.Minibatch(y, batch_size=100)
+    ...     pm.Normal("y", pm.Normal("mu"), observed=batch, total_size=len(y))
+    ...     idata = pm.sample(10_000, step=pz.SGLD())
+    """
+
+    name = "sgld"
+    default_blocked = True
+    _state_class = _State
+    stats_dtypes_shapes: ClassVar[dict[str, Any]] = {"step_size": (np.float64, []), "lp": (np.float64, [])}
+
+    def __init__(
+        self,
+        vars: Any = None,
+        *,
+        step_size: float | None = None,
+        decay: float = 0.55,
+        decay_steps: float = 1000,
+        model: pm.Model | None = None,
+        rng: Any = None,
+        blocked: bool = True,
+    ) -> None:
+        self._model = model = model_in_use(model)
+        self._step_size = None if step_size is None else positive_number("step_size", step_size, 1e-4)
+        if not isinstance(decay, Real) or not 0 <= decay <= 1:
+            raise InputError(f"decay must be a number from 0 to 1, such as 0.55; got {decay!r}.")
+        self._decay, self._decay_steps = decay, positive_number("decay_steps", decay_steps, 1000)
+        self.vars = continuous_variables("SGLD", vars, model)
+        self.set_rng(get_random_generator(rng))
+        self._difference = MinibatchDifference(model, self._bound()[0])
+
+    def set_rng(self, rng: Any) -> None:
+        """Begin a chain. One instance may run several in turn."""
+        self.rng = get_random_generator(rng, copy=False)
+        self.tune = True
+        self._chain: _Chain | None = None
+        self._engine: Any = None
+
+    def setup_chain(self, rng: Any, tune: int, draws: int) -> None:
+        """What PyMC calls in place of `set_rng` from version 6.3."""
+        self.set_rng(rng)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_engine": None}  # machine code cannot be pickled
+
+    def _bound(self) -> Any:
+        if self._engine is None:
+            space = Space(with_whole_data(self._model), integrable=False)
+            names = [space.model.rvs_to_values[slot.variable].name for slot in space.slots]
+            self._engine = space, gradient_of(space), names
+        return self._engine
+
+    def _begin(self, x: Floats) -> tuple[_Chain, Floats]:
+        space, density, names = self._bound()
+        self._difference.reseed(self.rng)
+        moving = space.coordinates(
+            [s.variable for s, n in zip(space.slots, names, strict=True) if n in {v.name for v in self.vars}]
+        )
+        if self._step_size is not None:
+            return _Chain(self._step_size, moving.astype(float), x, 0.0, x, -math.inf), x
+        mala = Ensemble("mala", x[None], moving, self.rng, step_size=None)
+        mala.start(density)
+        mala.tune(density, _WARM_UP)
+        points = []
+        for _ in range(30):
+            mala.tune(density, 3, reshape=False)
+            points.append(mala.blocks[0].state.x[:, 0].copy())
+        noise = [
+            self._difference(a, b)[1] - (density(a[None])[1][0] - density(b[None])[1][0])
+            for a, b in zip(points[:15] * 2, points[15:] + points[:14:-1], strict=True)
+        ]
+        # Noise of variance V in the gradient inflates the draws' variance by εV/4.
+        variance = float(np.max(np.mean(np.square(noise), axis=0) * mala.scale**2))
+        step_size = min(float(mala.step_size[0]) * _SHARE_OF_MALA, 4 * _NOISE_SHARE / (variance + 1e-300))
+        return _Chain(step_size, mala.scale, x, 0.0, x, -math.inf), points[-1]
+
+    def step(self, point: dict[str, Any]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        space, density, names = self._bound()
+        x = np.concatenate([np.ravel(point[name]) for name in names], dtype=float)
+        if self._chain is None:
+            self._chain, x = self._begin(x)
+        chain, t = self._chain, self._chain.taken
+        if t & (t - 1) == 0 or (self.tune and t % _ANCHOR_EVERY == 0):
+            (chain.anchor_log_p,), (chain.anchor_gradient,) = density(x[None])
+            chain.anchor, chain.best = x, max(chain.best, chain.anchor_log_p)
+        change, gradient = self._difference(x, chain.anchor)
+        log_p, step_size = (
+            chain.anchor_log_p + change,
+            chain.step_size * (1 + t / self._decay_steps) ** -self._decay,
+        )
+        if not chain.best - log_p < _EXPLOSIVE_FALL * (x.size + 10) + 10 * abs(chain.best):
+            raise SamplingError(
+                f"An SGLD chain exploded with step_size={chain.step_size:.4g}. Use a smaller one (try "
+                f"step_size={chain.step_size / 10:.2g}) or larger minibatches, or leave step_size out."
+            )
+        length, moved = chain.scale * math.sqrt(step_size), dict(point)
+        drift = np.where(length > 0, length * (chain.anchor_gradient + gradient) / 2, 0.0)
+        x, chain.taken = x + length * (drift + self.rng.standard_normal(x.size)), t + 1
+        for name, slot in zip(names, space.slots, strict=True):
+            if length[slot.span].any():
+                moved[name] = slot.cut_from(x).astype(slot.variable.dtype)
+        return moved, [{"step_size": step_size, "lp": log_p}]
