@@ -57,7 +57,8 @@ def fit(
     optimizer
         ``"scipy"`` is L-BFGS on all rows, with any noise held fixed. ``"adam"`` takes minibatches and fresh
         noise, and averages its last steps. ``"auto"`` is Adam for ``"cd"`` and ``"pcd"``, and for more than
-        100 parameters with a loss that is random or has over 50,000 rows.
+        100 parameters (1,000 if the energy is linear in them) with a loss that is random or has over
+        50,000 rows.
     batch_size, learning_rate
         For Adam: the rows in a step, and its first rate.
     max_steps

@@ -22,9 +22,13 @@ _SMALLEST_STEP = 1e-9
 
 
 class Chains:
-    """MALA if ``leapfrogs`` is 1, else HMC. A chain that runs away is put back on a row, and counted."""
+    """MALA if ``leapfrogs`` is 1, else HMC. A chain that runs away is put back on a row, and counted.
 
-    def __init__(self, problem: Problem, leapfrogs: int) -> None:
+    The count runs over about the last ``memory`` moves.
+    """
+
+    def __init__(self, problem: Problem, leapfrogs: int, memory: int = 50) -> None:
+        self._memory = memory
         self._problem, self._leapfrogs = problem, leapfrogs
         self._function = problem.function(log_density, 0, of_u=True)
         self._scale = np.append(problem.centre_and_spread[1], np.zeros(problem.parameters.row_size))
@@ -64,7 +68,7 @@ class Chains:
         if adapt:
             target = 0.574 if self._leapfrogs == 1 else 0.75
             self._step_size = min(self._step_size * math.exp(acceptance - target), 4.0)
-            self._escapes += 0.02 * (float(lost.mean()) - self._escapes)
+            self._escapes += (float(lost.mean()) - self._escapes) / self._memory
         return moved
 
     @property

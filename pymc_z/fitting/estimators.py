@@ -55,12 +55,14 @@ class Estimators:
             case methods.ScoreMatching():
                 return self._minimised(score.Exact(self.problem, self.rng), theta)
             case methods.SlicedScoreMatching(projections=projections):
-                count = projections or (self._replicates(16, 1) if self.problem.dim > 1 else 1)
-                return self._minimised(score.Sliced(self.problem, count, self.rng), theta)
+                most = 16 if self.problem.dim > 1 else 1
+                return self._with_noise(
+                    lambda count: score.Sliced(self.problem, projections or count, self.rng), most, theta
+                )
             case methods.DenoisingScoreMatching(sigma=sigma):
                 levels = None if sigma is None else np.ravel(sigma)
-                return self._minimised(
-                    score.Denoising(self.problem, levels, self._replicates(64, 1), self.rng), theta
+                return self._with_noise(
+                    lambda count: score.Denoising(self.problem, levels, count, self.rng), 64, theta
                 )
             case methods.NCE():
                 return self._nce(method, theta)
@@ -79,13 +81,18 @@ class Estimators:
 
     def _uses_adam(self, random: bool) -> bool:
         """With few parameters, holding the noise fixed and converging exactly is also the quicker way."""
-        dear = not self.optimiser.small and (random or self.problem.n > _LARGE_DATA)
+        dear = not self.optimiser.dense and (random or self.problem.n > _LARGE_DATA)
         return dear if self.optimiser.choice == "auto" else self.optimiser.choice == "adam"
 
     def _replicates(self, most: int, fewest: int) -> int:
-        """Draws of noise for each row. Adam gets fresh ones at every step, so needs few."""
-        affordable = _NUMBERS_OF_NOISE // (self.problem.n * -(-self.problem.dim // 4))
-        return fewest if self._uses_adam(True) else int(np.clip(affordable, fewest, most))
+        """Draws of noise for each row."""
+        return int(np.clip(_NUMBERS_OF_NOISE // (self.problem.n * -(-self.problem.dim // 4)), fewest, most))
+
+    def _with_noise(self, build: Callable[[int], CaseObjective], most: int, theta: Floats) -> Outcome:
+        """Adam gets fresh noise at every step, so it needs only one draw for each row."""
+        thorough = build(self._replicates(most, 1))
+        outcome = self._minimised(build(1) if self._uses_adam(True) else thorough, theta)
+        return replace(outcome, objective=lambda: thorough)
 
     def _minimised(self, objective: CaseObjective, theta: Floats) -> Outcome:
         if self._uses_adam(objective.random):
@@ -96,7 +103,7 @@ class Estimators:
 
     def _rough_fit(self, theta: Floats) -> Floats:
         """A start on the data's scale, by NCE, whose loss is tame however poor the energy."""
-        if not self.optimiser.small or self.problem.dim > _MOST_DIMENSIONS_FOR_A_ROUGH_FIT:
+        if not self.optimiser.dense or self.problem.dim > _MOST_DIMENSIONS_FOR_A_ROUGH_FIT:
             return theta
         ranking = nce.Ranking(
             self.problem, self.noise, int(np.clip(2**16 // self.problem.n, 1, 30)), self.rng
@@ -106,7 +113,7 @@ class Estimators:
 
     def _nce(self, method: methods.NCE, theta: Floats) -> Outcome:
         noise = self.noise if method.noise is None else GivenNoise(self.problem, method.noise)
-        ratio = float(method.noise_ratio or self._replicates(100, 2))
+        ratio = float(method.noise_ratio or self._replicates(100 if self.optimiser.dense else 4, 2))
         objective: nce.Binary | nce.Ranking
         if self.problem.parameters.by_row:
             objective = nce.Ranking(self.problem, noise, ratio, self.rng)

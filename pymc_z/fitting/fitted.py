@@ -35,30 +35,24 @@ class Fitted:
     def model_of(self, row: int | None) -> pm.Model:
         """The energy as a free variable: with one row's parameters or, if they vary, with every row's."""
         problem, op = self.problem, self.problem.op
-        values = problem.parameters.as_given(self.theta)
-        dims = problem.model.named_vars_to_dims.get(problem.name)
-        start = problem.support.from_real(problem.u[slice(None) if row is None else row])
+        values = [np.asarray(value) for value in problem.parameters.as_given(self.theta)]
+        by_row = {
+            i: np.broadcast_to(value, (problem.n, *value.shape[1:]))
+            for i, value in enumerate(values)
+            if op.by_row[i]
+        }
+
+        def of_one_row(x: Any, *own: Any) -> Any:
+            given = dict(enumerate(values)) | dict(zip(by_row, own, strict=True))
+            return op.at(x, *map(pt.as_tensor_variable, given.values()))
 
         def energy(x: Any) -> Any:
-            return op.at(
-                x, *(v[row % len(v)] if flag else v for v, flag in zip(constants, op.by_row, strict=True))
-            )
+            if row is None:
+                return over_rows(of_one_row, x, *map(pt.constant, by_row.values())).sum()
+            return of_one_row(x, *(value[row] for value in by_row.values()))
 
-        def energy_of_all(x: Any) -> Any:
-            def one(point: Any, *own: Any) -> Any:
-                rest = iter(own)
-                return op.at(
-                    point, *(next(rest) if flag else v for v, flag in zip(constants, op.by_row, strict=True))
-                )
-
-            by_row = [
-                np.broadcast_to(v, (problem.n, *v.shape[1:]))
-                for v, flag in zip(values, op.by_row, strict=True)
-                if flag
-            ]
-            return over_rows(one, x, *map(pt.constant, by_row)).sum()
-
-        constants = [pt.constant(np.asarray(value)) for value in values]
+        dims = problem.model.named_vars_to_dims.get(problem.name)
+        start = problem.support.from_real(problem.u[slice(None) if row is None else row])
         shape = problem.x.shape if row is None else problem.shape
         dims = dims and dims[len(dims) - len(shape) :]
         coords = {dim: problem.model.coords[dim] for dim in dims or () if dim}
@@ -68,7 +62,7 @@ class Fitted:
         with pm.Model(coords=coords if labelled else None, model=None) as model:
             Energy(
                 problem.name,
-                energy=energy_of_all if row is None else energy,
+                energy=energy,
                 support=problem.support,
                 shape=shape,
                 dims=dims if labelled else None,

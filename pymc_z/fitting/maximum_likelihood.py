@@ -111,7 +111,7 @@ class ModelDraws:
     """Independent chains, (count, rows or 1, dim), that start on the data and follow θ."""
 
     def __init__(self, problem: Problem, noise: Noise, rng: np.random.Generator) -> None:
-        self._problem, self._noise, self._rng, self.chains = problem, noise, rng, Chains(problem, 5)
+        self._problem, self._noise, self._rng, self.chains = problem, noise, rng, Chains(problem, 5, memory=2)
         total = max(min(max(30 * problem.n, 8192), 2**21 // problem.dim), 2048)
         if problem.parameters.by_row:
             self._rows = np.tile(np.arange(problem.n), (max(total // problem.n, 8), 1))

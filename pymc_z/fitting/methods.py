@@ -50,7 +50,7 @@ class DenoisingScoreMatching:
     ----------
     sigma
         One noise level, or a ladder of them, which this loss weights by σ². It is in the data's units or, on
-        a bounded support, in those of log x or logit x. By default a tenth of each column's spread.
+        a bounded support, in those of log x or logit x. By default 2% of each column's spread.
 
     Examples
     --------

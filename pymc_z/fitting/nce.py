@@ -30,7 +30,7 @@ def _noise_cases(
 ) -> tuple[Floats, Floats]:
     """Draws and their log density. One outside the support gives way to a row, with a density of infinity."""
     u = noise.draw(count, rng)
-    outside = ~np.isfinite(u).all(axis=1)
+    outside = ~np.all((u > problem.limits[0]) & (u < problem.limits[1]), axis=1)
     u[outside] = problem.u[0]
     return u, np.where(outside, np.inf, noise.log_density(u))
 

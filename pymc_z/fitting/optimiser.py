@@ -18,6 +18,7 @@ from pymc_z.numerics.descent import Frame
 FEW_PARAMETERS = 100
 """Up to this many, dense matrices over the parameters cost next to nothing."""
 
+_MOST_LINEAR = 1000
 _ROUNDS = 12
 _SCIPY_STEPS, _ADAM_STEPS = 2000, 20_000
 
@@ -87,6 +88,11 @@ class Optimiser:
         )
         return bool(np.allclose(first, second, rtol=1e-9, atol=0))
 
+    @property
+    def dense(self) -> bool:
+        """Whether to whiten in full. A linear energy's frame never goes stale, so it can be larger."""
+        return self.small or (self.problem.space.dim <= _MOST_LINEAR and self.linear)
+
     def by_scipy(self, objective: Objective, theta: Floats) -> tuple[Floats, bool]:
         """Whitening afresh after each run, until one stays where it began."""
         progress.stage("Fitting")
@@ -105,7 +111,7 @@ class Optimiser:
     def axes(self, theta: Floats, own: int, floor: float) -> Floats:
         # A network's idle units have tiny slopes, which say nothing of their scale.
         floor = 0.0 if self.linear else floor if self.small else 1.0
-        return frame_at(self.problem, theta, own, dense=self.small, floor=floor).axes
+        return frame_at(self.problem, theta, own, dense=self.dense, floor=floor).axes
 
     def by_adam(
         self,
@@ -116,12 +122,12 @@ class Optimiser:
     ) -> tuple[Floats, bool]:
         progress.stage("Fitting by Adam")
         problem, size = self.problem, self.problem.space.dim
-        rate = self.learning_rate or (0.05 / math.sqrt(max(size / 8, 1)) if self.small else 0.01)
+        rate = self.learning_rate or (0.05 / math.sqrt(max(size / 8, 1)) if self.dense else 0.01)
 
         def loss(point: Floats) -> tuple[float, Floats]:
             return penalised(problem, point, minibatch(point, self.batch, self.rng))
 
-        axes, window = self.axes(theta, theta.size - size, 0.03), 250 if self.small else 1000
+        axes, window = self.axes(theta, theta.size - size, 0.03), 250 if self.dense else 1000
         return descent.adam(
             loss, theta, axes, rate, window, self.max_steps or _ADAM_STEPS, self.history, falls
         )

@@ -116,6 +116,10 @@ class Problem:
         centre, spread = self.centre_and_spread
         return np.maximum.reduce([self.u.max(axis=0) - centre, centre - self.u.min(axis=0), 2 * spread])
 
+    @cached_property
+    def limits(self) -> tuple[Any, Any]:
+        return self.support.limits(self.u)
+
     def function(
         self,
         loss: Callable[[Case], Any],

@@ -35,15 +35,15 @@ def sandwich(objective: Objective, theta: Floats) -> Sandwich:
             f"Standard errors need a dense matrix over the parameters, which is refused past "
             f"{MOST_PARAMETERS:,} of them; this model has {theta.size:,}. Refit on resampled rows instead."
         )
-    result = _with_difference(objective, theta, objective.difference)
-    if objective.difference < 0.01 and (
-        result.distance > 0.1 or not result.is_minimum or result.unknown.any()
-    ):
-        # A loss with kinks, as a median's has, shows its curvature only over a step of a few errors.
-        coarse = _with_difference(objective, theta, min(2 / math.sqrt(objective.problem.n), 0.3))
-        if coarse.is_minimum and coarse.distance < 0.3 and not coarse.unknown.any():
-            return coarse
-    return result
+    fine = _with_difference(objective, theta, objective.difference)
+    if objective.difference > 0.01:
+        return fine
+    # A loss with kinks, as a median's has, shows its true curvature only over a step of a few errors.
+    coarse = _with_difference(objective, theta, min(2 / math.sqrt(objective.problem.n), 0.3))
+    wider = np.any(np.linalg.norm(coarse.root, axis=1) > 1.3 * np.linalg.norm(fine.root, axis=1))
+    sound = coarse.is_minimum and not coarse.unknown.any()
+    mends = coarse.distance < 0.3 and (fine.distance > 0.3 or not fine.is_minimum or fine.unknown.any())
+    return coarse if sound and (wider or mends) else fine
 
 
 def _with_difference(objective: Objective, theta: Floats, step: float) -> Sandwich:

@@ -16,7 +16,7 @@ from pymc_z.numerics.arrays import Floats
 from pymc_z.objectives._score import denoising_row, exact_row, sliced_row
 
 _LIKE_SPREADS = 10.0
-_DEFAULT_SIGMA = 0.1
+_DEFAULT_SIGMA = 0.02
 
 
 def _scaled(case: Case, row_loss: Any, *rest: Any) -> Any:
@@ -118,5 +118,5 @@ def require_smooth(problem: Problem, theta: Floats, rng: np.random.Generator) ->
         raise InputError(
             f"The energy of {problem.name!r} has a kink or a jump among the data, as abs, maximum and switch "
             "make, and score matching needs a continuous gradient. Smooth it, as with softplus for a ReLU, or "
-            "use 'nce', 'mle' or, for a kink, 'denoising_score_matching'."
+            "use 'nce' or 'mle'."
         )

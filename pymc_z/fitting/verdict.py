@@ -3,14 +3,13 @@
 from dataclasses import replace
 
 import numpy as np
-from scipy.sparse.csgraph import connected_components
 
 from pymc_z.errors import SamplingError
 from pymc_z.evidence.exploration import InfiniteMassError, explore, require_finite_mass
 from pymc_z.evidence.integrand import integrand_of
 from pymc_z.fitting.fitted import Fitted
 from pymc_z.graph.space import Space
-from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.arrays import Floats, Integers
 from pymc_z.numerics.batched import Batched
 from pymc_z.numerics.mixture import Mixture
 from pymc_z.numerics.mixture_fit import fit_mixture
@@ -71,18 +70,29 @@ def _of_stray_mass(data: Floats, draws: Floats) -> list[str]:
     ]
 
 
-def _of_mode_weights(density: Batched, data: Floats, draws: Floats, rng: np.random.Generator) -> list[str]:
-    """Cluster the data, join the clusters that the energy does not part, and compare the groups' shares."""
-    blurred = data + 0.02 * data.std(axis=0) * rng.standard_normal(data.shape)
-    parts = fit_mixture(blurred, np.full(len(data), 1 / len(data)), rng).components
-    centres, steps = np.array([part.centre for part in parts]), np.linspace(0, 1, 33)[:, None]
+def _summits(density: Batched, centres: Floats) -> Integers:
+    """For each centre, the one that it ends at by going, again and again, to the highest in easy reach."""
+    steps = np.linspace(0, 1, 33)[:, None]
     lines = centres[:, None, None] + steps * (centres[None, :, None] - centres[:, None, None])
-    heights = density.log_density(lines.reshape(-1, data.shape[1])).reshape(lines.shape[:3])
+    heights = density.log_density(lines.reshape(-1, centres.shape[1])).reshape(lines.shape[:3])
     # A dip counts if there is higher ground on both sides of it.
-    rims = np.minimum(
-        np.maximum.accumulate(heights, axis=2), np.maximum.accumulate(heights[..., ::-1], axis=2)[..., ::-1]
-    )
-    count, groups = connected_components(np.nan_to_num(rims - heights).max(axis=2) < _BARRIER, directed=False)
+    before, after = (np.maximum.accumulate(way, axis=2) for way in (heights, heights[..., ::-1]))
+    dips = np.nan_to_num(np.minimum(before, after[..., ::-1]) - heights).max(axis=2)
+    summits = np.argmax(np.where(dips < _BARRIER, heights[..., -1], -np.inf), axis=1)
+    for _ in centres:
+        summits = summits[summits]
+    return summits
+
+
+def _of_mode_weights(density: Batched, data: Floats, draws: Floats, rng: np.random.Generator) -> list[str]:
+    """Cluster the data, group the clusters that no valley parts, and compare the groups' shares."""
+    blurred = data + 0.02 * data.std(axis=0) * rng.standard_normal(data.shape)
+    mixture = fit_mixture(blurred, np.full(len(data), 1 / len(data)), rng)
+    parts, centres = mixture.components, np.array([part.centre for part in mixture.components])
+    # The valley may be the energy's or, if it has lost a mode altogether, the data's alone.
+    labels = _summits(density, centres) * len(parts) + _summits(mixture, centres)
+    groups = np.unique(labels, return_inverse=True)[1]
+    count = groups.max() + 1
 
     def shares(x: Floats) -> Floats:
         nearest = np.argmax([Mixture([part]).log_density(x) + np.log(part.weight) for part in parts], axis=0)

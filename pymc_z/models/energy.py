@@ -129,7 +129,7 @@ def _observed(
     by_row = rows_in_signature(name, signature, tensors, rows.shape)
     link = _link(model, name, energy, domain, pt.tensor(shape=rows.shape[1:]), tensors, by_row)
     if dims is not None and len(dims := convert_dims(dims)) == rows.ndim - 1:
-        dims = (None, *dims)
+        dims = (f"{name}_row", *dims)
     data = observed if symbolic else rows
     return energy_ops.Energy(name, domain.low, domain.high, link, observed=data, shape=data.shape, dims=dims)
 

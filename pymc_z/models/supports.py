@@ -12,6 +12,7 @@ from pymc.distributions import transforms
 from scipy.special import expit
 
 from pymc_z.errors import InputError
+from pymc_z.numerics.arrays import Floats
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,15 @@ class Support:
         return [
             np.float64(bound) for bound in (self.low, self.high) if math.isfinite(bound) and not self.periodic
         ]
+
+    def limits(self, u: Floats) -> tuple[Any, Any]:
+        """How far from these points u can go before x rounds onto a bound, or its powers overflow."""
+        match self._bounds:
+            case [_, _]:
+                return np.minimum(u.min(axis=0) - 1, -36), np.maximum(u.max(axis=0) + 1, 36)
+            case [_]:
+                return u.min(axis=0) - 30, u.max(axis=0) + 15
+        return -math.inf, math.inf
 
     def from_real(self, u: Any) -> Any:
         """The points that unconstrained numbers stand for. Like the next two, it takes an array or a tensor."""

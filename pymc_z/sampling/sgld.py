@@ -20,8 +20,8 @@ from pymc_z.numerics.ensemble import Ensemble
 from pymc_z.sampling.steps import continuous_variables, gradient_of
 
 _WARM_UP = 300
-_SHARE_OF_MALA = 1 / 12
-_NOISE_SHARE = 0.05  # by which the minibatches may inflate the variance at the first step size
+_SHARE_OF_MALA = 1 / 6
+_NOISE_SHARE = 0.1  # by which the minibatches may inflate the variance at the first step size
 _ANCHOR_EVERY = 200
 _EXPLOSIVE_FALL = 1000.0
 
