@@ -15,7 +15,9 @@ HIDDEN = 24
 
 def moons(count, rng):
     angle, side = rng.uniform(0, np.pi, count), rng.choice([-1, 1], (count, 1))
-    return side * np.column_stack([np.cos(angle) - 0.5, np.sin(angle) - 0.25]) + rng.normal(0, 0.1, (count, 2))
+    return side * np.column_stack([np.cos(angle) - 0.5, np.sin(angle) - 0.25]) + rng.normal(
+        0, 0.1, (count, 2)
+    )
 
 
 def energy(x, w1, b1, w2, b2, w3):

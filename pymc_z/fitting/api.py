@@ -48,8 +48,8 @@ def fit(
     Parameters
     ----------
     method
-        ``"score_matching"``, ``"sliced_score_matching"``, ``"denoising_score_matching"``, ``"nce"``, ``"cd"``,
-        ``"pcd"`` or ``"mle"``; or an options object, such as ``pz.NCE(noise_ratio=10)``.
+        ``"score_matching"``, ``"sliced_score_matching"``, ``"denoising_score_matching"``, ``"nce"``,
+        ``"cd"``, ``"pcd"`` or ``"mle"``; or an options object, such as ``pz.NCE(noise_ratio=10)``.
     model
         By default, the model in context. One energy, and nothing else, must be observed in it.
     initvals
@@ -150,8 +150,8 @@ def _convergence(problem: Problem, outcome: Outcome, spread: Sandwich | None) ->
     if not names:
         return True, []
     return outcome.settled, [
-        f"The data do not determine {quoted(dict.fromkeys(names))}: the loss is flat in some direction, or no "
-        "estimate exists. Drop a term that is constant or repeats another, centre and scale the data, or "
+        f"The data do not determine {quoted(dict.fromkeys(names))}: the loss is flat in some direction, or "
+        "no estimate exists. Drop a term that is constant or repeats another, centre and scale the data, or "
         "give a proper prior."
     ]
 

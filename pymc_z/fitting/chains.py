@@ -89,13 +89,13 @@ class Chains:
     def problems(self) -> list[str]:
         if self._escapes > _HARMLESS_ESCAPES:
             return [
-                f"The chains diverged: at the end, {self._escapes:.1%} of them ran far beyond the data in each "
-                "round, so the energy probably has no finite Z. Add a term that confines it, such as x**2, "
-                "with a coefficient that stays positive."
+                f"The chains diverged: at the end, {self._escapes:.1%} of them ran far beyond the data in "
+                "each round, so the energy probably has no finite Z. Add a term that confines it, such as "
+                "x**2, with a coefficient that stays positive."
             ]
         if self._step_size < _SMALLEST_STEP:
             return [
-                "The chains are stuck, as nearly every move is rejected. Look for an energy that is undefined "
-                "or very steep near the data; put priors on its parameters, or lower learning_rate."
+                "The chains are stuck, as nearly every move is rejected. Look for an energy that is "
+                "undefined or very steep near the data; put priors on its parameters, or lower learning_rate."
             ]
         return []

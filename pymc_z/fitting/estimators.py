@@ -73,11 +73,11 @@ class Estimators:
             case methods.PCD():
                 return self._persistent(method, theta)
         if grid := Grid.first(self.problem):
-            objective, *rest = maximum_likelihood.by_quadrature(grid, theta, self.optimiser)
+            found = maximum_likelihood.by_quadrature(grid, theta, self.optimiser)
         else:
             draws = ModelDraws(self.problem, self.noise, self.rng)
-            objective, *rest = maximum_likelihood.by_monte_carlo(draws, theta, self.optimiser)
-        return Outcome(lambda: objective, *rest)
+            found = maximum_likelihood.by_monte_carlo(draws, theta, self.optimiser)
+        return Outcome(lambda: found[0], *found[1:])
 
     def _uses_adam(self, random: bool) -> bool:
         """With few parameters, holding the noise fixed and converging exactly is also the quicker way."""

@@ -141,8 +141,8 @@ class Fitted:
         first, second = (RowNodes(problem, _DRAWS_FOR_A_ROW, nodes, rng).losses(self.theta) for _ in range(2))
         variance = float(np.mean((first - second) ** 2) / 4)
         problem_text = (
-            f"Each row's log Z is uncertain by about {math.sqrt(variance):.2g}, so the log-likelihood is too high "
-            "by an unknown amount. Take pz.estimate_z(fit.model), which is the sum of the rows' log Z."
+            f"Each row's log Z is uncertain by about {math.sqrt(variance):.2g}, so the log-likelihood is "
+            "too high by an unknown amount. Take pz.estimate_z(fit.model), the sum of the rows' log Z."
         )
         # The log of a mean is low by half its variance, which is counted as an error.
         se = math.hypot(math.sqrt(variance / problem.n), variance / 2)

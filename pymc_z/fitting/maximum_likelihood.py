@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -62,7 +63,7 @@ class Grid:
             axes.append((centre + spread * np.sinh(t), np.log(spread * self.spacing * np.cosh(t))))
         return axes
 
-    def objective(self) -> Objective:
+    def objective(self) -> Any:
         points, log_weights = (
             np.stack(np.meshgrid(*part), axis=-1) for part in zip(*self._axes(), strict=True)
         )
@@ -75,36 +76,39 @@ class Grid:
         rows = self.problem.n if self.problem.parameters.by_row else 1
         return count <= _MOST_NODES and count * rows <= _MOST_CASES and self.level < len(_REACHES) - 1
 
-    def improved(self, theta: Floats) -> tuple["Grid | None", float]:
+    def improved(self, theta: Floats, tolerance: float = _TOLERANCE) -> tuple["Grid | None", float]:
         """A finer or a wider grid, if one is needed and can be had, and how far this one's log Z is off."""
         loss = self.objective().total(theta)[0]
         others = replace(self, spacing=self.spacing / 2), replace(self, level=self.level + 1)
         gaps = np.nan_to_num([abs(other.objective().total(theta)[0] - loss) for other in others], nan=np.inf)
         better = others[int(np.argmax(gaps))]
-        return better if gaps.max() > _TOLERANCE and better._affordable else None, float(gaps.max())
+        return better if gaps.max() > tolerance and better._affordable else None, float(gaps.max())
 
 
 def quadrature_problems(gap: float) -> list[str]:
     if gap < _WORST_GAP:
         return []
     return [
-        f"The quadrature for Z did not converge: other nodes change log Z by {gap:.2g}. The energy may have no "
-        "finite Z, or a peak too narrow for the nodes. Confine it, or use 'pcd' or 'nce'."
+        f"The quadrature for Z did not converge: other nodes change log Z by {gap:.2g}. The energy may "
+        "have no finite Z, or a peak too narrow for the nodes. Confine it, or use 'pcd' or 'nce'."
     ]
 
 
 def by_quadrature(
     grid: Grid, theta: Floats, optimiser: Optimiser
 ) -> tuple[Objective, Floats, bool, list[str]]:
-    start, objective = theta, grid.objective()
-    while True:
-        theta, settled = optimiser.by_scipy(objective, theta)
-        better, gap = grid.improved(theta)
-        if better is None:
-            return objective, theta, settled, quadrature_problems(gap)
-        grid, objective = better, better.objective()
-        # A fit can slip between coarse nodes, and is then a worse start than the first.
-        theta = theta if objective(theta)[0] < objective(start)[0] else start
+    """The grid is checked after each run of the optimiser, and all runs share one budget of steps."""
+    objective = grid.objective()
+    for _ in range(_MOST_ROUNDS):
+        start, (theta, settled) = theta, optimiser.by_scipy(objective, theta, rounds=1)
+        better, gap = grid.improved(theta, _TOLERANCE if optimiser.dense else _WORST_GAP / 2)
+        if optimiser.scipy_steps_left <= 0 or (settled and better is None):
+            break
+        if better is not None:
+            grid, objective = better, better.objective()
+            # A fit can slip between coarse nodes, and is then a worse start than the one before.
+            theta = theta if objective(theta)[0] < objective(start)[0] else start
+    return objective, theta, settled, quadrature_problems(gap)
 
 
 class ModelDraws:
@@ -126,7 +130,7 @@ class ModelDraws:
         )
 
     def objective(self, theta: Floats) -> Objective:
-        """Move the chains until they have forgotten where they were, and weigh Z against that at ``theta``."""
+        """Move the chains until they forget where they were, and weigh Z against that at ``theta``."""
         values, rows, before = self._problem.parameters.at(theta), self._rows.ravel(), self._features(theta)
         for sweep in range(_MOST_SWEEPS):
             u = self.chains.jumped(values, self._u.reshape(rows.size, -1), rows, self._noise, self._rng)
@@ -163,7 +167,7 @@ class ModelDraws:
 def by_monte_carlo(
     draws: ModelDraws, theta: Floats, optimiser: Optimiser
 ) -> tuple[Objective, Floats, bool, list[str]]:
-    """Geyer's method: maximise the likelihood as far as draws at the last θ can be trusted, and draw again."""
+    """Geyer's method: climb the likelihood as far as draws at the last θ can be trusted, and draw again."""
     calm = 0
     for turn in range(1, min(optimiser.max_steps or _MOST_ROUNDS, _MOST_ROUNDS) + 1):
         progress.stage(f"Monte Carlo likelihood, round {turn}")

@@ -25,7 +25,7 @@ def penalised(problem: Problem, theta: Floats, result: tuple[float, Floats]) -> 
 
 
 class Objective(ABC):
-    """A mean over the rows, as a function of θ followed by any ``own`` parameters. It leaves out the prior."""
+    """A mean over the rows, as a function of θ followed by any ``own`` parameters, without the prior."""
 
     own = 0
     difference = 1e-4

@@ -93,12 +93,15 @@ class Optimiser:
         """Whether to whiten in full. A linear energy's frame never goes stale, so it can be larger."""
         return self.small or (self.problem.space.dim <= _MOST_LINEAR and self.linear)
 
-    def by_scipy(self, objective: Objective, theta: Floats) -> tuple[Floats, bool]:
+    @property
+    def scipy_steps_left(self) -> int:
+        return (self.max_steps or _SCIPY_STEPS) - len(self.history)
+
+    def by_scipy(self, objective: Objective, theta: Floats, rounds: int = _ROUNDS) -> tuple[Floats, bool]:
         """Whitening afresh after each run, until one stays where it began."""
         progress.stage("Fitting")
-        last = len(self.history) + (self.max_steps or _SCIPY_STEPS)
-        for _ in range(_ROUNDS):
-            if (left := last - len(self.history)) <= 0:
+        for _ in range(rounds):
+            if (left := self.scipy_steps_left) <= 0:
                 break
             axes = self.axes(theta, objective.own, 0.0)
             theta, z = descent.lbfgs(

@@ -50,12 +50,13 @@ def _the_energy(model: pm.Model) -> Any:
     if len(model.observed_RVs) > 1:
         raise InputError(
             f"fit takes a model in which one energy, and nothing else, is observed; this one observes "
-            f"{quoted(rv.name for rv in model.observed_RVs)}. Make them columns of one energy, or fit each apart."
+            f"{quoted(rv.name for rv in model.observed_RVs)}. Make them columns of one energy, or fit each "
+            "apart."
         )
     if model.discrete_value_vars:
         raise InputError(
-            f"fit estimates continuous parameters, and {quoted(v.name for v in model.discrete_value_vars)} is "
-            "discrete. Fit the model once for each of its values."
+            f"fit estimates continuous parameters, and {quoted(v.name for v in model.discrete_value_vars)} "
+            "is discrete. Fit the model once for each of its values."
         )
     return energies[0]
 
@@ -90,14 +91,16 @@ class Problem:
     def _require_finite_energy(self, x: Floats, edge: Any, labels: Any) -> None:
         theta = self.space.initial + np.random.default_rng(0).uniform(0, 0.1, self.space.dim)
         values = self.parameters.as_given(theta)
-        for row in spread_sample(np.flatnonzero(edge.reshape(len(x), -1).any(axis=1)), 32):
+        rows = np.flatnonzero(edge.reshape(len(x), -1).any(axis=1))
+        for row in rows[:: -(-rows.size // 32)]:
             own = [v[row % len(v)] if flag else v for v, flag in zip(values, self.op.by_row, strict=True)]
             given = dict(zip(self.op.inputs, map(np.asarray, [x[row], *own]), strict=True))
             if not np.isfinite(interpret([self.op.energy], given)[0]):
+                edge[:row] = False
                 raise InputError(
                     f"The data of {self.name!r} lie on a bound of the support, where the energy is not "
-                    f"finite, in {first_of(edge & (np.arange(len(x)) >= row).reshape(-1, *[1] * len(self.shape)), labels)}. "
-                    "If they were rounded, move them inside by half the rounding step."
+                    f"finite, in {first_of(edge, labels)}. If they were rounded, move them inside by half "
+                    "the rounding step."
                 )
 
     @cached_property
@@ -167,7 +170,7 @@ class Problem:
         outputs = graph_replace(
             [value, vector, *(slopes[v] for v in variables if not of_u)], pieces, strict=False
         )
-        return CaseGraph(case, settings, [*parameters.fixed, scale], *outputs[:2], outputs[2:])
+        return CaseGraph(case, settings, [*parameters.fixed, scale], outputs[0], outputs[1], outputs[2:])
 
     def _run(
         self, values: Values, u: Floats, rows: Integers, weights: Any, summed: bool

@@ -117,6 +117,6 @@ def require_smooth(problem: Problem, theta: Floats, rng: np.random.Generator) ->
     if rough.max() > 1e-4:
         raise InputError(
             f"The energy of {problem.name!r} has a kink or a jump among the data, as abs, maximum and switch "
-            "make, and score matching needs a continuous gradient. Smooth it, as with softplus for a ReLU, or "
-            "use 'nce' or 'mle'."
+            "make, and score matching needs a continuous gradient. Smooth it, as with softplus for a ReLU, "
+            "or use 'nce' or 'mle'."
         )

@@ -58,8 +58,8 @@ def first_theta(problem: Problem, initvals: Any, linear: bool, rng: np.random.Ge
         theta = start + free * _jitter(problem) * rng.standard_normal(theta.size)
     where = f" in {first_of(bad)}" if bad.any() else ", or its gradient, or the prior"
     raise SamplingError(
-        f"The energy of {problem.name!r} is not finite{where}, at any start that was tried. Give initvals= at "
-        "which it is, or keep its parameters in range with priors such as pm.HalfFlat."
+        f"The energy of {problem.name!r} is not finite{where}, at any start that was tried. Give initvals= "
+        "at which it is, or keep its parameters in range with priors such as pm.HalfFlat."
     )
 
 

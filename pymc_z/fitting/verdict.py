@@ -32,9 +32,9 @@ def of_fitted_energy(fitted: Fitted, *, weighs_modes: bool, rng: np.random.Gener
         data, draws = _search(fitted, space, problem.dim <= _MOST_DIMENSIONS_SEARCHED, rng)
     except InfiniteMassError:
         return [
-            "The fitted energy has no finite Z, so it is no distribution: it falls, or stays level, somewhere "
-            "beyond the data. Add a term that confines it, and keep that term's coefficient positive with a "
-            "prior such as pm.HalfFlat."
+            "The fitted energy has no finite Z, so it is no distribution: it falls, or stays level, "
+            "somewhere beyond the data. Add a term that confines it, and keep that term's coefficient "
+            "positive with a prior such as pm.HalfFlat."
         ]
     except SamplingError:
         return ["The fitted energy is not finite near the data. Put priors on its parameters."]
@@ -104,7 +104,7 @@ def _of_mode_weights(density: Batched, data: Floats, draws: Floats, rng: np.rand
         return []
     worst = np.argmax(gaps)
     return [
-        f"The fit has misjudged the weights of separated modes: one holds {observed[worst]:.0%} of the rows and "
-        f"{fitted[worst]:.0%} of the fitted density. A method that sees only slopes, or short moves, near the "
-        "data cannot weigh one mode against another. Use 'nce' or 'mle'."
+        f"The fit has misjudged the weights of separated modes: one holds {observed[worst]:.0%} of the rows "
+        f"and {fitted[worst]:.0%} of the fitted density. A method that sees only slopes, or short moves, "
+        "near the data cannot weigh one mode against another. Use 'nce' or 'mle'."
     ]

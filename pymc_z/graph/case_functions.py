@@ -50,7 +50,7 @@ class CaseFunction:
 
 
 class CaseGraph:
-    """``value``, ``vector`` and ``parts`` as graphs of ``case``, of the ``settings`` and of ``fixed`` inputs."""
+    """``value``, ``vector`` and ``parts`` as graphs of ``case``, the ``settings`` and ``fixed`` inputs."""
 
     def __init__(
         self,

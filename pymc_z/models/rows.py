@@ -27,7 +27,7 @@ def _as_floats(name: str, data: Any) -> Floats:
         array = np.ma.asarray(data)
         if array.dtype.kind not in "biufO" or (array.dtype.kind == "O" and str in map(type, array.flat)):
             raise TypeError(f"they hold {array.dtype}")
-        return np.asarray(array.astype(float, copy=False).filled(np.nan))
+        return np.asarray(np.ma.filled(array.astype(float, copy=False), np.nan))
     except (TypeError, ValueError) as error:
         raise InputError(
             f"The data of {name!r} must be real numbers, in rows of equal length: {error}. Convert them to "

@@ -48,7 +48,7 @@ class Support:
         return -math.inf, math.inf
 
     def from_real(self, u: Any) -> Any:
-        """The points that unconstrained numbers stand for. Like the next two, it takes an array or a tensor."""
+        """The points that unconstrained numbers stand for. Like the next two, on an array or a tensor."""
         exp, sigmoid, floor = (
             (np.exp, expit, np.floor) if isinstance(u, np.ndarray) else (pt.exp, pt.sigmoid, pt.floor)
         )

@@ -177,7 +177,7 @@ class Fit:
         return f"<p><strong>{headline}</strong></p><ul>{''.join(f'<li>{line}</li>' for line in rest)}</ul>"
 
     def to_netcdf(self, path: str | PathLike[str]) -> None:
-        """Save to one netCDF file, for `load`. Past 100 parameters ``se`` is saved if it has been computed."""
+        """Save to one netCDF file, for `load`. Past 100 parameters, ``se`` is saved only once computed."""
         values = {name: getattr(self, name) for name in ("method", "converged", "problems", "log_z")}
         groups = compat.trace_groups(self.idata)
         if self._has_errors:

@@ -91,10 +91,11 @@ class SGLD(BlockedStep):
         self._step_size = None if step_size is None else positive_number("step_size", step_size, 1e-4)
         if not isinstance(decay, Real) or not 0 <= decay <= 1:
             raise InputError(f"decay must be a number from 0 to 1, such as 0.55; got {decay!r}.")
-        self._decay, self._decay_steps = decay, positive_number("decay_steps", decay_steps, 1000)
-        self.vars = continuous_variables("SGLD", vars, model)
+        self._decay: float = float(decay)
+        self._decay_steps: float = positive_number("decay_steps", decay_steps, 1000)
+        self.vars: list[Any] = continuous_variables("SGLD", vars, model)
         self.set_rng(get_random_generator(rng))
-        self._difference = MinibatchDifference(model, self._bound()[0])
+        self._difference: MinibatchDifference = MinibatchDifference(model, self._bound()[0])
 
     def set_rng(self, rng: Any) -> None:
         """Begin a chain. One instance may run several in turn."""
