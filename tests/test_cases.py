@@ -1,11 +1,13 @@
-"""Marginal likelihoods of real data, where the reference data sets lie beside the checkout."""
+"""Marginal likelihoods and fits of real data, where the reference data sets lie beside the checkout."""
 
 import math
 from functools import cache
 
 import cases
+import numpy as np
 import pymc as pm
 import pytest
+from fits import assert_within, fit, linear_model, quartic
 from zoo import build
 
 import pymc_z as pz
@@ -38,3 +40,38 @@ def test_without_a_trace(name):
 def test_with_a_trace_from_pymc(name):
     idata = pm.sample(chains=4, cores=1, model=model_of(name), random_seed=1, progressbar=False)
     assert_right(name, pz.estimate_z, idata=idata)
+
+
+ESTIMATES = {  # by maximum likelihood, and by score matching
+    "waiting": ([1.023672, 0.999296, -0.625588, -0.510956], [0.500842, 0.817770, -0.402694, -0.424369]),
+    "eruptions": ([2.032769, 3.274195, -1.559378, -1.588785], [-0.479056, 4.986536, -0.967992, -2.038663]),
+    "wind": ([1.692943, 0.509197], [2.414383, 0.373115]),
+}
+
+
+@cache
+def energy_of(name):
+    if name == "wind":
+        return linear_model(
+            lambda a: [np.cos(a), np.sin(a)], 2, cases.table(name)["direction"], support="circle"
+        )
+    column = cases.table("faithful")[name]
+    return linear_model(quartic, 4, (column - column.mean()) / column.std())
+
+
+@pytest.mark.parametrize("name", ESTIMATES)
+def test_exact_fits(name):
+    for method, expected in zip(["mle", "score_matching"], ESTIMATES[name], strict=True):
+        np.testing.assert_allclose(fit(method, energy_of(name)).params["theta"], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("method", ["nce", "pcd"])
+@pytest.mark.parametrize("name", ESTIMATES)
+def test_random_fits(name, method):
+    assert_within(fit("mle", energy_of(name)), "theta", fit(method, energy_of(name)).params["theta"], 1)
+
+
+def test_score_matching_is_flagged_on_the_eruptions_and_not_on_the_waits():
+    with pytest.warns(pz.ReliabilityWarning, match="weights of separated modes"):
+        fit("score_matching", energy_of("eruptions"), check_density=True)
+    assert fit("score_matching", energy_of("waiting"), check_density=True).reliable

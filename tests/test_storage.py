@@ -146,7 +146,8 @@ def test_files_of_other_kinds(tmp_path):
     ("attribute", "value", "cause"),
     [
         ("pymc_z_format", 2, "format version 2.*Upgrade"),
-        ("pymc_z_kind", "Fit", "holds a Fit.*Upgrade"),
+        ("pymc_z_kind", "Flow", "holds a Flow.*Upgrade"),
+        ("pymc_z_kind", "Fit", "damaged"),
         ("pymc_z_format", "one", "damaged"),
         ("pymc_z_fields", '{"log_z": 1', "damaged"),
         ("pymc_z_fields", '{"log_z": 1}', "damaged"),

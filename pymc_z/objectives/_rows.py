@@ -19,22 +19,25 @@ def as_rows(values: Any) -> Any:
     return rows
 
 
-def over_rows(loss: Callable[..., Any], *batches: Any) -> Any:
-    """``loss`` of one row of each batch, for all rows."""
-    singles = [batch.type.clone(shape=batch.type.shape[1:])() for batch in batches]
-    value = loss(*singles)
+def _scalar(value: Any) -> Any:
     if value.ndim:
         raise InputError(
             f"The energy of one configuration must be a scalar; it has shape {value.type.shape}. Add up its "
             "terms."
         )
-    losses = vectorize_graph(value, dict(zip(singles, batches, strict=True)))
+    return value
+
+
+def over_rows(loss: Callable[..., Any], *batches: Any) -> Any:
+    """``loss`` of one row of each batch, for all rows."""
+    singles = [batch.type.clone(shape=batch.type.shape[1:])() for batch in batches]
+    losses = vectorize_graph(_scalar(loss(*singles)), dict(zip(singles, batches, strict=True)))
     return pt.broadcast_to(losses, batches[0].shape[:1])
 
 
 def unconstrained(energy: EnergyOf, support: Support) -> EnergyOf:
     """The energy of the same distribution over u, where x = x(u) ranges over the support."""
-    return lambda u: energy(support.from_real(u)) - support.log_slope(u).sum()
+    return lambda u: _scalar(energy(support.from_real(u))) - support.log_slope(u).sum()
 
 
 def derivative(scalar: Any, x: Any) -> Any:

@@ -1,0 +1,76 @@
+"""Fits that are wrong, and say so."""
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from fits import fit, linear_model, normal_model, quartic
+from scipy import stats
+
+import pymc_z as pz
+
+rng = np.random.default_rng(0)
+Y, TWO_MODES = rng.normal(size=300), rng.normal(np.repeat([-1.3, 0.7], [150, 350]), 0.22)
+
+
+def assert_flagged(cause, method, model, **options):
+    with pytest.warns(pz.ReliabilityWarning, match=cause):
+        result = fit(method, model, **options)
+    assert not result.reliable
+    assert "NOT RELIABLE" in repr(result)
+    return result
+
+
+@pytest.fixture(scope="module")
+def normal():
+    return normal_model(Y)
+
+
+@pytest.fixture(scope="module")
+def cubic():
+    return linear_model(lambda x: quartic(x)[:3], 3, np.random.default_rng(0).gamma(4, size=300) - 4)
+
+
+def test_a_sound_fit_passes_the_search(normal):
+    assert fit("score_matching", normal, check_density=True).reliable
+
+
+def test_an_energy_with_no_finite_z(cubic):
+    assert assert_flagged("no finite Z", "score_matching", cubic, check_density=True).converged
+
+
+def test_chains_that_diverge():
+    with pm.Model() as model:
+        pz.Energy("x", pm.Flat("a"), energy=lambda x, a: a * pt.tanh(x) - x**2 / 2, observed=Y)
+    assert_flagged("chains diverged", "pcd", model, max_steps=300)
+
+
+def test_score_matching_that_misjudges_separated_modes():
+    model = linear_model(quartic, 4, TWO_MODES)
+    assert_flagged("weights of separated modes", "score_matching", model, check_density=True)
+    assert fit("mle", model, check_density=True).reliable
+
+
+def test_noise_that_is_too_easy_to_tell_from_the_data(normal):
+    assert_flagged("easy to tell apart", pz.NCE(noise=stats.norm(30, 1), noise_ratio=1), normal)
+
+
+@pytest.mark.parametrize(("method", "optimizer"), [("score_matching", "scipy"), ("nce", "adam")])
+def test_too_few_steps(cubic, method, optimizer):
+    result = assert_flagged("did not converge", method, cubic, optimizer=optimizer, max_steps=1)
+    assert not result.converged
+
+
+@pytest.mark.parametrize("method", ["score_matching", "mle"])
+def test_parameters_that_the_data_cannot_tell_apart(method):
+    model = linear_model(lambda x: [x, 2 * x, x**2], 3, Y)
+    result = assert_flagged("do not determine 'theta'", method, model)
+    assert np.isinf(result.se["theta"]).tolist() == [True, True, False]
+
+
+def test_a_kink_is_refused_by_score_matching_alone():
+    with pm.Model():
+        pz.Energy("x", pm.HalfFlat("rate"), energy=lambda x, rate: rate * abs(x), observed=Y)
+        with pytest.raises(pz.PymcZError, match="kink"):
+            fit("score_matching")
+        assert fit("mle").params["rate"] == pytest.approx(1 / np.abs(Y).mean(), rel=1e-4)
