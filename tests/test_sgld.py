@@ -55,7 +55,7 @@ def test_the_draws_are_the_same_on_two_cores(model):
 
 
 def test_a_step_that_is_too_large(model):
-    with model, pytest.raises(pz.PymcZError, match="exploded with step_size=0.1"):
+    with model, pytest.raises(pz.PymcZError, match=r"exploded with step_size=0\.1"):
         sample(50, pz.SGLD(step_size=0.1))
 
 

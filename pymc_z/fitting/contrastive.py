@@ -13,7 +13,7 @@ _CHAINS_FOR_ERRORS = 2**17
 _LEAPFROGS = 4
 
 
-def _contrast(
+def contrast(
     problem: Problem, theta: Floats, values: Values, rows: Integers, moved: Floats
 ) -> tuple[float, Floats]:
     weights = np.repeat([1 / rows.size, -1 / rows.size], rows.size)
@@ -44,7 +44,7 @@ class Restarted(Objective):
         problem, rows = self.problem, _batch(self.problem.n, size, rng)
         values = problem.parameters.at(theta)
         moved = self.chains.moved(values, problem.u[rows], rows, self._k, rng, adapt=True)
-        return _contrast(problem, theta, values, rows, moved)
+        return contrast(problem, theta, values, rows, moved)
 
     def _fixed(self, theta: Floats, rows: Integers) -> tuple[Values, Integers, Floats]:
         values, rows = self.problem.parameters.at(theta), np.tile(rows, self._copies)
@@ -52,7 +52,7 @@ class Restarted(Objective):
         return values, rows, self.chains.moved(values, self.problem.u[rows], rows, self._k, rng, adapt=False)
 
     def total(self, theta: Floats) -> tuple[float, Floats]:
-        return _contrast(self.problem, theta, *self._fixed(theta, np.arange(self.problem.n)))
+        return contrast(self.problem, theta, *self._fixed(theta, np.arange(self.problem.n)))
 
     def gradient_covariance(self, theta: Floats, axes: Floats) -> Floats:
         problem, rows = self.problem, self.problem.some_rows(self.rows_in_the_meat(theta.size))
@@ -82,4 +82,4 @@ class Persistent:
         rows = self._rows[taken]
         u = self.chains.jumped(values, self._buffer[taken], rows, self._noise, rng)
         self._buffer[taken] = u = self.chains.moved(values, u, rows, self._k, rng, adapt=True)
-        return _contrast(problem, theta, values, rows if problem.parameters.by_row else data, u)
+        return contrast(problem, theta, values, rows if problem.parameters.by_row else data, u)

@@ -26,6 +26,11 @@ class Given:
 
 def _from_scipy(dist: Any, shape: tuple[int, ...]) -> Given:
     log_density = getattr(dist, "logpdf", None) or dist.logpmf
+    if hasattr(dist, "icdf"):  # SciPy's newer kind, such as stats.Normal, which has a shape of its own
+        batch = shape[: len(shape) - np.ndim(dist.median())]
+        return Given(
+            lambda n, rng: dist.sample((n, *batch), rng=rng), lambda x: log_density(x.reshape(-1, *shape))
+        )
     if hasattr(dist, "ppf"):  # univariate, so independent for each element
         return Given(
             lambda n, rng: dist.rvs(size=(n, *shape), random_state=rng),
@@ -61,7 +66,8 @@ def given_distribution(
 ) -> Given:
     """``label`` says what it is for, as in "noise for 'x'"."""
     symbolic = hasattr(getattr(getattr(dist, "owner", None), "op", None), "ndim_supp")
-    if not symbolic and not (hasattr(dist, "rvs") and (hasattr(dist, "logpdf") or hasattr(dist, "logpmf"))):
+    draws = hasattr(dist, "rvs") or (hasattr(dist, "icdf") and not discrete)
+    if not symbolic and not (draws and (hasattr(dist, "logpdf") or hasattr(dist, "logpmf"))):
         raise InputError(
             f"The {label} must be a frozen SciPy distribution or a PyMC .dist(); got {type(dist).__name__}."
         )
