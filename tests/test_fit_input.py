@@ -117,6 +117,8 @@ def test_nothing_else_leaves_z_out_in_silence(normal, call):
         ("mle", {"initvals": {"sd": -1}}, "inside the support"),
         (pz.NCE(noise=stats.expon()), {}, "no density where there are data, in row 1"),
         (pz.NCE(noise=pm.Uniform.dist(-1, 1)), {}, "no density where there are data"),
+        (pz.NCE(noise=stats.poisson(1)), {}, "must be continuous"),
+        (pz.NCE(noise=stats.Binomial(n=3, p=0.5)), {}, "must be continuous"),
         (pz.NCE(noise="normal"), {}, "noise for 'x'"),
     ],
 )

@@ -47,7 +47,11 @@ def shared_inputs(outputs: Sequence[Any]) -> list[Any]:
 def rewritten(inputs: Sequence[Any], outputs: Sequence[Any]) -> FunctionGraph:
     """A simplified and stabilised copy, with the same inputs."""
     graph = FunctionGraph([*inputs, *shared_inputs(outputs)], list(outputs), clone=True, copy_inputs=False)
-    pytensor.compile.optdb.query(_REWRITES).rewrite(graph)
+    # Rewrites join their variables' stack traces, which on second derivatives can double until memory ends.
+    for variable in graph.variables:
+        variable.tag.trace = []
+    with pytensor.config.change_flags(traceback__limit=0):
+        pytensor.compile.optdb.query(_REWRITES).rewrite(graph)
     return graph
 
 

@@ -24,6 +24,10 @@ class Given:
     log_density: Callable[[Floats], Any]
 
 
+def _is_discrete(dist: Any) -> bool:
+    return bool(np.any(dist.pmf(dist.median()))) if hasattr(dist, "icdf") else not hasattr(dist, "logpdf")
+
+
 def _from_scipy(dist: Any, shape: tuple[int, ...]) -> Given:
     log_density = getattr(dist, "logpdf", None) or dist.logpmf
     if hasattr(dist, "icdf"):  # SciPy's newer kind, such as stats.Normal, which has a shape of its own
@@ -71,7 +75,7 @@ def given_distribution(
         raise InputError(
             f"The {label} must be a frozen SciPy distribution or a PyMC .dist(); got {type(dist).__name__}."
         )
-    if discrete != (np.dtype(dist.dtype).kind != "f" if symbolic else not hasattr(dist, "logpdf")):
+    if discrete != (np.dtype(dist.dtype).kind != "f" if symbolic else _is_discrete(dist)):
         raise InputError(f"The {label} must be {'discrete' if discrete else 'continuous'}, as it is.")
     if symbolic:
         _require_a_density(dist, label, model)
