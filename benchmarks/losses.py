@@ -55,11 +55,11 @@ def problem_of(energy, dim, shapes, rows):
 
 
 def our_objectives(problem):
-    rng = np.random.default_rng(0)
+    rng, widths = np.random.default_rng(0), np.ones(problem.dim)
     return {
-        "exact": score.Exact(problem, rng),
-        "sliced": score.Sliced(problem, 1, rng),
-        "denoising": score.Denoising(problem, np.array([SIGMA]), 1, rng),
+        "exact": score.Exact(problem, widths, rng),
+        "sliced": score.Sliced(problem, widths, 1, rng),
+        "denoising": score.Denoising(problem, widths, np.array([SIGMA]), 1, rng),
         "nce": nce.Binary(problem, default_noise(problem, rng), RATIO, rng),
     }
 
@@ -168,7 +168,7 @@ def in_dimension():
     print("| Dimension | Sliced, ms | ns for each number |")
     for dim in (10, 30, 100, 300, 1000):
         problem, theta = problem_of(chain, dim, [(dim,), ()], 10_000)
-        taken = measured(score.Sliced(problem, 1, np.random.default_rng(0)), theta)[0]
+        taken = measured(score.Sliced(problem, np.ones(dim), 1, np.random.default_rng(0)), theta)[0]
         print(f"| {dim} | {taken * 1e3:.1f} | {taken / problem.u.size * 1e9:.1f} |", flush=True)
 
 

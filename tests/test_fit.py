@@ -179,7 +179,9 @@ def test_the_log_likelihood_of_rows_with_new_covariates(regression):
         result.pointwise, stats.norm(new @ slope, residuals.std()).logpdf(y), atol=1e-5
     )
     with pytest.raises(pz.PymcZError, match="400 rows where the data have 3"):
-        fit("mle", model).log_likelihood(y)
+        fit("mle", model).log_likelihood(y, given={})
+    with pytest.raises(pz.PymcZError, match="Pass their own covariates"):
+        fit("mle", model).log_likelihood(residuals)
 
 
 def test_the_log_likelihood_on_a_bounded_support():

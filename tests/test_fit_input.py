@@ -44,14 +44,14 @@ def test_a_fit_follows_set_data_and_an_earlier_fit_does_not():
         rows = pm.Data("rows", ROWS[:, 0])
         pz.Energy("x", pm.Flat("mean"), energy=lambda x, m: (x - m) ** 2 / 2, observed=rows)
         first = fit("score_matching")
-        pm.set_data({"rows": [3, 4, 8]})
+        pm.set_data({"rows": [3, 4, 8] * 5})
     assert fit("score_matching", model).params["mean"] == pytest.approx(5)
     assert first.params["mean"] == pytest.approx(ROWS[:, 0].mean())
     assert first.se["mean"] == pytest.approx(stats.sem(ROWS[:, 0]))
 
 
 def test_changing_the_callers_array_changes_nothing():
-    data = np.array([1.0, 2.0, 6.0])
+    data = np.array([1.0, 2.0, 6.0] * 5)
     model = normal_model(data)
     data[:] = np.nan
     assert fit("score_matching", model).params["mean"] == pytest.approx(3)

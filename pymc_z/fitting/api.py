@@ -7,9 +7,9 @@ import numpy as np
 import pymc as pm
 
 from pymc_z import compat, progress
-from pymc_z.errors import one_of, positive_number, quoted, warn_unreliable, whole_number
+from pymc_z.errors import one_of, positive_number, warn_unreliable, whole_number
 from pymc_z.fitting import methods, verdict
-from pymc_z.fitting.estimators import Estimators, Outcome
+from pymc_z.fitting.estimators import Estimators
 from pymc_z.fitting.fitted import Fitted
 from pymc_z.fitting.optimiser import Optimiser
 from pymc_z.fitting.problem import Problem
@@ -22,8 +22,6 @@ from pymc_z.numerics.blocks import threads
 from pymc_z.numerics.random import generator
 from pymc_z.results import traces
 from pymc_z.results.fit import Errors, Fit
-
-_FARTHEST = {"scipy": 0.3, "adam": 2.0}  # in standard errors; the step itself is added to them
 
 
 def fit(
@@ -93,16 +91,25 @@ def fit(
         optimiser = Optimiser(problem, *settings, rng)
         outcome = Estimators(optimiser).run(method, first_theta(problem, initvals, optimiser.linear, rng))
         spread = cache(lambda: sandwich(outcome.objective(), outcome.theta))
-        converged, problems = _convergence(problem, outcome, spread() if optimiser.small else None)
+        converged, problems = verdict.of_convergence(problem, outcome, spread() if optimiser.small else None)
         fitted = Fitted(problem, outcome.theta[: problem.space.dim])
-        problems = outcome.problems + problems
+        weighs_modes = isinstance(method, methods.MLE | methods.NCE)
+
+        def of_errors() -> list[str]:
+            return (
+                [] if weighs_modes or isinstance(method, methods.PCD) else verdict.of_rows(problem, spread())
+            )
+
+        problems = outcome.problems + problems + (of_errors() if optimiser.small and converged else [])
         if check_density:
-            weighs_modes = isinstance(method, methods.MLE | methods.NCE)
             problems += verdict.of_fitted_energy(fitted, weighs_modes=weighs_modes, rng=rng)
 
     def errors() -> Errors:
         with threads(cores), progress.showing(progressbar), np.errstate(all="ignore"):
-            return _errors(problem, outcome.theta, spread())
+            found = _errors(problem, outcome.theta, spread())
+        if not optimiser.small and (late := [t for t in outcome.problems + of_errors() if t not in problems]):
+            warn_unreliable(" ".join(["These errors are not reliable.", *late]))
+        return found
 
     params = {name: value[0] for name, value in problem.space.to_natural(fitted.theta[None]).items()}
     # The energies of a few rows let `load` tell whether a model is the one that was fitted.
@@ -129,45 +136,15 @@ def fit(
     return result
 
 
-def _convergence(problem: Problem, outcome: Outcome, spread: Sandwich | None) -> tuple[bool, list[str]]:
-    """By a Newton step where there is a sandwich, and otherwise by the optimiser's own test."""
-    remedy = (
-        "Raise max_steps, or give initvals nearer the answer. If a parameter is running off to a bound or to "
-        "infinity, no estimate exists, and a proper prior will mend that."
-    )
-    if spread is None or (outcome.optimizer == "adam" and not outcome.settled):
-        return outcome.settled, [] if outcome.settled else [
-            f"The fit did not converge in the steps allowed. {remedy}"
-        ]
-    if not spread.is_minimum or not spread.distance < _FARTHEST[outcome.optimizer]:
-        cause = (
-            f"it stopped {spread.distance:.2g} standard errors short"
-            if spread.is_minimum
-            else "it stopped at no minimum"
-        )
-        return False, [f"The fit did not converge: {cause}. {remedy}"]
-    names = [name for name, lost in zip(problem.space.names, spread.unknown, strict=False) if lost]
-    if not names:
-        return True, []
-    return outcome.settled, [
-        f"The data do not determine {quoted(dict.fromkeys(names))}: the loss is flat in some direction, or "
-        "no estimate exists. Drop a term that is constant or repeats another, centre and scale the data, or "
-        "give a proper prior."
-    ]
-
-
 def _errors(problem: Problem, theta: Floats, spread: Sandwich) -> Errors:
     """In the variables' own coordinates, by the delta method."""
     size = problem.space.dim
     natural, slots = problem.space.natural_function(problem.model.free_RVs)
 
-    def changes(lines: Floats) -> Floats:
-        return natural(theta[:size] + lines)[1] - natural(theta[:size] - lines)[1]
-
-    lines = spread.root[:size].T
-    shrink = 1e-3 / max(float(np.abs(lines).max()), 1.0)
-    se = np.linalg.norm(changes(shrink * lines), axis=0) / (2 * shrink)
-    if spread.unknown.any():
-        se[changes(np.diag(1e-3 * (1 + np.abs(theta[:size])))[spread.unknown[:size]]).any(axis=0)] = np.inf
+    steps = 1e-5 * (1 + np.abs(theta[:size]))
+    ahead, behind = (natural(theta[:size] + sign * np.diag(steps))[1] for sign in (1, -1))
+    jacobian = (ahead - behind).T / (2 * steps)
+    se = np.linalg.norm(jacobian @ spread.root[:size], axis=1)
+    se[jacobian[:, spread.unknown[:size]].any(axis=1)] = np.inf
     own = np.where(spread.unknown, np.inf, np.linalg.norm(spread.root, axis=1))[size:]
     return Errors(unflatten(se, slots), float(own[0]) if own.size else None)

@@ -32,7 +32,7 @@ class Chains:
         self._problem, self._leapfrogs = problem, leapfrogs
         self._function = problem.function(log_density, 0, of_u=True)
         self._scale = np.append(problem.centre_and_spread[1], np.zeros(problem.parameters.row_size))
-        self._step_size, self._escapes = 0.1 / problem.dim ** (1 / 3), 0.0
+        self._step_size, self._escapes, self.acceptance = 0.1 / problem.dim ** (1 / 3), 0.0, 0.0
 
     def moved(
         self, values: Values, u: Floats, rows: Integers, steps: int, rng: np.random.Generator, *, adapt: bool
@@ -60,14 +60,14 @@ class Chains:
 
         size = max(min(self._function.block // int(leapfrogs.sum()), _MOST_IN_A_BLOCK) // 8 * 8, 64)
         tasks = [(slice(start, start + size), streams(rng)) for start in range(0, len(u), size)]
-        acceptance = sum(in_parallel(run, tasks)) / len(u)
+        self.acceptance = sum(in_parallel(run, tasks)) / len(u)
         if problem.support.periodic:
             moved = problem.support.to_real(moved)
         lost = ~np.all(np.abs(moved - problem.centre_and_spread[0]) < self._reach, axis=1)
         moved[lost] = problem.u[rows[lost]]
         if adapt:
             target = 0.574 if self._leapfrogs == 1 else 0.75
-            self._step_size = min(self._step_size * math.exp(acceptance - target), 4.0)
+            self._step_size = min(self._step_size * math.exp(self.acceptance - target), 4.0)
             self._escapes += (float(lost.mean()) - self._escapes) / self._memory
         return moved
 

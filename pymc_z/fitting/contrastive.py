@@ -16,10 +16,8 @@ _LEAPFROGS = 4
 def contrast(
     problem: Problem, theta: Floats, values: Values, rows: Integers, moved: Floats
 ) -> tuple[float, Floats]:
-    weights = np.repeat([1 / rows.size, -1 / rows.size], rows.size)
-    return problem.weighted(
-        theta, values, np.concatenate([problem.u[rows], moved]), np.tile(rows, 2), weights
-    )
+    share = 1 / rows.size
+    return problem.weighted(theta, values, (problem.u.take(rows, axis=0), rows, share), (moved, rows, -share))
 
 
 def _batch(n: int, size: int, rng: np.random.Generator) -> Integers:
@@ -33,7 +31,7 @@ class Restarted(Objective):
     Its gradient is that of no loss, so its errors come from differencing it with the same random numbers.
     """
 
-    difference = 0.1
+    local, smooth = True, False
 
     def __init__(self, problem: Problem, k: int, rng: np.random.Generator) -> None:
         super().__init__(problem)
@@ -55,10 +53,14 @@ class Restarted(Objective):
         return contrast(self.problem, theta, *self._fixed(theta, np.arange(self.problem.n)))
 
     def gradient_covariance(self, theta: Floats, axes: Floats) -> Floats:
-        problem, rows = self.problem, self.problem.some_rows(self.rows_in_the_meat(theta.size))
-        copies = self._fixed(theta, rows)[2].reshape(self._copies, rows.size, -1)
-        after = sum(problem.energy_slopes(theta, moved, rows) for moved in copies) / self._copies
-        return self.of_a_mean((problem.energy_slopes(theta, problem.u[rows], rows) - after) @ axes)
+        problem = self.problem
+
+        def gradients(rows: Integers) -> Floats:
+            copies = self._fixed(theta, rows)[2].reshape(self._copies, rows.size, -1)
+            after = sum(problem.energy_slopes(theta, moved, rows) for moved in copies) / self._copies
+            return (problem.energy_slopes(theta, problem.u[rows], rows) - after) @ axes
+
+        return self.of_a_mean(map(gradients, problem.all_rows(theta.size)))
 
 
 class Persistent:

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from pymc_z.errors import InputError
-from pymc_z.fitting import maximum_likelihood, methods, nce, score
+from pymc_z.fitting import maximum_likelihood, methods, nce, score, smoothness
 from pymc_z.fitting.contrastive import Persistent, Restarted
 from pymc_z.fitting.maximum_likelihood import Grid, ModelDraws
 from pymc_z.fitting.noise import GivenNoise, Noise, default_noise
@@ -16,6 +16,7 @@ from pymc_z.fitting.optimiser import Optimiser
 from pymc_z.numerics.arrays import Floats
 
 _LARGE_DATA = 50_000
+_MOST_REFITS, _LIKE_WIDTHS = 6, 0.2
 _NUMBERS_OF_NOISE = 2**19
 _MOST_DIMENSIONS_FOR_A_ROUGH_FIT = 100
 
@@ -47,23 +48,15 @@ class Estimators:
         only = "scipy" if isinstance(method, methods.MLE) else "adam"
         if needs_z and self.optimiser.choice not in ("auto", only):
             raise InputError(f"{method.name!r} runs with optimizer={only!r} alone. Leave optimizer= out.")
-        if isinstance(method, methods.ScoreMatching | methods.SlicedScoreMatching):
-            score.require_smooth(self.problem, theta, self.rng)
+        by_scores = not needs_z and not isinstance(method, methods.NCE)
+        if by_scores:
+            kinks = isinstance(method, methods.DenoisingScoreMatching)
+            smoothness.require_smooth(self.problem, theta, self.rng, kinks=kinks)
         if needs_z or not self.optimiser.linear:
             theta = self._rough_fit(theta)
+        if by_scores:
+            return self._by_scores(method, theta)
         match method:
-            case methods.ScoreMatching():
-                return self._minimised(score.Exact(self.problem, self.rng), theta)
-            case methods.SlicedScoreMatching(projections=projections):
-                most = 16 if self.problem.dim > 1 else 1
-                return self._with_noise(
-                    lambda count: score.Sliced(self.problem, projections or count, self.rng), most, theta
-                )
-            case methods.DenoisingScoreMatching(sigma=sigma):
-                levels = None if sigma is None else np.ravel(sigma)
-                return self._with_noise(
-                    lambda count: score.Denoising(self.problem, levels, count, self.rng), 64, theta
-                )
             case methods.NCE():
                 return self._nce(method, theta)
             case methods.CD(k=k):
@@ -88,11 +81,33 @@ class Estimators:
         """Draws of noise for each row."""
         return int(np.clip(_NUMBERS_OF_NOISE // (self.problem.n * -(-self.problem.dim // 4)), fewest, most))
 
-    def _with_noise(self, build: Callable[[int], CaseObjective], most: int, theta: Floats) -> Outcome:
+    def _by_scores(self, method: methods.Method, theta: Floats) -> Outcome:
+        """The widths weigh the prior and set the default σ. Only a fit knows them, so it may be repeated."""
+        problem, widths = self.problem, self.problem.centre_and_spread[1]
+        blurs = isinstance(method, methods.DenoisingScoreMatching) and method.sigma is None
+        for _ in range(_MOST_REFITS):
+            objective = self._score_objective(method, widths, thorough=not self._uses_adam(True))
+            outcome = self._minimised(objective, theta)
+            theta, before, widths = outcome.theta, widths, problem.widths(outcome.theta)
+            matters = blurs or problem.parameters.penalty(theta)[1].any()
+            changed = np.abs(np.log(widths / before)).max() > _LIKE_WIDTHS
+            if not (self.optimiser.dense and outcome.settled and matters and changed):
+                break
+        outcome.problems += smoothness.walls(problem, theta, self.rng)
+        if outcome.optimizer == "scipy":
+            return outcome
+        return replace(outcome, objective=lambda: self._score_objective(method, before, thorough=True))
+
+    def _score_objective(self, method: methods.Method, widths: Floats, *, thorough: bool) -> CaseObjective:
         """Adam gets fresh noise at every step, so it needs only one draw for each row."""
-        thorough = build(self._replicates(most, 1))
-        outcome = self._minimised(build(1) if self._uses_adam(True) else thorough, theta)
-        return replace(outcome, objective=lambda: thorough)
+        match method:
+            case methods.SlicedScoreMatching(projections=projections):
+                count = self._replicates(16 if thorough and self.problem.dim > 1 else 1, 1)
+                return score.Sliced(self.problem, widths, projections or count, self.rng)
+            case methods.DenoisingScoreMatching(sigma=sigma):
+                levels, count = None if sigma is None else np.ravel(sigma), 64 if thorough else 1
+                return score.Denoising(self.problem, widths, levels, self._replicates(count, 1), self.rng)
+        return score.Exact(self.problem, widths, self.rng)
 
     def _minimised(self, objective: CaseObjective, theta: Floats) -> Outcome:
         if self._uses_adam(objective.random):

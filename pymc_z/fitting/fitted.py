@@ -79,16 +79,24 @@ class Fitted:
         rows, (centre, spread) = self.problem.some_rows(1000), self.problem.centre_and_spread
         return int(rows[np.argmin(np.sum(((self.problem.u[rows] - centre) / spread) ** 2, axis=1))])
 
+    def _rows_of(self, data: Any) -> Floats:
+        return read_rows(self.problem.name, data, self.problem.support, self.problem.shape)
+
     def energies(self, data: Any) -> Floats:
         """In the data's own coordinates. Row i takes the parameters of row i."""
         problem = self.problem
-        u = problem.unconstrained(read_rows(problem.name, data, problem.support, problem.shape), data)
+        u = problem.unconstrained(self._rows_of(data), data)
         energies = problem.energies(problem.parameters.at(self.theta), u, np.arange(len(u)) % problem.n)
         return energies + problem.support.log_slope(u).sum(axis=1)
 
     @np.errstate(all="ignore")
     def log_likelihood(self, data: Any, given: Any, random_seed: Any, progressbar: bool) -> LogLikelihood:
         if given or self.problem.parameters.by_row:
+            if given is None and not np.array_equal(self._rows_of(data), self.problem.x):
+                raise InputError(
+                    "The parameters vary by row, and these are not the rows that were fitted. Pass their own "
+                    'covariates, as in given={"name of a pm.Data": values}, or given={} if they are the same.'
+                )
             with threads(None):
                 pointwise, se, problems = self._row_by_row(data, given or {}, generator(random_seed))
         else:
@@ -111,6 +119,7 @@ class Fitted:
             )
         new = {known[name]: np.asarray(value, known[name].dtype) for name, value in given.items()}
         problem = Problem(model, data, self.problem.parameters.data | new)
+        problem.look_as_far_as(self.problem)  # a few new rows need not show every mode
         log_slopes = problem.support.log_slope(problem.u).sum(axis=1)
         if not problem.parameters.by_row:
             result = Fitted(problem, self.theta).log_likelihood(data, None, rng, False)

@@ -29,29 +29,30 @@ class SharedNodes(Objective):
         super().__init__(problem)
         self._nodes, self._log_weights, self._random = nodes, log_weights, random
 
-    def _log_z_and_shares(self, values: Any) -> tuple[float, Floats]:
+    def _shares(self, values: Any) -> Floats:
         terms = log_terms(self._log_weights, self.problem.energies(values, self._nodes))
-        log_z = float(log_sum(terms))
-        return log_z, np.exp(terms - log_z)
+        return np.exp(terms - log_sum(terms))
 
     def total(self, theta: Floats) -> tuple[float, Floats]:
         problem, values = self.problem, self.problem.parameters.at(theta)
-        energy, slope = problem.weighted(
-            theta, values, problem.u, np.broadcast_to(0, problem.n), 1 / problem.n
-        )
-        log_z, shares = self._log_z_and_shares(values)
+        shares = self._shares(values)
         if not (live := shares > _NEGLIGIBLE).any():
-            return np.inf, slope
-        expected = problem.weighted(theta, values, self._nodes[live], np.zeros(live.sum(), int), shares[live])
-        return energy + log_z, slope - expected[1]
+            return np.inf, np.zeros(theta.size)
+        data, nodes = (problem.u, None, 1 / problem.n), (self._nodes[live], None, -shares[live])
+        contrast, slope = problem.weighted(theta, values, data, nodes)
+        # log Z = Σ share · (b - log share - E), whose last term is in the contrast.
+        return contrast + float(shares[live] @ (self._log_weights[live] - np.log(shares[live]))), slope
 
     def gradient_covariance(self, theta: Floats, axes: Floats) -> Floats:
-        problem, rows = self.problem, self.problem.some_rows(self.rows_in_the_meat(theta.size))
-        covariance = self.of_a_mean(problem.energy_slopes(theta, problem.u[rows], rows) @ axes)
+        problem = self.problem
+        covariance = self.of_a_mean(
+            problem.energy_slopes(theta, problem.u[rows], rows) @ axes
+            for rows in problem.all_rows(theta.size)
+        )
         if not self._random:
             return covariance
         every = max(len(self._nodes) * theta.size // 2**23, 1)
-        shares = self._log_z_and_shares(problem.parameters.at(theta))[1][::every]
+        shares = self._shares(problem.parameters.at(theta))[::every]
         slopes = problem.energy_slopes(theta, self._nodes[::every], np.zeros(shares.size, int)) @ axes
         errors = np.nan_to_num(shares[:, None] * (slopes - np.average(slopes, axis=0, weights=shares)))
         return covariance + every * errors.T @ errors

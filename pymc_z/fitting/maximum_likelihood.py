@@ -121,7 +121,7 @@ class ModelDraws:
             self._rows = np.tile(np.arange(problem.n), (max(total // problem.n, 8), 1))
         else:
             self._rows = rng.integers(problem.n, size=(total, 1))
-        self._u, self._mixed = problem.u[self._rows], True
+        self._u, self._mixed, self._burnt_in = problem.u[self._rows], True, False
 
     def _energies(self, theta: Floats) -> Floats:
         points = self._u.reshape(self._rows.size, -1)
@@ -131,12 +131,16 @@ class ModelDraws:
 
     def objective(self, theta: Floats) -> Objective:
         """Move the chains until they forget where they were, and weigh Z against that at ``theta``."""
-        values, rows, before = self._problem.parameters.at(theta), self._rows.ravel(), self._features(theta)
+        if (
+            not self._burnt_in
+        ):  # chains that share a start, or have not moved, would seem to have forgotten it
+            for _ in range(_MOST_SWEEPS):
+                if self._sweep(theta) > 0.5 and self._sweep(theta) > 0.5:
+                    break
+            self._burnt_in = True
+        before = self._features(theta)
         for sweep in range(_MOST_SWEEPS):
-            u = self.chains.jumped(values, self._u.reshape(rows.size, -1), rows, self._noise, self._rng)
-            for _ in range(2):
-                u = self.chains.moved(values, u, rows, 2, self._rng, adapt=True)
-            self._u = u.reshape(self._u.shape)
+            self._sweep(theta)
             self._mixed = bool(np.abs(np.mean(before * self._features(theta), axis=(0, 1))).max() < 0.1)
             if self._mixed and sweep >= 3:
                 break
@@ -144,6 +148,15 @@ class ModelDraws:
             len(self._u)
         )
         return _objective(self._problem, self._u, self._log_weights, True)
+
+    def _sweep(self, theta: Floats) -> float:
+        """Returns the acceptance rate."""
+        values, rows = self._problem.parameters.at(theta), self._rows.ravel()
+        u = self.chains.jumped(values, self._u.reshape(rows.size, -1), rows, self._noise, self._rng)
+        for _ in range(2):
+            u = self.chains.moved(values, u, rows, 2, self._rng, adapt=True)
+        self._u = u.reshape(self._u.shape)
+        return self.chains.acceptance
 
     def _features(self, theta: Floats) -> Floats:
         features = np.nan_to_num(np.dstack([self._u, self._energies(theta)]), posinf=0, neginf=0)

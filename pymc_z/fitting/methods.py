@@ -50,7 +50,8 @@ class DenoisingScoreMatching:
     ----------
     sigma
         One noise level, or a ladder of them, which this loss weights by σ². It is in the data's units or, on
-        a bounded support, in those of log x or logit x. By default 2% of each column's spread.
+        a bounded support, in those of log x or logit x. By default 2% of the fitted density's width in
+        each coordinate, and less past 625 rows, so that the blur stays below the errors.
 
     Examples
     --------

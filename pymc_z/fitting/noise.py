@@ -35,9 +35,10 @@ class FittedNoise(Noise):
 
     def __init__(self, problem: Problem, rng: np.random.Generator) -> None:
         u = problem.u[rng.permutation(problem.some_rows(_ROWS_FITTED))]
-        # Blurred, so that no component shrinks onto rounded or repeated values.
-        u = np.tile(u, (-(-64 // len(u)), 1))
-        u = u + 0.05 * problem.centre_and_spread[1] * rng.standard_normal(u.shape)
+        # Blurred, so that no component shrinks onto rounded values, or onto the plane of a few rows.
+        blur, (centre, spread) = min(max(2 * problem.dim / len(u), 0.05), 1.0), problem.centre_and_spread
+        u = np.tile(u - centre, (-(-max(64, min(40 * problem.dim, 8192)) // len(u)), 1))
+        u = centre + math.sqrt(1 - blur**2) * u + blur * spread * rng.standard_normal(u.shape)
         weights = np.full(len(u), 1 / len(u))
         wide = fit_moments(u, weights, 4.0 + problem.dim / 2)
         close = [replace(wide, dof=30.0 + problem.dim)]

@@ -1,7 +1,7 @@
 """What an optimiser and the sandwich need of a method: its mean loss, and each row's gradient."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -11,10 +11,9 @@ from pymc_z.fitting.problem import Problem
 from pymc_z.graph.case_functions import CaseFunction
 from pymc_z.graph.parameters import Values
 from pymc_z.numerics.arrays import Floats, Integers
-from pymc_z.numerics.blocks import in_parallel
+from pymc_z.numerics.blocks import even_slices, in_parallel
 
 _NUMBERS_KEPT = 2**23
-_NUMBERS_IN_THE_MEAT = 2**23
 
 
 def penalised(problem: Problem, theta: Floats, result: tuple[float, Floats]) -> tuple[float, Floats]:
@@ -28,8 +27,10 @@ class Objective(ABC):
     """A mean over the rows, as a function of θ followed by any ``own`` parameters, without the prior."""
 
     own = 0
-    difference = 1e-4
-    """The step, in whitened coordinates, over which the gradient is differenced."""
+    local = False
+    """Whether it sees the energy only close to each row, and so knows nothing of Z."""
+    smooth = True
+    """Whether its gradient can be differenced over a tiny step."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
@@ -45,14 +46,14 @@ class Objective(ABC):
     def __call__(self, theta: Floats) -> tuple[float, Floats]:
         return penalised(self.problem, theta, self.total(theta))
 
-    def rows_in_the_meat(self, size: int) -> int:
-        return min(max(_NUMBERS_IN_THE_MEAT // max(size, 16), 8 * size), self.problem.n)
-
-    def of_a_mean(self, gradients: Floats) -> Floats:
-        """The covariance of the mean of n rows like these, with a degree of freedom gone for each column."""
-        centred = gradients - gradients.mean(axis=0)
-        freedom = max(len(gradients) - gradients.shape[1], len(gradients) / 2)
-        return centred.T @ centred / freedom / self.problem.n
+    def of_a_mean(self, groups: Iterable[Floats]) -> Floats:
+        """The covariance of the mean of all rows' gradients, less a degree of freedom for each column."""
+        total: Any = 0.0
+        squares: Any = 0.0
+        for gradients in groups:
+            total, squares = total + gradients.sum(axis=0), squares + gradients.T @ gradients
+        n = self.problem.n
+        return (squares - np.outer(total, total) / n) / max(n - total.size, n / 2) / n
 
 
 class CaseObjective(Objective):
@@ -95,8 +96,7 @@ class CaseObjective(Objective):
 
     @cached_property
     def _chunks(self) -> list[slice]:
-        size = self._rows_in_a_chunk
-        return [slice(start, min(start + size, self.problem.n)) for start in range(0, self.problem.n, size)]
+        return even_slices(self.problem.n, self._rows_in_a_chunk)
 
     def _fixed_cases(self, rows: slice) -> Floats:
         """Noise that is too much to keep is drawn again from the same seed."""
@@ -166,11 +166,16 @@ class CaseObjective(Objective):
 
     def gradient_covariance(self, theta: Floats, axes: Floats) -> Floats:
         parameters = self.problem.parameters
-        chunks = self._chunks[:: self.problem.n // self.rows_in_the_meat(theta.size)]
-        vectors = np.concatenate(
-            [part[1] for part in self._each(theta, False, chunks, self._fixed_cases)], axis=1
+
+        def gradients(chunks: list[slice]) -> Floats:
+            vectors = np.hstack([part[1] for part in self._each(theta, False, chunks, self._fixed_cases)])
+            by_row, shared, own = np.split(vectors, np.cumsum([parameters.row_size, parameters.shared_size]))
+            slopes, rows = Values(shared, by_row), np.arange(chunks[0].start, chunks[-1].stop)
+            pulled = parameters.row_gradients(theta[: theta.size - self.own], slopes, rows)
+            return self.weight * np.column_stack([pulled, own.T]) @ axes
+
+        groups = (
+            [chunk for chunk in self._chunks if rows[0] <= chunk.start <= rows[-1]]
+            for rows in self.problem.all_rows(theta.size)
         )
-        by_row, shared, own = np.split(vectors, np.cumsum([parameters.row_size, parameters.shared_size]))
-        rows = np.r_[tuple(chunks)]
-        gradients = parameters.row_gradients(theta[: theta.size - self.own], Values(shared, by_row), rows)
-        return self.of_a_mean(self.weight * np.column_stack([gradients, own.T]) @ axes)
+        return self.of_a_mean(gradients(chunks) for chunks in groups if chunks)

@@ -12,7 +12,7 @@ from pymc_z import progress
 from pymc_z.fitting.objective import Objective, penalised
 from pymc_z.fitting.problem import Problem
 from pymc_z.numerics import descent
-from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.arrays import Floats, Integers
 from pymc_z.numerics.descent import Frame
 
 FEW_PARAMETERS = 100
@@ -23,8 +23,7 @@ _ROUNDS = 12
 _SCIPY_STEPS, _ADAM_STEPS = 2000, 20_000
 
 
-def _slopes(problem: Problem, theta: Floats, count: int) -> Floats:
-    rows = problem.some_rows(count)
+def _slopes(problem: Problem, theta: Floats, rows: Integers) -> Floats:
     return np.clip(np.nan_to_num(problem.energy_slopes(theta, problem.u[rows], rows)), -1e100, 1e100)
 
 
@@ -41,10 +40,13 @@ def frame_at(problem: Problem, theta: Floats, own: int, *, dense: bool, floor: f
     NCE's log Z, the ``own`` parameter, moves with the mean energy.
     """
     theta = theta[: theta.size - own]
-    slopes = _slopes(problem, theta, max(4096, 4 * theta.size) if dense else 512)
+    slopes = _slopes(problem, theta, problem.some_rows(max(4096, 4 * theta.size) if dense else 512))
     if dense:
         curvature = np.abs(np.diag(prior_curvature(problem, theta, np.eye(theta.size))))
-        frame = descent.whitening(slopes, curvature, floor)
+        frame = descent.whitening([slopes], curvature, floor)
+        if frame.unknown.any() and len(slopes) < problem.n:  # a rare group may have been passed over
+            groups = (_slopes(problem, theta, rows) for rows in problem.all_rows(theta.size))
+            frame = descent.whitening(groups, curvature, floor)
     else:
         curvature = np.abs(prior_curvature(problem, theta, np.ones((1, theta.size)))[0])
         frame = Frame(
@@ -82,9 +84,9 @@ class Optimiser:
     @cached_property
     def linear(self) -> bool:
         """Whether the energy is linear in θ, which makes every method's loss convex."""
-        start = self.problem.space.initial
+        start, rows = self.problem.space.initial, self.problem.some_rows(16)
         first, second = (
-            _slopes(self.problem, start + shift, 16) for shift in self.rng.uniform(0, 1, (2, start.size))
+            _slopes(self.problem, start + shift, rows) for shift in self.rng.uniform(0, 1, (2, start.size))
         )
         return bool(np.allclose(first, second, rtol=1e-9, atol=0))
 

@@ -1,6 +1,6 @@
 """What every method fits: an observed energy, its rows in unconstrained coordinates, and its parameters."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -19,12 +19,16 @@ from pymc_z.graph.parameters import Parameters, Values
 from pymc_z.graph.space import Space
 from pymc_z.models.rows import first_of, read_rows
 from pymc_z.numerics.arrays import Floats, Integers
-from pymc_z.numerics.blocks import in_parallel
+from pymc_z.numerics.blocks import even_slices, in_parallel
 from pymc_z.numerics.weights import spread_sample
 from pymc_z.objectives._rows import EnergyOf, derivative, unconstrained
 
 _ON_A_BOUND = 21.0  # in u: a value on a bound is moved inside by a billionth of the typical distance
 _ROWS_FOR_MOMENTS = 2**16
+_NUMBERS_AT_ONCE = 2**21
+
+Terms = tuple[Floats, Integers | None, Any]
+"""Points u; the rows whose parameters they take, if those vary; and their weights."""
 
 
 @dataclass(frozen=True)
@@ -119,6 +123,11 @@ class Problem:
         centre, spread = self.centre_and_spread
         return np.maximum.reduce([self.u.max(axis=0) - centre, centre - self.u.min(axis=0), 2 * spread])
 
+    def look_as_far_as(self, other: "Problem") -> None:
+        """Take its centre and spread, and reach its rows as well as these."""
+        self.centre_and_spread = other.centre_and_spread
+        self.extent = np.maximum(self.extent, other.extent)
+
     @cached_property
     def limits(self) -> tuple[Any, Any]:
         return self.support.limits(self.u)
@@ -173,34 +182,61 @@ class Problem:
         return CaseGraph(case, settings, [*parameters.fixed, scale], outputs[0], outputs[1], outputs[2:])
 
     def _run(
-        self, values: Values, u: Floats, rows: Integers, weights: Any, summed: bool
-    ) -> tuple[Floats, Floats, Floats]:
+        self, values: Values, terms: Sequence[Terms], summed: bool
+    ) -> list[tuple[Floats, Floats, Floats]]:
+        """Block by block: the weighted energies, their vectors and their totals."""
         function = self.function(weighted_energy, 1, summed=summed)
-        weights = np.broadcast_to(weights, len(u))
 
-        def run(cut: slice) -> tuple[Floats, Floats, Floats]:
-            return function(values.shared, np.vstack([u[cut].T, values.by_row[:, rows[cut]], weights[cut]]))
+        def run(task: tuple[Terms, slice]) -> tuple[Floats, Floats, Floats]:
+            (u, rows, weights), cut = task
+            columns = np.empty((self.dim + len(values.by_row) + 1, len(u[cut])))
+            columns[: self.dim], columns[-1] = u[cut].T, weights[cut] if np.ndim(weights) else weights
+            if len(values.by_row):
+                columns[self.dim : -1] = values.by_row[:, [0] if rows is None else rows[cut]]
+            return function(values.shared, columns)
 
-        cuts = [slice(start, start + function.block) for start in range(0, len(u), function.block)]
-        energies, vectors, totals = zip(*in_parallel(run, cuts), strict=True)
-        return np.concatenate(energies), np.concatenate(vectors, axis=1), np.sum(totals, axis=0)
+        tasks = [(part, cut) for part in terms for cut in even_slices(len(part[0]), function.block)]
+        small = sum(len(part[0]) for part in terms) <= function.block
+        return list((map if small else in_parallel)(run, tasks))
 
     def energies(self, values: Values, u: Floats, rows: Integers | None = None) -> Floats:
         """Over u, so with the Jacobian. Each point takes the parameters of its entry in ``rows``."""
-        return self._run(values, u, np.zeros(len(u), int) if rows is None else rows, 1.0, True)[0]
+        return np.concatenate([block[0] for block in self._run(values, [(u, rows, 1.0)], True)])
 
-    def weighted(
-        self, theta: Floats, values: Values, u: Floats, rows: Integers, weights: Any
-    ) -> tuple[float, Floats]:
+    def weighted(self, theta: Floats, values: Values, *terms: Terms) -> tuple[float, Floats]:
         """Σ w E, and its gradient in θ."""
-        energies, own, shared = self._run(values, u, rows, weights, True)
-        by_row = np.array([np.bincount(rows, slopes, self.n) for slopes in own]).reshape(-1, self.n)
-        return float(energies.sum()), self.parameters.gradient(theta, Values(shared, by_row))
+        energies, own, shared = zip(*self._run(values, terms, True), strict=True)
+        by_row = values.by_row
+        if len(by_row):
+            rows = np.r_[tuple(part[1] for part in terms)]
+            by_row = np.array([np.bincount(rows, slopes, self.n) for slopes in np.concatenate(own, axis=1)])
+        gradient = self.parameters.gradient(theta, Values(np.sum(shared, axis=0), by_row))
+        return float(sum(map(np.sum, energies))), gradient
 
     def energy_slopes(self, theta: Floats, u: Floats, rows: Integers) -> Floats:
         """∂E/∂θ at each point, (points, size)."""
-        vectors, own = self._run(self.parameters.at(theta), u, rows, 1.0, False)[1], self.parameters.row_size
+        blocks, own = self._run(self.parameters.at(theta), [(u, rows, 1.0)], False), self.parameters.row_size
+        vectors = np.concatenate([block[1] for block in blocks], axis=1)
         return self.parameters.row_gradients(theta, Values(vectors[own:], vectors[:own]), rows)
+
+    def scores(self, values: Values, u: Floats, rows: Integers) -> tuple[Floats, Floats]:
+        """-E, (points,), and its gradient in u, (points, dim)."""
+        function = self.function(log_density, 0, of_u=True)
+        heights, slopes, _ = function(values.shared, np.vstack([u.T, values.by_row[:, rows]]))
+        return heights, slopes[: self.dim].T
+
+    def widths(self, theta: Floats) -> Floats:
+        """1 / rms(∂E/∂u): how far each coordinate strays, given the others and the row's parameters."""
+        rows = self.some_rows(4096)
+        slopes = self.scores(self.parameters.at(theta), self.u[rows], rows)[1]
+        widths = 1 / np.sqrt(np.mean(slopes**2, axis=0))
+        spread = self.centre_and_spread[1]
+        return np.where((widths > 0) & (widths < spread), widths, spread)
+
+    def all_rows(self, size: int) -> Iterator[Integers]:
+        """In groups small enough to hold ``size`` numbers for each row."""
+        for cut in even_slices(self.n, max(_NUMBERS_AT_ONCE // max(size, self.dim, 8), 1024)):
+            yield np.arange(cut.start, cut.stop)
 
     def some_rows(self, count: int) -> Integers:
         """Chosen at random, as data may be sorted or periodic."""

@@ -1,7 +1,8 @@
 """Sandwich errors, A⁻¹ B A⁻ᵀ, and the test of convergence that comes with them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -9,10 +10,13 @@ from pymc_z import progress
 from pymc_z.errors import InputError
 from pymc_z.fitting.objective import Objective
 from pymc_z.fitting.optimiser import frame_at, prior_curvature
+from pymc_z.fitting.problem import Problem
 from pymc_z.numerics.arrays import Flags, Floats
+from pymc_z.numerics.descent import Frame
 
 MOST_PARAMETERS = 3000
 _FLAT = 1e-6
+_ENOUGH_ROWS = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,13 +24,15 @@ class Sandwich:
     """The covariance of θ is ``root @ root.T``, except for the ``unknown`` coordinates, which have none.
 
     ``distance`` is the largest element of one more Newton step, in standard errors. The covariance counts
-    that step as an error too, so whatever noise the optimiser left is in it.
+    that step as an error too, so whatever noise the optimiser left is in it. ``rows`` is about how many rows
+    each parameter rests on.
     """
 
     root: Floats
     unknown: Flags
     distance: float
     is_minimum: bool
+    rows: Floats
 
 
 def sandwich(objective: Objective, theta: Floats) -> Sandwich:
@@ -35,46 +41,98 @@ def sandwich(objective: Objective, theta: Floats) -> Sandwich:
             f"Standard errors need a dense matrix over the parameters, which is refused past "
             f"{MOST_PARAMETERS:,} of them; this model has {theta.size:,}. Refit on resampled rows instead."
         )
-    fine = _with_difference(objective, theta, objective.difference)
-    if objective.difference > 0.01:
-        return fine
-    # A loss with kinks, as a median's has, shows its true curvature only over a step of a few errors.
-    coarse = _with_difference(objective, theta, min(2 / math.sqrt(objective.problem.n), 0.3))
-    wider = np.any(np.linalg.norm(coarse.root, axis=1) > 1.3 * np.linalg.norm(fine.root, axis=1))
-    sound = coarse.is_minimum and not coarse.unknown.any()
-    mends = coarse.distance < 0.3 and (fine.distance > 0.3 or not fine.is_minimum or fine.unknown.any())
-    return coarse if sound and (wider or mends) else fine
-
-
-def _with_difference(objective: Objective, theta: Floats, step: float) -> Sandwich:
     problem, size = objective.problem, objective.problem.space.dim
     frame = frame_at(problem, theta, objective.own, dense=True)
-    axes, bread = frame.axes, np.zeros((frame.axes.shape[1],) * 2)
+    meat = objective.gradient_covariance(theta, frame.axes)
+    prior = prior_curvature(problem, theta[:size], frame.axes[:size].T) @ frame.axes[:size]
+
+    def over(steps: Any) -> tuple[Sandwich, Floats]:
+        return _differenced(objective, theta, frame, np.broadcast_to(steps, len(meat)), meat, prior)
+
+    result, inverse = over(1e-4 if objective.smooth else _straight_steps(problem, theta, frame.axes))
+    if objective.smooth:
+        # A loss with kinks, as a median's has, shows its true curvature only over a step of a few errors.
+        fine, (coarse, coarse_inverse) = result, over(min(2 / math.sqrt(problem.n), 0.3))
+        wider = np.any(np.linalg.norm(coarse.root, axis=1) > 1.3 * np.linalg.norm(fine.root, axis=1))
+        mends = coarse.distance < 0.3 and (fine.distance > 0.3 or not fine.is_minimum or fine.unknown.any())
+        if coarse.is_minimum and not coarse.unknown.any() and (wider or mends):
+            result, inverse = coarse, coarse_inverse
+    return _with_few_rows_mended(
+        objective, theta, result, inverse @ frame.axes.T, inverse @ prior @ inverse.T
+    )
+
+
+def _straight_steps(problem: Problem, theta: Floats, axes: Floats) -> Floats:
+    """Long, to rise above the noise of accepting and rejecting, but short of where the energy bends in θ."""
+    rows = problem.some_rows(1024)
+
+    def energies(point: Floats) -> Floats:
+        return problem.energies(problem.parameters.at(point), problem.u[rows], rows)
+
+    middle = energies(theta)
+    bends = [np.std(energies(theta + 1e-3 * a) + energies(theta - 1e-3 * a) - 2 * middle) for a in axes.T]
+    return np.fmin(0.1, 0.1e-6 / np.array(bends))
+
+
+def _differenced(
+    objective: Objective, theta: Floats, frame: Frame, steps: Floats, meat: Floats, prior: Floats
+) -> tuple[Sandwich, Floats]:
+    """With the inverse of the bread, from the frame's coordinates to θ's."""
+    axes, bread, many = frame.axes, np.zeros(meat.shape), np.full(theta.size, np.inf)
     progress.stage("Finding the errors", len(bread))
-    for j, axis in enumerate(axes.T):
-        bread[:, j] = (
-            axes.T @ (objective(theta + step * axis)[1] - objective(theta - step * axis)[1]) / (2 * step)
-        )
+    for j, (axis, step) in enumerate(zip(axes.T, steps, strict=True)):
+        change = objective(theta + step * axis)[1] - objective(theta - step * axis)[1]
+        bread[:, j] = axes.T @ change / (2 * step)
         progress.advance(1)
-    gradient, meat = axes.T @ objective(theta)[1], objective.gradient_covariance(theta, axes)
+    gradient = axes.T @ objective(theta)[1]
     if not bread.size or not all(np.isfinite(part).all() for part in (bread, meat, gradient)):
-        return Sandwich(
-            np.zeros((theta.size, 1)),
-            np.ones(theta.size, bool),
-            math.inf if bread.size else 0.0,
-            not bread.size,
-        )
+        lost, distance = np.ones(theta.size, bool), math.inf if bread.size else 0.0
+        return Sandwich(np.zeros((theta.size, 1)), lost, distance, not bread.size, many), 0 * axes
     # A prior counts as data with its own spread, or a parameter that only it fixes would have no error.
-    prior = prior_curvature(problem, theta[:size], axes[:size].T) @ axes[:size]
-    root = np.column_stack([_root(meat), _root(prior / problem.n)])
+    root = np.column_stack([_root(meat), _root(prior / objective.problem.n)])
     left, values, right = np.linalg.svd(bread)
     curved = values > _FLAT * max(values[0], 1e-2)
     inverse = axes @ (right[curved].T / values[curved]) @ left[:, curved].T
     lost = np.linalg.norm(axes @ right[~curved].T, axis=1) > 1e-3 * np.linalg.norm(axes, axis=1)
     root, newton = inverse @ root, inverse @ gradient
-    distance = np.max(np.abs(newton) / (np.linalg.norm(root, axis=1) + 1e-300))
+    distance = float(np.max(np.abs(newton) / (np.linalg.norm(root, axis=1) + 1e-300)))
     is_minimum = bool(np.linalg.eigvals(bread).real.min() > -_FLAT * values[0])
-    return Sandwich(np.column_stack([root, newton]), frame.unknown | lost, float(distance), is_minimum)
+    return Sandwich(
+        np.column_stack([root, newton]), frame.unknown | lost, distance, is_minimum, many
+    ), inverse
+
+
+def _with_few_rows_mended(
+    objective: Objective, theta: Floats, result: Sandwich, inverse: Floats, from_the_prior: Floats
+) -> Sandwich:
+    """A row that fixes a parameter has no gradient left, and the meat misses it.
+
+    So a parameter that rests on few rows gets no less than the error from the bread alone.
+    """
+    problem, size, own = objective.problem, objective.problem.space.dim, np.abs(np.diag(inverse)) + 1e-300
+    lines, share = inverse / np.sqrt(own)[:, None], np.clip(1 - np.diag(from_the_prior) / own, 1e-3, 1)
+    rows = result.rows.copy()
+    rows[:size] = _rows_bearing(objective, theta[:size], lines[:size, :size]) / share[:size] ** 2
+    lacking = np.maximum(1 / problem.n - np.sum(result.root**2, axis=1) / own, 0) * (rows < _ENOUGH_ROWS)
+    return replace(
+        result, root=np.hstack([result.root, (lines.T * np.sqrt(lacking))[:, lacking > 0]]), rows=rows
+    )
+
+
+def _rows_bearing(objective: Objective, theta: Floats, lines: Floats) -> Floats:
+    """(Σh)² / Σh² for each line in θ, where h is the square of what it does to ∇E at a row."""
+    problem, rng = objective.problem, np.random.default_rng(0)
+    reach = 0.05 * (problem.widths(theta) if objective.local else problem.centre_and_spread[1])
+    total, squares = np.zeros((2, len(lines)))
+    for rows in problem.all_rows(theta.size):
+        u, h = problem.u[rows], np.zeros((rows.size, len(lines)))
+        for step in reach * rng.choice([-1, 1], (min(problem.dim, 3), *u.shape)):
+            change = problem.energy_slopes(theta, u + step, rows) - problem.energy_slopes(
+                theta, u - step, rows
+            )
+            h += np.nan_to_num(change @ lines.T, posinf=0, neginf=0) ** 2
+        total, squares = total + h.sum(axis=0), squares + np.sum(h**2, axis=0)
+    return np.where(squares > 0, total**2 / squares, np.inf)
 
 
 def _root(covariance: Floats) -> Floats:

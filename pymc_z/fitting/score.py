@@ -1,6 +1,6 @@
-"""The score-matching objectives, on coordinates divided by their spread.
+"""The score-matching objectives, on coordinates divided by the density's ``widths``.
 
-That division puts the loss on the scale of a log-likelihood, so that a prior weighs the same in any units.
+That division puts the loss on the scale of a log-likelihood, so that a prior weighs about as it does there.
 """
 
 from typing import Any
@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 from pytensor.graph.replace import graph_replace
 
-from pymc_z.errors import InputError
 from pymc_z.fitting.objective import CaseObjective
-from pymc_z.fitting.problem import Case, Problem, log_density
+from pymc_z.fitting.problem import Case, Problem
 from pymc_z.graph.case_functions import CaseFunction
 from pymc_z.numerics.arrays import Floats
 from pymc_z.objectives._score import denoising_row, exact_row, sliced_row
@@ -34,9 +33,7 @@ def _sliced(case: Case) -> Any:
 
 
 def _denoising(case: Case) -> Any:
-    noise = case.extra[1:].reshape(case.u.type.shape)
-    # The noise's own square is no part of the gradient, and would drown a falling loss.
-    return _scaled(case, denoising_row, noise, case.extra[0]) - (noise**2).sum() / 2
+    return _scaled(case, denoising_row, case.extra[1:].reshape(case.u.type.shape), case.extra[0])
 
 
 def _common(spread: Floats) -> Floats:
@@ -46,12 +43,13 @@ def _common(spread: Floats) -> Floats:
 class Exact(CaseObjective):
     """Columns of like spread share one scale, which leaves the textbook estimator as it is."""
 
-    random, loss = False, staticmethod(_exact)
+    local, random, loss = True, False, staticmethod(_exact)
 
-    def __init__(self, problem: Problem, rng: np.random.Generator) -> None:
+    def __init__(self, problem: Problem, widths: Floats, rng: np.random.Generator) -> None:
         super().__init__(problem, rng)
         spread = problem.centre_and_spread[1]
         self.scale = spread if spread.max() > _LIKE_SPREADS * spread.min() else _common(spread)
+        self.scale = self.scale / np.sqrt(np.mean((spread / widths) ** 2))
 
     def function(self, summed: bool) -> CaseFunction:
         return self.problem.function(self.loss, self.extras, summed=summed, scale=self.scale)
@@ -63,8 +61,8 @@ class Exact(CaseObjective):
 class Sliced(Exact):
     random, loss = True, staticmethod(_sliced)
 
-    def __init__(self, problem: Problem, projections: int, rng: np.random.Generator) -> None:
-        super().__init__(problem, rng)
+    def __init__(self, problem: Problem, widths: Floats, projections: int, rng: np.random.Generator) -> None:
+        super().__init__(problem, widths, rng)
         self.replicates, self.weight, self.extras = projections, 1 / projections, problem.dim
 
     def fill(self, rows: Any, u: Floats, extra: Floats, rng: np.random.Generator) -> None:
@@ -77,11 +75,14 @@ class Denoising(Exact):
 
     random, loss = True, staticmethod(_denoising)
 
-    def __init__(self, problem: Problem, sigma: Floats | None, pairs: int, rng: np.random.Generator) -> None:
-        super().__init__(problem, rng)
-        spread = problem.centre_and_spread[1]
-        self.scale = spread if sigma is None else _common(spread)
-        levels = np.array([_DEFAULT_SIGMA]) if sigma is None else sigma / self.scale[0]
+    def __init__(
+        self, problem: Problem, widths: Floats, sigma: Floats | None, pairs: int, rng: np.random.Generator
+    ) -> None:
+        super().__init__(problem, widths, rng)
+        self.scale = widths if sigma is None else _common(widths)
+        # At a kink the blur's bias is in proportion to σ, which must then shrink as the errors do.
+        default = np.array([min(_DEFAULT_SIGMA, 0.5 / np.sqrt(problem.n))])
+        levels = default if sigma is None else sigma / self.scale[0]
         self._levels = np.tile(levels, -(-pairs // levels.size))
         self.replicates, self.extras = 2 * self._levels.size, 1 + problem.dim
         self.weight = 1 / (self.replicates * float(np.mean(levels**2)))
@@ -91,32 +92,3 @@ class Denoising(Exact):
         extra[0] = np.tile(self._levels, 2)[:, None]
         extra[1:, :half] = rng.standard_normal(extra[1:, :half].shape)
         np.negative(extra[1:, :half], out=extra[1:, half:])
-
-
-def require_smooth(problem: Problem, theta: Floats, rng: np.random.Generator) -> None:
-    """At a kink the Laplacian has a spike that no row lands on, and score matching is wrong without it.
-
-    This zooms in on the roughest place between pairs of rows, where a jump stays and a bend fades.
-    """
-    theta = theta + rng.uniform(0.05, 0.15, theta.size) * np.maximum(np.abs(theta), 1e-3)
-    values, (ends, others) = problem.parameters.at(theta), rng.integers(problem.n, size=(2, 16))
-    function, steps = problem.function(log_density, 0, of_u=True), np.linspace(0, 1, 49)
-    low, span = problem.u[ends], problem.u[others] - problem.u[ends]
-    if problem.support.periodic:
-        span[::2] -= 2 * np.pi * np.sign(span[::2])  # the other way round, across the join
-    direction, sizes = span.copy(), None
-    for _ in range(8):
-        points = low[:, None] + steps[:, None] * span[:, None]
-        own = np.repeat(values.by_row[:, ends], steps.size, axis=1)
-        heights, slopes, _ = function(values.shared, np.vstack([points.reshape(-1, problem.dim).T, own]))
-        along = np.einsum("jis,ij->is", slopes[: problem.dim].reshape(problem.dim, ends.size, -1), direction)
-        profiles = np.nan_to_num(np.stack([heights.reshape(along.shape), along]), posinf=0, neginf=0)
-        sizes = np.abs(profiles).max(axis=2, keepdims=True) + 1e-300 if sizes is None else sizes
-        rough = (np.abs(np.diff(profiles, 3)) / sizes).max(axis=0)
-        low, span = points[np.arange(ends.size), rough.argmax(axis=1)], span * 3 * steps[1]
-    if rough.max() > 1e-4:
-        raise InputError(
-            f"The energy of {problem.name!r} has a kink or a jump among the data, as abs, maximum and switch "
-            "make, and score matching needs a continuous gradient. Smooth it, as with softplus for a ReLU, "
-            "or use 'nce' or 'mle'."
-        )

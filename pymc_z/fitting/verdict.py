@@ -1,13 +1,16 @@
-"""Checks on a fitted energy, by a search of its density. Each problem gives a cause, then a remedy."""
+"""Checks on a fit: its convergence, its errors and its density. Each problem gives a cause, then a remedy."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from pymc_z.errors import SamplingError
+from pymc_z.errors import SamplingError, quoted
 from pymc_z.evidence.exploration import InfiniteMassError, explore, require_finite_mass
 from pymc_z.evidence.integrand import integrand_of
+from pymc_z.fitting.estimators import Outcome
 from pymc_z.fitting.fitted import Fitted
+from pymc_z.fitting.problem import Problem
+from pymc_z.fitting.sandwich import Sandwich
 from pymc_z.graph.space import Space
 from pymc_z.numerics.arrays import Floats, Integers
 from pymc_z.numerics.batched import Batched
@@ -15,8 +18,50 @@ from pymc_z.numerics.mixture import Mixture
 from pymc_z.numerics.mixture_fit import fit_mixture
 
 _MOST_DIMENSIONS_SEARCHED = 32
+_FARTHEST = {"scipy": 0.3, "adam": 2.0}  # in standard errors; the step itself is added to them
+_FEWEST_ROWS = 5
 _BARRIER = 1.0
 _WORST_SHARE = 0.15
+
+
+def of_convergence(problem: Problem, outcome: Outcome, spread: Sandwich | None) -> tuple[bool, list[str]]:
+    """By a Newton step where there is a sandwich, and otherwise by the optimiser's own test."""
+    remedy = (
+        "Raise max_steps, or give initvals nearer the answer. If a parameter is running off to a bound or to "
+        "infinity, no estimate exists, and a proper prior will mend that."
+    )
+    if spread is None or (outcome.optimizer == "adam" and not outcome.settled):
+        return outcome.settled, [] if outcome.settled else [
+            f"The fit did not converge in the steps allowed. {remedy}"
+        ]
+    if not spread.is_minimum or not spread.distance < _FARTHEST[outcome.optimizer]:
+        cause = (
+            f"it stopped {spread.distance:.2g} standard errors short"
+            if spread.is_minimum
+            else "it stopped at no minimum"
+        )
+        return False, [f"The fit did not converge: {cause}. {remedy}"]
+    names = [name for name, lost in zip(problem.space.names, spread.unknown, strict=False) if lost]
+    if not names:
+        return True, []
+    return outcome.settled, [
+        f"The data do not determine {quoted(dict.fromkeys(names))}: the loss is flat in some direction, or "
+        "no estimate exists. Drop a term that is constant or repeats another, centre and scale the data, or "
+        "give a proper prior."
+    ]
+
+
+def of_rows(problem: Problem, spread: Sandwich) -> list[str]:
+    """For a method that sees the energy only close to each row."""
+    few = (spread.rows < _FEWEST_ROWS) & ~spread.unknown
+    if not few.any():
+        return []
+    names = dict.fromkeys(name for name, flag in zip(problem.space.names, few, strict=True) if flag)
+    return [
+        f"For {quoted(names)} this method's errors rest on about {spread.rows[few].min():.2g} of the "
+        "rows, which is too few. That happens in a small group, at an outlier, or for the weights of "
+        "separated modes, which only rows in the valley between them can tell. Use 'nce' or 'mle'."
+    ]
 
 
 def of_fitted_energy(fitted: Fitted, *, weighs_modes: bool, rng: np.random.Generator) -> list[str]:
@@ -55,7 +100,8 @@ def _search(
     data = data[np.isfinite(data).all(axis=1)]
     spread = np.where(data.std(axis=0) > 0, data.std(axis=0), 1.0)
     integrand = replace(integrand_of(space), centre=data.mean(axis=0), scale=spread)
-    require_finite_mass(integrand, data + 0.01 * spread * rng.standard_normal(data.shape), rng)
+    starts = np.resize(data, (max(len(data), 64), data.shape[1]))
+    require_finite_mass(integrand, starts + 0.01 * spread * rng.standard_normal(starts.shape), rng)
     return data, explore(integrand, rng, data).x if whole else None
 
 
@@ -100,9 +146,10 @@ def _of_mode_weights(density: Batched, data: Floats, draws: Floats, rng: np.rand
 
     observed, fitted = shares(data), shares(draws)
     gaps = np.abs(observed - fitted)
-    if gaps.sum() / 2 < max(_WORST_SHARE, 1.5 * np.sqrt((count - 1) / len(data))):
+    vanished = (observed > max(0.03, 20 / len(data))) & (fitted < observed / 4)
+    if gaps.sum() / 2 < max(_WORST_SHARE, 1.5 * np.sqrt((count - 1) / len(data))) and not vanished.any():
         return []
-    worst = np.argmax(gaps)
+    worst = np.argmax(gaps + vanished)
     return [
         f"The fit has misjudged the weights of separated modes: one holds {observed[worst]:.0%} of the rows "
         f"and {fitted[worst]:.0%} of the fitted density. A method that sees only slopes, or short moves, "

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
-from pymc.data import MinibatchOp
 from pymc.model.transform.basic import remove_minibatched_nodes
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.graph.traversal import ancestors
@@ -18,6 +17,7 @@ from pymc_z.graph import prior_kinds
 from pymc_z.graph.cache import shelf_for
 from pymc_z.graph.energy_ops import is_marked, potential_name
 from pymc_z.graph.lowering import interpret
+from pymc_z.graph.minibatches import minibatch_nodes
 from pymc_z.graph.parameter_ranges import out_of_range
 from pymc_z.graph.space import Space
 
@@ -49,8 +49,15 @@ class Audit:
 def with_whole_data(model: pm.Model) -> pm.Model:
     """The model, or a copy in which each `pm.Minibatch` is all of its data."""
     graphs = [*model.basic_RVs, *model.potentials, *model.rvs_to_values.values()]
-    if not any(v.owner and isinstance(v.owner.op, MinibatchOp) for v in ancestors(graphs)):
+    if not minibatch_nodes(graphs):
         return model
+    if scaled := [
+        potential.name for potential in model.potentials if minibatch_nodes([potential], model.basic_RVs)
+    ]:
+        raise InputError(
+            f"The potential {quoted(scaled)} uses a pm.Minibatch, and there is no telling how it is scaled "
+            "to all the rows. Write it as an observed distribution, such as pm.CustomDist, with total_size=."
+        )
 
     def copy() -> pm.Model:
         # PyMC will not copy a model that has initvals, and Z does not depend on them.

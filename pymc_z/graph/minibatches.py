@@ -1,20 +1,52 @@
 """The change in a model's log density between two points, estimated from one minibatch."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.data import MinibatchOp
 from pymc.pytensorf import find_rng_nodes, replace_rng_nodes, reseed_rngs, rewrite_pregrad
+from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.graph.replace import clone_replace, graph_replace
+from pytensor.graph.traversal import ancestors
 
+from pymc_z.errors import InputError
 from pymc_z.graph.layout import as_type_of
+from pymc_z.graph.lowering import interpret
 from pymc_z.graph.space import Space
 from pymc_z.numerics.arrays import Floats
 
 
+def minibatch_nodes(graphs: Sequence[Any], blockers: Sequence[Any] = ()) -> list[Any]:
+    found = ancestors(graphs, blockers=blockers)
+    return [v.owner for v in found if v.owner and isinstance(v.owner.op, MinibatchOp)]
+
+
+def _require_total_sizes(model: pm.Model) -> None:
+    for rv in model.observed_RVs:
+        if minibatch_nodes([model.rvs_to_values[rv]]) and not isinstance(
+            rv.owner.op, MinibatchRandomVariable
+        ):
+            raise InputError(
+                f"{rv.name!r} observes a pm.Minibatch. Give it total_size=, the number of all rows."
+            )
+
+
 class MinibatchDifference:
-    """``whole`` lays out the same model on all its data. Each call draws a fresh minibatch."""
+    """``whole`` lays out the same model on all its data. Each call draws a fresh minibatch.
+
+    ``epoch`` of them hold as many rows as the data.
+    """
 
     def __init__(self, model: pm.Model, whole: Space) -> None:
+        _require_total_sizes(model)
+        nodes = minibatch_nodes([model.rvs_to_values[rv] for rv in model.observed_RVs])
+        lengths = [
+            (len(interpret([node.inputs[0]])[0]), node.outputs[0].type.shape[0] or 1) for node in nodes
+        ]
+        self.epoch = max((rows // batch for rows, batch in lengths), default=1)
         points = [pt.tensor(shape=(whole.dim,), dtype="float64") for _ in range(2)]
         values = [model.rvs_to_values[model[slot.name]] for slot in whole.slots]
         # Generators of its own keep the chain apart from whatever else draws from the model.

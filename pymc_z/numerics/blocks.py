@@ -30,6 +30,13 @@ def blocks(particles: int, dim: int) -> list[slice]:
     return [slice(start, min(start + size, particles)) for start in range(0, particles, size)]
 
 
+def even_slices(count: int, most: int) -> list[slice]:
+    """Of equal length, at most ``most``; and a power of two of them, if few, to share among threads."""
+    parts = -(-count // most)
+    size = -(-count // (parts if parts > 16 else 1 << (parts - 1).bit_length()))
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
 @cache
 def _blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")

@@ -1,7 +1,7 @@
 """Minimise a loss in whitened coordinates: by L-BFGS if it is deterministic, by Adam if it is not."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,12 +27,16 @@ class Frame:
     unknown: Flags
 
 
-def whitening(slopes: Floats, curvature: Floats, floor: float = 0.0) -> Frame:
-    """Axes in which the covariance of ``slopes``, (rows, size), plus diag(``curvature``), is the identity.
+def whitening(slopes: Iterable[Floats], curvature: Floats, floor: float = 0.0) -> Frame:
+    """Axes in which the covariance of ``slopes``, in groups of rows, plus diag(``curvature``), is I.
 
     No direction is stretched by more than 1 / ``floor``, once each coordinate has been scaled.
     """
-    stacked = np.concatenate([_centred(slopes) / math.sqrt(len(slopes)), np.diag(np.sqrt(curvature))])
+    root, rows, centre = np.zeros((0, curvature.size)), 0, None
+    for group in slopes:
+        centre = group.mean(axis=0) if centre is None else centre
+        root, rows = np.linalg.qr(np.concatenate([root, _centred(group, centre)]), "r"), rows + len(group)
+    stacked = np.concatenate([root / math.sqrt(rows), np.diag(np.sqrt(curvature))])
     scale = np.linalg.norm(stacked, axis=0)
     scale[scale == 0] = 1.0
     _, values, directions = np.linalg.svd(stacked / scale, full_matrices=False)
@@ -41,15 +45,15 @@ def whitening(slopes: Floats, curvature: Floats, floor: float = 0.0) -> Frame:
     return Frame(axes, np.linalg.norm(directions[~known], axis=0) > 1e-4)
 
 
-def _centred(slopes: Floats) -> Floats:
+def _centred(slopes: Floats, centre: Floats) -> Floats:
     """A column that is constant but for rounding becomes zero."""
-    centred = slopes - slopes.mean(axis=0)
+    centred = slopes - centre
     return centred * (np.abs(centred).max(axis=0) > 1e-12 * np.abs(slopes).max(axis=0))
 
 
 def scales(slopes: Floats, curvature: Floats) -> Floats:
     """The diagonal counterpart of `whitening`."""
-    spread = np.sqrt(np.mean(_centred(slopes) ** 2, axis=0) + curvature)
+    spread = np.sqrt(np.mean(_centred(slopes, slopes.mean(axis=0)) ** 2, axis=0) + curvature)
     return 1 / np.where(spread > 0, spread, 1.0)
 
 

@@ -30,7 +30,9 @@ def sliced_row(energy: EnergyOf, x: Any, direction: Any) -> Any:
 
 
 def denoising_row(energy: EnergyOf, x: Any, noise: Any, sigma: Any) -> Any:
-    return ((sigma * slope_at(energy, x + sigma * noise) - noise) ** 2).sum() / 2
+    """Without the noise's own square, which is no part of the gradient and would drown the rest."""
+    pull = sigma * slope_at(energy, x + sigma * noise)
+    return (pull * (pull / 2 - noise)).sum()
 
 
 def score_matching(energy: EnergyOf, data: Any, *, support: Any = "real") -> Any:
@@ -74,5 +76,6 @@ def denoising_score_matching(
     >>> pz.objectives.denoising_score_matching(energy, data, rng.normal(size=data.shape), 0.1).mean()
     """
     domain, rows = parse_support(support), as_rows(data)
+    free = unconstrained(energy, domain)
     batches = domain.to_real(rows), as_rows(noise), as_rows(pt.broadcast_to(sigma, rows.shape[:1]))
-    return over_rows(lambda u, z, s: denoising_row(unconstrained(energy, domain), u, z, s), *batches)
+    return over_rows(lambda u, z, s: denoising_row(free, u, z, s) + (z**2).sum() / 2, *batches)

@@ -133,12 +133,16 @@ class SGLD(BlockedStep):
         for _ in range(30):
             mala.tune(density, 3, reshape=False)
             points.append(mala.blocks[0].state.x[:, 0].copy())
-        noise = [
-            self._difference(a, b)[1] - (density(a[None])[1][0] - density(b[None])[1][0])
-            for a, b in zip(points[:15] * 2, points[15:] + points[:14:-1], strict=True)
-        ]
+        # Enough minibatches to meet every row, as a rare group's are the noisiest.
+        gradients, squares, count = (
+            density(np.array(points))[1],
+            np.zeros(x.size),
+            30 + 3 * self._difference.epoch,
+        )
+        for a, b in self.rng.integers(15, size=(count, 2)) + np.array([0, 15]):
+            squares += (self._difference(points[a], points[b])[1] - gradients[a] + gradients[b]) ** 2
         # Noise of variance V in the gradient inflates the draws' variance by εV/4.
-        variance = float(np.max(np.mean(np.square(noise), axis=0) * mala.scale**2))
+        variance = float(np.max(squares / count * mala.scale**2))
         step_size = min(float(mala.step_size[0]) * _SHARE_OF_MALA, 4 * _NOISE_SHARE / (variance + 1e-300))
         return _Chain(step_size, mala.scale, x, 0.0, x, -math.inf), points[-1]
 
