@@ -39,5 +39,15 @@ def normal_model(data):
     return model
 
 
+def regression_model(covariates, y):
+    with pm.Model() as model:
+        slope, sd = pm.Flat("slope", shape=covariates.shape[1]), pm.HalfFlat("sd")
+        mean = pm.Data("covariates", covariates) @ slope
+        pz.Energy(
+            "y", mean, sd, energy=lambda y, m, s: ((y - m) / s) ** 2 / 2, signature="(),()->()", observed=y
+        )
+    return model
+
+
 def assert_within(result, name, expected, errors):
     assert np.all(np.abs(result.params[name] - expected) < errors * result.se[name]), result

@@ -5,7 +5,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
-from fits import METHODS, assert_within, fit, linear_model, normal_model
+from fits import METHODS, assert_within, fit, linear_model, normal_model, regression_model
 from scipy import special, stats
 
 import pymc_z as pz
@@ -145,13 +145,8 @@ def regression():
     rng = np.random.default_rng(0)
     covariates = np.column_stack([np.ones(400), rng.normal(size=400)])
     y = covariates @ [1, -2] + rng.normal(0, 0.5, 400)
-    with pm.Model() as model:
-        mean, sd = pm.Data("covariates", covariates) @ pm.Flat("slope", shape=2), pm.HalfFlat("sd")
-        pz.Energy(
-            "y", mean, sd, energy=lambda y, m, s: ((y - m) / s) ** 2 / 2, signature="(),()->()", observed=y
-        )
     slope = np.linalg.lstsq(covariates, y)[0]
-    return model, covariates, slope, y - covariates @ slope
+    return regression_model(covariates, y), covariates, slope, y - covariates @ slope
 
 
 @pytest.mark.parametrize("method", ["score_matching", "mle"])

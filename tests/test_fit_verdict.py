@@ -4,7 +4,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
-from fits import fit, linear_model, normal_model, quartic
+from fits import assert_within, fit, linear_model, normal_model, quartic, regression_model
 from scipy import stats
 
 import pymc_z as pz
@@ -74,3 +74,37 @@ def test_a_kink_is_refused_by_score_matching_alone():
         with pytest.raises(pz.PymcZError, match="kink"):
             fit("score_matching")
         assert fit("mle").params["rate"] == pytest.approx(1 / np.abs(Y).mean(), rel=1e-4)
+
+
+def test_a_jump_is_refused_by_denoising_too():
+    with pytest.raises(pz.PymcZError, match="a jump"):
+        fit("denoising_score_matching", linear_model(lambda x: [x**2, x > 0], 2, Y))
+
+
+def test_a_wall_at_the_edge_of_the_data():
+    with pm.Model() as model:
+        mean = pm.Flat("mean")
+        pz.Energy("x", energy=lambda x: pt.switch(x > 0, (x - mean) ** 2 / 2, np.inf), observed=np.abs(Y))
+    assert_flagged("meets a wall.*support=", "score_matching", model)
+    assert_within(fit("mle", model), "mean", 0, 4)
+
+
+def test_the_weights_of_modes_on_a_circle():
+    angles = np.random.default_rng(0).vonmises(np.tile([0, np.pi], 500), 12)
+    with pm.Model() as model:
+        odds = pm.Normal("odds", 0, 10)
+        pz.Energy(
+            "a",
+            energy=lambda a: -pt.logaddexp(odds + 12 * pt.cos(a), -12 * pt.cos(a)),
+            support="circle",
+            observed=angles,
+        )
+    assert_flagged("separated modes", "score_matching", model)
+
+
+def test_a_slope_that_rests_on_one_row():
+    covariates = np.column_stack([np.ones(Y.size), np.append(300, np.sin(np.arange(Y.size - 1)))])
+    model = regression_model(covariates, Y)
+    assert_flagged("For 'slope'.*rest on about 1", "score_matching", model)
+    result = fit("mle", model)
+    assert result.se["slope"][1] > 0.99 * result.params["sd"] * np.linalg.norm(np.linalg.pinv(covariates)[1])

@@ -63,3 +63,15 @@ def test_a_step_that_is_too_large(model):
 def test_bad_options(model, options):
     with pytest.raises(pz.PymcZError, match=next(iter(options))):
         pz.SGLD(model=model, **options)
+
+
+def test_a_minibatch_whose_scale_is_not_declared():
+    with pm.Model():
+        pm.Normal("y", pm.Normal("mean"), observed=pm.Minibatch(Y, batch_size=10))
+        with pytest.raises(pz.PymcZError, match="total_size="):
+            pz.SGLD()
+    with pm.Model():
+        pm.Potential("y", -100 * ((pm.Minibatch(Y, batch_size=10) - pm.Normal("mean")) ** 2).sum())
+        for call in (pz.SGLD, pz.estimate_z):
+            with pytest.raises(pz.PymcZError, match=r"potential 'y' uses a pm\.Minibatch"):
+                call()

@@ -14,7 +14,7 @@ from pymc_z.fitting.fitted import Fitted
 from pymc_z.fitting.optimiser import Optimiser
 from pymc_z.fitting.problem import Problem
 from pymc_z.fitting.sandwich import Sandwich, sandwich
-from pymc_z.fitting.starts import first_theta
+from pymc_z.fitting.starts import first_thetas
 from pymc_z.graph.layout import unflatten
 from pymc_z.graph.space import model_in_use
 from pymc_z.numerics.arrays import Floats
@@ -89,7 +89,7 @@ def fit(
         progress.stage("Compiling the model")
         problem = Problem(model_in_use(model))
         optimiser = Optimiser(problem, *settings, rng)
-        outcome = Estimators(optimiser).run(method, first_theta(problem, initvals, optimiser.linear, rng))
+        outcome = Estimators(optimiser).run(method, first_thetas(problem, initvals, optimiser.linear, rng))
         spread = cache(lambda: sandwich(outcome.objective(), outcome.theta))
         converged, problems = verdict.of_convergence(problem, outcome, spread() if optimiser.small else None)
         fitted = Fitted(problem, outcome.theta[: problem.space.dim])

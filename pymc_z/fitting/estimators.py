@@ -43,7 +43,8 @@ class Estimators:
     def noise(self) -> Noise:
         return default_noise(self.problem, self.rng)
 
-    def run(self, method: methods.Method, theta: Floats) -> Outcome:
+    def run(self, method: methods.Method, starts: Floats) -> Outcome:
+        theta = starts[0]
         needs_z = isinstance(method, methods.MLE | methods.CD | methods.PCD)
         only = "scipy" if isinstance(method, methods.MLE) else "adam"
         if needs_z and self.optimiser.choice not in ("auto", only):
@@ -53,7 +54,7 @@ class Estimators:
             kinks = isinstance(method, methods.DenoisingScoreMatching)
             smoothness.require_smooth(self.problem, theta, self.rng, kinks=kinks)
         if needs_z or not self.optimiser.linear:
-            theta = self._rough_fit(theta)
+            theta = self._rough_fit(starts)
         if by_scores:
             return self._by_scores(method, theta)
         match method:
@@ -116,10 +117,17 @@ class Estimators:
             )
         return Outcome(lambda: objective, *self.optimiser.by_scipy(objective, theta))
 
-    def _rough_fit(self, theta: Floats) -> Floats:
+    def _rough_fit(self, starts: Floats) -> Floats:
         """A start on the data's scale, by NCE, whose loss is tame however poor the energy."""
+        theta = starts[0]
         if not self.optimiser.dense or self.problem.dim > _MOST_DIMENSIONS_FOR_A_ROUGH_FIT:
             return theta
+        if len(starts) > 1:
+            quick = nce.Ranking(
+                self.problem, self.noise, int(np.clip(2**13 // self.problem.n, 1, 30)), self.rng
+            )
+            ends = [replace(self.optimiser, history=[], max_steps=60).by_scipy(quick, x)[0] for x in starts]
+            theta = ends[int(np.argmin(np.nan_to_num([quick(x)[0] for x in ends], nan=np.inf)))]
         ranking = nce.Ranking(
             self.problem, self.noise, int(np.clip(2**16 // self.problem.n, 1, 30)), self.rng
         )

@@ -112,7 +112,11 @@ def _with_few_rows_mended(
     problem, size, own = objective.problem, objective.problem.space.dim, np.abs(np.diag(inverse)) + 1e-300
     lines, share = inverse / np.sqrt(own)[:, None], np.clip(1 - np.diag(from_the_prior) / own, 1e-3, 1)
     rows = result.rows.copy()
-    rows[:size] = _rows_bearing(objective, theta[:size], lines[:size, :size]) / share[:size] ** 2
+    # Each parameter moves once with the others following it, and once alone.
+    both = np.vstack([lines[:size, :size], np.diag(np.sqrt(own[:size]))])
+    rows[:size] = (
+        _rows_bearing(objective, theta[:size], both).reshape(2, size).min(axis=0) / share[:size] ** 2
+    )
     lacking = np.maximum(1 / problem.n - np.sum(result.root**2, axis=1) / own, 0) * (rows < _ENOUGH_ROWS)
     return replace(
         result, root=np.hstack([result.root, (lines.T * np.sqrt(lacking))[:, lacking > 0]]), rows=rows

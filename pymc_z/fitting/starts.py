@@ -12,6 +12,7 @@ from pymc_z.models.rows import first_of
 from pymc_z.numerics.arrays import Flags, Floats
 
 _TRIES = 20
+_OTHER_STARTS, _MOST_FOR_MANY_STARTS = 11, 30
 
 
 def theta_of(problem: Problem, values: Mapping[Any, Any]) -> Floats:
@@ -36,8 +37,11 @@ def theta_of(problem: Problem, values: Mapping[Any, Any]) -> Floats:
     return theta
 
 
-def first_theta(problem: Problem, initvals: Any, linear: bool, rng: np.random.Generator) -> Floats:
-    """Jittered, where no value was given, if the start has no finite energy or sits on a symmetry."""
+def first_thetas(problem: Problem, initvals: Any, linear: bool, rng: np.random.Generator) -> Floats:
+    """(starts, size). Where no value was given, a start that has no finite energy is jittered.
+
+    So is one on a symmetry, such as a mixture's. That has local minima too, so it brings other starts.
+    """
     if initvals is not None and not isinstance(initvals, Mapping):
         raise InputError(f"initvals must be a dict of names and values; got {type(initvals).__name__}.")
     space, model = problem.space, problem.model
@@ -46,15 +50,19 @@ def first_theta(problem: Problem, initvals: Any, linear: bool, rng: np.random.Ge
     free = space.coordinates(
         [rv for rv in model.free_RVs if rv.name not in named and model.rvs_to_initial_values[rv] is None]
     )
-    rows = problem.some_rows(256)
+    rows, symmetric = problem.some_rows(256), False
     for turn in range(_TRIES):
         slopes = problem.energy_slopes(theta, problem.u[rows], rows)
         bad = ~np.isfinite(problem.energies(problem.parameters.at(theta), problem.u, np.arange(problem.n)))
         sound = (
             not bad.any() and np.isfinite(slopes).all() and np.isfinite(problem.parameters.penalty(theta)[0])
         )
-        if sound and (turn or linear or not _is_symmetric(slopes, free)):
-            return theta
+        if sound and symmetric and theta.size <= _MOST_FOR_MANY_STARTS:
+            draws = prior_draws(space)[:_OTHER_STARTS]
+            wide = start + 10 ** rng.uniform(0, 1, (len(draws), 1)) * rng.standard_normal(draws.shape)
+            return np.vstack([theta, np.where(free, np.where(np.isnan(draws), wide, draws), theta)])
+        if sound and (turn or linear or not (symmetric := _is_symmetric(slopes, free))):
+            return theta[None]
         theta = start + free * _jitter(problem) * rng.standard_normal(theta.size)
     where = f" in {first_of(bad)}" if bad.any() else ", or its gradient, or the prior"
     raise SamplingError(
