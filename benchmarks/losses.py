@@ -3,6 +3,8 @@
 import argparse
 import time
 import tracemalloc
+from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -138,37 +140,48 @@ def beside_jax(rows):
                 return jax.block_until_ready(jitted(theta, *inputs))
 
             np.testing.assert_allclose(np.append(*ours(theta)), np.append(*theirs()), rtol=1e-6, atol=1e-9)
-            a, b = seconds(lambda ours=ours, theta=theta: ours(theta), theirs)
+            a, b = seconds(partial(ours, theta), theirs, repeats=15)
             print(f"| {label} | {name} | {a * 1e3:.2f} | {b * 1e3:.2f} | {b / a:.1f} |", flush=True)
 
 
-def measured(objective, theta):
-    """Seconds, and the most megabytes that the objective holds at once, any noise that it keeps included."""
-    theta = np.append(theta, [0.5] * objective.own)
-    objective.function(True)
+def measured(run):
+    """Seconds, and the most megabytes held at once."""
+    taken = seconds(run, repeats=3)[0]
     tracemalloc.start()
-    objective.total(theta)
+    run()
     peak = tracemalloc.get_traced_memory()[1] / 1e6
     tracemalloc.stop()
-    return seconds(lambda: objective.total(theta), repeats=5)[0], peak
+    return taken, peak
+
+
+def show_growth(name, runs):
+    (a, low), (b, high) = map(measured, runs)
+    print(f"| {name} | {a:.3f} | {b:.3f} | {b / a:.1f} | {low:.0f} | {high:.0f} |", flush=True)
 
 
 def in_rows():
-    print("| Loss | ms at 10⁵ rows | at 10⁶ | Ratio | MB at 10⁵ rows | at 10⁶ |")
+    print("| Loss, or whole fit | Seconds at 10⁵ rows | at 10⁶ | Ratio | MB at 10⁵ rows | at 10⁶ |")
     problems = [problem_of(*ENERGIES["pairwise"], rows) for rows in (10**5, 10**6)]
-    sized = [(our_objectives(problem), theta) for problem, theta in problems]
-    for name in sized[0][0]:
-        (a, low), (b, high) = (measured(objectives[name], theta) for objectives, theta in sized)
-        print(
-            f"| {name} | {a * 1e3:.1f} | {b * 1e3:.1f} | {b / a:.1f} | {low:.0f} | {high:.0f} |", flush=True
-        )
+    # Noise is drawn afresh at both sizes, though the smaller would keep it.
+    with mock.patch("pymc_z.fitting.objective._NUMBERS_KEPT", 0):
+        sized = [(our_objectives(problem), theta) for problem, theta in problems]
+        for name, first in sized[0][0].items():
+            show_growth(
+                name, [partial(each[name].total, np.append(t, [0.5] * first.own)) for each, t in sized]
+            )
+    models = [problem_of(*ENERGIES["quartic"], rows)[0].model for rows in (10**5, 10**6)]
+    for method in ("score_matching", "nce", "mle"):
+        options = {"check_density": False, "random_seed": 0, "progressbar": False}
+        show_growth(f'`fit("{method}")`', [partial(pz.fit, method, model=m, **options) for m in models])
 
 
 def in_dimension():
     print("| Dimension | Sliced, ms | ns for each number |")
     for dim in (10, 30, 100, 300, 1000):
         problem, theta = problem_of(chain, dim, [(dim,), ()], 10_000)
-        taken = measured(score.Sliced(problem, np.ones(dim), 1, np.random.default_rng(0)), theta)[0]
+        taken = seconds(
+            partial(score.Sliced(problem, np.ones(dim), 1, np.random.default_rng(0)).total, theta)
+        )[0]
         print(f"| {dim} | {taken * 1e3:.1f} | {taken / problem.u.size * 1e9:.1f} |", flush=True)
 
 

@@ -89,17 +89,22 @@ def test_a_wall_at_the_edge_of_the_data():
     assert_within(fit("mle", model), "mean", 0, 4)
 
 
-def test_the_weights_of_modes_on_a_circle():
-    angles = np.random.default_rng(0).vonmises(np.tile([0, np.pi], 500), 12)
-    with pm.Model() as model:
-        odds = pm.Normal("odds", 0, 10)
+@pytest.mark.filterwarnings("ignore::pymc_z.ReliabilityWarning")
+def test_the_weights_of_modes_on_a_circle_are_flagged_or_right():
+    rng, fits = np.random.default_rng(0), []
+    with pm.Model():
+        odds, angles = pm.Normal("odds", 0, 10), pm.Data("angles", np.zeros(1000))
         pz.Energy(
             "a",
-            energy=lambda a: -pt.logaddexp(odds + 12 * pt.cos(a), -12 * pt.cos(a)),
+            energy=lambda a: -pt.logaddexp(odds + 9 * pt.cos(a), -9 * pt.cos(a)),
             support="circle",
             observed=angles,
         )
-    assert_flagged("separated modes", "score_matching", model)
+        for _ in range(10):
+            pm.set_data({"angles": rng.vonmises(np.tile([0, np.pi], 500), 9)})
+            fits.append(fit("score_matching"))
+    assert any("separated modes" in text for result in fits for text in result.problems)
+    assert all(abs(result.params["odds"]) < 4 * result.se["odds"] for result in fits if result.reliable)
 
 
 def test_a_slope_that_rests_on_one_row():

@@ -13,12 +13,13 @@ from pymc_z.fitting.maximum_likelihood import Grid, ModelDraws
 from pymc_z.fitting.noise import GivenNoise, Noise, default_noise
 from pymc_z.fitting.objective import CaseObjective, Objective
 from pymc_z.fitting.optimiser import Optimiser
+from pymc_z.fitting.problem import Problem
 from pymc_z.numerics.arrays import Floats
 
 _LARGE_DATA = 50_000
 _MOST_REFITS, _LIKE_WIDTHS = 6, 0.2
 _NUMBERS_OF_NOISE = 2**19
-_MOST_DIMENSIONS_FOR_A_ROUGH_FIT = 100
+_MOST_DIMENSIONS_FOR_A_ROUGH_FIT, _CASES_IN_A_ROUGH_FIT = 100, 2**16
 
 
 @dataclass
@@ -119,19 +120,24 @@ class Estimators:
 
     def _rough_fit(self, starts: Floats) -> Floats:
         """A start on the data's scale, by NCE, whose loss is tame however poor the energy."""
-        theta = starts[0]
-        if not self.optimiser.dense or self.problem.dim > _MOST_DIMENSIONS_FOR_A_ROUGH_FIT:
+        problem, theta = self.problem, starts[0]
+        if not self.optimiser.dense or problem.dim > _MOST_DIMENSIONS_FOR_A_ROUGH_FIT:
             return theta
+        if problem.n > _CASES_IN_A_ROUGH_FIT and not problem.parameters.by_row:
+            problem = Problem(problem.model, problem.x[problem.some_rows(_CASES_IN_A_ROUGH_FIT)])
+
+        def with_cases(count: int) -> nce.Ranking:
+            return nce.Ranking(problem, self.noise, int(np.clip(count // problem.n, 1, 30)), self.rng)
+
+        def descended(ranking: nce.Ranking, start: Floats, steps: int) -> Floats:
+            return replace(self.optimiser, history=[], max_steps=steps).by_scipy(ranking, start)[0]
+
         if len(starts) > 1:
-            quick = nce.Ranking(
-                self.problem, self.noise, int(np.clip(2**13 // self.problem.n, 1, 30)), self.rng
-            )
-            ends = [replace(self.optimiser, history=[], max_steps=60).by_scipy(quick, x)[0] for x in starts]
-            theta = ends[int(np.argmin(np.nan_to_num([quick(x)[0] for x in ends], nan=np.inf)))]
-        ranking = nce.Ranking(
-            self.problem, self.noise, int(np.clip(2**16 // self.problem.n, 1, 30)), self.rng
-        )
-        rough = replace(self.optimiser, history=[], max_steps=300).by_scipy(ranking, theta)[0]
+            quick = with_cases(_CASES_IN_A_ROUGH_FIT // 8)
+            ends = [descended(quick, start, 60) for start in starts]
+            theta = ends[int(np.argmin(np.nan_to_num([quick(end)[0] for end in ends], nan=np.inf)))]
+        ranking = with_cases(_CASES_IN_A_ROUGH_FIT)
+        rough = descended(ranking, theta, 300)
         return theta if nce.too_easy(ranking, rough, 1.0) else rough
 
     def _nce(self, method: methods.NCE, theta: Floats) -> Outcome:

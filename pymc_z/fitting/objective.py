@@ -14,6 +14,7 @@ from pymc_z.numerics.arrays import Floats, Integers
 from pymc_z.numerics.blocks import even_slices, in_parallel
 
 _NUMBERS_KEPT = 2**23
+_MOST_TASKS = 64
 
 
 def penalised(problem: Problem, theta: Floats, result: tuple[float, Floats]) -> tuple[float, Floats]:
@@ -116,7 +117,7 @@ class CaseObjective(Objective):
         cases: Callable[[Any], Floats],
         keep_losses: bool = False,
     ) -> list[tuple[Any, Floats, Floats]]:
-        """For each chunk: its loss, its rows' vectors, and its totals."""
+        """For each run of chunks: its losses, its rows' vectors, and its totals."""
         function, split, dim = self.function(summed), theta.size - self.own, self.problem.dim
         values = self.problem.parameters.at(theta[:split])
         settings = np.append(values.shared, theta[split:])
@@ -129,12 +130,18 @@ class CaseObjective(Objective):
             losses, vectors, totals = self.run(function, settings, columns)
             vectors = vectors.reshape(len(vectors), *columns.shape[1:]).sum(axis=1)
             return (
-                losses.reshape(-1, columns.shape[2]).sum(axis=0) if keep_losses else losses.sum(),
+                losses.reshape(-1, columns.shape[2]).sum(axis=0)
+                if keep_losses
+                else losses.sum(keepdims=True),
                 vectors,
                 totals,
             )
 
-        return list(in_parallel(run, chunks))
+        def run_some(cut: slice) -> tuple[Floats, Floats, Floats]:
+            losses, vectors, totals = zip(*map(run, chunks[cut]), strict=True)
+            return np.concatenate(losses), np.hstack(vectors), np.sum(totals, axis=0)
+
+        return list(in_parallel(run_some, even_slices(len(chunks), -(-len(chunks) // _MOST_TASKS))))
 
     def _mean(
         self, theta: Floats, rows: Integers | None, parts: list[tuple[Any, Floats, Floats]]
@@ -147,7 +154,7 @@ class CaseObjective(Objective):
         slopes, own = np.split(shared, [parameters.shared_size])
         gradient = np.append(parameters.gradient(theta[: theta.size - self.own], Values(slopes, by_row)), own)
         share = self.weight / (n if rows is None else rows.size)
-        return share * float(np.sum(losses)), share * gradient
+        return share * float(np.concatenate(losses).sum()), share * gradient
 
     def total(self, theta: Floats) -> tuple[float, Floats]:
         return self._mean(theta, None, self._each(theta, True, self._chunks, self._fixed_cases))

@@ -25,7 +25,7 @@ from pymc_z.objectives._rows import EnergyOf, derivative, unconstrained
 
 _ON_A_BOUND = 21.0  # in u: a value on a bound is moved inside by a billionth of the typical distance
 _ROWS_FOR_MOMENTS = 2**16
-_NUMBERS_AT_ONCE = 2**21
+_NUMBERS_AT_ONCE = 2**19
 
 Terms = tuple[Floats, Integers | None, Any]
 """Points u; the rows whose parameters they take, if those vary; and their weights."""
@@ -235,7 +235,9 @@ class Problem:
 
     def all_rows(self, size: int) -> Iterator[Integers]:
         """In groups small enough to hold ``size`` numbers for each row."""
-        for cut in even_slices(self.n, max(_NUMBERS_AT_ONCE // max(size, self.dim, 8), 1024)):
+        # Parameters that vary by row are computed for all rows at once, so then the groups must be few.
+        fewest = max(1024, -(-self.n // 4) if self.parameters.by_row else 0)
+        for cut in even_slices(self.n, max(_NUMBERS_AT_ONCE // max(size, self.dim, 8), fewest)):
             yield np.arange(cut.start, cut.stop)
 
     def some_rows(self, count: int) -> Integers:
