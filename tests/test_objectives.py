@@ -5,6 +5,7 @@ import pandas as pd
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from pytensor.compile import Mode
 from scipy import stats
 
 import pymc_z as pz
@@ -16,7 +17,8 @@ A = np.cov(rng.normal(size=(5, 20)))
 
 def value(expression, inputs=None):
     inputs = inputs or {}
-    return pytensor.function(list(inputs), expression, mode="FAST_COMPILE")(*inputs.values())
+    with pytensor.config.change_flags(on_opt_error="raise"):
+        return pytensor.function(list(inputs), expression, mode=Mode("py", "fast_run"))(*inputs.values())
 
 
 def quadratic(x):
@@ -91,3 +93,17 @@ def test_contrastive_divergence_holds_its_samples_fixed():
 def test_an_energy_that_is_not_scalar():
     with pytest.raises(pz.PymcZError, match="must be a scalar"):
         pz.objectives.score_matching(lambda x: x**2, X)
+
+
+@pytest.mark.parametrize("shape", [(), (5,), (2, 3)], ids=str)
+@pytest.mark.parametrize("name", ["score_matching", "sliced_score_matching", "denoising_score_matching"])
+def test_gradients_on_symbolic_data_of_unknown_shape(name, shape):
+    a, data = pt.dscalar(), pt.tensor(shape=(None,) * (len(shape) + 1))
+    x, z = np.random.default_rng(0).normal(size=(2, 7, *shape))
+    rest, slopes = {
+        "score_matching": ((), 2 * x**2 - 1),
+        "sliced_score_matching": ((z,), 2 * x**2 - z**2),
+        "denoising_score_matching": ((z, 1.0), (2 * (x + z) - z) * (x + z)),
+    }[name]
+    loss = getattr(pz.objectives, name)(lambda x: a * (x**2).sum() / 2, data, *rest).sum()
+    assert value(pt.grad(loss, a), {a: 2.0, data: x}) == pytest.approx(slopes.sum())

@@ -1,7 +1,9 @@
 """Score matching: exact, sliced and denoising."""
 
+import math
 from typing import Any
 
+import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.replace import vectorize_graph
 
@@ -13,14 +15,14 @@ _MOST_UNROLLED = 3
 
 def exact_row(energy: EnergyOf, x: Any) -> Any:
     slope = derivative(energy(x), x)
-    flat = slope.ravel()
-    size = x.type.shape[0] if x.ndim == 1 else 1 if not x.ndim else None
+    size = None if None in x.type.shape else math.prod(x.type.shape)
     if size is not None and size <= _MOST_UNROLLED:
-        laplacian = sum(derivative(flat[j], x).ravel()[j] for j in range(size))
+        laplacian = sum(derivative(slope[place], x)[place] for place in np.ndindex(x.type.shape))
     else:
-        direction = pt.tensor(shape=(size,), dtype=x.dtype)
-        curvature = (derivative((flat * direction).sum(), x).ravel() * direction).sum()
-        laplacian = vectorize_graph(curvature, {direction: pt.eye(size or x.size)}).sum()
+        direction, count = x.type(), size or x.size
+        curvature = (derivative((slope * direction).sum(), x) * direction).sum()
+        axes = pt.eye(count, dtype=x.dtype).reshape((count, *(x.type.shape if size else x.shape)))
+        laplacian = vectorize_graph(curvature, {direction: axes}).sum()
     return (slope**2).sum() / 2 - laplacian
 
 
