@@ -266,3 +266,22 @@ def test_a_missed_mode_too_small_to_flag_still_enters_the_error():
         evidence = bridge(model, trace_of(x=np.random.default_rng(0).normal(size=(4, 1000))))
     assert evidence.log_z == pytest.approx(math.log(0.988), abs=0.003)
     assert abs(evidence.log_z) < 4 * evidence.se
+
+
+def test_a_heavy_tail_does_not_hide_a_missed_mode():
+    rng = np.random.default_rng(0)
+    with pm.Model() as model:
+        pm.NormalMixture("x", [0.5, 0.5], [-6, 6], 1)
+        pm.Cauchy("wild", 0, 1)
+    idata = trace_of(x=rng.normal(6, 1, (4, 1000)), wild=rng.standard_cauchy((4, 1000)))
+    evidence = pz.estimate_z(model, idata=idata, random_seed=1, progressbar=False)
+    assert "where the trace never went" in evidence.notes[0]
+    assert abs(evidence.log_z) < 4 * evidence.se
+
+
+def test_a_trace_that_was_resampled_from_few_draws():
+    draws = np.random.default_rng(0).choice(
+        np.random.default_rng(1).gamma(SHAPE, 1 / RATE, (300, 4)), (4, 1000)
+    )
+    with pytest.warns(pz.ReliabilityWarning, match="draws are distinct"):
+        pz.bridge(RATES, idata=trace_of(rate=draws), random_seed=1, progressbar=False)

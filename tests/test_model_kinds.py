@@ -210,3 +210,46 @@ def test_bambi():
     assert_log_z(pz.estimate_z(formula.backend.model, **QUIET), log_integral(log_density, 0, 8))
     with pytest.raises(pz.PymcZError, match=r"backend\.model"):
         pz.estimate_z(formula)
+
+
+def test_an_indicator_whose_better_value_tempering_loses():
+    rng = np.random.default_rng(0)
+    design = rng.normal(size=(100, 5))
+    y = design @ np.full(5, 0.4) + rng.normal(0, 0.5, 100)
+    with pm.Model() as model:
+        mean = pm.Bernoulli("on", 0.5) * (design @ pm.Normal("b", 0, 10, shape=5))
+        pm.Normal("y", mean, pm.HalfNormal("s"), observed=y)
+    variances, axes = np.linalg.eigh(100 * design @ design.T)
+
+    def log_density(s):
+        either = [stats.norm(0, np.sqrt(on * variances + s**2)).logpdf(y @ axes).sum() for on in (0, 1)]
+        return np.logaddexp(*either) - np.log(2) + stats.halfnorm.logpdf(s)
+
+    evidence = pz.ais(model, **QUIET)
+    assert_log_z(evidence, expected := log_integral(log_density, 0.1, 2))
+    assert evidence.bounds[0] < expected < evidence.bounds[1]
+
+
+@pytest.mark.parametrize(
+    "beside", ["discrete variables", pytest.param("a black box", marks=pytest.mark.slow)]
+)
+def test_a_narrow_mode_is_still_found_beside(beside):
+    with pm.Model() as model:
+        x = pm.Normal("x", 0, 3, shape=8)
+        pm.Potential(
+            "modes", pt.logaddexp(*(pm.logp(pm.Normal.dist(*m), x).sum() for m in [(2, 1), (-2, 0.1)]))
+        )
+        if beside == "discrete variables":
+            pm.Poisson("count", 300), pm.Bernoulli("coins", 0.3, shape=6)
+        else:
+            pm.Potential("box", BlackBox(lambda m: 0.0)(x[0]))
+    assert_log_z(pz.ais(model, **QUIET), np.logaddexp(*(8 * stats.norm.logpdf(2, 0, np.sqrt([10, 9.01])))))
+
+
+def test_a_very_vague_prior_on_a_precision():
+    with pm.Model() as model:
+        precision = pm.Gamma("precision", 0.001, 0.001)
+        pm.Normal("y", pm.Normal("m", tau=precision * 1e-4), tau=precision, observed=Y)
+    assert_log_z(
+        pz.estimate_z(model, **QUIET), stats.multivariate_t(shape=np.eye(8) + 1e4, df=0.002).logpdf(Y)
+    )

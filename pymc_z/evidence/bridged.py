@@ -30,6 +30,7 @@ _FEWEST_DRAWS = 12
 _PROPOSALS_A_DRAW = 4
 _NORMAL_DOF = 1e6  # a Student-t that no sample can tell from a normal, with its own exact density
 _FEWEST_OVERLAPPING = 50
+_LEAST_DISTINCT = 0.4
 _REMEDY = "Sample for longer, or use pz.ais."
 
 
@@ -87,7 +88,12 @@ def bridged(
     estimates = np.array([bridge.log_z for bridge in solved])
     posterior = np.concatenate([b.at_posterior.reshape(len(draws.x), -1) for b in solved], axis=1)
     proposed = np.concatenate([bridge.at_proposal for bridge in solved])
-    independent = effective_draws(posterior)
+    independent = effective_draws(posterior) * (distinct := _distinct_share(draws.flat))
+    if distinct < _LEAST_DISTINCT:
+        problems.append(
+            f"Only {distinct:.0%} of the trace's draws are distinct, as after resampling, so the same ones "
+            "fit and judge the proposal. Pass the chains as they were sampled, or use pz.ais."
+        )
     se = math.sqrt(posterior.var() / independent + proposed.var() / proposed.size)
     with np.errstate(divide="ignore"):
         overlap = effective_size(np.log(posterior.ravel())) * independent / posterior.size
@@ -149,4 +155,14 @@ def _unseen_share(
     weigher = Importance(density, _normal_fit(x))
     if not draws.usable.all():
         found = Survey(found.x[draws.storable(found.x)], found.log_z, found.modes, found.crowded)
-    return share_beyond(weigher, found, weigher.backward(x, rng).max() + 0.5, log_z, rng)
+    # One draw far out in a heavy tail can top a whole missed mode, so lower marks are tried as well. Of what
+    # lies beyond such a mark, the trace's own share and a margin for chance are no news.
+    tops = np.quantile(weigher.backward(x, rng), [1, 0.99, 0.9], method="higher") + 0.5
+    shares = [share_beyond(weigher, found, top, log_z, rng) for top in tops]
+    return float(np.max(np.subtract(shares, [0, 0.05, 0.2])))
+
+
+def _distinct_share(x: Floats) -> float:
+    """Of the draws that differ from the one before. Autocorrelation cannot see copies that lie apart."""
+    moves = 1 + np.any(x[1:] != x[:-1], axis=1).sum()
+    return len(np.unique(x, axis=0)) / moves

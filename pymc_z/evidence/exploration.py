@@ -29,8 +29,15 @@ def fitted_space(space: Space) -> Space:
         x, _ = supported_draws(integrand.target, start, rng)
         if len(x) < 8:
             return None
-        values = space.to_values(space.to_natural(temper(integrand.target, start, x, rng)[0]))
-        return fit_pooling(values[:, space.pooled], *space.pooled_priors(values))
+        x, log_z = temper(integrand.target, start, x, rng)
+        values = space.to_values(space.to_natural(x))
+        pooling = fit_pooling(values[:, space.pooled], *space.pooled_priors(values))
+        pooled = integrand_of(Space(space.model, integrable=True, pooling=pooling))
+        if not np.any(pooled.scale > 1e6 * integrand.scale):
+            return pooling
+        # A very vague prior on a scale can spread the new coordinates so far that a search is lost in them.
+        x, _ = supported_draws(pooled.target, start := pooled.start(), rng)
+        return pooling if len(x) >= 8 and temper(pooled.target, start, x, rng)[1] > log_z - 20 else None
 
     if not space.pooled.any() or not (space.model.observed_RVs or space.model.potentials):
         return space

@@ -16,6 +16,7 @@ from pymc_z.graph.space import Space
 from pymc_z.numerics.annealing import Target
 from pymc_z.numerics.arrays import Flags, Floats
 from pymc_z.numerics.batched import Callback
+from pymc_z.numerics.cells import Cells
 from pymc_z.numerics.mixture import Component, Mixture
 from pymc_z.numerics.rays import extents
 
@@ -70,7 +71,7 @@ class Integrand:
             value, gradient = whole.density.on_columns(columns)
             return value, gradient[free].T
 
-        target = Target(Callback(size, size, evaluate), whole.discrete[free], whole.has_gradient)
+        target = Target(Callback(size, size, evaluate), Cells(whole.cells.levels[free]), whole.has_gradient)
         names = [name for name, kept in zip(self.names, free, strict=True) if kept]
         arrays = "initial", "centre", "scale", "improper", "transformed"
         return replace(self, target=target, names=names, **{key: getattr(self, key)[free] for key in arrays})

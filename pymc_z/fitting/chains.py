@@ -83,7 +83,9 @@ class Chains:
         both = np.concatenate([u, noise.draw(len(u), rng)])
         log_ratios = -self._problem.energies(values, both, np.tile(rows, 2)) - noise.log_density(both)
         before, after = log_ratios.reshape(2, -1)
-        return np.where((after - before > -rng.exponential(size=len(u)))[:, None], both[len(u) :], u)
+        # A draw that rounds onto a bound can have an energy of -inf, from which no chain would return.
+        taken = np.isfinite(after) & (after - before > -rng.exponential(size=len(u)))
+        return np.where(taken[:, None], both[len(u) :], u)
 
     @property
     def problems(self) -> list[str]:

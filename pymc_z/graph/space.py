@@ -24,6 +24,7 @@ from pymc_z.graph.lowering import drawn, interpret
 from pymc_z.numerics.annealing import Target
 from pymc_z.numerics.arrays import Flags, Floats
 from pymc_z.numerics.batched import Batched
+from pymc_z.numerics.cells import Cells
 from pymc_z.numerics.pooling import Pooling, centre_and_width
 
 
@@ -123,6 +124,14 @@ class Space:
         probe = self.initial + np.random.default_rng(0).uniform(0, 0.1, self.dim) * ~self.discrete
         return function.bind(probe, outputs, self._pooling_inputs())
 
+    def _cells(self) -> Cells:
+        levels = np.where(self.discrete, -np.inf, 0.0)
+        for slot, chart in zip(self.slots, self._charts, strict=True):
+            if chart and chart.integer and chart.low is not None:
+                count = np.inf if chart.high is None else interpret([pt.as_tensor(chart.high - chart.low)])[0]
+                levels[slot.span] = np.broadcast_to(count, slot.shape).ravel()
+        return Cells(levels)
+
     def target(self, terms: Sequence[Any] | None = None) -> Target:
         """The log density and its gradient: of the whole model, or of these variables and potentials."""
         key = "density", terms and tuple(terms)
@@ -130,7 +139,7 @@ class Space:
         def bind() -> Target:
             progress.stage("Compiling the model")
             function, has_gradient = self.graph(key, lambda: self.graphs.density(self.model, terms))
-            return Target(self._bind(function, self.dim), self.discrete, has_gradient)
+            return Target(self._bind(function, self.dim), self._cells(), has_gradient)
 
         return self.kept(key, bind)
 

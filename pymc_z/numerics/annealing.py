@@ -11,6 +11,7 @@ import numpy as np
 from pymc_z.numerics.arrays import Flags, Floats, Integers, exp, kernel, log
 from pymc_z.numerics.batched import Batched
 from pymc_z.numerics.blocks import blocks, in_parallel
+from pymc_z.numerics.cells import Cells
 from pymc_z.numerics.hamiltonian import (
     Metric,
     Path,
@@ -33,13 +34,17 @@ _MOST_LEAPFROGS = 16
 class Target:
     """An unnormalised density on all of real space.
 
-    It is constant between jumps along the ``discrete`` coordinates, and where ``has_gradient`` is false
-    its gradient reads zero.
+    It jumps between the ``cells`` of discrete coordinates, and where ``has_gradient`` is false its gradient
+    reads zero.
     """
 
     density: Batched
-    discrete: Flags
+    cells: Cells
     has_gradient: bool = True
+
+    @property
+    def discrete(self) -> Flags:
+        return self.cells.discrete
 
     @property
     def dim(self) -> int:

@@ -1,12 +1,38 @@
 """L-BFGS from many starts at once. SciPy's optimisers take one start at a time."""
 
+import itertools
+from typing import Any
+
 import numpy as np
 
 from pymc_z.numerics.arrays import Flags, Floats
 from pymc_z.numerics.batched import Batched
+from pymc_z.numerics.cells import Cells
 
 _MEMORY = 8
 _ITERATIONS = 150
+_DISCRETE_ROUNDS = 4
+
+
+class Differenced(Batched):
+    """A density that has no gradient, with one by central differences."""
+
+    def __init__(self, density: Batched, steps: Floats) -> None:
+        self._density, self._steps, self.inputs, self.outputs = density, steps, density.inputs, density.inputs
+
+    def opened(self) -> Any:
+        raise NotImplementedError("compiled kernels cannot take differences")
+
+    def log_density(self, x: Floats) -> Floats:
+        return self._density.log_density(x)
+
+    @np.errstate(invalid="ignore")
+    def __call__(self, x: Floats) -> tuple[Floats, Floats]:
+        slopes = np.zeros(x.shape)
+        for j in np.flatnonzero(self._steps):
+            step = self._steps[j] * np.eye(1, self.inputs, j)
+            slopes[:, j] = (self.log_density(x + step) - self.log_density(x - step)) / (2 * self._steps[j])
+        return self.log_density(x), slopes
 
 
 def _dot(a: Floats, b: Floats) -> Floats:
@@ -65,3 +91,24 @@ def climb(density: Batched, starts: Floats, scale: Floats) -> tuple[Floats, Floa
             active, gradient, size = active[moved], gradient[moved], size[moved]
             history = [(a[moved], b[moved], c[moved]) for a, b, c in history]
     return ends, heights, settled
+
+
+def climb_and_hop(
+    density: Batched, starts: Floats, scale: Floats, cells: Cells
+) -> tuple[Floats, Floats, Flags]:
+    """As `climb`, in turn with hops to the next cell of each discrete coordinate, if that holds more."""
+    scale = scale * ~cells.discrete
+    ends, heights, settled = climb(density, cells.middle(starts), scale)
+    for _ in range(_DISCRETE_ROUNDS if cells.discrete.any() else 0):
+        heights, hopped = np.where(np.isfinite(heights), heights, -np.inf), np.zeros(len(ends), bool)
+        for j, step in itertools.product(np.flatnonzero(cells.discrete), (1, -1)):
+            own, before = Cells(cells.levels[j : j + 1]), ends[:, j].copy()
+            ends[:, j] = own.middle(before, step)
+            trial = density.log_density(ends)
+            gains = trial + np.log(own.widths(ends[:, j]) / own.widths(before)) > heights + 1e-6
+            ends[~gains, j] = before[~gains]
+            heights, hopped = np.where(gains, trial, heights), hopped | gains
+        if not hopped.any():
+            break
+        ends[hopped], heights[hopped], settled[hopped] = climb(density, ends[hopped], scale)
+    return ends, heights + np.log(cells.widths(ends)).sum(axis=1), settled

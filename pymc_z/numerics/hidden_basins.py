@@ -6,7 +6,7 @@ many points are screened by their gradients and few are climbed from.
 
 import numpy as np
 
-from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.arrays import Flags, Floats
 from pymc_z.numerics.batched import Batched
 from pymc_z.numerics.mixture import Component, Mixture
 
@@ -28,18 +28,25 @@ def _images(broad: Mixture, peaks: list[Component], count: int, rng: np.random.G
 
 @np.errstate(all="ignore")
 def promising_starts(
-    density: Batched, broad: Mixture, peaks: list[Component], count: int, rng: np.random.Generator
+    density: Batched,
+    broad: Mixture,
+    peaks: list[Component],
+    count: int,
+    discrete: Flags,
+    rng: np.random.Generator,
 ) -> Floats:
     """Of many points, the ``count`` whose gradients point least towards the nearest known peak."""
     screened = int(np.clip(_NUMBERS_SCREENED // density.inputs, 4 * count, _MOST_SCREENED))
     chosen = []
     for x in broad.draw(screened, rng), _images(broad, peaks, screened // 8, rng):
         heights, slopes = density(x)
-        nearest = np.argmin([peak.squared_distance(x) for peak in peaks], axis=0)
+        nearest = np.argmin(
+            [peak.squared_distance(np.where(discrete, peak.centre, x)) for peak in peaks], axis=0
+        )
         cosines = np.full(len(x), np.nan)
         for k, peak in enumerate(peaks):
             mine = (nearest == k) & np.isfinite(heights)
-            towards, uphill = -peak.whiten(x[mine]), peak.whiten_slope(slopes[mine])
+            towards, uphill = -peak.whiten(x[mine]) * ~discrete, peak.whiten_slope(slopes[mine]) * ~discrete
             lengths = np.linalg.norm(towards, axis=1) * np.linalg.norm(uphill, axis=1)
             # A point with no slope ranks first if it is away from the peak, as it is then at another.
             at_the_peak = np.sum(towards**2, axis=1) < 1

@@ -14,14 +14,16 @@ import numpy as np
 from pymc_z import progress
 from pymc_z.numerics.annealing import Annealer, Passage, Target
 from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.ascent import Differenced
 from pymc_z.numerics.mixture import Component, Mixture
 from pymc_z.numerics.mixture_fit import fit_moments
-from pymc_z.numerics.modes import MOST_MODES, Modes, find_modes, no_modes
+from pymc_z.numerics.modes import MOST_MODES, Modes, find_modes, weighed
 from pymc_z.numerics.weights import log_mean, log_sum, power_for_size, resample, spread_sample
 
 PARTICLES = 1024
 _MOST_TEMPERATURES = 400
 _MOST_STARTS = 4096
+_LOST = 15.0  # so far below the modes' log Z, tempering has ended in the wrong place
 NEGLIGIBLE = 0.002
 """A mode with less than this share of Z is not worth a component."""
 
@@ -101,15 +103,25 @@ def survey(target: Target, start: Mixture, x: Floats, log_share: float, rng: np.
     """Search from ``x``: draws of ``start`` within the support, which holds exp(``log_share``) of it."""
     x, log_z = temper(target, start, x, rng)
     log_z += log_share
-    if not target.has_gradient or target.discrete.any():
-        return Survey(x, log_z, no_modes(target.dim), crowded=False)
     # Climbing is quickest in the density's own scales.
     scale = np.minimum(_shape_of(x).components[0].scale, start.components[0].scale)
-    count = int(np.clip(_MOST_STARTS // target.dim, 32, 512))
+    count = int(np.clip(_MOST_STARTS // target.dim, 32, 512 if target.has_gradient else 64))
+    density = (
+        target.density
+        if target.has_gradient
+        else Differenced(target.density, 1e-6 * scale * ~target.discrete)
+    )
     while True:
         starts = np.concatenate([start.draw(count, rng), x[:: 4 * PARTICLES // count]])
-        modes = find_modes(target.density, start, starts, scale, rng)
+        modes = find_modes(density, start, starts, scale, target.cells, rng)
         shares = np.exp(modes.log_masses - max(log_z, float(log_sum(modes.log_masses))))
+        if target.discrete.any():
+            # Labels make countless peaks, and moves between them cover most. Only a heavy one is news.
+            heavy = np.flatnonzero(shares > NEGLIGIBLE)
+            modes = weighed(density, [modes.peaks[k] for k in heavy], modes.visits[heavy], rng)
+            if heavy.size and (found := float(log_sum(modes.log_weights))) > log_z + _LOST:
+                x, log_z = modes.x[rng.permutation(resample(modes.log_weights, PARTICLES, rng))], found
+            return Survey(x, log_z, modes, crowded=False)
         # By Good and Turing, what was seen only once is about as much as was never seen.
         unseen = shares[modes.visits == 1].sum() > 5 * NEGLIGIBLE
         many = np.sum(shares > NEGLIGIBLE / 4) > MOST_MODES * 3 // 4
