@@ -137,7 +137,7 @@ class Estimators:
             ends = [descended(quick, start, 60) for start in starts]
             theta = ends[int(np.argmin(np.nan_to_num([quick(end)[0] for end in ends], nan=np.inf)))]
         ranking = with_cases(_CASES_IN_A_ROUGH_FIT)
-        rough = descended(ranking, theta, 300)
+        rough = descended(ranking, theta, int(np.clip(300 * _CASES_IN_A_ROUGH_FIT // problem.n, 20, 300)))
         return theta if nce.too_easy(ranking, rough, 1.0) else rough
 
     def _nce(self, method: methods.NCE, theta: Floats) -> Outcome:
