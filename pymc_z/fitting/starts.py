@@ -51,13 +51,15 @@ def first_thetas(problem: Problem, initvals: Any, linear: bool, rng: np.random.G
         [rv for rv in model.free_RVs if rv.name not in named and model.rvs_to_initial_values[rv] is None]
     )
     rows, symmetric = problem.some_rows(256), False
+    # Where parameters vary by row, each start is tried on all the rows, and not on a sample.
+    affordable = theta.size <= _MOST_FOR_MANY_STARTS and (not problem.parameters.by_row or problem.n <= 2**13)
     for turn in range(_TRIES):
         slopes = problem.energy_slopes(theta, problem.u[rows], rows)
         bad = ~np.isfinite(problem.energies(problem.parameters.at(theta), problem.u, np.arange(problem.n)))
         sound = (
             not bad.any() and np.isfinite(slopes).all() and np.isfinite(problem.parameters.penalty(theta)[0])
         )
-        if sound and symmetric and theta.size <= _MOST_FOR_MANY_STARTS:
+        if sound and symmetric and affordable:
             draws = prior_draws(space)[:_OTHER_STARTS]
             wide = start + 10 ** rng.uniform(0, 1, (len(draws), 1)) * rng.standard_normal(draws.shape)
             return np.vstack([theta, np.where(free, np.where(np.isnan(draws), wide, draws), theta)])
