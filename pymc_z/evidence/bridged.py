@@ -1,7 +1,7 @@
 """Bridge sampling from a trace, cross-fitted, and the verdict on it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import xarray as xr
@@ -158,7 +158,8 @@ def _unseen_share(
     # One draw far out in a heavy tail can top a whole missed mode, so lower marks are tried as well. Of what
     # lies beyond such a mark, the trace's own share and a margin for chance are no news.
     tops = np.quantile(weigher.backward(x, rng), [1, 0.99, 0.9], method="higher") + 0.5
-    shares = [share_beyond(weigher, found, top, log_z, rng) for top in tops]
+    witnesses = found, *[replace(found, modes=found.modes.trimmed())] * 2
+    shares = [share_beyond(weigher, w, top, log_z, rng) for w, top in zip(witnesses, tops, strict=True)]
     return float(np.max(np.subtract(shares, [0, 0.05, 0.2])))
 
 

@@ -1,7 +1,7 @@
 """Find the modes of a density by climbing from many starts, and weigh them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -34,6 +34,12 @@ class Modes:
     @property
     def log_masses(self) -> Floats:
         return np.array([log_sum(self.log_weights[self.labels == k]) for k in range(len(self.peaks))])
+
+    def trimmed(self) -> "Modes":
+        """With each mode's heaviest 2% of weights capped, so that one far draw cannot pass for a mode."""
+        by_peak = self.log_weights.reshape(len(self.peaks), -1) if self.peaks else np.zeros((0, 1))
+        caps = np.quantile(by_peak, 0.98, axis=1, method="higher")
+        return replace(self, log_weights=np.minimum(self.log_weights, caps[self.labels]))
 
 
 def no_modes(dim: int) -> Modes:
