@@ -1,6 +1,7 @@
 """The lane compiler, against NumPy, SciPy and PyMC's own density."""
 
 import numpy as np
+import pymc as pm
 import pytensor.tensor as pt
 import pytest
 import zoo
@@ -8,6 +9,7 @@ from scipy import linalg, special
 
 from pymc_z.graph.compiling import GraphFunction
 from pymc_z.graph.layout import unflatten
+from pymc_z.graph.precision import in_double_precision
 from pymc_z.graph.space import Space
 from pymc_z.numerics.batched import Compiled
 from pymc_z.simd import functions
@@ -175,7 +177,9 @@ def test_density_and_gradient_are_pymcs_own(recipe):
     rng = np.random.default_rng(0)
     x = space.initial + np.where(space.discrete, 0, rng.uniform(-1, 1, (11, space.dim)))
     x[:, space.discrete] = rng.integers(2, size=(11, space.discrete.sum()))
-    outputs = [model.logp(), model.dlogp()]
+    # PyMC 5's own gradient takes some constants in single precision, which puts it off by 1e-8.
+    widened = pm.pytensorf.rewrite_pregrad(in_double_precision(model.logp()))
+    outputs = [model.logp(), pm.pytensorf.gradient(widened, model.continuous_value_vars)]
     reference = model.compile_fn(outputs, inputs=model.value_vars, mode="FAST_COMPILE")
     for point, value, gradient in zip(x, *density(x), strict=True):
         values = zip(model.value_vars, unflatten(point, space.slots).values(), strict=True)
