@@ -17,11 +17,14 @@ from pymc_z.fitting.methods import (
     SlicedScoreMatching,
 )
 from pymc_z.models.energy import Energy
+from pymc_z.models.ising import Ising
+from pymc_z.models.rbm import RBM
 from pymc_z.results.comparison import bayes_factor, compare
 from pymc_z.results.evidence import Evidence
 from pymc_z.results.fit import Fit
 from pymc_z.results.fit_plots import plot_energy, plot_loss
 from pymc_z.results.plots import plot_annealing, plot_compare
+from pymc_z.sampling.gibbs import Gibbs
 from pymc_z.sampling.many_chains import sample_chains
 from pymc_z.sampling.sgld import SGLD
 from pymc_z.sampling.steps import MALA, ULA
@@ -34,12 +37,15 @@ __all__ = [
     "MLE",
     "NCE",
     "PCD",
+    "RBM",
     "SGLD",
     "ULA",
     "DenoisingScoreMatching",
     "Energy",
     "Evidence",
     "Fit",
+    "Gibbs",
+    "Ising",
     "PymcZError",
     "ReliabilityWarning",
     "ScoreMatching",

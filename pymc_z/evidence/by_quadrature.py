@@ -31,7 +31,10 @@ def within_reach(dim: int, discrete: bool) -> bool:
 def require_reach(names: list[str], discrete: list[str]) -> None:
     if not within_reach(len(names), bool(discrete)):
         cause = f"{quoted(discrete)} is discrete" if discrete else f"this model has {len(names)}"
-        raise InputError(f"exact integrates over one or two continuous dimensions, and {cause}. Use pz.ais.")
+        raise InputError(
+            "exact integrates over one or two continuous dimensions, or sums over variables that all have "
+            f"finitely many values, and {cause}. Use pz.ais."
+        )
 
 
 def by_quadrature(integrand: Integrand, rng: np.random.Generator, found: Survey | None = None) -> Estimate:

@@ -2,8 +2,10 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import xarray as xr
+from numpy.typing import NDArray
 
 from pymc_z.numerics.arrays import Floats
 
@@ -20,6 +22,6 @@ class Estimate:
     ess: float = math.nan
     pareto_k: float = math.nan
     bounds: tuple[float, float] | None = None
-    x: Floats | None = None
+    x: NDArray[Any] | None = None
     log_weights: Floats | None = None
     groups: dict[str, xr.Dataset] = field(default_factory=dict)

@@ -12,14 +12,16 @@ import xarray as xr
 
 from pymc_z import compat, progress
 from pymc_z.errors import InputError, positive_number, warn_unreliable
+from pymc_z.evidence.discrete_bridge import read_states
 from pymc_z.evidence.estimate import Estimate
 from pymc_z.evidence.exploration import fitted_space
 from pymc_z.evidence.integrand import Integrand, integrand_of
 from pymc_z.evidence.prior_mass import Correction, correction_for
+from pymc_z.evidence.runs import Effort
 from pymc_z.evidence.trace_draws import TraceDraws, read_trace
 from pymc_z.evidence.user_reference import UserReference
-from pymc_z.evidence.weighted import Effort
 from pymc_z.graph.audit import Audit, audit, with_whole_data
+from pymc_z.graph.discrete import Units, has_discrete_energies_alone, units_of
 from pymc_z.graph.space import Space, model_in_use
 from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.blocks import threads
@@ -31,6 +33,7 @@ from pymc_z.results.evidence import IMPROPER_DIMENSIONS, Evidence
 _CHAINS, _DRAWS = 4, 500
 _LARGEST_DETERMINISTIC = 1000
 _MOST_STORED_WEIGHTS = 2**16
+_MOST_NUMBERS_DRAWN = 2**23
 
 
 @dataclass
@@ -49,6 +52,22 @@ class Job:
     @cached_property
     def integrand(self) -> Integrand:
         return integrand_of(self.space)
+
+    @property
+    def is_discrete(self) -> bool:
+        return has_discrete_energies_alone(self.prior_space, self.prior_space.model.free_RVs)
+
+    @cached_property
+    def plain_space(self) -> Space:
+        return Space(self.prior_space.model, integrable=False)
+
+    @property
+    def units(self) -> Units:
+        return units_of(self.plain_space)
+
+    def states(self, idata: compat.Trace) -> Any:
+        """A discrete model's trace as levels, (chain, draw, units)."""
+        return None if idata is None else read_states(self.plain_space, self.units, idata)
 
     @cached_property
     def correction(self) -> Correction:
@@ -72,12 +91,12 @@ class Job:
 
     def evidence(self, estimate: Estimate) -> Evidence:
         correction, shift = self.correction, self.correction.value
-        groups = self._posterior(estimate) | estimate.groups | traces.data_groups(self.space.model)
+        groups = self._posterior(estimate) | estimate.groups | traces.data_groups(self.prior_space.model)
         if estimate.log_weights is not None and estimate.method != "exact":
             log_weights = estimate.log_weights[:_MOST_STORED_WEIGHTS] + shift
             groups["weights"] = traces.dataset({"log_weight": log_weights}, None, ["particle"])
-        if "bridge" in groups:
-            groups["bridge"] = groups["bridge"] + shift
+        for name in groups.keys() & {"bridge", "reverse"}:
+            groups[name] = groups[name] + shift
         if "observed_data" in groups:
             groups["observed_data"].attrs[IMPROPER_DIMENSIONS] = correction.improper_dimensions
         margin = 3 * correction.se
@@ -105,13 +124,23 @@ class Job:
         log_weights = estimate.log_weights[: len(estimate.x)]
         shares = np.array_split(np.arange(len(estimate.x)), _CHAINS)
         shares = [share for share in shares if np.isfinite(log_weights[share]).any()]
-        picked = np.concatenate([share[resample(log_weights[share], _DRAWS, self.rng)] for share in shares])
-        small = [slot.variable for slot in self.space.deterministics() if slot.size <= _LARGEST_DETERMINISTIC]
-        natural = self.space.to_natural(estimate.x[picked], self.space.model.free_RVs + small)
+        in_levels = estimate.x.dtype.kind == "i"
+        space = self.plain_space if in_levels else self.space
+        draws = int(np.clip(_MOST_NUMBERS_DRAWN // (_CHAINS * space.dim), 4, _DRAWS)) if in_levels else _DRAWS
+        x = estimate.x[
+            np.concatenate([share[resample(log_weights[share], draws, self.rng)] for share in shares])
+        ]
+        small = [slot.variable for slot in space.deterministics() if slot.size <= _LARGEST_DETERMINISTIC]
+        if in_levels:
+            natural = self.units.natural(x) | (
+                space.to_natural(self.units.alphabet.values(x), small) if small else {}
+            )
+        else:
+            natural = space.to_natural(x, space.model.free_RVs + small)
         chains = {
-            name: values.reshape(len(shares), _DRAWS, *values.shape[1:]) for name, values in natural.items()
+            name: values.reshape(len(shares), draws, *values.shape[1:]) for name, values in natural.items()
         }
-        return {"posterior": traces.dataset(chains, self.space.model)}
+        return {"posterior": traces.dataset(chains, space.model)}
 
 
 @contextmanager

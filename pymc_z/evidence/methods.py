@@ -6,12 +6,14 @@ import pymc as pm
 
 from pymc_z import compat
 from pymc_z.errors import InputError, one_of
+from pymc_z.evidence import discrete, discrete_bridge
 from pymc_z.evidence.bridged import PROPOSALS, bridged, too_short
 from pymc_z.evidence.by_quadrature import by_quadrature, require_reach
 from pymc_z.evidence.exploration import explore
 from pymc_z.evidence.job import job_for
 from pymc_z.evidence.prior_mass import best_estimate
 from pymc_z.evidence.weighted import annealed, direct
+from pymc_z.graph.discrete import has_few_values
 from pymc_z.results.evidence import Evidence
 
 _TARGET_SE = 0.02
@@ -38,7 +40,8 @@ def estimate_z(
     energy model, and the marginal likelihood of a model with data.
 
     With a trace this is `bridge`, unless any check on it fails; then `ais`, with the reason in ``notes``.
-    Without one it is `exact` in one or two continuous dimensions, and `ais` otherwise.
+    Without one it is `exact` in one or two continuous dimensions, and `ais` otherwise. For a discrete
+    energy it is `exact` where that takes about a second, and `ais` otherwise.
 
     Parameters
     ----------
@@ -77,6 +80,11 @@ def estimate_z(
         cores=cores,
         progressbar=progressbar,
     ) as job:
+        if job.is_discrete and reference is None:
+            field, draws = job.units.field, job.states(idata)
+            if discrete.is_quick_to_sum(field):
+                return job.evidence(discrete.summed(field))
+            return job.evidence(discrete.weighted("ais", field, job.remaining_effort(), job.rng, draws))
         trace, own = None if idata is None else job.trace(idata), job.reference(reference)
         effort = job.remaining_effort()
         if trace is None and own is None:
@@ -119,6 +127,9 @@ def ais(
     rounds choose q, the βs and the moves; the final run holds them fixed. A trace, if given, adds to what
     the search finds, and starts the reverse run behind ``bounds``.
 
+    For a discrete energy, q is a mixture of independent units, one for each phase that the search finds,
+    and the moves are Gibbs sweeps. Only the 2-core of an `Ising` graph is annealed; the rest is summed.
+
     The parameters are those of `estimate_z`. The result holds 4 × 500 resampled posterior draws.
 
     Examples
@@ -136,6 +147,9 @@ def ais(
         cores=cores,
         progressbar=progressbar,
     ) as job:
+        if job.is_discrete and reference is None:
+            field, states = job.units.field, job.states(idata)
+            return job.evidence(discrete.weighted("ais", field, job.remaining_effort(), job.rng, states))
         draws, own = job.draws(idata), job.reference(reference)
         return job.evidence(annealed(job.integrand, job.remaining_effort(), job.rng, draws, own))
 
@@ -172,6 +186,11 @@ def importance(
         cores=cores,
         progressbar=progressbar,
     ) as job:
+        if job.is_discrete and reference is None:
+            field, states = job.units.field, job.states(idata)
+            return job.evidence(
+                discrete.weighted("importance", field, job.remaining_effort(), job.rng, states)
+            )
         draws, own = job.draws(idata), job.reference(reference)
         return job.evidence(direct(job.integrand, job.remaining_effort(), job.rng, draws, own))
 
@@ -193,7 +212,9 @@ def bridge(
     """Estimate log Z from a trace, by Meng and Wong's bridge between the posterior p/Z and a proposal q.
 
     Z = E_q[p h] / E_posterior[q h], with the h of least variance. Each third of the trace is bridged to a
-    proposal fitted to another third, and the error counts the chains' autocorrelation.
+    proposal fitted to another third, and the error counts the chains' autocorrelation. For a discrete
+    energy the bridge joins short annealing runs to their reverses from the trace; ``proposal`` and
+    ``check_modes`` then play no part.
 
     Parameters
     ----------
@@ -228,6 +249,9 @@ def bridge(
         cores=cores,
         progressbar=progressbar,
     ) as job:
+        if job.is_discrete and reference is None:
+            field, states, effort = job.units.field, job.states(idata), job.remaining_effort()
+            return job.evidence(discrete_bridge.bridged(job.plain_space, field, states, effort, job.rng))
         trace, chosen = job.trace(idata), job.reference(reference) or proposal
         allowed = job.remaining_effort().target_se
         found = explore(job.integrand, job.rng, trace.flat) if check_modes else None
@@ -243,11 +267,16 @@ def exact(
     cores: int | None = None,
     progressbar: bool = True,
 ) -> Evidence:
-    """Compute log Z by adaptive quadrature, for a model with one or two continuous dimensions.
+    """Compute log Z by adaptive quadrature in one or two continuous dimensions, or by enumeration.
 
-    ``se`` is the larger of the quadrature's own error bound and the gap between two sets of nodes. The seed
-    only steers the search that places them, and the posterior draws. The parameters are those of
-    `estimate_z`.
+    For quadrature, ``se`` is the larger of its own error bound and the gap between two sets of nodes. The
+    seed only steers the search that places them, and the posterior draws.
+
+    Enumeration takes a model whose variables all have finitely many values, and makes no draws. It sums up
+    to 2^28 states of a general energy; an `Ising` model with up to 32 units in each connected part of its
+    2-core, so a tree of any size; and an `RBM` over its smaller layer, up to 784 × 25. More is refused.
+
+    The parameters are those of `estimate_z`.
 
     Examples
     --------
@@ -263,6 +292,8 @@ def exact(
         cores=cores,
         progressbar=progressbar,
     ) as job:
+        if all(has_few_values(rv, job.prior_space) for rv in job.prior_space.model.free_RVs):
+            return job.evidence(discrete.summed(job.units.field))
         require_reach(
             job.prior_space.names, [value.name for value in job.prior_space.model.discrete_value_vars]
         )

@@ -15,6 +15,7 @@ import pytensor.tensor as pt
 from pymc.logprob.transforms import CircularTransform
 from pytensor.graph.traversal import ancestors
 
+from pymc_z.graph.energy_ops import DiscreteEnergyRV, energy_node
 from pymc_z.graph.lowering import interpret
 from pymc_z.numerics.arrays import Floats
 
@@ -26,6 +27,8 @@ class Chart:
     low: Any = None
     high: Any = None
     integer: bool = False
+    step: int = 1
+    """Between the values of an integer. ``high`` - ``low`` is still their number."""
 
     def backward(self, u: Any) -> tuple[Any, Any]:
         """The value, and the log of the Jacobian."""
@@ -41,12 +44,14 @@ class Chart:
             )
         if self.integer:
             value = pt.clip(pt.floor(value), -(2.0**53), 2.0**53 if self.high is None else self.high - 1)
+            value = value if self.step == 1 else self.low + self.step * (value - self.low)
         return value, log_slope.sum()
 
     @np.errstate(all="ignore")
     def forward(self, values: Floats, rng: np.random.Generator | None) -> Floats:
         """An integer goes to a uniform point of its cell or, with no ``rng``, to the middle."""
         if self.integer:
+            values = values if self.step == 1 else self.low + (values - self.low) / self.step
             values = values + (rng.random(values.shape) if rng else 0.5)
         else:
             values = (values + math.pi) % (2 * math.pi) - math.pi
@@ -87,6 +92,9 @@ def is_angle(rv: Any, model: pm.Model) -> bool:
 
 def chart_for(rv: Any, model: pm.Model, example: Mapping[Any, Any]) -> Chart | None:
     """``example`` holds a value for each of the model's random variables."""
+    if isinstance(rv.owner.op, DiscreteEnergyRV):
+        support = energy_node(rv.owner.inputs[-1]).op.support
+        return Chart(support.low, support.low + support.count, integer=True, step=support.step)
     if np.dtype(rv.dtype).kind != "f":
         return Chart(*_integer_bounds(rv, example), integer=True)
     return Chart(-math.pi, math.pi) if is_angle(rv, model) else None

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pymc.distributions.distribution import Continuous
+from pymc.distributions.distribution import Continuous, Discrete
 from pymc.distributions.shape_utils import rv_size_is_none
 from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Apply, Constant
@@ -20,13 +20,20 @@ class EnergyFunction(Op):
     """Holds an energy's formula. Its node takes the energy's parameters and gives a meaningless zero.
 
     ``by_row`` is None for a free energy. For an observed one it says which parameters have an axis of rows.
+    A discrete energy with a fast path has its ``structure``.
     """
 
     def __init__(
-        self, variable: str, inputs: list[Any], energy: Any, support: Any, by_row: list[bool] | None
+        self,
+        variable: str,
+        inputs: list[Any],
+        energy: Any,
+        support: Any,
+        by_row: list[bool] | None,
+        structure: Any,
     ) -> None:
         self.variable, self.inputs, self.energy = variable, inputs, energy
-        self.support, self.by_row = support, by_row
+        self.support, self.by_row, self.structure = support, by_row, structure
 
     def __str__(self) -> str:
         return f"EnergyOf({self.variable})"
@@ -67,6 +74,13 @@ class EnergyRV(RandomVariable):
         )
 
 
+class DiscreteEnergyRV(EnergyRV):
+    """Counting measure on the integers from one bound to the other, in the steps of the energy's support."""
+
+    name = "discrete_energy"
+    dtype = "int64"
+
+
 def observed_energies(model: Any) -> list[Any]:
     return [rv for rv in model.observed_RVs if isinstance(rv.owner.op, EnergyRV)]
 
@@ -105,12 +119,31 @@ class Energy(Continuous):
         return point if rv_size_is_none(size) else pt.full(size, point)
 
     def logp(value: Any, low: Any, high: Any, link: Any) -> Any:
-        node = energy_node(link)
-        if node.op.by_row is not None:
-            raise unknown_normaliser(node.op.variable, "is observed")
-        if any(map(_varies, ancestors(node.inputs))):
-            raise unknown_normaliser(node.op.variable, "has parameters that are free variables")
+        require_fixed_parameters(energy_node(link))
         return pt.switch((value >= low) & (value <= high), 0.0, -np.inf)
+
+
+class DiscreteEnergy(Discrete):
+    rv_op = DiscreteEnergyRV()
+
+    @classmethod
+    def dist(cls, low: float, high: float, link: Any, **options: Any) -> Any:
+        return super().dist([pt.as_tensor(np.int64(low)), pt.as_tensor(np.int64(high)), link], **options)
+
+    def support_point(rv: Any, size: Any, low: Any, high: Any, link: Any) -> Any:
+        return low if rv_size_is_none(size) else pt.full(size, low)
+
+    def logp(value: Any, low: Any, high: Any, link: Any) -> Any:
+        require_fixed_parameters(node := energy_node(link))
+        on_a_step = pt.eq((value - low) % node.op.support.step, 0)
+        return pt.switch((value >= low) & (value <= high) & on_a_step, 0.0, -np.inf)
+
+
+def require_fixed_parameters(node: Apply) -> None:
+    if node.op.by_row is not None:
+        raise unknown_normaliser(node.op.variable, "is observed")
+    if any(map(_varies, ancestors(node.inputs))):
+        raise unknown_normaliser(node.op.variable, "has parameters that are free variables")
 
 
 def unknown_normaliser(name: str, cause: str) -> InputError:

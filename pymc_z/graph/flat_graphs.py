@@ -19,6 +19,7 @@ from pytensor.tensor.random.type import RandomType
 from pymc_z.errors import InputError
 from pymc_z.graph.charts import Chart
 from pymc_z.graph.compiling import GraphFunction, shared_inputs
+from pymc_z.graph.energy_ops import DiscreteEnergyRV, energy_node, require_fixed_parameters
 from pymc_z.graph.hierarchy import location_and_scale
 from pymc_z.graph.layout import Slot, as_type_of, flatten, lay_out
 from pymc_z.graph.precision import in_double_precision
@@ -69,8 +70,7 @@ class FlatGraphs:
         """Graphs of PyMC's value variables, as graphs of ``x``."""
         return clone_replace(list(graphs), self._values)
 
-    def density(self, model: pm.Model, terms: Sequence[Any] | None) -> tuple[GraphFunction, bool]:
-        """The log density with its gradient, and whether that gradient exists."""
+    def _log_density(self, model: pm.Model, terms: Sequence[Any] | None) -> Any:
         (log_p,) = self.of_x([model.logp(terms and list(terms))])
         log_p += sum(term for rv, term in self._log_jacobians.items() if terms is None or rv in terms)
         if is_random(log_p):
@@ -80,17 +80,34 @@ class FlatGraphs:
             )
         if all(value.dtype != "float32" for value in model.value_vars):
             log_p = in_double_precision(log_p)
-        log_p = _never_raising(log_p)
+        return _never_raising(log_p)
+
+    def _guarded(self, model: pm.Model, terms: Sequence[Any] | None, log_p: Any) -> Any:
+        """An integer outside its own support may index out of range: the density is zero, not undefined."""
+        integers = [rv for rv in model.free_RVs if np.dtype(rv.dtype).kind != "f"]
+        if not (integers := [rv for rv in integers if terms is None or rv in terms]):
+            return log_p
+        own = _never_raising(*self.of_x([model.logp(integers)]))
+        return pt.switch(pt.eq(own, -np.inf), own, log_p)
+
+    def density(self, model: pm.Model, terms: Sequence[Any] | None) -> tuple[GraphFunction, bool]:
+        """The log density with its gradient, and whether that gradient exists."""
+        log_p = self._log_density(model, terms)
         try:
             gradient, has_gradient = pt.grad(log_p, self.x, disconnected_inputs="ignore"), True
         except (NotImplementedError, NullTypeGradError):
             gradient, has_gradient = pt.zeros(self.x.type.shape), False
-        integers = [rv for rv in model.free_RVs if np.dtype(rv.dtype).kind != "f"]
-        if integers := [rv for rv in integers if terms is None or rv in terms]:
-            # An integer outside its own support may index out of range: the density is zero, not undefined.
-            own = _never_raising(*self.of_x([model.logp(integers)]))
-            log_p = pt.switch(pt.eq(own, -np.inf), own, log_p)
-        return GraphFunction(self.x, log_p, gradient), has_gradient
+        return GraphFunction(self.x, self._guarded(model, terms, log_p), gradient), has_gradient
+
+    def heights(self, model: pm.Model, terms: Sequence[Any] | None) -> GraphFunction:
+        """The log density alone, at integers within their ranges, which energies then need not check."""
+        terms = terms or model.basic_RVs + model.potentials
+        for rv in (energies := [t for t in terms if isinstance(t.owner.op, DiscreteEnergyRV)]):
+            require_fixed_parameters(energy_node(rv.owner.inputs[-1]))
+        terms = [term for term in terms if term not in energies]
+        return GraphFunction(
+            self.x, self._guarded(model, terms, self._log_density(model, terms)), pt.zeros(1)
+        )
 
     def log_prior(self, model: pm.Model) -> Any:
         """Of the free variables, in their own coordinates, and the potentials: what `pm.find_MAP` adds."""

@@ -143,6 +143,13 @@ class Space:
 
         return self.kept(key, bind)
 
+    def heights(self, terms: Sequence[Any] | None = None) -> Batched:
+        """As `target`, with no gradient."""
+        key = "heights", terms and tuple(terms)
+        return self.kept(
+            key, lambda: self._bind(self.graph(key, lambda: self.graphs.heights(self.model, terms)), 1)
+        )
+
     def explain_failure(self) -> None:
         """Evaluate the density in Python, so that an Op that fails on every particle raises its own error."""
         given = self._pooling_inputs() | {self.graphs.x: self.initial}

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pymc_z.errors import InputError
-from pymc_z.models.supports import Support
+from pymc_z.errors import InputError, quoted
+from pymc_z.models.supports import Support, parse_support
 from pymc_z.numerics.arrays import Flags, Floats
 
 _CORE = r"\(([\w,]*)\)"
@@ -22,7 +22,9 @@ def _as_floats(name: str, data: Any) -> Floats:
                     f"Column {column!r} of the data of {name!r} holds {values.dtype}, not real numbers. "
                     "Convert it, as with pd.to_numeric, or drop it."
                 )
-        return data.astype(float).to_numpy()
+        return data.astype("Float64" if data.isna().to_numpy().any() else float).to_numpy(
+            float, na_value=np.nan
+        )
     try:
         array = np.ma.asarray(data)
         if array.dtype.kind not in "biufO" or (array.dtype.kind == "O" and str in map(type, array.flat)):
@@ -46,8 +48,10 @@ def first_of(flags: Flags, data: Any = None) -> str:
     return place + (f", and in {flags.sum() - 1} more places" if flags.sum() > 1 else "")
 
 
-def read_rows(name: str, data: Any, support: Support, shape: tuple[int, ...] | None = None) -> Floats:
-    """Floats shaped (rows, *shape), all finite and within the support."""
+def read_rows(
+    name: str, data: Any, support: Support, shape: tuple[int, ...] | None = None, *, gaps: bool = False
+) -> Floats:
+    """Floats shaped (rows, *shape), all within the support. With ``gaps``, some may be NaN."""
     rows = _as_floats(name, data)
     if not rows.ndim or not rows.size:
         raise InputError(
@@ -59,11 +63,14 @@ def read_rows(name: str, data: Any, support: Support, shape: tuple[int, ...] | N
             f"Each row of {name!r} must have shape {shape}, and the data have shape {rows.shape}. The first "
             "axis must hold the rows."
         )
-    if not np.isfinite(rows).all():
+    if (lost := np.isinf(rows) if gaps else ~np.isfinite(rows)).any():
         raise InputError(
-            f"The data of {name!r} are missing or infinite in {first_of(~np.isfinite(rows), data)}. Drop or "
-            "fill those rows."
+            f"The data of {name!r} are missing or infinite in {first_of(lost, data)}. Drop or fill those rows."
+            + (" A fit to the complete rows can fill the others, by fit.impute." if support.step else "")
         )
+    if support.step:
+        _require_levels(name, data, rows, support)
+        return rows
     # Single precision rounds 2π upwards.
     low, high = (-math.tau - 1e-6, math.tau + 1e-6) if support.periodic else (support.low, support.high)
     if rows.min() < low or rows.max() > high:
@@ -76,6 +83,46 @@ def read_rows(name: str, data: Any, support: Support, shape: tuple[int, ...] | N
             f"{first_of(outside, data)}. {fix}"
         )
     return rows
+
+
+def _require_levels(name: str, data: Any, rows: Floats, support: Support) -> None:
+    spins, binary = (support == parse_support(kind) for kind in ("spin", "binary"))
+    outside = ~(support.alphabet(1).holds(rows.ravel()).reshape(rows.shape) | np.isnan(rows))
+    kinds = [dtype.kind for dtype in pd.DataFrame(data).dtypes] if hasattr(data, "iloc") else None
+    booleans = spins and "b" in (kinds or np.ma.asarray(data).dtype.kind)
+    if not (outside.any() or booleans):
+        return
+    seen = set(np.unique(rows[~np.isnan(rows)]).tolist())
+    if spins and seen <= {0, 1}:
+        fix = (
+            "They are 0 and 1, or booleans: pass support='binary', or convert them to spins as 2 * data - 1."
+        )
+    elif binary and seen <= {-1, 1}:
+        fix = "They are -1 and +1: convert them as (data + 1) // 2 or, but for an RBM, pass support='spin'."
+    elif support.low == 0 and seen <= set(range(1, support.count + 1)):
+        fix = "They seem to count from 1: subtract 1."
+    else:
+        fix = "Recode them, or change support=."
+    values = range(int(support.low), int(support.high) + 1, support.step)
+    found = f"{rows[outside][0]:g} in {first_of(outside, data)}" if outside.any() else "booleans"
+    label = "'spin', -1 and +1" if spins else "'binary', 0 and 1" if binary else values
+    raise InputError(f"The support of {name!r} is {label}, and its data hold {found}. {fix}")
+
+
+def in_order(data: Any, labels: Any) -> Any:
+    """A DataFrame whose columns are these labels, with them in this order. Anything else is left as it is."""
+    if not isinstance(data, pd.DataFrame) or labels is None or list(data.columns) == list(labels):
+        return data
+    names, wanted = [str(column) for column in data.columns], [str(label) for label in labels]
+    if sorted(names) == sorted(wanted) and len(set(names)) == len(names):
+        return data.iloc[:, [names.index(label) for label in wanted]]
+    if set(data.columns) & set(labels) and all(isinstance(label, str) for label in labels):
+        odd = sorted(set(names) ^ set(wanted))
+        raise InputError(
+            f"The data's columns and the units' labels agree only in part: {quoted(odd[:6])} is in one and "
+            "not the other. Rename or drop columns, or pass an array to go by position."
+        )
+    return data
 
 
 def rows_in_signature(name: str, signature: Any, tensors: list[Any], shape: tuple[int, ...]) -> list[bool]:

@@ -11,8 +11,9 @@ import pytensor.tensor as pt
 from pymc.distributions import transforms
 from scipy.special import expit
 
-from pymc_z.errors import InputError
+from pymc_z.errors import InputError, quoted
 from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.discrete.field import MOST_LEVELS, Alphabet
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,15 @@ class Support:
     low: float
     high: float
     periodic: bool = False
+    step: int = 0
+    """If not 0, the support is discrete: the integers from ``low`` to ``high`` in such steps."""
+
+    @property
+    def count(self) -> int:
+        return int(self.high - self.low) // self.step + 1
+
+    def alphabet(self, size: int) -> Alphabet:
+        return Alphabet(*(np.full(size, int(part)) for part in (self.low, self.step, self.count)))
 
     @property
     def transform(self) -> Any:
@@ -34,9 +44,8 @@ class Support:
     @property
     def _bounds(self) -> list[Any]:
         """As doubles, which PyTensor then keeps as doubles."""
-        return [
-            np.float64(bound) for bound in (self.low, self.high) if math.isfinite(bound) and not self.periodic
-        ]
+        bounds = () if self.periodic or self.step else (self.low, self.high)
+        return [np.float64(bound) for bound in bounds if math.isfinite(bound)]
 
     def limits(self, u: Floats) -> tuple[Any, Any]:
         """How far from these points u can go before x rounds onto a bound, or its powers overflow."""
@@ -86,6 +95,8 @@ _NAMED = {
     "real": Support(-math.inf, math.inf),
     "positive": Support(0.0, math.inf),
     "circle": Support(-math.pi, math.pi, periodic=True),
+    "binary": Support(0.0, 1.0, step=1),
+    "spin": Support(-1.0, 1.0, step=2),
 }
 
 
@@ -94,15 +105,15 @@ def parse_support(support: Any) -> Support:
         return support
     if isinstance(support, str) and support in _NAMED:
         return _NAMED[support]
-    if isinstance(support, range) or (isinstance(support, str) and support in ("binary", "spin", "count")):
-        raise InputError(
-            f"support={support!r} is discrete, and this release has continuous energies only. Write the "
-            "model with a discrete distribution, such as pm.Bernoulli, and a pm.Potential."
-        )
+    if isinstance(support, range):
+        if not 2 <= len(support) <= MOST_LEVELS or support.step < 0:
+            raise InputError(f"support={support!r} must be a rising range of 2 to {MOST_LEVELS:,} values.")
+        return Support(float(support[0]), float(support[-1]), step=support.step)
     pair = tuple(support) if hasattr(support, "__len__") and not isinstance(support, str) else ()
     if len(pair) != 2 or not all(bound is None or isinstance(bound, Real) for bound in pair):
         raise InputError(
-            f"support must be 'real', 'positive', 'circle' or a pair of numbers (low, high); got {support!r}."
+            f"support must be one of {quoted(_NAMED)}, a range such as range(3), or the bounds (low, high) of "
+            f"an interval; got {support!r}."
         )
     low = -math.inf if pair[0] is None else float(pair[0])
     high = math.inf if pair[1] is None else float(pair[1])

@@ -13,7 +13,7 @@ from pymc_z.errors import InputError
 from pymc_z.numerics.arrays import Floats, cos_of_turn, kernel, log, sin_of_turn
 
 Streams = NDArray[np.uint64]
-_STREAMS = 64
+STREAMS = 64
 
 
 def generator(random_seed: Any) -> np.random.Generator:
@@ -27,25 +27,25 @@ def generator(random_seed: Any) -> np.random.Generator:
 
 
 def streams(rng: np.random.Generator) -> Streams:
-    return rng.integers(1, 2**64, size=4 * _STREAMS, dtype=np.uint64)
+    return rng.integers(1, 2**64, size=4 * STREAMS, dtype=np.uint64)
 
 
 @kernel
 def fill_uniform(state: Streams, out: Floats) -> None:
     """Fill a flat array with draws from the open interval (0, 1)."""
     u = np.uint64
-    for start in range(0, out.size, _STREAMS):
-        part = out[start : start + _STREAMS]
+    for start in range(0, out.size, STREAMS):
+        part = out[start : start + STREAMS]
         for j in range(part.size):
-            a, b, c, d = state[j], state[j + _STREAMS], state[j + 2 * _STREAMS], state[j + 3 * _STREAMS]
+            a, b, c, d = state[j], state[j + STREAMS], state[j + 2 * STREAMS], state[j + 3 * STREAMS]
             total = a + d
             bits = ((total << u(23)) | (total >> u(41))) + a
             c ^= a
             d ^= b
             state[j] = a ^ d
-            state[j + _STREAMS] = b ^ c
-            state[j + 2 * _STREAMS] = c ^ (b << u(17))
-            state[j + 3 * _STREAMS] = (d << u(45)) | (d >> u(19))
+            state[j + STREAMS] = b ^ c
+            state[j + 2 * STREAMS] = c ^ (b << u(17))
+            state[j + 3 * STREAMS] = (d << u(45)) | (d >> u(19))
             part[j] = (np.int64(bits >> u(12)) + 0.5) * 2.0**-52
 
 

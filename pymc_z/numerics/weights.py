@@ -1,8 +1,10 @@
 """Importance weights, held as logarithms. A weight of zero is -inf, and counts as a draw."""
 
 import math
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pymc_z.numerics.arrays import Floats, Integers
 
@@ -41,7 +43,7 @@ def resample(log_weights: Floats, count: int, rng: np.random.Generator) -> Integ
     return np.searchsorted(edges, (np.arange(count) + rng.random()) / count * edges[-1])
 
 
-def spread_sample(x: Floats, count: int) -> Floats:
+def spread_sample(x: NDArray[Any], count: int) -> NDArray[Any]:
     """At most ``count`` rows, evenly spaced."""
     return x[np.linspace(0, len(x) - 1, min(count, len(x))).astype(int)]
 

@@ -5,7 +5,7 @@ end there. The draws for which this exceeds every weight seen stand for the part
 """
 
 import math
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -24,10 +24,10 @@ class Weigher(Protocol):
     def evaluations(self) -> int:
         """Evaluations of the target for each particle."""
 
-    def forward(self, count: int, rng: np.random.Generator) -> tuple[Floats, Floats]:
+    def forward(self, count: int, rng: np.random.Generator) -> tuple[Any, Floats]:
         """Particles, (count, dim), and their log weights."""
 
-    def backward(self, x: Floats, rng: np.random.Generator) -> Floats:
+    def backward(self, x: Any, rng: np.random.Generator) -> Floats:
         """The log weight of a run that ends at each of ``x``."""
 
 

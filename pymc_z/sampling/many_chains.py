@@ -17,6 +17,7 @@ from pymc_z.numerics.chains import Record
 from pymc_z.numerics.ensemble import TARGET_ACCEPT, Block, Ensemble
 from pymc_z.numerics.random import generator
 from pymc_z.results import traces
+from pymc_z.sampling.gibbs import run_gibbs_chains
 from pymc_z.sampling.starts import starting_points
 from pymc_z.sampling.steps import gradient_of
 
@@ -28,7 +29,7 @@ _WORKING_ARRAYS = 16
 def sample_chains(
     draws: int = 100,
     *,
-    kernel: str = "hmc",
+    kernel: str | None = None,
     chains: int = 1000,
     tune: int = 500,
     thin: int = 1,
@@ -46,14 +47,15 @@ def sample_chains(
 
     Each chain takes ``tune + draws × thin`` steps in PyMC's transformed space. With step size ε,
     ``"ula"`` moves by x' = x - (ε/2) ∇E + √ε z; ``"mala"`` proposes that move and accepts or rejects it;
-    ``"hmc"`` takes leapfrog steps of length √ε, so that one of them is MALA.
+    ``"hmc"`` takes leapfrog steps of length √ε, so that one of them is MALA. A step of ``"gibbs"`` is one
+    sweep of `Gibbs`, for a model whose variables are all discrete.
 
     Parameters
     ----------
     draws, chains, tune, thin
         Draws kept from each chain; chains; steps discarded first; steps from one kept draw to the next.
     kernel
-        ``"hmc"``, ``"mala"`` or ``"ula"``.
+        ``"hmc"``, ``"mala"``, ``"ula"`` or ``"gibbs"``. By default the first, or the last for a discrete model.
     step_size
         ε, which then stays fixed. By default ε and a diagonal preconditioner adapt during ``tune``.
     target_accept
@@ -63,6 +65,7 @@ def sample_chains(
     initvals
         ``{"x": value}``, in the user's own coordinates, with one start for all or, shaped
         (chains, *shape), one for each. Other variables start at the model's initial point, with jitter.
+        Gibbs chains with no start are cooled from random states, over the first half of ``tune``.
     var_names
         The variables to keep; by default, the free variables and the deterministics.
     model, random_seed, cores, progressbar
@@ -71,13 +74,16 @@ def sample_chains(
     Returns
     -------
     A trace, as from `pm.sample`, with draws shaped (chains, draws, *shape) and the sample stats ``lp``,
-    ``step_size`` and, except for ULA, ``acceptance_rate``; for HMC also ``diverging``.
+    ``step_size`` and, except for ULA, ``acceptance_rate``; for HMC also ``diverging``; for Gibbs, ``lp`` alone.
 
     Examples
     --------
     >>> idata = pz.sample_chains(50, kernel="mala", chains=10_000, model=well)
     """
-    kernel = one_of("kernel", kernel, TARGET_ACCEPT)
+    model, rng = model_in_use(model), generator(random_seed)
+    if kernel is None:
+        kernel = "gibbs" if model.discrete_value_vars and not model.continuous_value_vars else "hmc"
+    kernel = one_of("kernel", kernel, [*TARGET_ACCEPT, "gibbs"])
     draws, chains = whole_number("draws", draws), whole_number("chains", chains)
     tune, thin = whole_number("tune", tune, least=0), whole_number("thin", thin)
     if leapfrog_steps is not None and kernel != "hmc":
@@ -87,27 +93,52 @@ def sample_chains(
         "target_accept": None if target_accept is None else probability("target_accept", target_accept),
         "leapfrogs": None if leapfrog_steps is None else whole_number("leapfrog_steps", leapfrog_steps),
     }
-    model, rng = model_in_use(model), generator(random_seed)
-    if model.discrete_value_vars:
+    if kernel == "gibbs" and (step_size is not None or target_accept is not None):
+        raise InputError("kernel='gibbs' has no step_size or target_accept. Leave them out.")
+    if model.discrete_value_vars and kernel != "gibbs":
         raise InputError(
-            "sample_chains moves continuous variables, and "
-            f"{quoted(v.name for v in model.discrete_value_vars)} is discrete. "
-            "Use pm.sample, which gives such a variable a step of its own."
+            f"kernel={kernel!r} moves continuous variables, and {quoted(v.name for v in model.discrete_value_vars)} "
+            "is discrete. If all variables are, use kernel='gibbs'; if not, use pm.sample, which gives each "
+            "kind a step of its own."
         )
     with threads(cores), progress.showing(progressbar):
         space = Space(model, integrable=False)
-        natural, slots = space.natural_function(_variables_to_keep(space, var_names))
-        _require_memory(chains, draws, natural.outputs + (1 if kernel == "ula" else 3), space.dim)
-        density = gradient_of(space)
-        starts = starting_points(space, density, chains, initvals, rng)
-        ensemble = Ensemble(kernel, starts, ~space.discrete, rng, **settings)
-        ensemble.start(density)
-        _tune(ensemble, density, chains, tune)
-        values, stats = _sample(ensemble, density, natural, chains, draws, thin)
-    groups = {"posterior": traces.dataset(unflatten(values, slots), model)}
-    return compat.make_trace(
-        groups | {"sample_stats": traces.dataset(stats, None)} | traces.data_groups(model)
-    )
+        kept = _variables_to_keep(space, var_names)
+        if kernel == "gibbs":
+            posterior, stats = _by_gibbs(space, kept, chains, tune, draws, thin, initvals, rng)
+        else:
+            natural, slots = space.natural_function(kept)
+            _require_memory(chains, draws, natural.outputs + (1 if kernel == "ula" else 3), space.dim)
+            density = gradient_of(space)
+            starts = starting_points(space, density, chains, initvals, rng)
+            ensemble = Ensemble(kernel, starts, ~space.discrete, rng, **settings)
+            ensemble.start(density)
+            _tune(ensemble, density, chains, tune)
+            values, stats = _sample(ensemble, density, natural, chains, draws, thin)
+            posterior = unflatten(values, slots)
+    groups = {"posterior": traces.dataset(posterior, model), "sample_stats": traces.dataset(stats, None)}
+    return compat.make_trace(groups | traces.data_groups(model))
+
+
+def _by_gibbs(
+    space: Space, kept: list[Any], chains: int, tune: int, draws: int, thin: int, initvals: Any, rng: Any
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    derived = [variable for variable in kept if variable not in space.model.free_RVs]
+    natural, slots = space.natural_function(derived) if derived else (None, [])
+    free = [slot for slot in space.natural if slot.variable in kept]
+    width, derived_width = space.dim * bool(free), sum(slot.size for slot in slots)
+    _require_memory(chains, draws, width + derived_width + 1, space.dim // 4)
+    values, others = np.empty((chains, draws, width), np.int64), np.empty((chains, draws, derived_width))
+    log_p = np.empty((chains, draws))
+
+    def keep(cut: slice, draw: int, block: Any, heights: Any) -> None:
+        values[cut, draw], log_p[cut, draw] = block[:, :width], heights
+        if natural:
+            others[cut, draw] = natural.on_columns(block.T)[1].T
+
+    run_gibbs_chains(space, chains, tune, draws, thin, initvals, keep, rng)
+    found = unflatten(values, free) | unflatten(others, slots)
+    return {variable.name: found[variable.name] for variable in kept}, {"lp": log_p}
 
 
 def _variables_to_keep(space: Space, var_names: Any) -> list[Any]:

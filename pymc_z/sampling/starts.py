@@ -18,7 +18,7 @@ def starting_points(
     space: Space, density: Batched, chains: int, initvals: Any, rng: np.random.Generator
 ) -> Floats:
     """(chains, dim): ``initvals`` exactly where given, and else the model's initial point with jitter."""
-    given = _one_value_a_chain(space, chains, initvals)
+    given = one_value_a_chain(space, chains, initvals)
     fixed = space.coordinates([slot.variable for slot in space.slots if slot.name in given])
     x, pending = np.empty((chains, space.dim)), np.arange(chains)
     for jitter in (0,) if fixed.all() else _JITTERS:
@@ -45,7 +45,7 @@ def starting_points(
     return x
 
 
-def _one_value_a_chain(space: Space, chains: int, initvals: Any) -> dict[str, Floats]:
+def one_value_a_chain(space: Space, chains: int, initvals: Any) -> dict[str, Floats]:
     if initvals is None:
         return {}
     if (
@@ -55,7 +55,7 @@ def _one_value_a_chain(space: Space, chains: int, initvals: Any) -> dict[str, Fl
     ):
         if any(set(start) != set(initvals[0]) for start in initvals):
             raise InputError("Every dict in initvals must name the same variables.")
-        starts = [_one_value_a_chain(space, 1, start) for start in initvals]
+        starts = [one_value_a_chain(space, 1, start) for start in initvals]
         return {name: np.concatenate([start[name] for start in starts]) for name in starts[0]}
     if not isinstance(initvals, Mapping):
         raise InputError(f'initvals must be a dict, such as {{"x": 0.5}}, or a list of {chains} such dicts.')

@@ -33,7 +33,7 @@ class Lanes:
     def lift(self, other: Lanes | float) -> Lanes:
         if isinstance(other, Lanes):
             return other
-        return Lanes(self.builder, self._constant(DOUBLE, float(other)))
+        return Lanes(self.builder, self._constant(getattr(self.value.type, "element", DOUBLE), float(other)))
 
     def _constant(self, element: ir.Type, number: float) -> ir.Constant:
         kind = self.value.type
@@ -52,7 +52,7 @@ class Lanes:
 
     def intrinsic(self, name: str, *others: Lanes | float) -> Lanes:
         kind = self.value.type
-        suffix = f"v{kind.count}f64" if isinstance(kind, ir.VectorType) else "f64"
+        suffix = f"v{kind.count}{kind.element.intrinsic_name}" if isinstance(kind, ir.VectorType) else "f64"
         arguments = [self.value, *(self.lift(other).value for other in others)]
         function = declare(self.builder.module, f"llvm.{name}.{suffix}", kind, *[kind] * len(arguments))
         return Lanes(self.builder, self.builder.call(function, arguments))

@@ -1,0 +1,163 @@
+"""log Z of a discrete field: by enumeration, by annealing, and by importance sampling."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from pymc_z import progress
+from pymc_z.errors import InputError
+from pymc_z.evidence import verdict
+from pymc_z.evidence.estimate import Estimate
+from pymc_z.evidence.runs import Effort, bounds, run_to_target
+from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.discrete import chains, pilot
+from pymc_z.numerics.discrete.annealing import Tempered
+from pymc_z.numerics.discrete.field import Field, States
+from pymc_z.numerics.weights import effective_size, log_mean, log_sum, resample, spread_sample, standard_error
+from pymc_z.results import traces
+from pymc_z.results.diagnostics import pareto_k
+
+_QUICK_SUM = 2.0**-4
+_REVERSE_RUNS = 256
+_MOST_NUMBERS_DRAWN = 2**24
+_REMEDY = "Raise max_evaluations. If the energy has hard constraints, write them as large finite penalties."
+
+
+def of_definition(field: Field) -> list[str]:
+    if not field.met_nan:
+        return []
+    return [
+        "The energy is NaN or -inf at some states. They were counted as impossible. If that is meant, make "
+        "it explicit with pm.math.switch and inf; if not, look for a log of zero or a division by it."
+    ]
+
+
+def summed(field: Field) -> Estimate:
+    if field.sum_cost > 1:
+        raise InputError(
+            f"exact enumerates up to {field.limit}, and this model has 2^{field.core().field.log2_states:.0f} "
+            "states. Use pz.ais."
+        )
+    progress.stage("Enumerating", 1)
+    log_z = field.log_sum()
+    if log_z == -math.inf:
+        raise InputError(
+            "The energy is infinite or undefined at every state. Check it, as model.debug() does."
+        )
+    return Estimate("exact", log_z, max(1e-10, 1e-13 * abs(log_z)), of_definition(field))
+
+
+def is_quick_to_sum(field: Field) -> bool:
+    return field.sum_cost <= _QUICK_SUM
+
+
+def best_estimate(field: Field, effort: Effort, rng: np.random.Generator) -> Estimate:
+    return summed(field) if is_quick_to_sum(field) else weighted("ais", field, effort, rng)
+
+
+def weighted(
+    method: str, field: Field, effort: Effort, rng: np.random.Generator, draws: States | None = None
+) -> Estimate:
+    """By ``"ais"`` or ``"importance"``, on what is left once all but the core has been summed out."""
+    core = field.core()
+    if core.field.size:
+        draws = None if draws is None else draws.reshape(-1, field.size)[:, core.kept]
+        estimate = _of_core(method, core.field, effort, rng, draws)
+    else:
+        estimate = replace(summed(field), x=np.zeros((2000, 0)), log_weights=np.zeros(2000))
+    if peeled := field.size - core.field.size:
+        estimate.notes.append(
+            f"{peeled:,} of the {field.size:,} units lie outside the graph's 2-core, and were summed out exactly."
+        )
+    if estimate.x is not None:
+        kept = estimate.x[: max(_MOST_NUMBERS_DRAWN // field.size, 16)]
+        estimate.x = core.expand(np.ascontiguousarray(kept.T, np.int16), rng).T
+    return estimate
+
+
+def _of_core(
+    method: str, field: Field, effort: Effort, rng: np.random.Generator, draws: States | None
+) -> Estimate:
+    budget, direct = effort.max_evaluations, method == "importance"
+    plan = pilot.plan(field, draws, 0.05 if direct else effort.target_se, budget / (8 if direct else 1), rng)
+    annealer, left, witnesses, earlier = (
+        plan.annealer,
+        budget - plan.evaluations,
+        [plan.witnesses],
+        plan.rounds,
+    )
+    remedy = "Use pz.ais, which copes with a poor reference." if direct else _REMEDY
+    if direct:
+        witnesses.append(annealer.run(2 * pilot.FEWEST_PARTICLES, rng))
+        earlier, annealer = (
+            [*earlier, witnesses[1].log_weights],
+            pilot.for_importance(field, witnesses[1], rng),
+        )
+        left = min(left, max(int(400 / effort.target_se**2), 2**20))  # past this, annealing is quicker
+    else:
+        left -= 2 * _REVERSE_RUNS * annealer.evaluations
+    fewest = pilot.FEWEST_PARTICLES * (8 if direct else 1)
+    x, log_weights = run_to_target(
+        annealer, field.size, fewest, None, Effort(effort.target_se, int(left)), rng
+    )
+
+    progress.stage("Checking the result")
+    log_z, se, k = log_mean(log_weights), standard_error(log_weights), pareto_k(log_weights)
+    unseen = max(pilot.unseen_share(annealer, log_weights, run, rng) for run in witnesses)
+    problems = verdict.of_weights(log_weights, k, remedy) or verdict.of_precision(
+        se, effort.target_se, remedy
+    )
+    problems += verdict.of_replicates(log_weights, earlier if direct else [*earlier, log_weights], remedy)
+    problems += verdict.of_coverage(unseen, se, "the particles", remedy) + of_definition(field)
+    alive = np.isfinite(log_weights[: len(x)]).any()
+    estimate = Estimate(
+        method, log_z, math.hypot(se, unseen), problems, x=x if alive else None, log_weights=log_weights
+    )
+    estimate.ess, estimate.pareto_k = effective_size(log_weights), k
+    if not direct and alive:
+        _reverse(estimate, annealer, draws, rng)
+        _describe_path(estimate, annealer, rng)
+    return estimate
+
+
+def _reverse(estimate: Estimate, annealer: Tempered, draws: States | None, rng: np.random.Generator) -> None:
+    """Run back from the trace or else from resampled particles, moved on. The mean of 1 / w is 1 / Z."""
+    assert estimate.x is not None and estimate.log_weights is not None
+    forward, field = estimate.log_weights, annealer.field
+    if draws is None:
+        starts = estimate.x[
+            rng.permutation(resample(forward[: len(estimate.x)], _REVERSE_RUNS, rng))
+        ].T.copy()
+        chains.sweep(field, starts, annealer.steps // 4 + 1, rng)
+    else:
+        starts = rng.permutation(spread_sample(draws, _REVERSE_RUNS)).T
+    backward = annealer.backward(starts.T, rng)
+    estimate.bounds = bounds(forward, backward)
+    estimate.groups["reverse"] = traces.dataset({"log_weight": backward}, None, ["particle"])
+    reverse, se = math.log(np.isfinite(forward).mean()) - log_mean(-backward), standard_error(-backward)
+    # A run that strays from its component's phase has a tiny weight, which reverse runs seldom meet.
+    strays = -math.log(np.mean(forward > backward.min() - 1) / np.isfinite(forward).mean() + 1e-300)
+    margin = 5 * math.hypot(se, estimate.se) + 0.01
+    if draws is None and reverse - estimate.log_z > margin + strays and not estimate.problems:
+        estimate.problems.append(
+            f"The reverse run puts log Z higher, by {reverse - estimate.log_z:.2g}, so the forward run misses "
+            f"part of the mass. {_REMEDY}"
+        )
+
+
+def _describe_path(estimate: Estimate, annealer: Tempered, rng: np.random.Generator) -> None:
+    run, marks = annealer.run(64, rng), annealer.marks
+    so_far: Floats = np.cumsum(run.gains, axis=0)
+    with np.errstate(invalid="ignore"):
+        # Each component's weights have a scale of their own, which the claims settle only at the end.
+        groups = [so_far[:, run.labels == c] for c in np.unique(run.labels)]
+        sizes = np.nansum([np.exp(2 * log_sum(group) - log_sum(2 * group)) for group in groups], axis=0)
+    lengths, steps = np.diff(marks), np.arange(1, annealer.steps + 1)
+    along = {
+        "beta": annealer.betas[1:],
+        "barrier": np.repeat(np.sqrt(annealer.variances(run) / lengths), lengths),
+        "acceptance_rate": np.ones(steps.size),
+        "ess_share": np.interp(steps, marks[1:], sizes / run.labels.size),
+    }
+    estimate.groups["annealing"] = traces.dataset(along, None, ["step"]).assign_coords(step=steps)

@@ -1,0 +1,116 @@
+"""A model's discrete variables as a field: by a fast path where they have one, and otherwise in general."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.traversal import ancestors
+
+from pymc_z.errors import InputError, quoted
+from pymc_z.graph.charts import chart_for
+from pymc_z.graph.energy_ops import DiscreteEnergyRV, energy_node, potential_name, require_fixed_parameters
+from pymc_z.graph.layout import Slot, lay_out, unflatten
+from pymc_z.graph.lowering import interpret
+from pymc_z.graph.space import Space
+from pymc_z.numerics.arrays import Floats, Integers
+from pymc_z.numerics.discrete.field import MOST_LEVELS, Alphabet, Field, States
+from pymc_z.numerics.discrete.general import General
+
+
+def is_discrete_energy(rv: Any) -> bool:
+    return isinstance(rv.owner.op, DiscreteEnergyRV)
+
+
+def _range_of(rv: Any, space: Space) -> tuple[Any, int, Any] | None:
+    """The least value, the step and the count, if they are fixed and the values are few enough to try."""
+    chart = chart_for(rv, space.model, space.example)
+    if not (chart and chart.integer) or chart.high is None:
+        return None
+    low, high = interpret([pt.as_tensor(chart.low), pt.as_tensor(chart.high)])
+    return (low, chart.step, high - low) if np.max(high - low) <= MOST_LEVELS else None
+
+
+def has_few_values(rv: Any, space: Space) -> bool:
+    return _range_of(rv, space) is not None
+
+
+def has_discrete_energies_alone(space: Space, variables: Sequence[Any]) -> bool:
+    """Whether these variables are discrete energies and, beside them, only others with few values."""
+    return any(map(is_discrete_energy, variables)) and all(has_few_values(rv, space) for rv in variables)
+
+
+@dataclass(frozen=True, eq=False)
+class Units:
+    """Some free variables, laid out by ``slots``, at ``places`` in the model's flat vector.
+
+    ``field`` has the other variables at their initial values.
+    """
+
+    slots: list[Slot]
+    places: Integers
+    alphabet: Alphabet
+    field: Field
+
+    def field_at(self, point: Floats) -> Field:
+        """With the other variables as in this flat vector."""
+        return replace(self.field, context=point[:, None]) if isinstance(self.field, General) else self.field
+
+    def natural(self, x: States) -> dict[str, Any]:
+        """From levels along the last axis."""
+        return unflatten(self.alphabet.values(x), self.slots)
+
+
+def units_of(
+    space: Space, variables: Sequence[Any] | None = None, terms: Sequence[Any] | None = None
+) -> Units:
+    """Under the whole model's density, or these of its terms. ``space`` must not be ``integrable``."""
+    variables = [rv for rv in space.model.free_RVs if variables is None or rv in variables]
+    key = "units", tuple(variables), terms and tuple(terms)
+    return space.kept(key, lambda: _units(space, variables, terms))
+
+
+def _units(space: Space, variables: list[Any], terms: Sequence[Any] | None) -> Units:
+    ranges = [_range_of(rv, space) for rv in variables]
+    if others := [rv.name for rv, found in zip(variables, ranges, strict=True) if found is None]:
+        raise InputError(
+            f"Gibbs sweeps move variables with a fixed set of at most {MOST_LEVELS:,} values, and "
+            f"{quoted(others)} has none. Use pm.sample, which gives such a variable a step of its own."
+        )
+    slots = lay_out(variables, [np.shape(space.example[rv]) for rv in variables])
+    parts = [
+        [np.broadcast_to(part, slot.shape).ravel() for part in found or ()]
+        for found, slot in zip(ranges, slots, strict=True)
+    ]
+    alphabet = Alphabet(*(np.concatenate(column).astype(np.int64) for column in zip(*parts, strict=True)))
+    places, field = np.flatnonzero(space.coordinates(variables)), _fast_field(space, variables, terms)
+    field = field or General(space.heights(terms), alphabet, places, space.initial[:, None])
+    return Units(slots, places, alphabet, field)
+
+
+def _fast_field(space: Space, variables: list[Any], terms: Sequence[Any] | None) -> Field | None:
+    """For one energy with a structure, on which no other term depends."""
+    model, rv = space.model, variables[0]
+    if len(variables) > 1 or not is_discrete_energy(rv):
+        return None
+    node = energy_node(rv.owner.inputs[-1])
+    require_fixed_parameters(node)
+    others = [
+        t
+        for t in terms or model.basic_RVs + model.potentials
+        if t.name not in (rv.name, potential_name(rv.name))
+    ]
+    # Where it is the only free variable, other terms are constants, which belong in Z.
+    if node.op.structure is None or (others and (len(model.free_RVs) == 1 or rv in set(ancestors(others)))):
+        return None
+    return node.op.structure.field(flat_parameters(rv.name, interpret(node.inputs)))
+
+
+def flat_parameters(name: str, values: Sequence[Any]) -> Floats:
+    flat = np.concatenate([np.ravel(value) for value in values], dtype=float)
+    if not np.isfinite(flat).all():
+        raise InputError(
+            f"The parameters of {name!r} must be finite. For a hard constraint, use a large value."
+        )
+    return flat

@@ -1,0 +1,48 @@
+"""A user's graph, as pairs of indices."""
+
+from typing import Any
+
+import numpy as np
+
+from pymc_z.errors import InputError
+from pymc_z.numerics.arrays import Integers
+
+
+def read_edges(edges: Any) -> tuple[Integers, list[Any] | None, int | None]:
+    """The pairs, (count, 2); and from a NetworkX graph, any labels of its nodes, and their number."""
+    labels, size = None, None
+    if hasattr(edges, "nodes") and hasattr(edges, "edges"):
+        nodes, size = list(edges.nodes), len(edges.nodes)
+        labels = None if set(nodes) == set(range(size)) else nodes
+        index = {node: i for i, node in enumerate(labels or range(size))}
+        edges = [(index[a], index[b]) for a, b in edges.edges()]
+    try:
+        given = np.array(edges if hasattr(edges, "shape") else list(edges))
+        pairs = given.astype(np.int64).reshape(-1, 2)
+        sound = not given.size or (
+            given.dtype.kind != "b" and np.array_equal(pairs, given) and pairs.min() >= 0
+        )
+    except (TypeError, ValueError):
+        sound = False
+    if not sound:
+        raise InputError(
+            "edges must be pairs of indices from 0, shaped (edges, 2), or a NetworkX graph. For an adjacency "
+            "matrix A, pass np.argwhere(np.triu(A, 1)); for two arrays of ends, np.column_stack((i, j))."
+        )
+    _require_simple(pairs, labels)
+    return np.ascontiguousarray(pairs), labels, size
+
+
+def _require_simple(pairs: Integers, labels: list[Any] | None) -> None:
+    def named(row: Any) -> tuple[Any, ...]:
+        return tuple(labels[i] if labels else i for i in pairs[row].tolist())
+
+    if (loops := pairs[:, 0] == pairs[:, 1]).any():
+        raise InputError(f"The edge {named(np.argmax(loops))} joins a unit to itself. Drop it.")
+    keys = pairs.min(axis=1) * (pairs.max(initial=0) + 1) + pairs.max(axis=1)
+    _, firsts, counts = np.unique(keys, return_index=True, return_counts=True)
+    if (counts > 1).any():
+        raise InputError(
+            f"The edge {named(firsts[np.argmax(counts > 1)])} is listed more than once, in either order, and "
+            "would count as often. List each edge once, as an undirected networkx.Graph does."
+        )

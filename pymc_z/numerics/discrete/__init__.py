@@ -1,0 +1,1 @@
+"""Distributions over finitely many states: Gibbs sweeps, exact sums and annealing, on plain arrays."""

@@ -1,0 +1,107 @@
+"""A restricted Boltzmann machine's visible units. A sweep draws the whole hidden layer, then the visible."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pymc_z.numerics.arrays import Flags, Floats, kernel
+from pymc_z.numerics.discrete import gray
+from pymc_z.numerics.discrete.coins import COINS, LARGEST_SINGLE, toss
+from pymc_z.numerics.discrete.field import UPDATES_IN_AN_EVALUATION, Field, States
+from pymc_z.numerics.random import Streams
+
+_MOST_LOG2_TERMS = 35
+_PRODUCTS_IN_AN_UPDATE = 16
+
+
+@kernel
+def _layer(units: int, n: int, like: Any) -> tuple[Any, Any]:
+    """A flat array that `toss` can take, and its first numbers as (units, n)."""
+    flat = np.zeros(-(-units * n // COINS) * COINS, like.dtype)
+    return flat, flat[: units * n].reshape(units, n)
+
+
+@kernel
+def _rescale(inputs: Any, biases: Floats, beta: float) -> None:
+    real = inputs.dtype.type
+    for i in range(len(inputs)):
+        bias, scale = real(biases[i]), real(beta)
+        for p in range(inputs.shape[1]):
+            inputs[i, p] = bias + scale * inputs[i, p]
+
+
+@kernel
+def _anneal(
+    weights: Any, b: Floats, c: Floats, base: Floats, x: States, betas: Floats, random: Streams
+) -> Floats:
+    """f_β(v) = q(v)^(1-β) exp(β b·v) Πⱼ (1 + exp(β (c + vW)ⱼ)) / 2^((1-β) hidden)."""
+    n, log_odds = x.shape[1], base[:, 1] - base[:, 0]
+    (all_visible, v), (all_hidden, h) = _layer(b.size, n, weights), _layer(c.size, n, weights)
+    gains, lost, offset = np.zeros((betas.size - 1, n)), np.empty(n), c.size * np.log(2) - base[:, 0].sum()
+    for i in range(b.size):
+        for p in range(n):
+            v[i, p] = x[i, p]
+    for t in range(betas.size - 1):
+        beta, rise, gain = betas[t + 1], betas[t + 1] - betas[t], gains[t]
+        np.dot(weights.T, v, h)
+        if rise:
+            lost[:] = -rise * offset
+            gray.add_softplus(h, c, beta, gain)
+            gray.add_softplus(h, c, betas[t], lost)
+            for i in range(b.size):
+                slope, row = rise * (b[i] - log_odds[i]), v[i]
+                for p in range(n):
+                    gain[p] += slope * row[p]
+            gain -= lost
+        _rescale(h, beta * c, beta)
+        toss(all_hidden, random)
+        np.dot(weights, h, v)
+        _rescale(v, log_odds + beta * (b - log_odds), beta)
+        toss(all_visible, random)
+    for i in range(b.size):
+        for p in range(n):
+            x[i, p] = v[i, p] > 0
+    return gains
+
+
+@dataclass(eq=False)
+class Bipartite(Field):
+    """log p(v) = b·v + Σⱼ log(1 + exp(c + vW)ⱼ), for v of 0 and 1."""
+
+    weights: Floats
+    b: Floats
+    c: Floats
+    limit = f"an RBM with 2^(smaller layer) × (larger layer) = 2^{_MOST_LOG2_TERMS}, such as 784 × 25"
+
+    def __post_init__(self) -> None:
+        self.counts = np.full(self.b.size, 2)
+        updates = self.weights.size / _PRODUCTS_IN_AN_UPDATE + self.b.size + 4 * self.c.size
+        self.evaluations = max(updates / UPDATES_IN_AN_EVALUATION, 1.0)
+
+    def log_density(self, x: States) -> Floats:
+        heights = self.b @ x
+        gray.add_softplus(self.weights.T @ x, self.c, 1.0, heights)
+        return heights
+
+    @cached_property
+    def _working_weights(self) -> Any:
+        single = self.weights.astype(np.float32, order="C")
+        return single if max(single.max(), -single.min()) < LARGEST_SINGLE / 10 else self.weights.copy()
+
+    def anneal(self, x: States, base: Floats, betas: Floats, random: Streams, backwards: bool) -> Floats:
+        return _anneal(self._working_weights, self.b, self.c, base, x, betas, random)  # it is its own reverse
+
+    def given(self, state: States, free: Flags) -> "Bipartite":
+        return Bipartite(self.weights[free], self.b[free], self.c + np.where(free, 0, state) @ self.weights)
+
+    @property
+    def sum_cost(self) -> float:
+        smaller, larger = sorted(self.weights.shape)
+        return float(larger * 2.0 ** min(smaller - _MOST_LOG2_TERMS, 100))
+
+    def log_sum(self) -> float:
+        if self.b.size < self.c.size:
+            return gray.bipartite_sum(self.b, self.weights, self.c)
+        return gray.bipartite_sum(self.c, self.weights.T, self.b)

@@ -1,0 +1,171 @@
+"""Gibbs sweeps: a step method for `pm.sample`, and the same over many chains."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+import pymc as pm
+from pymc.step_methods.compound import BlockedStep, StepMethodState
+from pymc.step_methods.state import dataclass_state
+from pymc.util import get_random_generator, get_value_vars_from_user_vars
+
+from pymc_z import progress
+from pymc_z.errors import InputError, SamplingError, quoted
+from pymc_z.graph.discrete import Units, has_few_values, units_of
+from pymc_z.graph.space import Space, model_in_use
+from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.discrete import chains as gibbs
+from pymc_z.numerics.discrete.field import States
+from pymc_z.numerics.random import Streams, streams
+from pymc_z.sampling.starts import one_value_a_chain
+
+_COOLING_SWEEPS = 200
+_EVALUATIONS_IN_A_PIECE = 2**19  # between pieces the bar moves and Ctrl-C is heard
+
+
+@dataclass_state
+class _State(StepMethodState):
+    tune: bool
+    _random: Streams | None
+
+
+class Gibbs(BlockedStep):
+    """Draw each discrete unit in turn from its distribution given the rest: one sweep a draw.
+
+    An `Ising` model's units are drawn from their local fields, and an `RBM`'s a layer at a time, unless
+    another term of the model depends on them. Any other energy is evaluated once for each other value of
+    each unit. While tuning, a chain that was given no start begins by cooling from a random state, so that
+    R-hat can show whether chains settle in different phases.
+
+    Parameters
+    ----------
+    vars
+        The variables to move. By default all with a fixed, finite set of values: discrete energies, and
+        PyMC's Bernoulli, Categorical, Binomial and DiscreteUniform.
+    model, rng
+        As for PyMC's steps.
+
+    Examples
+    --------
+    >>> with lattice:
+    ...     idata = pm.sample(step=pz.Gibbs())
+    """
+
+    name = "gibbs"
+    default_blocked = True
+    stats_dtypes_shapes: ClassVar[dict[str, Any]] = {"changed": (np.float64, [])}
+    _state_class = _State
+
+    def __init__(
+        self, vars: Any = None, *, model: pm.Model | None = None, rng: Any = None, blocked: bool = True
+    ) -> None:
+        self._model = model = model_in_use(model)
+        if vars is None:
+            space = Space(model, integrable=False)
+            vars = [rv for rv in model.free_RVs if has_few_values(rv, space)] or model.free_RVs
+        self.vars = get_value_vars_from_user_vars(vars, model)
+        self.set_rng(get_random_generator(rng))
+        # Compile here, or each worker process would do it for itself.
+        field = self._bound()[1].field
+        field.sweep(np.zeros((field.size, 1), np.int16), 1, streams(np.random.default_rng(0)))
+
+    def set_rng(self, rng: Any) -> None:
+        """Begin a chain. One instance may run several in turn, and the data may change between them."""
+        self.rng = get_random_generator(rng, copy=False)
+        self.tune = True
+        self._random: Streams | None = None
+        self._engine: tuple[Space, Units] | None = None
+
+    def setup_chain(self, rng: Any, tune: int, draws: int) -> None:
+        """What PyMC calls in place of `set_rng` from version 6.3."""
+        self.set_rng(rng)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_engine": None}  # machine code cannot be pickled
+
+    def _bound(self) -> tuple[Space, Units]:
+        if self._engine is None:
+            space = Space(self._model, integrable=False)
+            self._engine = space, units_of(space, [self._model.values_to_rvs[value] for value in self.vars])
+        return self._engine
+
+    def step(self, point: dict[str, Any]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        space, units = self._bound()
+        names = (self._model.rvs_to_values[slot.variable].name for slot in space.slots)
+        flat = np.concatenate([np.ravel(point[name]) for name in names], dtype=float)
+        field, values = units.field_at(flat), flat[units.places]
+        before = units.alphabet.levels(values)
+        x = np.clip(before, 0, field.counts - 1).astype(np.int16)[:, None]
+        if self._random is None:
+            self._random = streams(self.rng)
+            chosen = any(self._model.rvs_to_initial_values[slot.variable] is not None for slot in units.slots)
+            if self.tune and not chosen and np.array_equal(values, space.initial[units.places]):
+                x = _cooled(field, x, _COOLING_SWEEPS, self.rng)
+        field.sweep(x, 1, self._random)
+        return point | units.natural(x[:, 0]), [{"changed": float(np.mean(x[:, 0] != before))}]
+
+
+def _cooled(field: Any, fallback: States, sweeps: int, rng: np.random.Generator) -> States:
+    """Random states, cooled. One that a hard constraint leaves impossible gives way to its ``fallback``."""
+    x = gibbs.scattered(field.counts, fallback.shape[1], rng)
+    gibbs.cool(field, x, np.arange(1, sweeps + 1) / max(sweeps, 1), rng)
+    return np.where(field.log_density(x) > -np.inf, x, fallback)
+
+
+def _tuned(
+    space: Space, units: Units, chains: int, tune: int, initvals: Any, rng: np.random.Generator
+) -> States:
+    field, alphabet = units.field, units.alphabet
+    values, given = np.tile(space.initial, (chains, 1)), one_value_a_chain(space, chains, initvals)
+    fixed = np.array(
+        [s.name in given or space.model.rvs_to_initial_values[s.variable] is not None for s in units.slots]
+    )
+    for slot in units.slots:
+        if slot.name in given:
+            values[:, slot.span] = given[slot.name].reshape(chains, -1)
+    if not alphabet.holds(values).all():
+        name = space.names[int(np.argmin(alphabet.holds(values).all(axis=0)))]
+        raise InputError(
+            f"The start of {name!r} is outside its support. Spins are -1 and +1; binary units 0 and 1."
+        )
+    x, cooling = alphabet.levels(values).T.copy(), 0 if fixed.any() else tune // 2
+    progress.stage(f"Tuning {chains:,} chains")
+    if not fixed.all():
+        x = np.where(
+            np.repeat(fixed, [s.size for s in units.slots])[:, None], x, _cooled(field, x, cooling, rng)
+        )
+    gibbs.sweep(field, x, tune - cooling, rng)
+    if (lost := field.log_density(x) == -np.inf).any():
+        raise SamplingError(
+            f"{lost.sum()} of {chains} chains found no state of finite energy. Give initvals for "
+            f"{quoted(slot.name for slot in units.slots)} at which it is finite."
+        )
+    return x
+
+
+def run_gibbs_chains(
+    space: Space,
+    chains: int,
+    tune: int,
+    draws: int,
+    thin: int,
+    initvals: Any,
+    keep: Callable[[slice, int, Any, Floats], None],
+    rng: np.random.Generator,
+) -> None:
+    """``keep`` gets some chains, a draw's number, their values, (chains, units), and their log density."""
+    units = units_of(space)
+    field, x = units.field, _tuned(space, units, chains, tune, initvals, rng)
+    progress.stage(f"Sampling {chains:,} chains", draws)
+    piece = max(int(_EVALUATIONS_IN_A_PIECE / (chains * thin * field.evaluations)), 1)
+    for first in range(0, draws, piece):
+        rows = range(first, min(first + piece, draws))
+
+        def move(block: States, cut: slice, own: np.random.Generator, rows: range = rows) -> None:
+            random = streams(own)
+            for row in rows:
+                field.sweep(block, thin, random)
+                keep(cut, row, units.alphabet.values(block.T), field.log_density(block))
+
+        gibbs.each_block(x, move, rng)
+        progress.advance(len(rows))
