@@ -8,13 +8,17 @@ CRITICAL = np.log(1 + np.sqrt(2)) / 2
 
 def torus(rows, columns=None):
     sites = np.arange(rows * (columns or rows)).reshape(rows, -1)
-    return np.concatenate([np.column_stack([sites.ravel(), np.roll(sites, 1, axis).ravel()]) for axis in (0, 1)])
+    return np.concatenate(
+        [np.column_stack([sites.ravel(), np.roll(sites, 1, axis).ravel()]) for axis in (0, 1)]
+    )
 
 
 def kaufman(side, coupling):
     """log Z with no field, by Kaufman (1949), Physical Review 76, 1232."""
     k = np.arange(2 * side)
-    gamma = np.arccosh(np.maximum(np.cosh(2 * coupling) / np.tanh(2 * coupling) - np.cos(np.pi * k / side), 1))
+    gamma = np.arccosh(
+        np.maximum(np.cosh(2 * coupling) / np.tanh(2 * coupling) - np.cos(np.pi * k / side), 1)
+    )
     gamma[0] = 2 * coupling + np.log(np.tanh(coupling))
     factors = [2 * f(side * gamma[parity::2] / 2) for parity in (0, 1) for f in (np.cosh, np.sinh)]
     with np.errstate(divide="ignore"):

@@ -13,6 +13,8 @@ from pymc_z.fitting.methods import (
     NCE,
     PCD,
     DenoisingScoreMatching,
+    Pseudolikelihood,
+    RatioMatching,
     ScoreMatching,
     SlicedScoreMatching,
 )
@@ -46,7 +48,9 @@ __all__ = [
     "Fit",
     "Gibbs",
     "Ising",
+    "Pseudolikelihood",
     "PymcZError",
+    "RatioMatching",
     "ReliabilityWarning",
     "ScoreMatching",
     "SlicedScoreMatching",

@@ -116,19 +116,23 @@ def _of_core(
     )
     estimate.ess, estimate.pareto_k = effective_size(log_weights), k
     if not direct and alive:
-        _reverse(estimate, annealer, draws, rng)
+        _reverse(estimate, x, log_weights, annealer, draws, rng)
         _describe_path(estimate, annealer, rng)
     return estimate
 
 
-def _reverse(estimate: Estimate, annealer: Tempered, draws: States | None, rng: np.random.Generator) -> None:
+def _reverse(
+    estimate: Estimate,
+    x: States,
+    forward: Floats,
+    annealer: Tempered,
+    draws: States | None,
+    rng: np.random.Generator,
+) -> None:
     """Run back from the trace or else from resampled particles, moved on. The mean of 1 / w is 1 / Z."""
-    assert estimate.x is not None and estimate.log_weights is not None
-    forward, field = estimate.log_weights, annealer.field
+    field = annealer.field
     if draws is None:
-        starts = estimate.x[
-            rng.permutation(resample(forward[: len(estimate.x)], _REVERSE_RUNS, rng))
-        ].T.copy()
+        starts = x[rng.permutation(resample(forward[: len(x)], _REVERSE_RUNS, rng))].T.copy()
         chains.sweep(field, starts, annealer.steps // 4 + 1, rng)
     else:
         starts = rng.permutation(spread_sample(draws, _REVERSE_RUNS)).T

@@ -10,7 +10,6 @@ from pymc_z.evidence import verdict
 from pymc_z.evidence.discrete import of_definition, summed
 from pymc_z.evidence.estimate import Estimate
 from pymc_z.evidence.runs import Effort
-from pymc_z.evidence.trace_draws import TraceDraws, health
 from pymc_z.graph.discrete import Units
 from pymc_z.graph.space import Space
 from pymc_z.numerics.bridging import solve_bridge
@@ -18,9 +17,10 @@ from pymc_z.numerics.discrete import chains, pilot
 from pymc_z.numerics.discrete.field import Field, States
 from pymc_z.numerics.weights import effective_size, log_mean, standard_error
 from pymc_z.results import traces
-from pymc_z.results.diagnostics import effective_draws
+from pymc_z.results.diagnostics import effective_draws, r_hat
 
 _MOST_DRAWS, _FEWEST_DRAWS, _FEWEST_OVERLAPPING = 4000, 12, 50
+_WORST_R_HAT = 1.05
 _REMEDY = "Sample for longer, or use pz.ais."
 
 
@@ -41,7 +41,7 @@ def read_states(space: Space, units: Units, idata: compat.Trace) -> States:
     )
 
 
-def bridged(space: Space, whole: Field, x: States, effort: Effort, rng: np.random.Generator) -> Estimate:
+def bridged(whole: Field, x: States, effort: Effort, rng: np.random.Generator) -> Estimate:
     core = whole.core()
     if not core.field.size:
         return summed(whole)
@@ -51,14 +51,17 @@ def bridged(space: Space, whole: Field, x: States, effort: Effort, rng: np.rando
     forward = plan.annealer.forward(_MOST_DRAWS, rng)[1]
     backward = plan.annealer.backward(flat[:, core.kept], rng).reshape(shape)
     log_p = whole.log_density(flat.T).reshape(shape)
-    problems, notes = [], []
-    if shape[1] >= _FEWEST_DRAWS:
-        problems, notes = health(TraceDraws(x.astype(float), np.ones(shape, bool), log_p, 0, space, {}))
+    problems = []
+    # Chains may stay in different phases, as the runs weigh those afresh; their weights must agree, though.
+    if shape[1] >= _FEWEST_DRAWS and (worst := r_hat(backward)) > _WORST_R_HAT:
+        problems.append(
+            f"The trace's chains have not mixed: R-hat is {worst:.2f} for their weights. {_REMEDY}"
+        )
     problems += _of_drift(whole, flat, log_p, rng) + of_definition(whole)
     bridge = solve_bridge(backward.ravel(), forward, _independent(backward))
     if bridge is None:
         cause = "The trace and the annealing runs do not overlap, so the bridge has no solution."
-        return Estimate("bridge", math.nan, math.inf, [*problems, f"{cause} {_REMEDY}"], notes)
+        return Estimate("bridge", math.nan, math.inf, [*problems, f"{cause} {_REMEDY}"])
     independent = _independent(bridge.at_posterior.reshape(shape))
     se = math.sqrt(bridge.at_posterior.var() / independent + bridge.at_proposal.var() / forward.size)
     with np.errstate(divide="ignore"):
@@ -78,7 +81,7 @@ def bridged(space: Space, whole: Field, x: States, effort: Effort, rng: np.rando
     unseen = pilot.unseen_share(plan.annealer, np.append(forward, backward), plan.witnesses, rng)
     problems += verdict.of_coverage(unseen, se, "the trace", "Use pz.ais.")
     se = math.sqrt(se**2 + unseen**2 + max(gap**2 - error**2, 0.0))
-    return Estimate("bridge", bridge.log_z, se, problems, notes, ess=overlap)
+    return Estimate("bridge", bridge.log_z, se, problems, ess=overlap)
 
 
 def _independent(series: np.ndarray) -> float:

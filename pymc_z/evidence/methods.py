@@ -251,7 +251,7 @@ def bridge(
     ) as job:
         if job.is_discrete and reference is None:
             field, states, effort = job.units.field, job.states(idata), job.remaining_effort()
-            return job.evidence(discrete_bridge.bridged(job.plain_space, field, states, effort, job.rng))
+            return job.evidence(discrete_bridge.bridged(field, states, effort, job.rng))
         trace, chosen = job.trace(idata), job.reference(reference) or proposal
         allowed = job.remaining_effort().target_se
         found = explore(job.integrand, job.rng, trace.flat) if check_modes else None

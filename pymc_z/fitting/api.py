@@ -1,5 +1,6 @@
 """`fit`, as users call it."""
 
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -9,8 +10,10 @@ import pymc as pm
 from pymc_z import compat, progress
 from pymc_z.errors import one_of, positive_number, warn_unreliable, whole_number
 from pymc_z.fitting import methods, verdict
-from pymc_z.fitting.estimators import Estimators
-from pymc_z.fitting.fitted import Fitted
+from pymc_z.fitting.discrete.estimators import DiscreteEstimators
+from pymc_z.fitting.discrete.fitted import fitted_for
+from pymc_z.fitting.discrete.problem import DiscreteProblem, problem_for
+from pymc_z.fitting.estimators import Estimators, Outcome
 from pymc_z.fitting.optimiser import Optimiser
 from pymc_z.fitting.problem import Problem
 from pymc_z.fitting.sandwich import Sandwich, sandwich
@@ -47,7 +50,8 @@ def fit(
     ----------
     method
         ``"score_matching"``, ``"sliced_score_matching"``, ``"denoising_score_matching"``, ``"nce"``,
-        ``"cd"``, ``"pcd"`` or ``"mle"``; or an options object, such as ``pz.NCE(noise_ratio=10)``.
+        ``"cd"``, ``"pcd"`` or ``"mle"``; or an options object, such as ``pz.NCE(noise_ratio=10)``. A
+        discrete energy takes the last three, ``"pseudolikelihood"`` or ``"ratio_matching"``.
     model
         By default, the model in context. One energy, and nothing else, must be observed in it.
     initvals
@@ -62,7 +66,7 @@ def fit(
     max_steps
         The most steps to take: by default 2,000 of L-BFGS or 20,000 of Adam.
     check_density
-        Search the fitted density for an infinite Z, stray mass and misjudged modes.
+        Search a continuous fitted density for an infinite Z, stray mass and misjudged modes.
     random_seed, cores, progressbar
         As in `pm.sample`. A seed gives the same result on any number of cores.
 
@@ -87,12 +91,18 @@ def fit(
     rng = generator(random_seed)
     with threads(cores), progress.showing(progressbar), np.errstate(all="ignore"):
         progress.stage("Compiling the model")
-        problem = Problem(model_in_use(model))
-        optimiser = Optimiser(problem, *settings, rng)
-        outcome = Estimators(optimiser).run(method, first_thetas(problem, initvals, optimiser.linear, rng))
-        spread = cache(lambda: sandwich(outcome.objective(), outcome.theta))
+        problem = problem_for(model_in_use(model))
+        optimiser, discrete = Optimiser(problem, *settings, rng), isinstance(problem, DiscreteProblem)
+        methods.require_suitable(method, discrete, optimiser.choice)
+        if isinstance(problem, DiscreteProblem):
+            outcome = DiscreteEstimators(problem, optimiser).run(method, initvals)
+        else:
+            outcome = Estimators(optimiser).run(
+                method, first_thetas(problem, initvals, optimiser.linear, rng)
+            )
+        spread = cache(lambda: _spread(outcome))
         converged, problems = verdict.of_convergence(problem, outcome, spread() if optimiser.small else None)
-        fitted = Fitted(problem, outcome.theta[: problem.space.dim])
+        fitted = fitted_for(problem, outcome.theta[: problem.space.dim])
         weighs_modes = isinstance(method, methods.MLE | methods.NCE)
 
         def of_errors() -> list[str]:
@@ -101,7 +111,7 @@ def fit(
             )
 
         problems = outcome.problems + problems + (of_errors() if optimiser.small and converged else [])
-        if check_density:
+        if check_density and not discrete:
             problems += verdict.of_fitted_energy(fitted, weighs_modes=weighs_modes, rng=rng)
 
     def errors() -> Errors:
@@ -111,12 +121,14 @@ def fit(
             warn_unreliable(" ".join(["These errors are not reliable.", *late]))
         return found
 
-    params = {name: value[0] for name, value in problem.space.to_natural(fitted.theta[None]).items()}
+    params = problem.space.point(fitted.theta)
     # The energies of a few rows let `load` tell whether a model is the one that was fitted.
     groups = {
         "params": traces.dataset(params, problem.model, ()),
         "optimisation": traces.dataset({"loss": np.array(optimiser.history)}, None, ["step"]),
-        "observed_data": traces.dataset({problem.name: problem.x}, problem.model, ()),
+        "observed_data": traces.dataset(
+            {problem.name: problem.x.astype(np.int64) if discrete else problem.x}, problem.model, ()
+        ),
         "identity": traces.dataset({"energy": fitted.energies(problem.x[:16])}, None, ["row"]),
     }
     log_z = float(outcome.theta[-1]) if outcome.theta.size > fitted.theta.size else None
@@ -134,6 +146,11 @@ def fit(
     if problems:
         warn_unreliable(" ".join(["This fit is not reliable.", *problems]))
     return result
+
+
+def _spread(outcome: Outcome) -> Sandwich:
+    found = sandwich(outcome.objective, outcome.theta)
+    return found if outcome.lost is None else replace(found, unknown=found.unknown | outcome.lost)
 
 
 def _errors(problem: Problem, theta: Floats, spread: Sandwich) -> Errors:

@@ -1,7 +1,7 @@
 """Chains on the energy at the parameters of the moment, with a step size that follows it."""
 
 import math
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -19,6 +19,23 @@ _MOST_IN_A_BLOCK = 512
 _FURTHEST = 5.0  # times the data's own extent
 _HARMLESS_ESCAPES = 0.002
 _SMALLEST_STEP = 1e-9
+
+
+class Mover(Protocol):
+    """Moves points u, each under the parameters of its entry in ``rows``."""
+
+    acceptance: float
+
+    @property
+    def problems(self) -> list[str]: ...
+
+    def moved(
+        self, values: Values, u: Floats, rows: Integers, steps: int, rng: np.random.Generator, *, adapt: bool
+    ) -> Floats: ...
+
+    def jumped(
+        self, values: Values, u: Floats, rows: Integers, noise: Any, rng: np.random.Generator
+    ) -> Floats: ...
 
 
 class Chains:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pymc_z.fitting.chains import Chains
+from pymc_z.fitting.chains import Mover
 from pymc_z.fitting.noise import Noise
 from pymc_z.fitting.objective import Objective
 from pymc_z.fitting.problem import Problem
@@ -10,7 +10,6 @@ from pymc_z.graph.parameters import Values
 from pymc_z.numerics.arrays import Floats, Integers
 
 _CHAINS_FOR_ERRORS = 2**17
-_LEAPFROGS = 4
 
 
 def contrast(
@@ -26,17 +25,20 @@ def _batch(n: int, size: int, rng: np.random.Generator) -> Integers:
 
 
 class Restarted(Objective):
-    """CD-k: chains take k MALA steps from the rows themselves.
+    """CD-k: chains take k steps from the rows themselves.
 
     Its gradient is that of no loss, so its errors come from differencing it with the same random numbers.
     """
 
     local, smooth = True, False
 
-    def __init__(self, problem: Problem, k: int, rng: np.random.Generator) -> None:
+    def __init__(self, problem: Problem, chains: Mover, k: int, rng: np.random.Generator) -> None:
         super().__init__(problem)
-        self.chains, self._k, self._seed = Chains(problem, 1), k, int(rng.integers(2**63))
-        self._copies = max(_CHAINS_FOR_ERRORS // problem.n // -(-problem.dim // 8), 1)
+        self.chains, self._k, self._seed = chains, k, int(rng.integers(2**63))
+
+    @property
+    def _copies(self) -> int:
+        return max(_CHAINS_FOR_ERRORS // self.problem.n // -(-self.problem.dim // 8), 1)
 
     def minibatch(self, theta: Floats, size: int, rng: np.random.Generator) -> tuple[float, Floats]:
         problem, rows = self.problem, _batch(self.problem.n, size, rng)
@@ -64,15 +66,21 @@ class Restarted(Objective):
 
 
 class Persistent:
-    """Chains live on in a replay buffer. Each step takes some out for a jump and k HMC moves.
+    """Chains live on in a replay buffer. Each step takes some out for a jump and k moves.
 
     Where parameters vary by row, every row has chains of its own.
     """
 
     def __init__(
-        self, problem: Problem, k: int, buffer_size: int, noise: Noise, rng: np.random.Generator
+        self,
+        problem: Problem,
+        chains: Mover,
+        k: int,
+        buffer_size: int,
+        noise: Noise | None,
+        rng: np.random.Generator,
     ) -> None:
-        self.problem, self.chains, self._k, self._noise = problem, Chains(problem, _LEAPFROGS), k, noise
+        self.problem, self.chains, self._k, self._noise = problem, chains, k, noise
         whole = problem.n * -(-buffer_size // problem.n)
         self._rows = _batch(problem.n, whole if problem.parameters.by_row else buffer_size, rng)
         self._buffer = problem.u[self._rows]

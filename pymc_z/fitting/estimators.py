@@ -6,15 +6,15 @@ from functools import cached_property
 
 import numpy as np
 
-from pymc_z.errors import InputError
 from pymc_z.fitting import maximum_likelihood, methods, nce, score, smoothness
+from pymc_z.fitting.chains import Chains
 from pymc_z.fitting.contrastive import Persistent, Restarted
 from pymc_z.fitting.maximum_likelihood import Grid, ModelDraws
 from pymc_z.fitting.noise import GivenNoise, Noise, default_noise
 from pymc_z.fitting.objective import CaseObjective, Objective
 from pymc_z.fitting.optimiser import Optimiser
 from pymc_z.fitting.problem import Problem
-from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.arrays import Flags, Floats
 
 _LARGE_DATA = 50_000
 _MOST_REFITS, _LIKE_WIDTHS = 6, 0.2
@@ -31,6 +31,8 @@ class Outcome:
     settled: bool
     problems: list[str] = field(default_factory=list)
     optimizer: str = "scipy"
+    lost: Flags | None = None
+    """The parameters that are known to have no estimate."""
 
 
 @dataclass
@@ -47,9 +49,6 @@ class Estimators:
     def run(self, method: methods.Method, starts: Floats) -> Outcome:
         theta = starts[0]
         needs_z = isinstance(method, methods.MLE | methods.CD | methods.PCD)
-        only = "scipy" if isinstance(method, methods.MLE) else "adam"
-        if needs_z and self.optimiser.choice not in ("auto", only):
-            raise InputError(f"{method.name!r} runs with optimizer={only!r} alone. Leave optimizer= out.")
         by_scores = not needs_z and not isinstance(method, methods.NCE)
         if by_scores:
             kinks = isinstance(method, methods.DenoisingScoreMatching)
@@ -62,7 +61,7 @@ class Estimators:
             case methods.NCE():
                 return self._nce(method, theta)
             case methods.CD(k=k):
-                restarted = Restarted(self.problem, k, self.rng)
+                restarted = Restarted(self.problem, Chains(self.problem, 1), k, self.rng)
                 theta, settled = self.optimiser.by_adam(restarted.minibatch, theta, falls=False)
                 return Outcome(lambda: restarted, theta, settled, restarted.chains.problems, "adam")
             case methods.PCD():
@@ -70,9 +69,12 @@ class Estimators:
         if grid := Grid.first(self.problem):
             found = maximum_likelihood.by_quadrature(grid, theta, self.optimiser)
         else:
-            draws = ModelDraws(self.problem, self.noise, self.rng)
+            draws = self._model_draws()
             found = maximum_likelihood.by_monte_carlo(draws, theta, self.optimiser)
         return Outcome(lambda: found[0], *found[1:])
+
+    def _model_draws(self) -> ModelDraws:
+        return ModelDraws(self.problem, Chains(self.problem, 5, memory=2), self.noise, self.rng)
 
     def _uses_adam(self, random: bool) -> bool:
         """With few parameters, holding the noise fixed and converging exactly is also the quicker way."""
@@ -155,12 +157,12 @@ class Estimators:
 
     def _persistent(self, method: methods.PCD, theta: Floats) -> Outcome:
         size = method.buffer_size or 4 * self.optimiser.batch
-        persistent = Persistent(self.problem, method.k, size, self.noise, self.rng)
+        persistent = Persistent(self.problem, Chains(self.problem, 4), method.k, size, self.noise, self.rng)
         theta, settled = self.optimiser.by_adam(persistent.minibatch, theta, falls=False)
         problems = persistent.chains.problems
 
         def likelihood() -> Objective:
-            draws = ModelDraws(self.problem, self.noise, self.rng)
+            draws = self._model_draws()
             objective = draws.objective(theta)
             problems.extend([] if problems else draws.problems)
             return objective

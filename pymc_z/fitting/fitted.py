@@ -15,8 +15,7 @@ from pymc_z.fitting.likelihood import RowNodes
 from pymc_z.fitting.maximum_likelihood import Grid, quadrature_problems
 from pymc_z.fitting.noise import default_noise
 from pymc_z.fitting.problem import Problem
-from pymc_z.models.energy import Energy
-from pymc_z.models.rows import read_rows
+from pymc_z.models.energy import add_energy
 from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.blocks import threads
 from pymc_z.numerics.random import generator
@@ -60,13 +59,19 @@ class Fitted:
             dim and len(coords[dim] or ()) == n for dim, n in zip(dims, shape, strict=True)
         )
         with pm.Model(coords=coords if labelled else None, model=None) as model:
-            Energy(
+            structure, tensors = (None, []) if by_row else (op.structure, list(map(pt.constant, values)))
+            add_energy(
                 problem.name,
-                energy=energy,
-                support=problem.support,
+                tensors if structure else [],
+                op.at if structure else energy,
+                problem.support,
+                None,
+                structure,
                 shape=shape,
                 dims=dims if labelled else None,
-                initval=start.reshape(shape),
+                observed=None,
+                # Discrete chains are better scattered, unless a hard constraint may leave them no start.
+                initval=None if structure else start.reshape(shape).astype(op.inputs[0].dtype),
             )
         return model
 
@@ -79,20 +84,17 @@ class Fitted:
         rows, (centre, spread) = self.problem.some_rows(1000), self.problem.centre_and_spread
         return int(rows[np.argmin(np.sum(((self.problem.u[rows] - centre) / spread) ** 2, axis=1))])
 
-    def _rows_of(self, data: Any) -> Floats:
-        return read_rows(self.problem.name, data, self.problem.support, self.problem.shape)
-
     def energies(self, data: Any) -> Floats:
         """In the data's own coordinates. Row i takes the parameters of row i."""
         problem = self.problem
-        u = problem.unconstrained(self._rows_of(data), data)
+        u = problem.unconstrained(self.problem.rows_of(data), data)
         energies = problem.energies(problem.parameters.at(self.theta), u, np.arange(len(u)) % problem.n)
         return energies + problem.support.log_slope(u).sum(axis=1)
 
     @np.errstate(all="ignore")
     def log_likelihood(self, data: Any, given: Any, random_seed: Any, progressbar: bool) -> LogLikelihood:
         if given or self.problem.parameters.by_row:
-            if given is None and not np.array_equal(self._rows_of(data), self.problem.x):
+            if given is None and not np.array_equal(self.problem.rows_of(data), self.problem.x):
                 raise InputError(
                     "The parameters vary by row, and these are not the rows that were fitted. Pass their own "
                     'covariates, as in given={"name of a pm.Data": values}, or given={} if they are the same.'
@@ -110,7 +112,12 @@ class Fitted:
             )
         return LogLikelihood(pointwise, se, tuple(problems))
 
-    def _row_by_row(self, data: Any, given: Any, rng: np.random.Generator) -> tuple[Floats, float, list[str]]:
+    def impute(self, data: Any, fill: str, given: Any, random_seed: Any) -> Any:
+        raise InputError(
+            f"impute fills in the units of a discrete energy, and {self.problem.name!r} is continuous."
+        )
+
+    def _data_with(self, given: Any) -> dict[Any, Any]:
         model = self.problem.model
         known = {variable.name: variable for variable in model.data_vars}
         if not isinstance(given, Mapping) or not set(given) <= set(known):
@@ -118,7 +125,10 @@ class Fitted:
                 f"given must be a dict of new values for some of the model's pm.Data: {quoted(known)}."
             )
         new = {known[name]: np.asarray(value, known[name].dtype) for name, value in given.items()}
-        problem = Problem(model, data, self.problem.parameters.data | new)
+        return self.problem.parameters.data | new
+
+    def _row_by_row(self, data: Any, given: Any, rng: np.random.Generator) -> tuple[Floats, float, list[str]]:
+        problem = Problem(self.problem.model, data, self._data_with(given))
         problem.look_as_far_as(self.problem)  # a few new rows need not show every mode
         log_slopes = problem.support.log_slope(problem.u).sum(axis=1)
         if not problem.parameters.by_row:

@@ -45,10 +45,7 @@ class SharedNodes(Objective):
 
     def gradient_covariance(self, theta: Floats, axes: Floats) -> Floats:
         problem = self.problem
-        covariance = self.of_a_mean(
-            problem.energy_slopes(theta, problem.u[rows], rows) @ axes
-            for rows in problem.all_rows(theta.size)
-        )
+        covariance = self.of_energy_slopes(theta, axes)
         if not self._random:
             return covariance
         every = max(len(self._nodes) * theta.size // 2**23, 1)

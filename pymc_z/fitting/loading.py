@@ -8,8 +8,9 @@ import pymc as pm
 
 from pymc_z import compat
 from pymc_z.errors import InputError
+from pymc_z.fitting.discrete.fitted import fitted_for
+from pymc_z.fitting.discrete.problem import problem_for
 from pymc_z.fitting.fitted import Fitted
-from pymc_z.fitting.problem import Problem
 from pymc_z.fitting.starts import theta_of
 from pymc_z.graph.space import model_in_use
 from pymc_z.results import storage
@@ -51,12 +52,12 @@ def load(path: str | PathLike[str], *, model: pm.Model | None = None) -> Evidenc
 
 
 def _fitted(model: pm.Model, fit: Fit, data: Any, energies: Any) -> Fitted:
-    problem = Problem(model, data)
+    problem = problem_for(model, data)
     if {slot.name: slot.shape for slot in problem.space.natural} != {
         k: np.shape(v) for k, v in fit.params.items()
     }:
         raise InputError("Its free variables differ.")
-    fitted = Fitted(problem, theta_of(problem, fit.params))
+    fitted = fitted_for(problem, theta_of(problem, fit.params))
     if not np.allclose(
         fitted.energies(data[: energies.size]), energies, rtol=1e-6, atol=1e-6, equal_nan=True
     ):

@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from pymc_z import progress
-from pymc_z.fitting.chains import Chains
+from pymc_z.fitting.chains import Mover
 from pymc_z.fitting.likelihood import RowNodes, SharedNodes, log_terms
 from pymc_z.fitting.noise import Noise
 from pymc_z.fitting.objective import Objective
@@ -24,7 +24,7 @@ _TOLERANCE, _WORST_GAP = 1e-9, 1e-4
 _MOST_ROUNDS, _MOST_SWEEPS = 60, 40
 
 
-def _objective(problem: Problem, nodes: Floats, log_weights: Floats, random: bool) -> Objective:
+def over_nodes(problem: Problem, nodes: Floats, log_weights: Floats, random: bool) -> Objective:
     """``nodes`` is (count, rows or 1, dim)."""
     if not problem.parameters.by_row:
         return SharedNodes(problem, nodes[:, 0], log_weights[:, 0], random=random)
@@ -68,7 +68,7 @@ class Grid:
             np.stack(np.meshgrid(*part), axis=-1) for part in zip(*self._axes(), strict=True)
         )
         nodes = points.reshape(-1, 1, self.problem.dim)
-        return _objective(self.problem, nodes, log_weights.sum(axis=-1).reshape(-1, 1), False)
+        return over_nodes(self.problem, nodes, log_weights.sum(axis=-1).reshape(-1, 1), False)
 
     @property
     def _affordable(self) -> bool:
@@ -111,11 +111,24 @@ def by_quadrature(
     return objective, theta, settled, quadrature_problems(gap)
 
 
+class Draws(Protocol):
+    """Draws of the model at the θ last given to ``objective``, which weighs Z by them."""
+
+    @property
+    def problems(self) -> list[str]: ...
+
+    def objective(self, theta: Floats) -> Objective: ...
+
+    def effective_share(self, theta: Floats) -> float: ...
+
+
 class ModelDraws:
     """Independent chains, (count, rows or 1, dim), that start on the data and follow θ."""
 
-    def __init__(self, problem: Problem, noise: Noise, rng: np.random.Generator) -> None:
-        self._problem, self._noise, self._rng, self.chains = problem, noise, rng, Chains(problem, 5, memory=2)
+    def __init__(
+        self, problem: Problem, chains: Mover, noise: Noise | None, rng: np.random.Generator
+    ) -> None:
+        self._problem, self._noise, self._rng, self.chains = problem, noise, rng, chains
         total = max(min(max(30 * problem.n, 8192), 2**21 // problem.dim), 2048)
         if problem.parameters.by_row:
             self._rows = np.tile(np.arange(problem.n), (max(total // problem.n, 8), 1))
@@ -147,7 +160,7 @@ class ModelDraws:
         self._log_weights = np.nan_to_num(self._energies(theta), nan=-np.inf, posinf=-np.inf) - math.log(
             len(self._u)
         )
-        return _objective(self._problem, self._u, self._log_weights, True)
+        return over_nodes(self._problem, self._u, self._log_weights, True)
 
     def _sweep(self, theta: Floats) -> float:
         """Returns the acceptance rate."""
@@ -172,13 +185,17 @@ class ModelDraws:
     def problems(self) -> list[str]:
         unmixed = (
             "Chains on the fitted energy mix too slowly to give its Z, so the estimate and its errors may be "
-            "off. Standardise or decorrelate the data's columns, or use 'score_matching' or 'nce'."
+            "off. "
+        ) + (
+            "Use 'pseudolikelihood'."
+            if self._problem.support.step
+            else "Standardise or decorrelate the data's columns, or use 'score_matching' or 'nce'."
         )
         return self.chains.problems or ([] if self._mixed else [unmixed])
 
 
 def by_monte_carlo(
-    draws: ModelDraws, theta: Floats, optimiser: Optimiser
+    draws: Draws, theta: Floats, optimiser: Optimiser
 ) -> tuple[Objective, Floats, bool, list[str]]:
     """Geyer's method: climb the likelihood as far as draws at the last θ can be trusted, and draw again."""
     calm = 0

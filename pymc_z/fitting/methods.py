@@ -1,11 +1,12 @@
 """The methods of `fit`, with their options."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
-from pymc_z.errors import InputError, positive_number, whole_number
+from pymc_z.errors import InputError, positive_number, quoted, whole_number
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,7 +102,9 @@ class NCE:
 
 @dataclass(frozen=True, kw_only=True)
 class CD:
-    """Contrastive divergence: follow ∂E/∂θ on the rows less the same after ``k`` MALA steps from them.
+    """Contrastive divergence: follow ∂E/∂θ on the rows less the same after ``k`` steps from them.
+
+    A step is one of MALA or, for a discrete energy, a Gibbs sweep.
 
     Examples
     --------
@@ -122,9 +125,10 @@ class PCD:
     Parameters
     ----------
     k
-        HMC moves for each step, after one proposed jump between modes.
+        HMC moves, or Gibbs sweeps, for each step, after one proposed jump between modes.
     buffer_size
-        The chains in the replay buffer, from which each step takes a batch. By default four batches.
+        The chains in the replay buffer, from which each step takes a batch. By default four batches,
+        or one for a discrete energy.
 
     Examples
     --------
@@ -145,6 +149,8 @@ class PCD:
 class MLE:
     """Maximise the mean of -E(x) - log Z(θ), by quadrature in one or two dimensions and Monte Carlo beyond.
 
+    A discrete energy's Z is enumerated up to 2^16 states, or 20 units of an `Ising` model.
+
     Examples
     --------
     >>> pz.fit(pz.MLE())
@@ -153,5 +159,64 @@ class MLE:
     name: ClassVar[str] = "mle"
 
 
-Method = ScoreMatching | SlicedScoreMatching | DenoisingScoreMatching | NCE | CD | PCD | MLE
+@dataclass(frozen=True, kw_only=True)
+class Pseudolikelihood:
+    """Maximise the mean of Σ_B log p(x_B | the other units), over blocks B of a discrete energy's units.
+
+    Parameters
+    ----------
+    blocks
+        By default each unit is a block, which is Besag's estimator. A number groups that many neighbouring
+        units; or list the blocks, each as labels or as indices into the flattened units. They may overlap.
+        Larger blocks come nearer to the likelihood, at a cost that doubles with each binary unit.
+
+    Examples
+    --------
+    >>> pz.fit(pz.Pseudolikelihood(blocks=[[0, 1, 2], [2, 3, 4]]))
+    """
+
+    name: ClassVar[str] = "pseudolikelihood"
+    blocks: Any = None
+
+    def __post_init__(self) -> None:
+        if self.blocks is None:
+            return
+        if not isinstance(self.blocks, Iterable):
+            object.__setattr__(self, "blocks", whole_number("blocks", self.blocks))
+            return
+        groups = [tuple(b) if isinstance(b, Iterable) and not isinstance(b, str) else () for b in self.blocks]
+        if not groups or not all(groups):
+            raise InputError(
+                f"blocks must be a size, or lists of units, as in [[0, 1], [2, 3]]; got {self.blocks!r}."
+            )
+        object.__setattr__(self, "blocks", tuple(groups))
+
+
+@dataclass(frozen=True, kw_only=True)
+class RatioMatching:
+    """Minimise the mean of Σᵢ (1 - p(xᵢ | the other units))², by Hyvärinen (2007), for a discrete energy.
+
+    With more than two levels a unit's term is the Brier score of its conditional distribution.
+
+    Examples
+    --------
+    >>> pz.fit(pz.RatioMatching())
+    """
+
+    name: ClassVar[str] = "ratio_matching"
+
+
+Continuous = ScoreMatching | SlicedScoreMatching | DenoisingScoreMatching | NCE
+Discrete = Pseudolikelihood | RatioMatching
+Method = Continuous | CD | PCD | MLE | Discrete
 METHODS = {kind.name: kind for kind in Method.__args__}
+
+
+def require_suitable(method: Method, discrete: bool, optimizer: str) -> None:
+    if isinstance(method, Continuous if discrete else Discrete):
+        kind, others = ("discrete", Discrete) if discrete else ("continuous", Continuous)
+        names = [other.name for other in (*others.__args__, CD, PCD, MLE)]
+        raise InputError(f"{method.name!r} cannot fit a {kind} energy. Use one of {quoted(names)}.")
+    only = "scipy" if isinstance(method, MLE) else "adam"
+    if isinstance(method, MLE | CD | PCD) and optimizer not in ("auto", only):
+        raise InputError(f"{method.name!r} runs with optimizer={only!r} alone. Leave optimizer= out.")

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,8 +19,12 @@ _MOST_TASKS = 64
 def penalised(problem: Problem, theta: Floats, result: tuple[float, Floats]) -> tuple[float, Floats]:
     """A mean loss and its gradient, with one row's share of minus the log prior added."""
     size = problem.space.dim
-    penalty, slope = problem.parameters.penalty(theta[:size])
-    return result[0] + penalty / problem.n, result[1] + np.append(slope, theta[size:] * 0) / problem.n
+    if problem.parameters.is_flat:
+        return result
+    penalty, slope = problem.parameters.penalty(theta[:size], 1 / problem.n)
+    slope = slope if theta.size == size else np.append(slope, np.zeros(theta.size - size))
+    slope += result[1]
+    return result[0] + penalty, slope
 
 
 class Objective(ABC):
@@ -48,13 +51,21 @@ class Objective(ABC):
         return penalised(self.problem, theta, self.total(theta))
 
     def of_a_mean(self, groups: Iterable[Floats]) -> Floats:
-        """The covariance of the mean of all rows' gradients, less a degree of freedom for each column."""
+        """The covariance of the mean of all rows' gradients."""
         total: Any = 0.0
         squares: Any = 0.0
         for gradients in groups:
             total, squares = total + gradients.sum(axis=0), squares + gradients.T @ gradients
-        n = self.problem.n
-        return (squares - np.outer(total, total) / n) / max(n - total.size, n / 2) / n
+        n, freedom = self.problem.n, self.problem.freedom(total.size)
+        return (squares - np.outer(total, total) / n) / max(freedom, n / 2) / len(self.problem.x)
+
+    def of_energy_slopes(self, theta: Floats, axes: Floats) -> Floats:
+        """`of_a_mean` for the likelihood, whose gradient at a row is ∂E/∂θ less a constant."""
+        problem = self.problem
+        return self.of_a_mean(
+            problem.energy_slopes(theta, problem.u[rows], rows) @ axes
+            for rows in problem.all_rows(theta.size)
+        )
 
 
 class CaseObjective(Objective):
@@ -95,7 +106,7 @@ class CaseObjective(Objective):
     def _rows_in_a_chunk(self) -> int:
         return max(self.function(True).block // self.replicates, 1)
 
-    @cached_property
+    @property
     def _chunks(self) -> list[slice]:
         return even_slices(self.problem.n, self._rows_in_a_chunk)
 
@@ -181,8 +192,9 @@ class CaseObjective(Objective):
             pulled = parameters.row_gradients(theta[: theta.size - self.own], slopes, rows)
             return self.weight * np.column_stack([pulled, own.T]) @ axes
 
+        every = self._chunks
         groups = (
-            [chunk for chunk in self._chunks if rows[0] <= chunk.start <= rows[-1]]
+            [chunk for chunk in every if rows[0] <= chunk.start <= rows[-1]]
             for rows in self.problem.all_rows(theta.size)
         )
         return self.of_a_mean(gradients(chunks) for chunks in groups if chunks)

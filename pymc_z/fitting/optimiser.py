@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -14,6 +15,7 @@ from pymc_z.fitting.problem import Problem
 from pymc_z.numerics import descent
 from pymc_z.numerics.arrays import Floats, Integers
 from pymc_z.numerics.descent import Frame
+from pymc_z.numerics.discrete.structures import RbmStructure
 
 FEW_PARAMETERS = 100
 """Up to this many, dense matrices over the parameters cost next to nothing."""
@@ -24,7 +26,7 @@ _SCIPY_STEPS, _ADAM_STEPS = 2000, 20_000
 
 
 def _slopes(problem: Problem, theta: Floats, rows: Integers) -> Floats:
-    return np.clip(np.nan_to_num(problem.energy_slopes(theta, problem.u[rows], rows)), -1e100, 1e100)
+    return np.clip(np.nan_to_num(problem.energy_slopes(theta, problem.probes(rows), rows)), -1e100, 1e100)
 
 
 def prior_curvature(problem: Problem, theta: Floats, directions: Floats) -> Floats:
@@ -40,7 +42,7 @@ def frame_at(problem: Problem, theta: Floats, own: int, *, dense: bool, floor: f
     NCE's log Z, the ``own`` parameter, moves with the mean energy.
     """
     theta = theta[: theta.size - own]
-    slopes = _slopes(problem, theta, problem.some_rows(max(4096, 4 * theta.size) if dense else 512))
+    slopes = _slopes(problem, theta, problem.probe_rows(max(4096, 4 * theta.size) if dense else 512))
     if dense:
         curvature = np.abs(np.diag(prior_curvature(problem, theta, np.eye(theta.size))))
         frame = descent.whitening([slopes], curvature, floor)
@@ -50,13 +52,14 @@ def frame_at(problem: Problem, theta: Floats, own: int, *, dense: bool, floor: f
     else:
         curvature = np.abs(prior_curvature(problem, theta, np.ones((1, theta.size)))[0])
         frame = Frame(
-            sparse.diags_array(np.minimum(descent.scales(slopes, curvature), 1 / floor if floor else np.inf)),
+            descent.Diagonal(np.minimum(descent.scales(slopes, curvature), 1 / floor if floor else np.inf)),
             np.zeros(theta.size, bool),
         )
     if not own:
         return frame
     follow = -(frame.axes.T @ slopes.mean(axis=0))[None]
-    axes = sparse.block_array([[sparse.csr_array(frame.axes), None], [follow, np.ones((1, 1))]], format="csr")
+    own_axes = sparse.csr_array(frame.axes) if dense else sparse.diags_array(frame.axes.scales)
+    axes = sparse.block_array([[own_axes, None], [follow, np.ones((1, 1))]], format="csr")
     return Frame(axes.toarray() if dense else axes, np.append(frame.unknown, frame.unknown.any()))
 
 
@@ -84,7 +87,9 @@ class Optimiser:
     @cached_property
     def linear(self) -> bool:
         """Whether the energy is linear in θ, which makes every method's loss convex."""
-        start, rows = self.problem.space.initial, self.problem.some_rows(16)
+        if isinstance(self.problem.op.structure, RbmStructure):  # its slopes are many, and known to bend
+            return False
+        start, rows = self.problem.space.initial, self.problem.probe_rows(16)
         first, second = (
             _slopes(self.problem, start + shift, rows) for shift in self.rng.uniform(0, 1, (2, start.size))
         )
@@ -113,7 +118,7 @@ class Optimiser:
                 return theta, True
         return theta, False
 
-    def axes(self, theta: Floats, own: int, floor: float) -> Floats:
+    def axes(self, theta: Floats, own: int, floor: float) -> Any:
         # A network's idle units have tiny slopes, which say nothing of their scale.
         floor = 0.0 if self.linear else floor if self.small else 1.0
         return frame_at(self.problem, theta, own, dense=self.dense, floor=floor).axes

@@ -17,7 +17,7 @@ from pymc_z.graph.layout import flatten, lay_out
 from pymc_z.graph.lowering import interpret
 from pymc_z.graph.parameters import Parameters, Values
 from pymc_z.graph.space import Space
-from pymc_z.models.rows import first_of, read_rows
+from pymc_z.models.rows import first_of, in_order, read_rows
 from pymc_z.numerics.arrays import Floats, Integers
 from pymc_z.numerics.blocks import even_slices, in_parallel
 from pymc_z.numerics.weights import spread_sample
@@ -42,7 +42,7 @@ class Case:
     log_z: Any
 
 
-def _the_energy(model: pm.Model) -> Any:
+def the_energy(model: pm.Model) -> Any:
     energies = [
         rv for rv in observed_energies(model) if energy_node(rv.owner.inputs[-1]).op.by_row is not None
     ]
@@ -72,16 +72,27 @@ class Problem:
     """
 
     def __init__(self, model: pm.Model, data: Any = None, given: Mapping[Any, Any] | None = None) -> None:
-        self.model, self.variable = model, _the_energy(model)
+        self.model, self.variable = model, the_energy(model)
         self.name, self._node = self.variable.name, energy_node(self.variable.owner.inputs[-1])
         self.op, self.space = self._node.op, Space(model, integrable=False, fitting=True)
         self.support, self.shape = self.op.support, self.op.inputs[0].type.shape
         data = self.space.example[self.variable] if data is None else data
-        self.x = read_rows(self.name, data, self.support, self.shape)
+        self.x = self.rows_of(data)
         self.n, self.dim = len(self.x), self.x[0].size
         self.parameters = Parameters(self.space, self._node, self.n, given or {})
         self.u = self.unconstrained(self.x, data)
         self._functions: dict[Any, CaseFunction] = {}
+
+    @property
+    def labels(self) -> tuple[Any, ...] | None:
+        """Those of a discrete vector's units."""
+        dims = self.model.named_vars_to_dims.get(self.name)
+        return (
+            self.model.coords.get(dims[-1]) if dims and self.support.step and len(self.shape) == 1 else None
+        )
+
+    def rows_of(self, data: Any) -> Floats:
+        return read_rows(self.name, in_order(data, self.labels), self.support, self.shape)
 
     def unconstrained(self, x: Floats, labels: Any = None) -> Floats:
         with np.errstate(divide="ignore"):
@@ -141,13 +152,16 @@ class Problem:
         scale: Floats | None = None,
         with_log_z: bool = False,
         of_u: bool = False,
+        gradient: bool = True,
     ) -> CaseFunction:
-        """``loss`` with its gradient in the parameters or, if ``of_u``, in the case itself."""
+        """``loss``, with any ``gradient`` in the parameters or, if ``of_u``, in the case itself."""
         parameters, scale = self.parameters, np.ones(self.dim) if scale is None else scale
-        key = loss, summed, scale.tobytes()
+        key = loss, summed, gradient, scale.tobytes()
         if key not in self._functions:
             shapes = tuple(slot.shape for slot in parameters.shared + parameters.by_row)
-            graph = self.space.graph((loss, shapes), lambda: self._graph(loss, extras, with_log_z, of_u))
+            graph = self.space.graph(
+                (loss, shapes, gradient), lambda: self._graph(loss, extras, with_log_z, of_u, gradient)
+            )
             theta = self.space.initial + np.random.default_rng(0).uniform(0, 0.1, self.space.dim)
             values = parameters.at(theta)
             probe = np.concatenate([self.u[0], values.by_row[:, 0], np.full(extras, 0.7)])
@@ -156,7 +170,9 @@ class Problem:
             self._functions[key] = graph.bind(probe, settings, fixed, summed=summed)
         return self._functions[key]
 
-    def _graph(self, loss: Callable[[Case], Any], extras: int, with_log_z: bool, of_u: bool) -> CaseGraph:
+    def _graph(
+        self, loss: Callable[[Case], Any], extras: int, with_log_z: bool, of_u: bool, gradient: bool
+    ) -> CaseGraph:
         parameters, x, own = self.parameters, self.op.inputs[0], self.dim + self.parameters.row_size
         case, log_z = pt.tensor(shape=(own + extras,), dtype="float64"), pt.dscalar()
         u, scale = (pt.tensor(shape=self.shape, dtype="float64") for _ in range(2))
@@ -168,17 +184,18 @@ class Problem:
         settings = lay_out(variables, [slot.shape for slot in parameters.shared] + [()] * with_log_z)
         moving = [] if of_u else [s.variable for s in parameters.by_row if s.variable in parameters.learned]
         wanted = [u] if of_u else moving + variables
-        slopes = dict(zip(wanted, derivative(value, wanted), strict=True))
-        by_row = [slopes.get(slot.variable, np.zeros(slot.shape)) for slot in parameters.by_row]
-        vector = flatten([slopes.get(u, np.zeros(0)), *by_row])
-        vector = pt.specify_shape(vector, own if of_u else parameters.row_size)
+        vector, parts = pt.specify_shape(pt.zeros(1), 1), []
+        if gradient:
+            slopes = dict(zip(wanted, derivative(value, wanted), strict=True))
+            by_row = [slopes.get(slot.variable, np.zeros(slot.shape)) for slot in parameters.by_row]
+            vector = flatten([slopes.get(u, np.zeros(0)), *by_row])
+            vector = pt.specify_shape(vector, own if of_u else parameters.row_size)
+            parts = [slopes[v] for v in variables if not of_u]
         pieces = {u: case[: self.dim].reshape(self.shape)} | {
             s.variable: s.variable.type.filter_variable(s.cut_from(case[self.dim :]).astype(s.variable.dtype))
             for s in parameters.by_row
         }
-        outputs = graph_replace(
-            [value, vector, *(slopes[v] for v in variables if not of_u)], pieces, strict=False
-        )
+        outputs = graph_replace([value, vector, *parts], pieces, strict=False)
         return CaseGraph(case, settings, [*parameters.fixed, scale], outputs[0], outputs[1], outputs[2:])
 
     def _run(
@@ -239,6 +256,17 @@ class Problem:
         fewest = max(1024, -(-self.n // 4) if self.parameters.by_row else 0)
         for cut in even_slices(self.n, max(_NUMBERS_AT_ONCE // max(size, self.dim, 8), fewest)):
             yield np.arange(cut.start, cut.stop)
+
+    def probe_rows(self, count: int) -> Integers:
+        return self.some_rows(count)
+
+    def probes(self, rows: Integers) -> Floats:
+        """Points at which the spread of ∂E/∂θ shows each parameter's scale."""
+        return self.u[rows]
+
+    def freedom(self, parameters: int) -> float:
+        """The rows' degrees of freedom once these are fitted."""
+        return self.n - parameters
 
     def some_rows(self, count: int) -> Integers:
         """Chosen at random, as data may be sorted or periodic."""

@@ -1,6 +1,7 @@
 """Sandwich errors, A⁻¹ B A⁻ᵀ, and the test of convergence that comes with them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from pymc_z import progress
 from pymc_z.errors import InputError
+from pymc_z.fitting import few_rows
 from pymc_z.fitting.objective import Objective
 from pymc_z.fitting.optimiser import frame_at, prior_curvature
 from pymc_z.fitting.problem import Problem
@@ -16,7 +18,6 @@ from pymc_z.numerics.descent import Frame
 
 MOST_PARAMETERS = 3000
 _FLAT = 1e-6
-_ENOUGH_ROWS = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,12 +36,13 @@ class Sandwich:
     rows: Floats
 
 
-def sandwich(objective: Objective, theta: Floats) -> Sandwich:
+def sandwich(build: Callable[[], Objective], theta: Floats) -> Sandwich:
     if theta.size > MOST_PARAMETERS:
         raise InputError(
             f"Standard errors need a dense matrix over the parameters, which is refused past "
             f"{MOST_PARAMETERS:,} of them; this model has {theta.size:,}. Refit on resampled rows instead."
         )
+    objective = build()
     problem, size = objective.problem, objective.problem.space.dim
     frame = frame_at(problem, theta, objective.own, dense=True)
     meat = objective.gradient_covariance(theta, frame.axes)
@@ -50,6 +52,8 @@ def sandwich(objective: Objective, theta: Floats) -> Sandwich:
         return _differenced(objective, theta, frame, np.broadcast_to(steps, len(meat)), meat, prior)
 
     result, inverse = over(1e-4 if objective.smooth else _straight_steps(problem, theta, frame.axes))
+    if problem.support.step:  # a discrete loss has no kinks, and few rows are met by simulating more
+        return result
     if objective.smooth:
         # A loss with kinks, as a median's has, shows its true curvature only over a step of a few errors.
         fine, (coarse, coarse_inverse) = result, over(min(2 / math.sqrt(problem.n), 0.3))
@@ -57,9 +61,10 @@ def sandwich(objective: Objective, theta: Floats) -> Sandwich:
         mends = coarse.distance < 0.3 and (fine.distance > 0.3 or not fine.is_minimum or fine.unknown.any())
         if coarse.is_minimum and not coarse.unknown.any() and (wider or mends):
             result, inverse = coarse, coarse_inverse
-    return _with_few_rows_mended(
-        objective, theta, result, inverse @ frame.axes.T, inverse @ prior @ inverse.T
+    root, rows = few_rows.mended(
+        objective, theta, result.root, inverse @ frame.axes.T, inverse @ prior @ inverse.T
     )
+    return replace(result, root=root, rows=rows)
 
 
 def _straight_steps(problem: Problem, theta: Floats, axes: Floats) -> Floats:
@@ -100,43 +105,6 @@ def _differenced(
     return Sandwich(
         np.column_stack([root, newton]), frame.unknown | lost, distance, is_minimum, many
     ), inverse
-
-
-def _with_few_rows_mended(
-    objective: Objective, theta: Floats, result: Sandwich, inverse: Floats, from_the_prior: Floats
-) -> Sandwich:
-    """A row that fixes a parameter has no gradient left, and the meat misses it.
-
-    So a parameter that rests on few rows gets no less than the error from the bread alone.
-    """
-    problem, size, own = objective.problem, objective.problem.space.dim, np.abs(np.diag(inverse)) + 1e-300
-    lines, share = inverse / np.sqrt(own)[:, None], np.clip(1 - np.diag(from_the_prior) / own, 1e-3, 1)
-    rows = result.rows.copy()
-    # Each parameter moves once with the others following it, and once alone.
-    both = np.vstack([lines[:size, :size], np.diag(np.sqrt(own[:size]))])
-    rows[:size] = (
-        _rows_bearing(objective, theta[:size], both).reshape(2, size).min(axis=0) / share[:size] ** 2
-    )
-    lacking = np.maximum(1 / problem.n - np.sum(result.root**2, axis=1) / own, 0) * (rows < _ENOUGH_ROWS)
-    return replace(
-        result, root=np.hstack([result.root, (lines.T * np.sqrt(lacking))[:, lacking > 0]]), rows=rows
-    )
-
-
-def _rows_bearing(objective: Objective, theta: Floats, lines: Floats) -> Floats:
-    """(Σh)² / Σh² for each line in θ, where h is the square of what it does to ∇E at a row."""
-    problem, rng = objective.problem, np.random.default_rng(0)
-    reach = 0.05 * (problem.widths(theta) if objective.local else problem.centre_and_spread[1])
-    total, squares = np.zeros((2, len(lines)))
-    for rows in problem.all_rows(theta.size):
-        u, h = problem.u[rows], np.zeros((rows.size, len(lines)))
-        for step in reach * rng.choice([-1, 1], (min(problem.dim, 3), *u.shape)):
-            change = problem.energy_slopes(theta, u + step, rows) - problem.energy_slopes(
-                theta, u - step, rows
-            )
-            h += np.nan_to_num(change @ lines.T, posinf=0, neginf=0) ** 2
-        total, squares = total + h.sum(axis=0), squares + np.sum(h**2, axis=0)
-    return np.where(squares > 0, total**2 / squares, np.inf)
 
 
 def _root(covariance: Floats) -> Floats:

@@ -17,6 +17,8 @@ _OTHER_STARTS, _MOST_FOR_MANY_STARTS = 11, 30
 
 def theta_of(problem: Problem, values: Mapping[Any, Any]) -> Floats:
     """The model's initial point, with these values in their own coordinates."""
+    if not isinstance(values, Mapping):
+        raise InputError(f"initvals must be a dict of names and values; got {type(values).__name__}.")
     space = problem.space
     natural = space.to_natural(space.initial[None])
     given = {getattr(key, "name", key): value for key, value in values.items()}
@@ -42,10 +44,8 @@ def first_thetas(problem: Problem, initvals: Any, linear: bool, rng: np.random.G
 
     So is one on a symmetry, such as a mixture's. That has local minima too, so it brings other starts.
     """
-    if initvals is not None and not isinstance(initvals, Mapping):
-        raise InputError(f"initvals must be a dict of names and values; got {type(initvals).__name__}.")
     space, model = problem.space, problem.model
-    theta = start = theta_of(problem, initvals) if initvals else space.initial
+    theta = start = space.initial if initvals is None else theta_of(problem, initvals)
     named = {getattr(key, "name", key) for key in initvals or ()}
     free = space.coordinates(
         [rv for rv in model.free_RVs if rv.name not in named and model.rvs_to_initial_values[rv] is None]

@@ -14,6 +14,7 @@ from pymc_z.fitting.sandwich import Sandwich
 from pymc_z.graph.space import Space
 from pymc_z.numerics.arrays import Floats, Integers
 from pymc_z.numerics.batched import Batched
+from pymc_z.numerics.discrete.structures import RbmStructure
 from pymc_z.numerics.mixture import Mixture
 from pymc_z.numerics.mixture_fit import fit_mixture
 
@@ -30,6 +31,8 @@ def of_convergence(problem: Problem, outcome: Outcome, spread: Sandwich | None) 
         "Raise max_steps, or give initvals nearer the answer. If a parameter is running off to a bound or to "
         "infinity, no estimate exists, and a proper prior will mend that."
     )
+    if outcome.lost is not None and outcome.lost.any():  # the outcome's own problems say so
+        return outcome.settled and isinstance(problem.op.structure, RbmStructure), []
     if spread is None or (outcome.optimizer == "adam" and not outcome.settled):
         return outcome.settled, [] if outcome.settled else [
             f"The fit did not converge in the steps allowed. {remedy}"

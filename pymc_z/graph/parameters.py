@@ -1,10 +1,12 @@
 """From a model's flat vector θ to the parameters of its observed energy, and gradients back again."""
 
+import math
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import ancestors
@@ -15,6 +17,8 @@ from pymc_z.graph.layout import flatten, lay_out
 from pymc_z.graph.lowering import interpret
 from pymc_z.graph.space import Space
 from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.batched import Batched
+from pymc_z.numerics.descent import weighted_squares
 
 
 class Values(NamedTuple):
@@ -28,10 +32,22 @@ def _gradient(cost: Any, x: Any) -> Any:
     return pt.grad(cost, x, disconnected_inputs="ignore")
 
 
+def _spans_of(tensors: list[Any], space: Space) -> list[slice] | None:
+    """Where each lies in θ, if all are free variables with no transform. Neighbouring spans are joined."""
+    plain = {s.variable: s.span for s in space.slots if not space.model.rvs_to_transforms[s.variable]}
+    if not tensors or not plain.keys() >= set(tensors):
+        return None
+    spans: list[slice] = []
+    for span in map(plain.__getitem__, tensors):
+        spans.append(slice(spans.pop().start, span.stop) if spans and spans[-1].stop == span.start else span)
+    return spans
+
+
 class Parameters:
     """Each parameter is ``shared`` and learned, ``by_row``, or ``fixed``: the energy's stand-ins for them.
 
     The data are those of the moment, or those ``given`` in their place, and later changes are not seen.
+    Plain free variables and normal priors skip the compiled functions, which a step on a minibatch would feel.
     """
 
     def __init__(self, space: Space, node: Any, rows: int, given: Mapping[Any, Any]) -> None:
@@ -66,11 +82,40 @@ class Parameters:
         self.shared_size, self.row_size = (sum(s.size for s in slots) for slots in (self.shared, self.by_row))
         self._shared_graph = flatten([np.zeros(0), *(self._graphs[i] for i in shared)])
         self._row_graphs = [(self._graphs[i], slot) for i, slot in zip(by_row, self.by_row, strict=True)]
-        key = "energy functions", *(slot.shape for slot in self.shared)
+        self._spans = _spans_of([node.inputs[i] for i in shared], space)
+        self._normal = self._normal_prior()
+
+    def _normal_prior(self) -> tuple[Floats, Floats, float] | None:
+        """The means, precisions and constant of a prior made of independent normals and flat priors alone."""
+        model, size = self._space.model, self._space.dim
+        means, precisions = np.zeros(size), np.zeros(size)
+        for slot in self._space.slots:
+            rv, op = slot.variable, slot.variable.owner.op
+            if model.potentials or model.rvs_to_transforms[rv] or not isinstance(op, pm.Normal | pm.Flat):
+                return None
+            if settings := list(op.dist_params(rv.owner)):
+                if set(model.basic_RVs).intersection(ancestors(settings)):
+                    return None
+                mean, sd = (np.broadcast_to(v, slot.shape).ravel() for v in interpret(settings, self.data))
+                if not np.all((sd > 0) & np.isfinite(sd + mean)):
+                    return None
+                means[slot.span], precisions[slot.span] = mean, sd.astype(float) ** -2
+        return means, precisions, float(np.log(math.tau / precisions[precisions > 0]).sum() / 2)
+
+    @cached_property
+    def is_flat(self) -> bool:
+        return self._normal is not None and not self._normal[1].any()
+
+    @cached_property
+    def _bound(self) -> tuple[Batched, Batched]:
+        """From θ to the shared parameters; and from θ, their slopes and the prior's weight to a gradient."""
+        space, key = self._space, ("energy functions", *(slot.shape for slot in self.shared))
         forward, backward = space.graph(key, self._functions)
         probe = space.initial + np.random.default_rng(0).uniform(0, 0.1, space.dim)
-        self._forward = forward.bind(probe, self.shared_size, self.data)
-        self._backward = backward.bind(np.append(probe, np.ones(self.shared_size + 1)), space.dim, self.data)
+        return (
+            forward.bind(probe, self.shared_size, self.data),
+            backward.bind(np.append(probe, np.ones(self.shared_size + 1)), space.dim, self.data),
+        )
 
     def _functions(self) -> tuple[GraphFunction, GraphFunction]:
         dim = self._space.dim
@@ -103,26 +148,46 @@ class Parameters:
 
     def at(self, theta: Floats) -> Values:
         by_row = self._by_row(0, theta) if self.by_row else np.zeros((0, self._rows))
-        return Values(self._forward.on_columns(theta[:, None])[1][:, 0], by_row)
+        if spans := self._spans:
+            return Values(
+                theta[spans[0]] if len(spans) == 1 else np.concatenate([theta[s] for s in spans]), by_row
+            )
+        return Values(self._bound[0].on_columns(theta[:, None])[1][:, 0], by_row)
+
+    def _pulled_back(self, theta: Floats, slopes: Floats) -> Floats:
+        """(cases, dim) from slopes in the shared parameters, (cases, size)."""
+        if not self._spans:
+            return self._pulled(theta, slopes, 0.0)[1]
+        if self._spans == [slice(0, theta.size)]:
+            return slopes
+        gradients, first = np.zeros((len(slopes), theta.size)), 0
+        for span in self._spans:
+            gradients[:, span] += slopes[:, first : (first := first + span.stop - span.start)]
+        return gradients
 
     def _pulled(self, theta: Floats, slopes: Floats, prior: float) -> tuple[Floats, Floats]:
         count = len(slopes)
-        return self._backward(np.column_stack([np.tile(theta, (count, 1)), slopes, np.full(count, prior)]))
+        return self._bound[1](np.column_stack([np.tile(theta, (count, 1)), slopes, np.full(count, prior)]))
 
     def gradient(self, theta: Floats, slopes: Values) -> Floats:
         """The gradient in θ of something with these slopes in the parameters."""
-        gradient = self._pulled(theta, slopes.shared[None], 0.0)[1][0]
+        gradient = self._pulled_back(theta, slopes.shared[None])[0]
         return gradient + self._by_row(1, theta, slopes.by_row) if self.by_row else gradient
 
     def row_gradients(self, theta: Floats, slopes: Values, rows: Any) -> Floats:
         """(cases, dim), from each case's own slopes, (size, cases), and the row that it belongs to."""
-        gradients = self._pulled(theta, slopes.shared.T, 0.0)[1]
+        gradients = self._pulled_back(theta, slopes.shared.T)
+        gradients = gradients.copy() if self.by_row else gradients
         for j in range(theta.size) if self.by_row else ():
             zeros, line = np.zeros((self.row_size, self._rows)), np.eye(1, theta.size, j)[0]
             gradients[:, j] += np.sum(self._by_row(2, theta, zeros, line)[:, rows] * slopes.by_row, axis=0)
         return gradients
 
-    def penalty(self, theta: Floats) -> tuple[float, Floats]:
-        """Minus the log prior, and its gradient."""
-        value, gradient = self._pulled(theta, np.zeros((1, self.shared_size)), 1.0)
-        return float(value[0]), gradient[0]
+    def penalty(self, theta: Floats, weight: float = 1.0) -> tuple[float, Floats]:
+        """``weight`` times minus the log prior, and its gradient."""
+        if self._normal:
+            means, precisions, constant = self._normal
+            squares, gradient = weighted_squares(theta, means, precisions, weight)
+            return squares + weight * constant, gradient
+        values, gradients = self._pulled(theta, np.zeros((1, self.shared_size)), 1.0)
+        return weight * float(values[0]), weight * gradients[0]

@@ -187,6 +187,13 @@ class Space:
         function, slots = self.natural_function(variables or self.model.free_RVs)
         return unflatten(function(x)[1], slots)
 
+    def point(self, x: Floats) -> dict[str, Any]:
+        """The free variables at one flat vector, with nothing compiled."""
+        model = self.model
+        graphs = self.graph("point", lambda: self.graphs.of_x(model.replace_rvs_by_values(model.free_RVs)))
+        values = interpret(graphs, self._pooling_inputs() | {self.graphs.x: x})
+        return {rv.name: np.array(value, rv.dtype) for rv, value in zip(model.free_RVs, values, strict=True)}
+
     def from_natural(self, draws: Mapping[str, Any], rng: np.random.Generator | None) -> Floats:
         """Flat vectors from draws shaped (n, *shape). A draw on or past a bound gives infinity or NaN."""
         return self.from_values(self.to_values(draws), rng)

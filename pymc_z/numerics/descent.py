@@ -9,7 +9,7 @@ import numpy as np
 from scipy.optimize import minimize
 
 from pymc_z import progress
-from pymc_z.numerics.arrays import Flags, Floats
+from pymc_z.numerics.arrays import Flags, Floats, kernel
 
 Loss = Callable[[Floats], tuple[float, Floats]]
 
@@ -21,10 +21,35 @@ _MOMENTUM, _MEMORY = 0.9, 0.995
 
 @dataclass(frozen=True, eq=False)
 class Frame:
-    """θ = θ₀ + ``axes`` @ z. ``axes`` may be sparse, and leaves out the directions of ``unknown``."""
+    """θ = θ₀ + ``axes`` @ z. ``axes`` may be sparse or `Diagonal`, and leaves out the directions of ``unknown``."""
 
     axes: Any
     unknown: Flags
+
+
+@dataclass(frozen=True, eq=False)
+class Diagonal:
+    """Axes along the coordinates. On a thousand parameters a SciPy matrix takes thirty times as long."""
+
+    scales: Floats
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.scales.size, self.scales.size
+
+    @property
+    def T(self) -> "Diagonal":
+        return self
+
+    def __matmul__(self, z: Floats) -> Floats:
+        return self.scales * z
+
+
+def coordinates(axes: Any, step: Floats) -> Floats:
+    """The z for which ``axes @ z`` is nearest to ``step``."""
+    if isinstance(axes, Diagonal):
+        return np.divide(step, axes.scales, out=np.zeros(step.size), where=axes.scales > 0)
+    return np.linalg.lstsq(axes, step)[0]
 
 
 def whitening(slopes: Iterable[Floats], curvature: Floats, floor: float = 0.0) -> Frame:
@@ -55,6 +80,16 @@ def scales(slopes: Floats, curvature: Floats) -> Floats:
     """The diagonal counterpart of `whitening`."""
     spread = np.sqrt(np.mean(_centred(slopes, slopes.mean(axis=0)) ** 2, axis=0) + curvature)
     return 1 / np.where(spread > 0, spread, 1.0)
+
+
+@kernel
+def weighted_squares(x: Floats, means: Floats, precisions: Floats, weight: float) -> tuple[float, Floats]:
+    """``weight`` × Σ precision (x - mean)² / 2 and its gradient, in one pass."""
+    total, gradient = 0.0, np.empty(x.size)
+    for j in range(x.size):
+        gradient[j] = weight * precisions[j] * (x[j] - means[j])
+        total += gradient[j] * (x[j] - means[j])
+    return total / 2, gradient
 
 
 def lbfgs(
@@ -91,6 +126,39 @@ def lbfgs(
     return start + axes @ z, z
 
 
+@kernel
+def _adam_step(
+    state: Floats, gradient: Any, scales: Floats, start: Floats, point: Floats, rate: float, forgetting: float
+) -> None:
+    """One pass over z, its momentum and energy, and the sums of z, the gradient and its square."""
+    z, momentum, energy, path, total, squares = state[0], state[1], state[2], state[3], state[4], state[5]
+    wild = 0
+    for j in range(z.size):
+        wild += not abs(scales[j] * gradient[j]) < 1e150
+    if wild:  # the last step crossed a wall
+        z += rate * momentum / (np.sqrt(energy) + 1e-300)
+        momentum /= -2
+        path += z
+        total += scales * gradient
+        squares += (scales * gradient) ** 2
+        point[:] = start + scales * z
+        return
+    for first in range(0, z.size, 512):  # short loops over few arrays each, which vectorise, on data in cache
+        for j in range(np.uint64(first), np.uint64(min(first + 512, z.size))):
+            slope = scales[j] * gradient[j]
+            total[j] += slope
+            squares[j] += slope**2
+        for j in range(np.uint64(first), np.uint64(min(first + 512, z.size))):
+            slope = scales[j] * gradient[j]
+            momentum[j] += (1 - _MOMENTUM) * (slope - momentum[j])
+            energy[j] += forgetting * (slope**2 - energy[j])
+        for j in range(np.uint64(first), np.uint64(min(first + 512, z.size))):
+            z[j] -= rate * momentum[j] / (np.sqrt(energy[j]) + 1e-300)
+        for j in range(np.uint64(first), np.uint64(min(first + 512, z.size))):
+            path[j] += z[j]
+            point[j] = start[j] + scales[j] * z[j]
+
+
 def adam(
     loss: Loss,
     start: Floats,
@@ -106,27 +174,25 @@ def adam(
     A stage has settled when, over a window, the mean gradient cannot be told from zero and, for a loss that
     ``falls`` as the fit improves, the mean loss is no lower than in the window before. The rate then drops.
     """
-    z, momentum, energy = np.zeros((3, axes.shape[1]))
-    taken, mean, before = 0, z.copy(), np.array([math.inf, 0.0])
+    size, diagonal = axes.shape[1], isinstance(axes, Diagonal)
+    # The kernel applies diagonal axes itself; with others, its point is z.
+    scales, origin = (axes.scales, start) if diagonal else (np.ones(size), np.zeros(size))
+    state, point, mean = np.zeros((6, size)), origin.copy(), np.zeros(size)
+    taken, before = 0, np.array([math.inf, 0.0])
     for share, windows in _STAGES:
         settled = False
         while not settled:
             if not (length := min(window * windows, steps - taken)):
                 return start + axes @ mean, False
-            mean, total, squares = np.zeros((3, z.size))
+            state[3:] = 0.0
             for _ in range(length):
-                value, gradient = loss(start + axes @ z)
-                gradient, taken = axes.T @ gradient, taken + 1
-                if np.all(np.abs(gradient) < 1e150):
-                    momentum += (1 - _MOMENTUM) * (gradient - momentum)
-                    energy += max(1 - _MEMORY, 1 / taken) * (gradient**2 - energy)
-                    z -= rate * share * momentum / (np.sqrt(energy) + 1e-300)
-                else:  # the last step crossed a wall
-                    z += rate * share * momentum / (np.sqrt(energy) + 1e-300)
-                    momentum /= -2
-                mean, total, squares = mean + z / length, total + gradient, squares + gradient**2
+                value, gradient = loss(point if diagonal else start + axes @ point)
+                gradient, taken = gradient if diagonal else axes.T @ gradient, taken + 1
+                _adam_step(state, gradient, scales, origin, point, rate * share, max(1 - _MEMORY, 1 / taken))
                 history.append(value)
-                progress.advance(1)
+                if taken % 10 == 0:
+                    progress.advance(10)
+            mean, total, squares = state[3] / length, state[4], state[5]
             losses = np.array(history[-length:])
             now = np.array([losses.mean(), np.diff(losses, prepend=losses[0]).std() / math.sqrt(2 * length)])
             falling = falls and before[0] - now[0] > 2 * math.hypot(before[1], now[1]) + 1e-4

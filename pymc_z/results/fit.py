@@ -141,6 +141,26 @@ class Fit:
         """
         return energy_of(self).log_likelihood(data, given, random_seed, progressbar)
 
+    def impute(
+        self,
+        data: Any,
+        *,
+        fill: str = "mode",
+        given: Mapping[str, Any] | None = None,
+        random_seed: Any = None,
+    ) -> Any:
+        """A copy of a discrete energy's ``data``, with each NaN filled in from p(missing | the rest of its row).
+
+        ``fill`` is ``"mode"``, each entry's most probable value; ``"mean"``, which for 0 and 1 is the
+        probability of 1; or ``"draw"``, one joint draw. Up to 4,096 ways to fill a row are summed exactly.
+        More are sampled, which leaves a probability uncertain by about 0.02. ``given`` is as in `log_likelihood`.
+
+        Examples
+        --------
+        >>> fit.impute([[1, np.nan, 0, 1]], fill="mean")
+        """
+        return energy_of(self).impute(data, fill, given, random_seed)
+
     def summary(self) -> pd.DataFrame:
         """A row for each element of each parameter: its ``estimate``, ``se``, and 95% normal interval."""
         names = []

@@ -58,10 +58,11 @@ def plot_energy(fit: Fit, *, ax: Any = None) -> Any:
     >>> pz.plot_energy(fit).figure.savefig("energy.png")
     """
     problem = energy_of(fit).problem if isinstance(fit, Fit) else None
-    if problem and (problem.dim > 2 or problem.parameters.by_row):
+    if problem and (problem.dim > 2 or problem.parameters.by_row or problem.support.step):
+        cause = "is discrete." if problem.support.step else f"has {problem.dim}."
         raise InputError(
-            "plot_energy draws one energy in one or two dimensions, and this one "
-            + ("varies by row." if problem.parameters.by_row else f"has {problem.dim}.")
+            "plot_energy draws one continuous energy in one or two dimensions, and this one "
+            + ("varies by row." if problem.parameters.by_row else cause)
             + " Compare the data with pz.sample_chains(model=fit.model)."
         )
     ax, fitted = _axes_for(fit, ax), energy_of(fit)

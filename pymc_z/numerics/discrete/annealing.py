@@ -72,7 +72,7 @@ class Tempered:
 
     def _run(self, labels: Integers, starts: States | None, rng: np.random.Generator) -> Run:
         groups = [np.flatnonzero(labels == c) for c in range(len(self.reference.shares))]
-        blocks = [group[cut] for group in groups for cut in particle_blocks(group.size)]
+        blocks = [group[cut] for group in groups for cut in particle_blocks(group.size, self.field.size)]
         x = np.empty((labels.size, self.field.size), np.int16)
         gains, claims = np.empty((self.marks.size - 1, labels.size)), np.empty(labels.size)
 

@@ -66,6 +66,41 @@ def _anneal(
     return gains
 
 
+@kernel
+def flip_gains(factors: Floats, x: States, on: Floats, off: Floats) -> Floats:
+    """What flipping each visible unit adds to Σⱼ softplus(inputⱼ): Σⱼ log(offⱼ + onⱼ exp(±Wᵢⱼ)).
+
+    ``x`` is (points, visible); ``on`` and ``off`` are the hidden units' probabilities; ``factors`` is exp(±W).
+    """
+    gains = np.empty(x.shape)
+    for p in range(len(x)):
+        for i in range(x.shape[1]):
+            total, product = 0.0, 1.0
+            for j in range(on.shape[1]):
+                product *= off[p, j] + on[p, j] * factors[x[p, i], i, j]
+                if not 1e-150 < product < 1e150:
+                    total, product = total + np.log(product), 1.0
+            gains[p, i] = total + np.log(product)
+    return gains
+
+
+@kernel
+def flip_slopes(
+    factors: Floats, x: States, on: Floats, off: Floats, slopes: Floats, of_weights: Floats
+) -> Floats:
+    """From ``slopes`` in `flip_gains` to those in the inputs. Those in W at fixed inputs go to ``of_weights``."""
+    of_inputs = np.zeros(on.shape)
+    for p in range(len(x)):
+        for i in range(x.shape[1]):
+            state, slope = np.uint16(x[p, i]), slopes[p, i]
+            for j in range(on.shape[1]):
+                raised = on[p, j] * factors[state, i, j]
+                after = raised / (off[p, j] + raised)
+                of_weights[i, j] += (1.0 - 2.0 * state) * slope * after
+                of_inputs[p, j] += slope * (after - on[p, j])
+    return of_inputs
+
+
 @dataclass(eq=False)
 class Bipartite(Field):
     """log p(v) = b·v + Σⱼ log(1 + exp(c + vW)ⱼ), for v of 0 and 1."""
@@ -87,11 +122,16 @@ class Bipartite(Field):
 
     @cached_property
     def _working_weights(self) -> Any:
+        if self.weights.dtype == np.float32:
+            return self.weights
         single = self.weights.astype(np.float32, order="C")
         return single if max(single.max(), -single.min()) < LARGEST_SINGLE / 10 else self.weights.copy()
 
     def anneal(self, x: States, base: Floats, betas: Floats, random: Streams, backwards: bool) -> Floats:
         return _anneal(self._working_weights, self.b, self.c, base, x, betas, random)  # it is its own reverse
+
+    def mirror(self, x: States, rng: np.random.Generator) -> None:
+        """An image's negative is next to never as likely as the image, so none is proposed."""
 
     def given(self, state: States, free: Flags) -> "Bipartite":
         return Bipartite(self.weights[free], self.b[free], self.c + np.where(free, 0, state) @ self.weights)

@@ -22,7 +22,7 @@ def each_block(
         move(block, *task)
         x[:, task[0]] = block
 
-    cuts = particle_blocks(x.shape[1])
+    cuts = particle_blocks(x.shape[1], len(x))
     list(in_parallel(run, list(zip(cuts, rng.spawn(len(cuts)), strict=True))))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pymc_z.numerics.arrays import Flags, Floats, Integers
-from pymc_z.numerics.blocks import even_slices
+from pymc_z.numerics.discrete.coins import COINS
 from pymc_z.numerics.random import Streams
 
 States = NDArray[np.int16]
@@ -21,7 +21,7 @@ MOST_LEVELS = 4096
 UPDATES_IN_AN_EVALUATION = 2048
 """A fast sweep is charged to a budget of evaluations at this rate, which is about a microsecond's work."""
 
-_MOST_IN_A_BLOCK = 128
+_UPDATES_IN_A_BLOCK = 2**14
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,9 +123,11 @@ def uniform_base(counts: Integers) -> Floats:
     return np.where(np.arange(counts.max(initial=1)) < counts[:, None], -np.log(counts)[:, None], -math.inf)
 
 
-def particle_blocks(count: int) -> list[slice]:
+def particle_blocks(count: int, units: int) -> list[slice]:
     """Wide enough to fill vector registers, and the same on any number of cores."""
-    return even_slices(count, _MOST_IN_A_BLOCK) if count else []
+    size = min(max(_UPDATES_IN_A_BLOCK // units, 128 if units < 2**14 else 32), -(-count // 2), 1024)
+    size = -(-count // -(-count // size) // COINS) * COINS if count else 1
+    return [slice(first, min(first + size, count)) for first in range(0, count, size)]
 
 
 def all_states(counts: Integers) -> States:

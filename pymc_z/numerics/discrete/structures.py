@@ -1,6 +1,7 @@
 """The energies that have fast paths: each turns its parameters, as one flat vector, into a field."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +10,13 @@ from scipy import sparse
 from scipy.special import expit
 
 from pymc_z.numerics.arrays import Floats, Integers, kernel
-from pymc_z.numerics.discrete.bipartite import Bipartite
+from pymc_z.numerics.discrete.bipartite import Bipartite, flip_gains, flip_slopes
 from pymc_z.numerics.discrete.field import Field, all_states
 from pymc_z.numerics.discrete.pairwise import Graph, Pairwise
 from pymc_z.numerics.weights import log_sum
+
+PullBack = Callable[[Floats, bool], Floats]
+"""To slopes in the parameters: summed over the points if the flag is set, and otherwise one row each."""
 
 
 class Structure(ABC):
@@ -28,6 +32,14 @@ class Structure(ABC):
     @abstractmethod
     def slopes(self, parameters: Floats, x: Floats) -> Floats:
         """(points, parameters)."""
+
+    @abstractmethod
+    def flips(self, parameters: Floats, x: Floats) -> tuple[Floats, PullBack]:
+        """The log odds of flipping each unit of each point, and the way back from slopes in them."""
+
+    def working(self, parameters: Floats) -> Any:
+        """The parameters in the precision that a stochastic gradient needs."""
+        return parameters
 
     @property
     @abstractmethod
@@ -60,11 +72,20 @@ class IsingStructure(Structure):
         fields = step * (h + low * self.graph.sums(J))
         return Pairwise(self.graph, fields, step**2 * J, float(low * h.sum() + low**2 * J.sum()))
 
-    def local_fields(self, parameters: Floats, columns: Floats) -> Floats:
-        """hᵢ + Σⱼ Jᵢⱼ sⱼ, for states shaped (units, points)."""
-        size, (starts, neighbours, which) = self.graph.size, self.graph.adjacency
+    def flips(self, parameters: Floats, x: Floats) -> tuple[Floats, PullBack]:
+        size, edges, (starts, neighbours, which) = self.graph.size, self.graph.edges, self.graph.adjacency
         matrix = sparse.csr_array((parameters[size:][which], neighbours, starts), shape=(size, size))
-        return matrix @ columns + parameters[:size, None]
+        columns = np.ascontiguousarray(x.T)
+        changes = 1 + self.low - 2 * columns
+
+        def pull_back(slopes: Floats, summed: bool) -> Floats:
+            of_h, (i, j) = slopes * changes, edges.T
+            if summed:
+                of_J = edge_products(edges, of_h, columns) + edge_products(edges, columns, of_h)
+                return np.concatenate([of_h.sum(axis=1), of_J])
+            return np.vstack([of_h, of_h[i] * columns[j] + of_h[j] * columns[i]]).T
+
+        return changes * (matrix @ columns + parameters[:size, None]), pull_back
 
     def weighted(self, parameters: Floats, x: Any, weights: Floats) -> tuple[Floats, Floats]:
         columns, edges = np.ascontiguousarray(x.T, dtype=float), self.graph.edges
@@ -110,7 +131,7 @@ class RbmStructure(Structure):
     visible: int
     hidden: int
 
-    def _parts(self, parameters: Any) -> tuple[Any, Any, Any]:
+    def parts(self, parameters: Any) -> tuple[Any, Any, Any]:
         size = self.visible * self.hidden
         return (
             parameters[:size].reshape(self.visible, -1),
@@ -119,20 +140,41 @@ class RbmStructure(Structure):
         )
 
     def field(self, parameters: Floats) -> Bipartite:
-        return Bipartite(*self._parts(parameters))
+        W, b, c = self.parts(parameters)
+        return Bipartite(W, b.astype(float), c.astype(float))
+
+    def working(self, parameters: Floats) -> Any:
+        return parameters.astype(np.float32)
+
+    def flips(self, parameters: Floats, x: Floats) -> tuple[Floats, PullBack]:
+        W, b, c = self.parts(parameters)
+        inputs, signs = x @ W + c, 1 - 2 * x
+        states, factors = x.astype(np.int16), np.exp(np.clip([W, -W], -300, 300))
+        on, off = expit(inputs), expit(-inputs)
+
+        def pull_back(slopes: Floats, summed: bool) -> Floats:
+            rows = np.zeros((1 if summed else len(x), parameters.size))
+            for row, cut in zip(rows, [slice(None)] if summed else np.arange(len(x))[:, None], strict=True):
+                of_W, of_b, of_c = self.parts(row)
+                of_inputs = flip_slopes(factors, states[cut], on[cut], off[cut], slopes[cut], of_W)
+                of_W += x[cut].T @ of_inputs
+                of_b[:], of_c[:] = np.sum(slopes[cut] * signs[cut], axis=0), of_inputs.sum(axis=0)
+            return rows[0] if summed else rows
+
+        return signs * b + flip_gains(factors, states, on, off), pull_back
 
     def weighted(self, parameters: Floats, x: Any, weights: Floats) -> tuple[Floats, Floats]:
-        W, b, c = self._parts(parameters.astype(x.dtype, copy=False))
+        W, b, c = self.parts(parameters.astype(x.dtype, copy=False))
         inputs, slopes, weights = x @ W + c, np.empty(parameters.size, x.dtype), -weights.astype(x.dtype)
         small = np.exp(-np.abs(inputs))
         on = np.where(inputs > 0, 1, small) / (1 + small) * weights[:, None]
-        of_W, of_b, of_c = self._parts(slopes)
+        of_W, of_b, of_c = self.parts(slopes)
         np.dot(x.T, on, out=of_W)
         of_b[:], of_c[:] = weights @ x, on.sum(axis=0)
         return -(x @ b) - np.sum(np.maximum(inputs, 0) + np.log1p(small), axis=1), slopes
 
     def slopes(self, parameters: Floats, x: Floats) -> Floats:
-        W, _, c = self._parts(parameters)
+        W, _, c = self.parts(parameters)
         on = expit(x @ W + c)
         return -np.hstack([(x[:, :, None] * on[:, None]).reshape(len(x), -1), x, on])
 
@@ -141,7 +183,7 @@ class RbmStructure(Structure):
         return 2 ** min(self.visible, self.hidden) * max(self.visible, self.hidden) <= 2**19
 
     def moments(self, parameters: Floats) -> tuple[float, Floats]:
-        W, b, c = self._parts(parameters)
+        W, b, c = self.parts(parameters)
         W, b, c = (W, b, c) if self.visible <= self.hidden else (W.T, c, b)
         x = all_states(np.full(b.size, 2)).T.astype(float)
         heights = x @ b + np.logaddexp(0, inputs := x @ W + c).sum(axis=1)

@@ -1,0 +1,1 @@
+"""Fitting energies whose units are discrete."""

@@ -1,0 +1,48 @@
+"""Gibbs chains on the energy at the parameters of the moment."""
+
+from typing import Any
+
+import numpy as np
+
+from pymc_z.fitting.discrete.problem import DiscreteProblem
+from pymc_z.graph.parameters import Values
+from pymc_z.numerics.arrays import Floats, Integers
+from pymc_z.numerics.discrete.chains import each_block
+from pymc_z.numerics.discrete.field import States
+from pymc_z.numerics.random import streams
+
+_UPDATES_FOR_THREADS = 2**18
+
+
+class GibbsChains:
+    """What `Chains` is to a continuous energy. Every sweep is accepted, and no chain can run away."""
+
+    acceptance = 0.0  # so that a burn-in which waits for moves to be accepted runs in full
+
+    def __init__(self, problem: DiscreteProblem) -> None:
+        self._problem = problem
+        self.problems: list[str] = []
+
+    def _each(
+        self, values: Values, u: Floats, rows: Integers, move: Any, work: int, rng: np.random.Generator
+    ) -> Floats:
+        problem, fields = self._problem, self._problem.fields(values)
+        x = np.ascontiguousarray(problem.alphabet.levels(u).T)
+        if problem.structure and x.size * work < _UPDATES_FOR_THREADS:
+            move(fields(rows), x, rng)
+        else:
+            each_block(x, lambda block, cut, own: move(fields(rows[cut]), block, own), rng)
+        return problem.alphabet.values(x.T).astype(float)
+
+    def moved(
+        self, values: Values, u: Floats, rows: Integers, steps: int, rng: np.random.Generator, *, adapt: bool
+    ) -> Floats:
+        def move(field: Any, x: States, own: np.random.Generator) -> None:
+            field.sweep(x, steps, streams(own))
+
+        return self._each(values, u, rows, move, steps, rng)
+
+    def jumped(
+        self, values: Values, u: Floats, rows: Integers, noise: Any, rng: np.random.Generator
+    ) -> Floats:
+        return self._each(values, u, rows, lambda field, x, own: field.mirror(x, own), 1, rng)

@@ -1,0 +1,89 @@
+"""Find parameters that have no estimate, because the loss keeps falling as they run to infinity."""
+
+from typing import Any
+
+import numpy as np
+
+from pymc_z.errors import quoted
+from pymc_z.fitting.discrete.problem import DiscreteProblem
+from pymc_z.fitting.objective import Objective
+from pymc_z.numerics import descent
+from pymc_z.numerics.arrays import Flags, Floats
+from pymc_z.numerics.discrete.structures import IsingStructure, RbmStructure
+
+_STEPS = 1000
+_FAR = 2.0  # in whitened coordinates; a runaway has gone much further by the time its gradient vanishes
+
+
+def runaways(objective: Objective, theta: Floats, axes: Any, found: Floats | None = None) -> Flags:
+    """Minimise along ``axes``, go as far again, and minimise once more. A true minimum pulls the point back.
+
+    ``theta`` is a start of moderate size, and the energy must be linear in it. The minimum may be ``found`` already.
+    """
+    first = descent.lbfgs(objective, theta, axes, _STEPS, [])[0] if found is None else found
+    z = descent.coordinates(axes, first - theta)
+    if not np.any(np.abs(z) > _FAR):
+        return np.zeros(theta.size, bool)
+    second, back = descent.lbfgs(objective, first + axes @ z, axes, _STEPS, [])
+    if objective(second)[0] > objective(first)[0] + 1e-7 or not np.any(np.abs(z + back) > _FAR / 2):
+        return np.zeros(theta.size, bool)
+    moved = np.abs(second - first)
+    return moved > 0.1 * moved.max()
+
+
+def flat_for_the_rows(problem: DiscreteProblem, theta: Floats, axes: Any) -> Any:
+    """The directions among ``axes`` that change every row's energy alike: the likelihood can run off in no other."""
+    first = problem.energy_slopes(theta, problem.u[:1], np.zeros(1, int))
+    size = max(2**22 // theta.size, 1)
+    cuts = (np.arange(start, min(start + size, problem.n)) for start in range(0, problem.n, size))
+    groups = (problem.energy_slopes(theta, problem.u[rows], rows) - first for rows in cuts)
+    if isinstance(axes, descent.Diagonal):
+        return descent.Diagonal(axes.scales * (sum(np.abs(group).sum(axis=0) for group in groups) < 1e-9))
+    whitened = (group @ axes for group in groups)
+    values, vectors = np.linalg.eigh(sum(group.T @ group for group in whitened))
+    return axes @ vectors[:, values < 1e-7]
+
+
+def unbounded_biases(problem: DiscreteProblem, theta: Floats) -> Flags:
+    """An RBM's visible biases for constant columns, where nothing else holds them."""
+    structure, u, parameters = problem.structure, problem.u, problem.parameters
+    assert isinstance(structure, RbmStructure)
+    before = problem.flat(parameters.at(theta))
+    wanted = np.zeros(before.size)
+    structure.parts(wanted)[1][:] = u.min(axis=0) + u.max(axis=0) - 1
+    step = problem.pulled_back(theta, wanted)
+    moved = theta + 100 * step
+    if (problem.flat(parameters.at(moved)) != before)[wanted == 0].any():
+        return np.zeros(theta.size, bool)
+    return (step != 0) & (parameters.penalty(moved)[1] * step <= 0)
+
+
+def problems_of(problem: DiscreteProblem, lost: Flags) -> list[str]:
+    if not lost.any():
+        return []
+    names = dict.fromkeys(np.array(problem.space.names)[lost].tolist())
+    return [
+        f"No estimate exists for {quoted(names)}: the loss keeps falling as {lost.sum()} of the parameters run to "
+        f"infinity. {_cause(problem)} A proper prior, such as pm.Normal, will mend that."
+    ]
+
+
+def _cause(problem: DiscreteProblem) -> str:
+    u, labels = problem.u, problem.labels or range(problem.dim)
+    if problem.n > 1 and (constant := np.flatnonzero(np.ptp(u, axis=0) == 0)).size:
+        return f"Column {labels[constant[0]]!r} is constant" + (
+            f", as are {constant.size - 1} more." if constant.size > 1 else "."
+        )
+    if problem.n > 1 and isinstance(problem.structure, IsingStructure):
+        edges, on = problem.structure.graph.edges, (u > 0).T
+        for i, j in edges[:100_000]:
+            if not (cells := np.bincount(2 * on[i] + on[j], minlength=4)).all():
+                how = (
+                    "always agree"
+                    if cells[1] == cells[2] == 0
+                    else "never agree"
+                    if cells[0] == cells[3] == 0
+                    else "never take one of their four pairs of values"
+                )
+                return f"Columns {labels[i]!r} and {labels[j]!r} {how}."
+    return "Some units are predicted without fail from the others."

@@ -1,0 +1,111 @@
+"""A discrete energy at its fitted parameters."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pymc_z.errors import InputError, one_of, warn_unreliable
+from pymc_z.evidence import discrete
+from pymc_z.evidence.runs import Effort
+from pymc_z.fitting.discrete.problem import DiscreteProblem, problem_for
+from pymc_z.fitting.fitted import Fitted
+from pymc_z.fitting.problem import Problem
+from pymc_z.models.rows import first_of, in_order, read_rows
+from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.blocks import threads
+from pymc_z.numerics.discrete.annealing import Tempered
+from pymc_z.numerics.discrete.field import Field, States, all_states
+from pymc_z.numerics.discrete.independent import Independent
+from pymc_z.numerics.random import generator
+from pymc_z.numerics.weights import effective_size, normalised
+
+_MOST_LOG2_LISTED = 12
+_PARTICLES, _ENOUGH = 1024, 400
+_EFFORT = Effort(0.05, 10**7)
+
+
+def fitted_for(problem: Problem, theta: Floats) -> Fitted:
+    return DiscreteFitted(problem, theta) if isinstance(problem, DiscreteProblem) else Fitted(problem, theta)
+
+
+class DiscreteFitted(Fitted):
+    problem: DiscreteProblem
+
+    def _with_covariates(self, data: Any, given: Any) -> DiscreteProblem:
+        problem = problem_for(self.problem.model, data, self._data_with(given))
+        assert isinstance(problem, DiscreteProblem)
+        return problem
+
+    def _row_by_row(self, data: Any, given: Any, rng: np.random.Generator) -> tuple[Floats, float, list[str]]:
+        problem = self._with_covariates(data, given)
+        values = problem.parameters.at(self.theta)
+        _, firsts, which = np.unique(np.vstack([values.by_row, np.zeros(problem.n)]).T, True, True, axis=0)
+        fields = problem.fields(values)
+        found = [discrete.best_estimate(fields([row]), _EFFORT, rng) for row in firsts]
+        log_z, se = np.array([(estimate.log_z, estimate.se) for estimate in found]).T
+        problems = list(dict.fromkeys(text for estimate in found for text in estimate.problems))[:3]
+        for text in problems:
+            warn_unreliable(text)
+        pointwise = -problem.energies(values, problem.u, np.arange(problem.n)) - log_z[which]
+        return pointwise, float(np.linalg.norm(se * np.bincount(which)) / problem.n), problems
+
+    def impute(self, data: Any, fill: str, given: Any, random_seed: Any) -> Any:
+        one_of("fill", fill, ("mode", "mean", "draw"))
+        problem, rng, ordered = self.problem, generator(random_seed), in_order(data, self.problem.labels)
+        rows = read_rows(problem.name, ordered, problem.support, problem.shape, gaps=True)
+        u = rows.reshape(len(rows), -1).copy()
+        gaps = np.isnan(u)
+        u[gaps] = problem.support.low
+        if problem.parameters.by_row and given is None:
+            raise InputError(
+                'The parameters vary by row. Pass these rows\' covariates, as in given={"name of a pm.Data": values}.'
+            )
+        problem = problem if given is None else self._with_covariates(u.reshape(rows.shape), given)
+        fields, doubted = problem.fields(problem.parameters.at(self.theta)), np.zeros(len(u), bool)
+        with threads(None):
+            for row in np.flatnonzero(gaps.any(axis=1)):
+                x, log_weights, sound = _weighted_states(
+                    fields([row]).given(problem.alphabet.levels(u[row]), gaps[row]), rng
+                )
+                if not np.isfinite(log_weights).any():
+                    where = first_of(np.arange(len(u)) == row, data)
+                    raise InputError(
+                        f"No way to fill {where} has a finite energy. Mend its other entries, or drop it."
+                    )
+                levels, doubted[row] = _summary(x, normalised(log_weights), fill, rng), not sound
+                u[row, gaps[row]] = problem.support.low + problem.support.step * levels
+        if doubted.any():
+            warn_unreliable(
+                f"The draws that fill {first_of(doubted, data)} rest on few particles, as so many entries are "
+                "missing. Treat them as rough."
+            )
+        return _like(data, ordered, (u if fill == "mean" else u.astype(np.int64)).reshape(rows.shape))
+
+
+def _weighted_states(field: Field, rng: np.random.Generator) -> tuple[States, Floats, bool]:
+    """All states if they are few, and otherwise annealed draws; and whether they are enough."""
+    if field.log2_states <= _MOST_LOG2_LISTED:
+        x = all_states(field.counts)
+        return x.T, field.log_density(x), True
+    annealer = Tempered(field, Independent.uniform(field.counts), np.linspace(0, 1, 17))
+    while (
+        size := effective_size((run := annealer.run(_PARTICLES, rng)).log_weights)
+    ) < _ENOUGH and annealer.steps < 1024:
+        annealer = annealer.respaced(run, 4 * annealer.steps)
+    return run.x, run.log_weights, size > _ENOUGH / 4
+
+
+def _summary(x: States, weights: Floats, fill: str, rng: np.random.Generator) -> Any:
+    if fill == "mode":
+        return np.array([np.argmax(np.bincount(unit, weights)) for unit in x.T])
+    return weights @ x if fill == "mean" else x[rng.choice(len(x), p=weights)].astype(int)
+
+
+def _like(data: Any, ordered: Any, filled: Any) -> Any:
+    if isinstance(data, pd.DataFrame):
+        table = pd.DataFrame(filled, data.index, ordered.columns)
+        return table if ordered is data else table[data.columns]
+    if isinstance(data, pd.Series):
+        return pd.Series(filled, data.index, name=data.name)
+    return data.copy(data=filled) if hasattr(data, "coords") else filled

@@ -1,0 +1,92 @@
+"""Minus the log-likelihood of a discrete energy: with Z by enumeration, or from annealed draws."""
+
+import math
+
+import numpy as np
+
+from pymc_z.evidence import verdict
+from pymc_z.fitting.discrete.problem import DiscreteProblem
+from pymc_z.fitting.likelihood import SharedNodes, log_terms
+from pymc_z.fitting.maximum_likelihood import over_nodes
+from pymc_z.fitting.objective import Objective
+from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.discrete import pilot
+from pymc_z.numerics.discrete.field import all_states
+from pymc_z.numerics.weights import effective_size, resample, spread_sample, standard_error
+from pymc_z.results.diagnostics import pareto_k
+
+_MOST_LOG2_STATES, _MOST_LOG2_CASES = 16, 23
+_MOST_NUMBERS_DRAWN = 2**24
+_BUDGET = 2e7
+_REMEDY = "The model is too hard to sample near the estimate. Use 'pseudolikelihood'."
+
+
+class Enumerated(Objective):
+    problem: DiscreteProblem
+
+    def total(self, theta: Floats) -> tuple[float, Floats]:
+        problem, values = self.problem, self.problem.parameters.at(theta)
+        assert problem.structure
+        energy, gradient = problem.weighted(theta, values, (problem.u, None, 1 / problem.n))
+        log_z, slopes = problem.structure.moments(problem.flat(values))
+        return energy + log_z, gradient - problem.pulled_back(theta, slopes)
+
+    def gradient_covariance(self, theta: Floats, axes: Floats) -> Floats:
+        return self.of_energy_slopes(theta, axes)
+
+
+def exact_likelihood(problem: DiscreteProblem) -> Objective | None:
+    """None where the states are too many to sum at every step."""
+    if problem.structure:
+        return Enumerated(problem) if problem.structure.enumerable else None
+    bits = problem.dim * math.log2(problem.support.count)
+    if bits > _MOST_LOG2_STATES or (
+        problem.parameters.by_row and bits + math.log2(problem.n) > _MOST_LOG2_CASES
+    ):
+        return None
+    nodes = problem.alphabet.values(all_states(problem.alphabet.counts).T).astype(float)
+    return over_nodes(problem, nodes[:, None], np.zeros((len(nodes), 1)), False)
+
+
+class AnnealedDraws:
+    """Weighted draws by annealing, which weigh the phases rightly where chains would keep their first."""
+
+    def __init__(self, problem: DiscreteProblem, rng: np.random.Generator) -> None:
+        self._problem, self._rng = problem, rng
+        wanted = max(30 * problem.n, 100 * problem.space.dim, 4096)
+        self._count = max(min(wanted, _MOST_NUMBERS_DRAWN // problem.dim, 2**18), 256)
+        self.problems: list[str] = []
+
+    def _draw(self, theta: Floats, count: int) -> tuple[Floats, Floats]:
+        problem, rng, core = self._problem, self._rng, self._problem.field(theta).core()
+        x, log_weights = np.zeros((count, 0), np.int16), np.full(count, 0.0)
+        if core.field.size:
+            rows = problem.alphabet.levels(spread_sample(problem.u, 256))[:, core.kept]
+            plan = pilot.plan(core.field, rows, 0.03, _BUDGET * max(1024 / count, 0.1), rng)
+            x, log_weights = plan.annealer.forward(count, rng)
+            unseen = pilot.unseen_share(plan.annealer, log_weights, plan.witnesses, rng)
+            self.problems = verdict.of_weights(
+                log_weights, pareto_k(log_weights), _REMEDY
+            ) or verdict.of_coverage(unseen, max(standard_error(log_weights), 0.02), "the draws", _REMEDY)
+        else:
+            log_weights += core.field.log_sum()
+        return problem.alphabet.values(core.expand(x.T, rng).T).astype(float), log_weights
+
+    def _energies(self, theta: Floats) -> Floats:
+        return self._problem.energies(self._problem.parameters.at(theta), self._u)
+
+    def objective(self, theta: Floats) -> Objective:
+        u, log_weights = self._draw(theta, self._count)
+        self._u, log_weights = u[log_weights > -np.inf], log_weights[log_weights > -np.inf]
+        self._size = effective_size(log_weights)
+        self._log_weights = log_weights + self._energies(theta) - math.log(self._count)
+        return SharedNodes(self._problem, self._u, self._log_weights, random=True)
+
+    def effective_share(self, theta: Floats) -> float:
+        """What the draws are worth at another θ, as a share of their worth at their own."""
+        return effective_size(log_terms(self._log_weights, self._energies(theta))) / self._size
+
+    def rows(self, theta: Floats) -> Floats:
+        """Unweighted draws."""
+        u, log_weights = self._draw(theta, min(self._count, 2048))
+        return u[resample(log_weights, len(u), self._rng)]

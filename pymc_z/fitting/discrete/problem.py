@@ -1,0 +1,150 @@
+"""An observed discrete energy. Its ``u`` holds the units' own values."""
+
+import copy
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pymc as pm
+
+from pymc_z.fitting.problem import Case, Problem, Terms, the_energy
+from pymc_z.graph.discrete import is_discrete_energy
+from pymc_z.graph.parameters import Values
+from pymc_z.numerics.arrays import Floats, Integers
+from pymc_z.numerics.blocks import even_slices, in_parallel
+from pymc_z.numerics.discrete.field import Alphabet, Field
+from pymc_z.numerics.discrete.general import General
+from pymc_z.numerics.discrete.structures import Structure
+
+_SHAKEN_SHARE, _SHAKEN_LEVELS = 0.25, 8
+_NUMBERS_AT_ONCE, _NUMBERS_IN_A_TASK = 2**22, 2**18
+
+
+def problem_for(model: pm.Model, data: Any = None, given: Mapping[Any, Any] | None = None) -> Problem:
+    return (DiscreteProblem if is_discrete_energy(the_energy(model)) else Problem)(model, data, given)
+
+
+def _energy(case: Case) -> Any:
+    return case.energy(case.u)
+
+
+class DiscreteProblem(Problem):
+    @property
+    def structure(self) -> Structure | None:
+        return self.op.structure
+
+    @cached_property
+    def alphabet(self) -> Alphabet:
+        return self.support.alphabet(self.dim)
+
+    @cached_property
+    def _template(self) -> tuple[Floats, Integers | None]:
+        """The structure's flat parameters with the fixed ones filled in; and, if any are, the others' places."""
+        parameters, first = self.parameters, self.parameters.as_given(self.space.initial)
+        learned = [
+            np.full(np.size(v), s in parameters.learned)
+            for s, v in zip(self.op.inputs[1:], first, strict=True)
+        ]
+        flat = np.concatenate([np.ravel(value) for value in first], dtype=float)
+        return flat, np.flatnonzero(np.concatenate(learned)) if parameters.fixed else None
+
+    def flat(self, values: Values) -> Floats:
+        """The parameters, as a structure takes them."""
+        if self._template[1] is None:
+            return values.shared
+        flat = self._template[0].copy()
+        flat[self._template[1]] = values.shared
+        return flat
+
+    def pulled_back(self, theta: Floats, slopes: Floats) -> Floats:
+        """A gradient in θ from a structure's slopes, (parameters,) or (points, parameters)."""
+        slopes = slopes if self._template[1] is None else slopes[..., self._template[1]]
+        if slopes.ndim == 1:
+            return self.parameters.gradient(theta, Values(slopes, slopes[:0]))
+        return self.parameters.row_gradients(theta, Values(slopes.T, slopes[:0]), None)
+
+    def fields(self, values: Values) -> Callable[[Any], Field]:
+        """From some rows, or one, to the field in which each particle has its row's parameters."""
+        if self.structure:
+            field = self.structure.field(self.flat(values))
+            return lambda rows: field
+        function = self.function(_energy, 0, gradient=False).at(values.shared)
+
+        def of_rows(rows: Any) -> Field:
+            own = values.by_row[:, rows]
+            context = (
+                np.vstack([np.zeros((self.dim, own.shape[1])), own]) if len(own) else np.zeros((self.dim, 1))
+            )
+            return General(function, self.alphabet, np.arange(self.dim), context, -1.0)
+
+        return of_rows
+
+    def field(self, theta: Floats, row: int = 0) -> Field:
+        return self.fields(self.parameters.at(theta))([row])
+
+    def tasks(self, count: int, width: int) -> list[slice]:
+        """Runs of points, each of which takes ``width`` numbers."""
+        return even_slices(count, max(_NUMBERS_IN_A_TASK // width, 64))
+
+    def energies(self, values: Values, u: Floats, rows: Integers | None = None) -> Floats:
+        if not self.structure:
+            return super().energies(values, u, rows)
+        field = self.structure.field(self.flat(values))
+        parts = in_parallel(
+            lambda cut: field.log_density(self.alphabet.levels(u[cut]).T), self.tasks(len(u), self.dim)
+        )
+        return -np.concatenate(list(parts))
+
+    def weighted(self, theta: Floats, values: Values, *terms: Terms) -> tuple[float, Floats]:
+        if not (structure := self.structure):
+            return super().weighted(theta, values, *terms)
+        flat = self.flat(values)
+
+        def run(task: tuple[Floats, Floats]) -> tuple[float, Floats]:
+            energies, slopes = structure.weighted(flat, *task)
+            return float(energies @ task[1]), slopes
+
+        tasks = [
+            (u[cut], np.broadcast_to(w, len(u))[cut])
+            for u, _, w in terms
+            for cut in self.tasks(len(u), self.dim // 4 + 1)
+        ]
+        total, slopes = 0.0, np.zeros(flat.size)
+        for energy, part in in_parallel(run, tasks):
+            total, slopes = total + energy, slopes + part
+        return total, self.pulled_back(theta, slopes)
+
+    def energy_slopes(self, theta: Floats, u: Floats, rows: Integers) -> Floats:
+        if not (structure := self.structure):
+            return super().energy_slopes(theta, u, rows)
+        flat = self.flat(self.parameters.at(theta))
+        cuts = even_slices(len(u), max(_NUMBERS_AT_ONCE // flat.size, 1))
+        return np.concatenate([self.pulled_back(theta, structure.slopes(flat, u[cut])) for cut in cuts])
+
+    def probe_rows(self, count: int) -> Integers:
+        """Rows repeat, if they are few: each probe of one is shaken afresh."""
+        most = max(
+            _NUMBERS_AT_ONCE // self.dim if self.space.dim <= 3000 else _NUMBERS_AT_ONCE // self.space.dim, 16
+        )
+        count = min(count, max(most, 4 * self.space.dim if self.space.dim <= 3000 else 0))
+        return np.resize(self.some_rows(count), count)
+
+    def probes(self, rows: Integers) -> Floats:
+        """The rows with some units redrawn, so that a constant column, or one row alone, still shows a scale."""
+        rng, levels = np.random.default_rng(0), self.alphabet.levels(self.u[rows])
+        shaken = rng.random(levels.shape) < _SHAKEN_SHARE
+        near = levels[shaken].astype(int)
+        levels[shaken] = rng.integers(
+            np.maximum(near - _SHAKEN_LEVELS, 0), np.minimum(near + _SHAKEN_LEVELS + 1, self.support.count)
+        )
+        return self.alphabet.values(levels).astype(float)
+
+    def freedom(self, parameters: int) -> float:
+        return self.n - max(parameters / self.dim, 1)  # each unit of a row is a response of its own
+
+    def with_rows(self, u: Floats) -> "DiscreteProblem":
+        """With draws of the model that stand in for the data, whose number still scales the errors."""
+        other = copy.copy(self)
+        other.u, other.n = u, len(u)
+        return other
