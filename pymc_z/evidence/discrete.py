@@ -12,7 +12,7 @@ from pymc_z.evidence.estimate import Estimate
 from pymc_z.evidence.runs import Effort, bounds, run_to_target
 from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.discrete import chains, pilot
-from pymc_z.numerics.discrete.annealing import Tempered
+from pymc_z.numerics.discrete.annealing import Run, Tempered
 from pymc_z.numerics.discrete.field import Field, States
 from pymc_z.numerics.weights import effective_size, log_mean, log_sum, resample, spread_sample, standard_error
 from pymc_z.results import traces
@@ -63,7 +63,7 @@ def weighted(
     core = field.core()
     if core.field.size:
         draws = None if draws is None else draws.reshape(-1, field.size)[:, core.kept]
-        estimate = _of_core(method, core.field, effort, rng, draws)
+        estimate = (_annealed if method == "ais" else _direct)(core.field, effort, rng, draws)
     else:
         estimate = replace(summed(field), x=np.zeros((2000, 0)), log_weights=np.zeros(2000))
     if peeled := field.size - core.field.size:
@@ -76,49 +76,68 @@ def weighted(
     return estimate
 
 
-def _of_core(
-    method: str, field: Field, effort: Effort, rng: np.random.Generator, draws: States | None
-) -> Estimate:
-    budget, direct = effort.max_evaluations, method == "importance"
-    plan = pilot.plan(field, draws, 0.05 if direct else effort.target_se, budget / (8 if direct else 1), rng)
-    annealer, left, witnesses, earlier = (
-        plan.annealer,
-        budget - plan.evaluations,
-        [plan.witnesses],
-        plan.rounds,
-    )
-    remedy = "Use pz.ais, which copes with a poor reference." if direct else _REMEDY
-    if direct:
-        witnesses.append(annealer.run(2 * pilot.FEWEST_PARTICLES, rng))
-        earlier, annealer = (
-            [*earlier, witnesses[1].log_weights],
-            pilot.for_importance(field, witnesses[1], rng),
+def _annealed(field: Field, effort: Effort, rng: np.random.Generator, draws: States | None) -> Estimate:
+    """What the pilot was too small to show calls for a longer path and a fresh run, while the budget lasts."""
+    left, fewest_steps, earlier = float(effort.max_evaluations), 0, []
+    while True:
+        plan = pilot.plan(field, draws, effort.target_se, left, rng, fewest_steps)
+        annealer, earlier = plan.annealer, earlier + plan.rounds
+        left -= plan.evaluations + 2 * _REVERSE_RUNS * annealer.evaluations
+        run = run_to_target(
+            annealer, field.size, pilot.FEWEST_PARTICLES, None, Effort(effort.target_se, int(left)), rng
         )
-        left = min(left, max(int(400 / effort.target_se**2), 2**20))  # past this, annealing is quicker
-    else:
-        left -= 2 * _REVERSE_RUNS * annealer.evaluations
-    fewest = pilot.FEWEST_PARTICLES * (8 if direct else 1)
-    x, log_weights = run_to_target(
-        annealer, field.size, fewest, None, Effort(effort.target_se, int(left)), rng
-    )
+        left, fewest_steps = left - run[1].size * annealer.evaluations, 4 * annealer.steps
+        estimate = _judged("ais", annealer, run, [plan.witnesses], [*earlier, run[1]], effort, _REMEDY, rng)
+        if estimate.x is not None:
+            _reverse(estimate, *run, annealer, draws, rng)
+        doubted = estimate.problems or verdict.tail_is_heavy(run[1], estimate.pareto_k, 0.5)
+        if not doubted or len(earlier) > 20 or left < 16 * pilot.FEWEST_PARTICLES * annealer.evaluations:
+            break
+        earlier.append(run[1])
+    estimate.problems += of_definition(field)
+    _describe_path(estimate, annealer, rng)
+    return estimate
 
+
+def _direct(field: Field, effort: Effort, rng: np.random.Generator, draws: States | None) -> Estimate:
+    plan = pilot.plan(field, draws, 0.05, effort.max_evaluations / 8, rng)
+    annealed = plan.annealer.run(2 * pilot.FEWEST_PARTICLES, rng)
+    weigher = pilot.for_importance(field, annealed, rng)
+    # Past this many draws, annealing is both quicker and safer.
+    limited = Effort(
+        effort.target_se, min(effort.max_evaluations, max(int(400 / effort.target_se**2), 2**20))
+    )
+    run = run_to_target(weigher, field.size, 8 * pilot.FEWEST_PARTICLES, None, limited, rng)
+    remedy, earlier = "Use pz.ais, which copes with a poor reference.", [*plan.rounds, annealed.log_weights]
+    estimate = _judged("importance", weigher, run, [plan.witnesses, annealed], earlier, effort, remedy, rng)
+    estimate.problems += of_definition(field)
+    return estimate
+
+
+def _judged(
+    method: str,
+    weigher: Tempered,
+    run: tuple[States, Floats],
+    witnesses: list[Run],
+    earlier: list[Floats],
+    effort: Effort,
+    remedy: str,
+    rng: np.random.Generator,
+) -> Estimate:
     progress.stage("Checking the result")
-    log_z, se, k = log_mean(log_weights), standard_error(log_weights), pareto_k(log_weights)
-    unseen = max(pilot.unseen_share(annealer, log_weights, run, rng) for run in witnesses)
+    x, log_weights = run
+    se, k = standard_error(log_weights), pareto_k(log_weights)
+    unseen = max(pilot.unseen_share(weigher, log_weights, other, rng) for other in witnesses)
     problems = verdict.of_weights(log_weights, k, remedy) or verdict.of_precision(
         se, effort.target_se, remedy
     )
-    problems += verdict.of_replicates(log_weights, earlier if direct else [*earlier, log_weights], remedy)
-    problems += verdict.of_coverage(unseen, se, "the particles", remedy) + of_definition(field)
-    alive = np.isfinite(log_weights[: len(x)]).any()
-    estimate = Estimate(
-        method, log_z, math.hypot(se, unseen), problems, x=x if alive else None, log_weights=log_weights
+    problems += verdict.of_replicates(log_weights, earlier, remedy)
+    problems += verdict.of_coverage(unseen, se, "the particles", remedy)
+    kept = x if np.isfinite(log_weights[: len(x)]).any() else None
+    log_z, ess = log_mean(log_weights), effective_size(log_weights)
+    return Estimate(
+        method, log_z, math.hypot(se, unseen), problems, ess=ess, pareto_k=k, x=kept, log_weights=log_weights
     )
-    estimate.ess, estimate.pareto_k = effective_size(log_weights), k
-    if not direct and alive:
-        _reverse(estimate, x, log_weights, annealer, draws, rng)
-        _describe_path(estimate, annealer, rng)
-    return estimate
 
 
 def _reverse(

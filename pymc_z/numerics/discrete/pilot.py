@@ -97,7 +97,12 @@ def _steps_needed(annealer: Tempered, run: Run, target_se: float) -> float:
 
 
 def plan(
-    field: Field, draws: States | None, target_se: float, budget: float, rng: np.random.Generator
+    field: Field,
+    draws: States | None,
+    target_se: float,
+    budget: float,
+    rng: np.random.Generator,
+    fewest_steps: int = 0,
 ) -> Plan:
     """Try a reference fitted to the phases, and a uniform one that presumes nothing, on ever longer paths.
 
@@ -123,9 +128,9 @@ def plan(
             for i in range(2)
         ]
         best = min(range(2), key=lambda i: (max(faults[i], target_se / 2), needs[i] * _waste(runs[i])))
-        if last or faults[best] <= target_se / 2:
+        if last or (faults[best] <= target_se / 2 and _GROWTH * steps >= fewest_steps):
             best = best if faults[best] <= target_se / 2 or min(needs) < longest else int(np.argmin(needs))
-            final = int(np.clip(needs[best], min(_FIRST_STEPS, longest), longest))
+            final = int(np.clip(needs[best], min(max(_FIRST_STEPS, fewest_steps), longest), longest))
             annealer = annealers[best].respaced(runs[best], final).reshared(runs[best])
             return Plan(annealer, runs[1 - best], rounds, spent)
         steps *= _GROWTH

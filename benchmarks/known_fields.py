@@ -1,0 +1,146 @@
+"""Discrete models whose log Z is known by a route of their own: a formula, a transfer matrix or a sum."""
+
+import itertools
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from lattices import CRITICAL, kaufman, torus
+from scipy.special import gammaln, logsumexp
+
+import pymc_z as pz
+
+FIELDS = {}
+
+
+def known(build):
+    FIELDS[build.__name__] = build
+    return build
+
+
+def states(size, values=(-1, 1)):
+    return np.array(list(itertools.product(values, repeat=size)))
+
+
+def strip_log_z(h, across, along):
+    """Rings of spins in a line: ``h`` and ``across`` are (rings, width), ``along`` is (rings - 1, width)."""
+    s = states(h.shape[1])
+    own = h @ s.T + across @ (s * np.roll(s, 1, axis=1)).T
+    total = own[0]
+    for links, next_ring in zip(along, own[1:], strict=True):
+        total = logsumexp(total[:, None] + (s * links) @ s.T, axis=0) + next_ring
+    return float(logsumexp(total))
+
+
+def strip(h, across, along):
+    sites = np.arange(h.size).reshape(h.shape)
+    ends = [np.append(sites, sites[:-1]), np.append(np.roll(sites, 1, axis=1), sites[1:])]
+    pz.Ising("s", h.ravel(), np.append(across, along), edges=np.column_stack(ends))
+    return strip_log_z(h, across, along)
+
+
+def mean_field(size, coupling, h):
+    """log Z for all pairs of spins coupled alike."""
+    up = np.arange(size + 1)
+    ways, total = gammaln(size + 1) - gammaln(up + 1) - gammaln(size - up + 1), 2 * up - size
+    return float(logsumexp(ways + h * total + coupling * (total**2 - size) / 2))
+
+
+@known
+def warm_lattice():
+    pz.Ising("s", 0, 0.3, edges=torus(16))
+    return kaufman(16, 0.3)
+
+
+@known
+def critical_lattice():
+    pz.Ising("s", 0, CRITICAL, edges=torus(16))
+    return kaufman(16, CRITICAL)
+
+
+@known
+def cold_lattice():
+    pz.Ising("s", 0, 1.0, edges=torus(16))
+    return kaufman(16, 1.0)
+
+
+@known
+def cold_antiferromagnet():
+    pz.Ising("s", 0, -0.7, edges=torus(16))
+    return kaufman(16, 0.7)
+
+
+@known
+def unequal_phases():
+    pz.Ising("s", 0.012, 0.03, shape=100)
+    return mean_field(100, 0.03, 0.012)
+
+
+@known
+def six_magnets():
+    pairs = np.transpose(np.triu_indices(12, 1))
+    h = np.linspace(-0.1, 0.1, 6)
+    pz.Ising("s", np.repeat(h, 12), 0.4, edges=np.concatenate([pairs + 12 * k for k in range(6)]))
+    return sum(mean_field(12, 0.4, field) for field in h)
+
+
+@known
+def spin_glass():
+    rng = np.random.default_rng(0)
+    return strip(np.zeros((16, 8)), rng.normal(0, 1.2, (16, 8)), rng.normal(0, 1.2, (15, 8)))
+
+
+@known
+def random_fields():
+    rng = np.random.default_rng(1)
+    return strip(rng.normal(0, 0.8, (24, 8)), np.full((24, 8), 0.8), np.full((23, 8), 0.8))
+
+
+@known
+def first_order_potts():
+    """At its transition: an ordered phase that cooling from disorder passes by holds much of the mass."""
+    size, levels, coupling = 60, 4, 3.25
+
+    def energy(x):
+        return -coupling / (2 * size) * sum(pt.eq(x, level).sum() ** 2 for level in range(levels))
+
+    pz.Energy("x", energy=energy, support=range(levels), shape=size)
+    counts = states(levels - 1, range(size + 1))
+    counts = np.column_stack([counts, size - counts.sum(axis=1)])[counts.sum(axis=1) <= size]
+    ways = gammaln(size + 1) - gammaln(counts + 1).sum(axis=1)
+    return float(logsumexp(ways + coupling / (2 * size) * (counts**2).sum(axis=1)))
+
+
+@known
+def hidden_order():
+    """Five-spin couplings, whose one ordered phase has a narrow basin."""
+    size, coupling = 60, 0.7
+    pz.Energy("s", energy=lambda s: -coupling * size * (s.sum() / size) ** 5, support="spin", shape=size)
+    up = np.arange(size + 1)
+    ways = gammaln(size + 1) - gammaln(up + 1) - gammaln(size - up + 1)
+    return float(logsumexp(ways + coupling * size * (2 * up / size - 1) ** 5))
+
+
+@known
+def hard_rods():
+    """No two neighbours on a line are both on: a Fibonacci number of states."""
+    size = 30
+    pz.Energy(
+        "x", energy=lambda x: pt.switch((x[1:] * x[:-1]).sum() > 0, np.inf, 0), support="binary", shape=size
+    )
+    return float(np.log(np.linalg.matrix_power([[1, 1], [1, 0]], size + 1)[0, 0]))
+
+
+@known
+def rugged_rbm():
+    rng = np.random.default_rng(2)
+    W = rng.normal(0, 0.8, (100, 12))
+    b, c = -W.sum(axis=1) / 2, -W.sum(axis=0) / 2
+    pz.RBM("v", W, b, c)
+    hidden = states(12, (0, 1))
+    return float(logsumexp(hidden @ c + np.logaddexp(0, b + hidden @ W.T).sum(axis=1)))
+
+
+def build(name):
+    with pm.Model() as model:
+        return model, FIELDS[name]()
