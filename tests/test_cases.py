@@ -7,6 +7,7 @@ import cases
 import numpy as np
 import pymc as pm
 import pytest
+from fields import ising_to_fit
 from fits import assert_within, fit, linear_model, quartic
 from zoo import build
 
@@ -75,3 +76,17 @@ def test_score_matching_is_flagged_on_the_eruptions_and_not_on_the_waits():
     with pytest.warns(pz.ReliabilityWarning, match="weights of separated modes"):
         fit("score_matching", energy_of("eruptions"), check_density=True)
     assert fit("score_matching", energy_of("waiting"), check_density=True).reliable
+
+
+@pytest.mark.parametrize(
+    ("method", "column", "log_z", "log_likelihood"),
+    [("mle", "mle", 8.162103, -4.187115), ("pseudolikelihood", "mple", 8.223584, -4.189179)],
+)
+def test_the_supreme_court(method, column, log_z, log_likelihood):
+    votes = 2 * cases.table("supreme_court").drop(columns="term") - 1
+    result = fit(method, ising_to_fit(votes))
+    np.testing.assert_allclose(
+        result.summary()["estimate"], cases.table("supreme_court_ising_fit")[column], atol=1e-6
+    )
+    assert pz.exact(result.model).log_z == pytest.approx(log_z, abs=1e-6)
+    assert result.log_likelihood(votes).value == pytest.approx(log_likelihood, abs=1e-6)

@@ -166,7 +166,7 @@ def test_prior_predictive_sampling_names_the_samplers_to_use():
         ({"support": (2, 1)}, "is empty.*low < high"),
         ({"support": (0, np.nan)}, "low < high"),
         ({"support": "reals"}, "support must be 'real'"),
-        ({"support": "spin"}, "is discrete"),
+        ({"support": [0, 1, 2]}, "a range such as"),
         ({"energy": 3.0}, "energy must be a function"),
         ({"energy": lambda x: None}, "return a scalar"),
         ({"energy": lambda x: math.cos(x)}, "use pm.math"),

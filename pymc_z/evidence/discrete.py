@@ -36,8 +36,8 @@ def of_definition(field: Field) -> list[str]:
 def summed(field: Field) -> Estimate:
     if field.sum_cost > 1:
         raise InputError(
-            f"exact enumerates up to {field.limit}, and this model has 2^{field.core().field.log2_states:.0f} "
-            "states. Use pz.ais."
+            f"exact enumerates up to {field.limit}, and this model has "
+            f"2^{field.core().field.log2_states:.0f} states. Use pz.ais."
         )
     progress.stage("Enumerating", 1)
     log_z = field.log_sum()
@@ -68,7 +68,8 @@ def weighted(
         estimate = replace(summed(field), x=np.zeros((2000, 0)), log_weights=np.zeros(2000))
     if peeled := field.size - core.field.size:
         estimate.notes.append(
-            f"{peeled:,} of the {field.size:,} units lie outside the graph's 2-core, and were summed out exactly."
+            f"{peeled:,} of the {field.size:,} units lie outside the graph's 2-core, and were summed out "
+            "exactly."
         )
     if estimate.x is not None:
         kept = estimate.x[: max(_MOST_NUMBERS_DRAWN // field.size, 16)]
@@ -77,7 +78,7 @@ def weighted(
 
 
 def _annealed(field: Field, effort: Effort, rng: np.random.Generator, draws: States | None) -> Estimate:
-    """What the pilot was too small to show calls for a longer path and a fresh run, while the budget lasts."""
+    """What the pilot was too small to show calls for a longer path, while the budget lasts."""
     left, fewest_steps, earlier = float(effort.max_evaluations), 0, []
     while True:
         plan = pilot.plan(field, draws, effort.target_se, left, rng, fewest_steps)
@@ -164,8 +165,8 @@ def _reverse(
     margin = 5 * math.hypot(se, estimate.se) + 0.01
     if draws is None and reverse - estimate.log_z > margin + strays and not estimate.problems:
         estimate.problems.append(
-            f"The reverse run puts log Z higher, by {reverse - estimate.log_z:.2g}, so the forward run misses "
-            f"part of the mass. {_REMEDY}"
+            f"The reverse run puts log Z higher, by {reverse - estimate.log_z:.2g}, so the forward run "
+            f"misses part of the mass. {_REMEDY}"
         )
 
 

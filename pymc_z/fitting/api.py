@@ -12,6 +12,7 @@ from pymc_z.errors import one_of, positive_number, warn_unreliable, whole_number
 from pymc_z.fitting import methods, verdict
 from pymc_z.fitting.discrete.estimators import DiscreteEstimators
 from pymc_z.fitting.discrete.fitted import fitted_for
+from pymc_z.fitting.discrete.labels import labelled
 from pymc_z.fitting.discrete.problem import DiscreteProblem, problem_for
 from pymc_z.fitting.estimators import Estimators, Outcome
 from pymc_z.fitting.optimiser import Optimiser
@@ -124,7 +125,7 @@ def fit(
     params = problem.space.point(fitted.theta)
     # The energies of a few rows let `load` tell whether a model is the one that was fitted.
     groups = {
-        "params": traces.dataset(params, problem.model, ()),
+        "params": labelled(traces.dataset(params, problem.model, ()), problem),
         "optimisation": traces.dataset({"loss": np.array(optimiser.history)}, None, ["step"]),
         "observed_data": traces.dataset(
             {problem.name: problem.x.astype(np.int64) if discrete else problem.x}, problem.model, ()

@@ -15,7 +15,7 @@ from pymc_z.fitting.likelihood import RowNodes
 from pymc_z.fitting.maximum_likelihood import Grid, quadrature_problems
 from pymc_z.fitting.noise import default_noise
 from pymc_z.fitting.problem import Problem
-from pymc_z.models.energy import add_energy
+from pymc_z.models.declaration import add_energy
 from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.blocks import threads
 from pymc_z.numerics.random import generator

@@ -73,13 +73,13 @@ class Problem:
 
     def __init__(self, model: pm.Model, data: Any = None, given: Mapping[Any, Any] | None = None) -> None:
         self.model, self.variable = model, the_energy(model)
-        self.name, self._node = self.variable.name, energy_node(self.variable.owner.inputs[-1])
-        self.op, self.space = self._node.op, Space(model, integrable=False, fitting=True)
+        self.name, self.node = self.variable.name, energy_node(self.variable.owner.inputs[-1])
+        self.op, self.space = self.node.op, Space(model, integrable=False, fitting=True)
         self.support, self.shape = self.op.support, self.op.inputs[0].type.shape
         data = self.space.example[self.variable] if data is None else data
         self.x = self.rows_of(data)
         self.n, self.dim = len(self.x), self.x[0].size
-        self.parameters = Parameters(self.space, self._node, self.n, given or {})
+        self.parameters = Parameters(self.space, self.node, self.n, given or {})
         self.u = self.unconstrained(self.x, data)
         self._functions: dict[Any, CaseFunction] = {}
 

@@ -47,7 +47,8 @@ class Parameters:
     """Each parameter is ``shared`` and learned, ``by_row``, or ``fixed``: the energy's stand-ins for them.
 
     The data are those of the moment, or those ``given`` in their place, and later changes are not seen.
-    Plain free variables and normal priors skip the compiled functions, which a step on a minibatch would feel.
+    Plain free variables and normal priors skip the compiled functions, which a step on a minibatch would
+    feel.
     """
 
     def __init__(self, space: Space, node: Any, rows: int, given: Mapping[Any, Any]) -> None:

@@ -1,25 +1,13 @@
 """`Energy`: a density known up to its normalising constant."""
 
 from collections.abc import Callable
-from numbers import Integral
 from typing import Any
 
-import numpy as np
-import pandas as pd
-import pymc as pm
-import pytensor
 import pytensor.tensor as pt
-from pymc.distributions.shape_utils import convert_dims, shape_from_dims
-from pytensor.graph.replace import graph_replace
-from pytensor.graph.traversal import ancestors
-from pytensor.tensor.random.op import RNGConsumerOp
 
-from pymc_z.errors import InputError, quoted
-from pymc_z.graph import energy_ops
-from pymc_z.graph.lowering import interpret
-from pymc_z.models.rows import in_order, read_rows, rows_in_signature
-from pymc_z.models.supports import Support, parse_support
-from pymc_z.numerics.arrays import Floats
+from pymc_z.errors import InputError
+from pymc_z.models.declaration import add_energy
+from pymc_z.models.supports import parse_support
 
 
 def Energy(
@@ -56,7 +44,8 @@ def Energy(
         As for any PyMC distribution.
     observed
         Data whose first axis holds independent rows: an array, a list, a pandas or xarray object, or
-        `pm.Data`. Angles are in radians, from -2π to 2π. A DataFrame's columns label a discrete energy's units.
+        `pm.Data`. Angles are in radians, from -2π to 2π. A DataFrame's columns label a discrete energy's
+        units.
     signature
         With ``observed``, the axes that each parameter has for one row, and those of a row, as in
         ``"(),(k)->()"``. A parameter with one axis more varies by row. By default all rows share all.
@@ -77,176 +66,3 @@ def Energy(
     tensors = [pt.as_tensor_variable(getattr(param, "values", param)) for param in params]
     options = {"shape": shape, "dims": dims, "observed": observed, "initval": initval}
     return add_energy(name, tensors, energy, domain, signature, **options)
-
-
-def as_parameter(name: str, label: str, value: Any) -> Any:
-    """A tensor of doubles, for a model whose parameters have fixed meanings."""
-    if isinstance(value, pt.TensorVariable):
-        return value.astype("float64")
-    try:
-        array = np.asarray(value, float)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{label} of {name!r} must be numbers or a PyMC variable: {error}.") from error
-    if not np.isfinite(array).all():
-        raise InputError(f"{label} of {name!r} must be finite. For a hard constraint, use a large value.")
-    return pt.constant(array)
-
-
-def _lengths(shape: Any) -> tuple[int, ...]:
-    return tuple(np.ravel(interpret([pt.as_tensor(shape, dtype="int64")])[0]).tolist())
-
-
-def _shape_of_dims(model: pm.Model, dims: Any) -> Any:
-    if unknown := [dim for dim in convert_dims(dims) if dim not in model.dim_lengths]:
-        raise InputError(
-            f"The model has no dim {quoted(unknown)}. Declare it in pm.Model(coords=), or pass shape=."
-        )
-    return shape_from_dims(convert_dims(dims), model)
-
-
-def _values_of(name: str, observed: Any) -> Any:
-    if not isinstance(observed, pt.TensorVariable):
-        return observed
-    if any(v.owner and isinstance(v.owner.op, RNGConsumerOp) for v in ancestors([observed])):
-        raise InputError(
-            f"The data of {name!r} are random, as a pm.Minibatch is. Give all the rows: pz.fit draws its own "
-            "minibatches."
-        )
-    return interpret([observed])[0]
-
-
-def declared_shape(name: str, shape: Any, dims: Any, observed: Any) -> tuple[int, ...] | None:
-    """That of one configuration, where these arguments tell it."""
-    if observed is not None:
-        rows = read_rows(name, _values_of(name, observed), parse_support("real"), gaps=True)
-        if rows.ndim == 1:
-            raise InputError(
-                f"The data of {name!r} must be shaped (rows, units); they have shape {rows.shape}. A single "
-                "configuration is written [row]."
-            )
-        _require_shape(name, rows, shape)
-        return rows.shape[1:]
-    if shape is None and dims is not None:
-        shape = _shape_of_dims(pm.modelcontext(None), dims)
-    return None if shape is None else _lengths(shape)
-
-
-def _require_shape(name: str, rows: Floats, shape: Any) -> None:
-    if shape is not None and (wanted := _lengths(shape)) not in (rows.shape, rows.shape[1:]):
-        raise InputError(
-            f"The data of {name!r} have shape {rows.shape}, and shape={wanted} asks for rows along the "
-            "first axis with that shape each. Transpose or reshape the data, or leave shape= out."
-        )
-
-
-def add_energy(
-    name: str,
-    tensors: list[Any],
-    energy: Callable[..., Any],
-    domain: Support,
-    signature: str | list[bool] | None,
-    structure: Any = None,
-    labels: list[Any] | None = None,
-    *,
-    shape: Any,
-    dims: Any,
-    observed: Any,
-    initval: Any,
-) -> Any:
-    """``signature`` may be a flag for each parameter that varies by row. ``labels`` name a vector's units."""
-    model, kind = pm.modelcontext(None), energy_ops.DiscreteEnergy if domain.step else energy_ops.Energy
-    dtype, dims = kind.rv_op.dtype.replace("floatX", pytensor.config.floatX), convert_dims(dims)
-    if observed is not None:
-        if domain.step and isinstance(observed, pd.DataFrame):
-            observed = in_order(observed, labels or (dims and model.coords.get(dims[-1])))
-            named = not observed.columns.equals(pd.RangeIndex(observed.shape[1]))
-            labels = list(observed.columns) if named else labels
-        rows = read_rows(name, _values_of(name, observed), domain)
-        _require_shape(name, rows, shape)
-        by_row = (
-            signature
-            if isinstance(signature, list)
-            else rows_in_signature(name, signature, tensors, rows.shape)
-        )
-        x = pt.tensor(shape=rows.shape[1:], dtype=dtype)
-        link = _link(model, name, energy, domain, x, tensors, by_row, structure)
-        dims = _labelled(model, name, dims, labels if rows.ndim == 2 else None)
-        if dims is not None and len(dims) == rows.ndim - 1:
-            dims = (f"{name}_row", *dims)
-        data = observed if isinstance(observed, pt.TensorVariable) else rows
-        data = data.astype(dtype) if domain.step else data
-        return kind(name, domain.low, domain.high, link, observed=data, shape=data.shape, dims=dims)
-    shape = _shape_of_dims(model, dims) if shape is None and dims is not None else shape
-    if min(lengths := _lengths(() if shape is None else shape), default=1) < 1:
-        raise InputError(
-            f"The energy {name!r} has no elements: every length in its shape must be at least 1."
-        )
-    x = pm.Flat.dist(shape=shape).type.clone(dtype=dtype)()
-    link = _link(model, name, energy, domain, x, tensors, None, structure)
-    if model.name_for(energy_ops.potential_name(name)) in model.named_vars and name not in model:
-        raise InputError(
-            f"The energy {name!r} needs the name {energy_ops.potential_name(name)!r}, which is taken."
-        )
-    dims = _labelled(model, name, dims, labels if len(lengths) == 1 else None)
-    options = {} if domain.step else {"default_transform": domain.transform}
-    x = kind(name, domain.low, domain.high, link, shape=shape, dims=dims, initval=initval, **options)
-    # PyMC's own steps propose integers outside the support, which must not be used as indices.
-    inside = pt.clip(x, np.int64(domain.low), np.int64(domain.high)) if domain.step else x
-    value = link.owner.op.at(inside, *link.owner.inputs)
-    energy_ops.mark(pm.Potential(energy_ops.potential_name(name), -value))
-    return x
-
-
-def _labelled(model: pm.Model, name: str, dims: Any, labels: list[Any] | None) -> Any:
-    """The dims, after giving the last of them these labels if it has none."""
-    if labels is None or len(set(labels)) < len(labels):
-        return dims
-    dims = dims or (f"{name}_unit",)
-    if dims[-1] is not None and dims[-1] not in model.dim_lengths:
-        plain = all(isinstance(label, Integral) for label in labels)
-        model.add_coord(dims[-1], labels if plain else [str(label) for label in labels])
-    return dims
-
-
-def _link(
-    model: pm.Model,
-    name: str,
-    energy: Callable[..., Any],
-    domain: Support,
-    x: Any,
-    tensors: list[Any],
-    by_row: list[bool] | None,
-    structure: Any,
-) -> Any:
-    """Trace the energy once, before the model changes. Variables that it closes over become parameters."""
-    name, axes = model.name_for(name), by_row or [False] * len(tensors)
-    stand_ins = [
-        t.type.clone(shape=t.type.shape[int(axis) :])() for t, axis in zip(tensors, axes, strict=True)
-    ]
-    try:
-        value = pt.as_tensor_variable(energy(x, *stand_ins))
-    except (TypeError, ValueError, IndexError, NotImplementedError) as error:
-        raise InputError(
-            f"The energy of {name!r} failed on a symbolic x with {x.ndim} dimensions and {len(tensors)} "
-            f"parameters: {error}. It must take (x, *params), use pm.math or pytensor.tensor in place of "
-            "math, NumPy and `if`, and return a scalar. For a vector x, pass shape= or dims=."
-        ) from error
-    if value.ndim != 0:
-        raise InputError(
-            f"The energy of {name!r} must be a scalar, the energy of one whole configuration; it has shape "
-            f"{value.type.shape}. Add up its terms, as in lambda x: (x**2).sum()."
-            + (
-                ""
-                if by_row is None
-                else ' If a parameter varies by row, declare it, as in signature="()->()".'
-            )
-        )
-    named = set(model.root.basic_RVs + model.root.data_vars)
-    captured = [variable for variable in ancestors([value], blockers=named) if variable in named]
-    extras = [variable.type() for variable in captured]
-    value = graph_replace(value, list(zip(captured, extras, strict=True)), strict=False)
-    by_row = None if by_row is None else by_row + [False] * len(extras)
-    function = energy_ops.EnergyFunction(
-        name, [x, *stand_ins, *extras], value.astype("float64"), domain, by_row, structure
-    )
-    return function(*tensors, *captured)

@@ -10,7 +10,7 @@ from scipy import sparse
 
 from pymc_z.errors import InputError, one_of
 from pymc_z.graph.examples import example_of, shape_of
-from pymc_z.models.energy import add_energy, as_parameter, declared_shape
+from pymc_z.models.declaration import add_energy, as_parameter, declared_shape
 from pymc_z.models.graphs import read_edges
 from pymc_z.models.supports import parse_support
 from pymc_z.numerics.arrays import Integers
@@ -76,11 +76,11 @@ def Ising(
     pairs = np.column_stack(np.triu_indices(size, 1)) if pairs is None else pairs
     if pairs.max(initial=-1) >= size or least not in (None, size):
         raise InputError(
-            f"The graph of {name!r} has {least or pairs.max() + 1} units, numbered from 0, and the variable has "
-            f"{size}. Make them agree."
+            f"The graph of {name!r} has {least or pairs.max() + 1} units, numbered from 0, and the variable "
+            f"has {size}. Make them agree."
         )
     by_row = observed is not None and len(of_h) > len(units)
-    h = _fitted_to(name, h, of_h, (of_h[0], *units) if by_row else units)
+    h = _for_each_unit(name, h, of_h, units, by_row)
     J = _by_edge(name, J, of_J, pairs, size, domain.low == 0)
     first, second = pairs.T.copy()
 
@@ -113,18 +113,19 @@ def _implied_shape(name: str, of_h: tuple[int, ...], of_J: tuple[int, ...], pair
     raise InputError(f"Nothing tells how many units {name!r} has. Pass shape= or dims=.")
 
 
-def _fitted_to(name: str, h: Any, given: tuple[int, ...], wanted: tuple[int, ...]) -> Any:
-    if given == wanted:
+def _for_each_unit(name: str, h: Any, shape: tuple[int, ...], units: tuple[int, ...], by_row: bool) -> Any:
+    given, rows = shape[by_row:], tuple(h.shape)[:by_row]
+    if given == units:
         return h
-    if given == (math.prod(wanted),):
-        return h.reshape(wanted)
-    if len(given) > len(wanted) or any(
-        a not in (1, b) for a, b in zip(given[::-1], wanted[::-1], strict=False)
+    if given == (math.prod(units),):
+        return h.reshape((*rows, *units))
+    if len(given) > len(units) or any(
+        a not in (1, b) for a, b in zip(given[::-1], units[::-1], strict=False)
     ):
         raise InputError(
-            f"h of {name!r} must be one number, or have the units' shape {wanted}; it has {given}."
+            f"h of {name!r} must be one number, or have the units' shape {units}; it has {given}."
         )
-    return pt.broadcast_to(pt.specify_shape(h, given), wanted)
+    return pt.broadcast_to(pt.specify_shape(h, (*[None] * by_row, *given)), (*rows, *units))
 
 
 def _by_edge(name: str, J: Any, given: tuple[int, ...], pairs: Integers, size: int, binary: bool) -> Any:

@@ -6,7 +6,7 @@ import pytensor.tensor as pt
 
 from pymc_z.errors import InputError
 from pymc_z.graph.examples import shape_of
-from pymc_z.models.energy import add_energy, as_parameter, declared_shape
+from pymc_z.models.declaration import add_energy, as_parameter, declared_shape
 from pymc_z.models.supports import parse_support
 from pymc_z.numerics.discrete.structures import RbmStructure
 

@@ -65,7 +65,8 @@ def read_rows(
         )
     if (lost := np.isinf(rows) if gaps else ~np.isfinite(rows)).any():
         raise InputError(
-            f"The data of {name!r} are missing or infinite in {first_of(lost, data)}. Drop or fill those rows."
+            f"The data of {name!r} are missing or infinite in {first_of(lost, data)}. Drop or fill those "
+            "rows."
             + (" A fit to the complete rows can fill the others, by fit.impute." if support.step else "")
         )
     if support.step:

@@ -112,8 +112,8 @@ def parse_support(support: Any) -> Support:
     pair = tuple(support) if hasattr(support, "__len__") and not isinstance(support, str) else ()
     if len(pair) != 2 or not all(bound is None or isinstance(bound, Real) for bound in pair):
         raise InputError(
-            f"support must be one of {quoted(_NAMED)}, a range such as range(3), or the bounds (low, high) of "
-            f"an interval; got {support!r}."
+            f"support must be one of {quoted(_NAMED)}, a range such as range(3), or the bounds (low, high) "
+            f"of an interval; got {support!r}."
         )
     low = -math.inf if pair[0] is None else float(pair[0])
     high = math.inf if pair[1] is None else float(pair[1])

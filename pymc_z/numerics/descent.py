@@ -21,7 +21,7 @@ _MOMENTUM, _MEMORY = 0.9, 0.995
 
 @dataclass(frozen=True, eq=False)
 class Frame:
-    """θ = θ₀ + ``axes`` @ z. ``axes`` may be sparse or `Diagonal`, and leaves out the directions of ``unknown``."""
+    """θ = θ₀ + ``axes`` @ z. ``axes`` is a matrix or `Diagonal`, without the directions of ``unknown``."""
 
     axes: Any
     unknown: Flags

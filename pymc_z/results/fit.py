@@ -149,11 +149,12 @@ class Fit:
         given: Mapping[str, Any] | None = None,
         random_seed: Any = None,
     ) -> Any:
-        """A copy of a discrete energy's ``data``, with each NaN filled in from p(missing | the rest of its row).
+        """A copy of a discrete energy's ``data``, with each NaN filled in given the rest of its row.
 
         ``fill`` is ``"mode"``, each entry's most probable value; ``"mean"``, which for 0 and 1 is the
         probability of 1; or ``"draw"``, one joint draw. Up to 4,096 ways to fill a row are summed exactly.
-        More are sampled, which leaves a probability uncertain by about 0.02. ``given`` is as in `log_likelihood`.
+        More are sampled, which leaves a probability uncertain by about 0.02. ``given`` is as in
+        `log_likelihood`.
 
         Examples
         --------

@@ -55,7 +55,8 @@ def sample_chains(
     draws, chains, tune, thin
         Draws kept from each chain; chains; steps discarded first; steps from one kept draw to the next.
     kernel
-        ``"hmc"``, ``"mala"``, ``"ula"`` or ``"gibbs"``. By default the first, or the last for a discrete model.
+        ``"hmc"``, ``"mala"``, ``"ula"`` or ``"gibbs"``. By default the first, or the last for a discrete
+        model.
     step_size
         ε, which then stays fixed. By default ε and a diagonal preconditioner adapt during ``tune``.
     target_accept
@@ -74,7 +75,8 @@ def sample_chains(
     Returns
     -------
     A trace, as from `pm.sample`, with draws shaped (chains, draws, *shape) and the sample stats ``lp``,
-    ``step_size`` and, except for ULA, ``acceptance_rate``; for HMC also ``diverging``; for Gibbs, ``lp`` alone.
+    ``step_size`` and, except for ULA, ``acceptance_rate``; for HMC also ``diverging``; for Gibbs, ``lp``
+    alone.
 
     Examples
     --------
@@ -97,9 +99,9 @@ def sample_chains(
         raise InputError("kernel='gibbs' has no step_size or target_accept. Leave them out.")
     if model.discrete_value_vars and kernel != "gibbs":
         raise InputError(
-            f"kernel={kernel!r} moves continuous variables, and {quoted(v.name for v in model.discrete_value_vars)} "
-            "is discrete. If all variables are, use kernel='gibbs'; if not, use pm.sample, which gives each "
-            "kind a step of its own."
+            f"kernel={kernel!r} moves continuous variables, and "
+            f"{quoted(v.name for v in model.discrete_value_vars)} is discrete. If all variables are, use "
+            "kernel='gibbs'; if not, use pm.sample, which gives each kind a step of its own."
         )
     with threads(cores), progress.showing(progressbar):
         space = Space(model, integrable=False)

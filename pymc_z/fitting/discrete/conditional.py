@@ -31,7 +31,7 @@ def log_score(log_total: Floats, own: Floats, squares: Floats, other: Floats) ->
 
 
 def ratio_score(log_total: Floats, own: Floats, squares: Floats, other: Floats) -> tuple[Floats, Floats]:
-    """The Brier score, which for two levels is twice Hyvärinen's loss: that is near a log-likelihood's scale."""
+    """The Brier score. For two levels it is twice Hyvärinen's loss, which is near a likelihood's scale."""
     return 1 - 2 * own + squares, 2 * other * (own + other - squares)
 
 
@@ -70,8 +70,9 @@ class ByBlocks(CaseObjective):
         sizes = [levels**block.size - 1 for block in blocks]
         if (sum(sizes) + 1) * problem.dim > _MOST_NUMBERS_FOR_A_ROW:
             raise InputError(
-                f"Each row would need {sum(sizes):,} evaluations of the energy, and for {problem.dim:,} units the "
-                f"most is {_MOST_NUMBERS_FOR_A_ROW // problem.dim:,}. Use smaller blocks, or pz.Ising."
+                f"Each row would need {sum(sizes):,} evaluations of the energy, and for {problem.dim:,} "
+                f"units the most is {_MOST_NUMBERS_FOR_A_ROW // problem.dim:,}. Use smaller blocks, or "
+                "pz.Ising."
             )
         self.replicates, self._starts = 1 + sum(sizes), np.cumsum([0, *sizes[:-1]])
         self._owners = np.repeat(np.arange(len(blocks)), sizes)

@@ -142,8 +142,8 @@ class DiscreteEstimators:
     def _by_monte_carlo(self, theta: Floats) -> Outcome:
         if theta.size > (0 if self.is_rbm and not self.optimiser.small else MOST_PARAMETERS):
             raise InputError(
-                f"'mle' cannot enumerate this model, and its {theta.size:,} parameters are too many to fit from one "
-                "set of draws at a time. Use 'pcd', which tends to the same estimate."
+                f"'mle' cannot enumerate this model, and its {theta.size:,} parameters are too many to fit "
+                "from one set of draws at a time. Use 'pcd', which tends to the same estimate."
             )
         found = maximum_likelihood.by_monte_carlo(self._draws(), theta, self.optimiser)
         return Outcome(lambda: found[0], *found[1:])
@@ -186,8 +186,8 @@ class DiscreteEstimators:
             return outcome
         if problem.parameters.by_row:
             outcome.problems.append(
-                f"The errors rest on the spread of {problem.n} rows, which is too few. With parameters that vary "
-                f"by row they need {_FEW_ROWS}."
+                f"The errors rest on the spread of {problem.n} rows, which is too few. With parameters that "
+                f"vary by row they need {_FEW_ROWS}."
             )
             return outcome
         draws = AnnealedDraws(problem, self.rng)

@@ -18,7 +18,8 @@ _FAR = 2.0  # in whitened coordinates; a runaway has gone much further by the ti
 def runaways(objective: Objective, theta: Floats, axes: Any, found: Floats | None = None) -> Flags:
     """Minimise along ``axes``, go as far again, and minimise once more. A true minimum pulls the point back.
 
-    ``theta`` is a start of moderate size, and the energy must be linear in it. The minimum may be ``found`` already.
+    ``theta`` is a start of moderate size, and the energy must be linear in it. The minimum may be ``found``
+    already.
     """
     first = descent.lbfgs(objective, theta, axes, _STEPS, [])[0] if found is None else found
     z = descent.coordinates(axes, first - theta)
@@ -32,7 +33,7 @@ def runaways(objective: Objective, theta: Floats, axes: Any, found: Floats | Non
 
 
 def flat_for_the_rows(problem: DiscreteProblem, theta: Floats, axes: Any) -> Any:
-    """The directions among ``axes`` that change every row's energy alike: the likelihood can run off in no other."""
+    """The directions that change every row's energy alike. The likelihood can run off in no other."""
     first = problem.energy_slopes(theta, problem.u[:1], np.zeros(1, int))
     size = max(2**22 // theta.size, 1)
     cuts = (np.arange(start, min(start + size, problem.n)) for start in range(0, problem.n, size))
@@ -63,8 +64,8 @@ def problems_of(problem: DiscreteProblem, lost: Flags) -> list[str]:
         return []
     names = dict.fromkeys(np.array(problem.space.names)[lost].tolist())
     return [
-        f"No estimate exists for {quoted(names)}: the loss keeps falling as {lost.sum()} of the parameters run to "
-        f"infinity. {_cause(problem)} A proper prior, such as pm.Normal, will mend that."
+        f"No estimate exists for {quoted(names)}: the loss keeps falling as {lost.sum()} of the parameters "
+        f"run to infinity. {_cause(problem)} A proper prior, such as pm.Normal, will mend that."
     ]
 
 

@@ -59,7 +59,7 @@ class DiscreteFitted(Fitted):
         u[gaps] = problem.support.low
         if problem.parameters.by_row and given is None:
             raise InputError(
-                'The parameters vary by row. Pass these rows\' covariates, as in given={"name of a pm.Data": values}.'
+                'The parameters vary by row. Pass their covariates, as in given={"name of a pm.Data": values}.'
             )
         problem = problem if given is None else self._with_covariates(u.reshape(rows.shape), given)
         fields, doubted = problem.fields(problem.parameters.at(self.theta)), np.zeros(len(u), bool)
@@ -77,8 +77,8 @@ class DiscreteFitted(Fitted):
                 u[row, gaps[row]] = problem.support.low + problem.support.step * levels
         if doubted.any():
             warn_unreliable(
-                f"The draws that fill {first_of(doubted, data)} rest on few particles, as so many entries are "
-                "missing. Treat them as rough."
+                f"The draws that fill {first_of(doubted, data)} rest on few particles, as so many entries "
+                "are missing. Treat them as rough."
             )
         return _like(data, ordered, (u if fill == "mean" else u.astype(np.int64)).reshape(rows.shape))
 

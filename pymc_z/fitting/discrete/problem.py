@@ -40,7 +40,7 @@ class DiscreteProblem(Problem):
 
     @cached_property
     def _template(self) -> tuple[Floats, Integers | None]:
-        """The structure's flat parameters with the fixed ones filled in; and, if any are, the others' places."""
+        """The flat parameters with the fixed ones filled in; and, if any are, the others' places."""
         parameters, first = self.parameters, self.parameters.as_given(self.space.initial)
         learned = [
             np.full(np.size(v), s in parameters.learned)
@@ -131,7 +131,7 @@ class DiscreteProblem(Problem):
         return np.resize(self.some_rows(count), count)
 
     def probes(self, rows: Integers) -> Floats:
-        """The rows with some units redrawn, so that a constant column, or one row alone, still shows a scale."""
+        """With some units redrawn, so that a constant column, or one row alone, still shows a scale."""
         rng, levels = np.random.default_rng(0), self.alphabet.levels(self.u[rows])
         shaken = rng.random(levels.shape) < _SHAKEN_SHARE
         near = levels[shaken].astype(int)

@@ -70,7 +70,8 @@ def _anneal(
 def flip_gains(factors: Floats, x: States, on: Floats, off: Floats) -> Floats:
     """What flipping each visible unit adds to Σⱼ softplus(inputⱼ): Σⱼ log(offⱼ + onⱼ exp(±Wᵢⱼ)).
 
-    ``x`` is (points, visible); ``on`` and ``off`` are the hidden units' probabilities; ``factors`` is exp(±W).
+    ``x`` is (points, visible); ``on`` and ``off`` are the hidden units' probabilities; ``factors`` is
+    exp(±W).
     """
     gains = np.empty(x.shape)
     for p in range(len(x)):
@@ -88,7 +89,7 @@ def flip_gains(factors: Floats, x: States, on: Floats, off: Floats) -> Floats:
 def flip_slopes(
     factors: Floats, x: States, on: Floats, off: Floats, slopes: Floats, of_weights: Floats
 ) -> Floats:
-    """From ``slopes`` in `flip_gains` to those in the inputs. Those in W at fixed inputs go to ``of_weights``."""
+    """From ``slopes`` in `flip_gains` to those in the inputs. Those in W itself go to ``of_weights``."""
     of_inputs = np.zeros(on.shape)
     for p in range(len(x)):
         for i in range(x.shape[1]):
