@@ -106,7 +106,7 @@ def epochs():
         for batch in (20, 100):
             peer = BernoulliRBM(hidden, batch_size=batch, n_iter=count, random_state=0)
 
-            def fit(model=model, batch=batch, steps=count * len(data) // batch):
+            def fit(model=model, batch=batch, steps=count * 1500 // batch):
                 with warnings.catch_warnings(action="ignore", category=pz.ReliabilityWarning):
                     pz.fit(pz.PCD(k=1), model=model, batch_size=batch, max_steps=steps, **QUIET)
 

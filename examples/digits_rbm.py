@@ -1,4 +1,4 @@
-"""Train an RBM on handwritten digits by CD-1 and by PCD, rank them by test log-likelihood, and draw from both.
+"""Train an RBM on handwritten digits by CD-1 and by PCD, compare their test log-likelihoods, and draw.
 
 The data are by Alpaydin and Kaynak (1998), from scikit-learn. Writes digits_rbm.png.
 """
@@ -43,7 +43,7 @@ def main():
         ax.imshow(sheet(draws.posterior["pixels"].to_numpy()), cmap="gray_r")
         ax.set_title(f"draws after {name}: {scores[name].value:.2f} nats a digit")
     gain = pd.Series(scores["PCD"].pointwise - scores["CD-1"].pointwise)
-    print(f"PCD is ahead by {gain.mean():.2f} ± {gain.sem():.2f} nats a digit")
+    print(f"PCD less CD-1: {gain.mean():+.2f} ± {gain.sem():.2f} nats a digit")
     for ax in axes:
         ax.set_axis_off()
     figure.savefig("digits_rbm.png", dpi=120)

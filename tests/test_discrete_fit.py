@@ -15,6 +15,7 @@ from scipy.special import expit, log_softmax, logsumexp, softmax
 from sklearn.datasets import load_digits
 
 import pymc_z as pz
+from pymc_z.graph.lowering import interpret
 
 METHODS = ["pseudolikelihood", "ratio_matching", "mle", "cd", "pcd"]
 
@@ -259,3 +260,17 @@ def test_a_method_of_the_wrong_kind_is_refused():
         pz.Energy("x", pm.Flat("m"), energy=lambda x, m: (x - m) ** 2, observed=[0.1, 0.5])
         with pytest.raises(pz.PymcZError, match="cannot fit a continuous energy"):
             fit("ratio_matching")
+
+
+@pytest.mark.parametrize(("kind", "values"), [("spin", (-1, 1)), ("potts", range(3))])
+def test_the_losses_as_graphs(kind, values):
+    data, every = small(kind, size=3).draws(20), states(3, values)
+    heights = 0.4 * every[:, 0] * every[:, 1] - 0.3 * every[:, 2] ** 3
+    for method, scale in (("pseudolikelihood", 1), ("ratio_matching", 2)):
+        loss = getattr(pz.objectives, method)
+        rows = loss(
+            lambda x: 0.3 * x[2] ** 3 - 0.4 * x[0] * x[1], data, support="spin" if kind == "spin" else values
+        )
+        assert scale * interpret([rows])[0].mean() == pytest.approx(
+            direct_loss(method, heights, data, values)
+        )

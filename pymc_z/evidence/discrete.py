@@ -79,7 +79,8 @@ def weighted(
 
 def _annealed(field: Field, effort: Effort, rng: np.random.Generator, draws: States | None) -> Estimate:
     """What the pilot was too small to show calls for a longer path, while the budget lasts."""
-    left, fewest_steps, earlier = float(effort.max_evaluations), 0, []
+    left, fewest_steps = float(effort.max_evaluations), 0
+    earlier: list[Floats] = []
     while True:
         plan = pilot.plan(field, draws, effort.target_se, left, rng, fewest_steps)
         annealer, earlier = plan.annealer, earlier + plan.rounds

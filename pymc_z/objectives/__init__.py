@@ -10,6 +10,7 @@ Examples
 >>> pt.grad(loss, a).eval({a: 1.0})
 """
 
+from pymc_z.objectives._conditional import pseudolikelihood, ratio_matching
 from pymc_z.objectives._contrast import contrastive_divergence, nce
 from pymc_z.objectives._score import denoising_score_matching, score_matching, sliced_score_matching
 
@@ -17,6 +18,8 @@ __all__ = [
     "contrastive_divergence",
     "denoising_score_matching",
     "nce",
+    "pseudolikelihood",
+    "ratio_matching",
     "score_matching",
     "sliced_score_matching",
 ]

@@ -117,7 +117,7 @@ class DiscreteEstimators:
         def ridged(z: Floats) -> tuple[float, Floats]:
             value, gradient = loss(theta + axes @ z)
             pull = 0.1 / self.problem.n / max(self.problem.dim / z.size, 1) * z
-            return value + pull @ z / 2, axes.T @ gradient + pull
+            return value + float(pull @ z) / 2, axes.T @ gradient + pull
 
         size = axes.shape[1]
         return (

@@ -59,7 +59,7 @@ class DiscreteFitted(Fitted):
         u[gaps] = problem.support.low
         if problem.parameters.by_row and given is None:
             raise InputError(
-                'The parameters vary by row. Pass their covariates, as in given={"name of a pm.Data": values}.'
+                'The parameters vary by row. Pass covariates, as in given={"name of a pm.Data": values}.'
             )
         problem = problem if given is None else self._with_covariates(u.reshape(rows.shape), given)
         fields, doubted = problem.fields(problem.parameters.at(self.theta)), np.zeros(len(u), bool)

@@ -105,7 +105,7 @@ class Tempered:
         alive = np.isfinite(run.gains).all(axis=0)
         groups = [run.gains[:, alive & (run.labels == c)] for c in np.unique(run.labels[alive])]
         squares = sum((group.var(axis=1) * group.shape[1] for group in groups), np.zeros(len(run.gains)))
-        return squares / max(alive.sum() - len(groups), 1)
+        return squares / max(int(alive.sum()) - len(groups), 1)
 
     def respaced(self, run: Run, steps: int) -> "Tempered":
         """A stretch's variance falls as 1 / its steps, so the best share of them goes as √(variance × steps).

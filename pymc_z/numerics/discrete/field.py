@@ -32,7 +32,7 @@ class Alphabet:
     step: Integers
     counts: Integers
 
-    def values(self, levels: Any) -> Integers:
+    def values(self, levels: Any) -> NDArray[Any]:
         """Like `levels`, along the last axis."""
         return self.low + self.step * levels
 

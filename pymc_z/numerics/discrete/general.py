@@ -111,7 +111,7 @@ class General(Field):
 
     def __post_init__(self) -> None:
         self.counts = self.alphabet.counts
-        self.evaluations = float(max(np.sum(self.counts - 1), 1))
+        self.evaluations = float(max(int(np.sum(self.counts - 1)), 1))
 
     @property
     def met_nan(self) -> bool:

@@ -119,12 +119,12 @@ class Pairwise(Field):
     def anneal(self, x: States, base: Floats, betas: Floats, random: Streams, backwards: bool) -> Floats:
         log_odds, ratios = base[:, 1] - base[:, 0], np.zeros(x.shape[1])
         if betas[0] != betas[-1]:
-            excess = _heights(self.fields - log_odds, self.graph.edges, self.couplings, x)
-            ratios += excess + self.constant - base[:, 0].sum()
-        own = (part.astype(self._weights.dtype) for part in (self.fields - log_odds, log_odds))
+            ratios += _heights(self.fields - log_odds, self.graph.edges, self.couplings, x)
+            ratios += self.constant - base[:, 0].sum()
+        excess, bias = (part.astype(self._weights.dtype) for part in (self.fields - log_odds, log_odds))
         wide, (starts, neighbours, _) = padded(x), self.graph.adjacency
         gains = _anneal(
-            starts, neighbours, self._weights, *own, wide, padded(ratios), betas, random, backwards
+            starts, neighbours, self._weights, excess, bias, wide, padded(ratios), betas, random, backwards
         )
         x[:] = wide[:, : ratios.size]
         return gains[:, : ratios.size]
