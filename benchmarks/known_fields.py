@@ -115,7 +115,8 @@ def first_order_potts():
 def hidden_order():
     """Five-spin couplings, whose one ordered phase has a narrow basin."""
     size, coupling = 60, 0.7
-    pz.Energy("s", energy=lambda s: -coupling * size * (s.sum() / size) ** 5, support="spin", shape=size)
+    pattern = np.random.default_rng(3).choice([-1, 1], size)
+    pz.Energy("s", energy=lambda s: -coupling * size * (s @ pattern / size) ** 5, support="spin", shape=size)
     up = np.arange(size + 1)
     ways = gammaln(size + 1) - gammaln(up + 1) - gammaln(size - up + 1)
     return float(logsumexp(ways + coupling * size * (2 * up / size - 1) ** 5))
@@ -139,6 +140,20 @@ def rugged_rbm():
     pz.RBM("v", W, b, c)
     hidden = states(12, (0, 1))
     return float(logsumexp(hidden @ c + np.logaddexp(0, b + hidden @ W.T).sum(axis=1)))
+
+
+def templates(visible, hidden, strength):
+    """Each hidden unit is on for one pattern alone, which no random state comes near."""
+    W = strength * np.random.default_rng(0).choice([-1.0, 1.0], (visible, hidden))
+    c = visible * np.log(2) - np.logaddexp(0, W).sum(axis=0) + 1
+    pz.RBM("v", W, 0, c)
+    few = states(hidden, (0, 1)) if hidden <= 12 else np.vstack([np.zeros(hidden), np.eye(hidden)])
+    return float(logsumexp(few @ c + np.logaddexp(0, few @ W.T).sum(axis=1)))
+
+
+@known
+def template_rbm():
+    return templates(200, 6, 3.0)
 
 
 def build(name):

@@ -4,7 +4,7 @@ from importlib.metadata import version as _version
 
 from pymc_z import objectives
 from pymc_z.errors import PymcZError, ReliabilityWarning
-from pymc_z.evidence.methods import ais, bridge, estimate_z, exact, importance
+from pymc_z.evidence.methods import ais, bridge, exact, importance
 from pymc_z.fitting.api import fit
 from pymc_z.fitting.loading import load
 from pymc_z.fitting.methods import (
@@ -21,6 +21,9 @@ from pymc_z.fitting.methods import (
 from pymc_z.models.energy import Energy
 from pymc_z.models.ising import Ising
 from pymc_z.models.rbm import RBM
+from pymc_z.normalising.model import normalised_model
+from pymc_z.posterior.api import sample_posterior
+from pymc_z.posterior.evidence import estimate_z
 from pymc_z.results.comparison import bayes_factor, compare
 from pymc_z.results.evidence import Evidence
 from pymc_z.results.fit import Fit
@@ -63,10 +66,12 @@ __all__ = [
     "fit",
     "importance",
     "load",
+    "normalised_model",
     "objectives",
     "plot_annealing",
     "plot_compare",
     "plot_energy",
     "plot_loss",
     "sample_chains",
+    "sample_posterior",
 ]

@@ -274,3 +274,11 @@ def test_the_losses_as_graphs(kind, values):
         assert scale * interpret([rows])[0].mean() == pytest.approx(
             direct_loss(method, heights, data, values)
         )
+
+
+def test_ratio_matching_is_not_sure_of_itself_when_it_gives_up_on_a_row():
+    data = np.ones((8, 6))
+    data[0, 0] = data[1, 1] = data[6, 1] = data[4, :5] = data[5] = -1
+    with pm.Model():
+        pz.Ising("s", pm.Flat("h"), pm.Flat("J"), observed=data)
+        assert_within(fit("ratio_matching"), "J", fit("mle").params["J"], 3)

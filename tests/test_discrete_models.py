@@ -121,3 +121,14 @@ def test_new_data_give_a_new_answer():
         for J in (0.2, -1.5):
             pm.set_data({"J": J})
             assert pz.exact(**QUIET).log_z == pytest.approx(np.log(4 * np.cosh(J)))
+
+
+def test_labelled_parameters_and_numbered_columns_go_by_name():
+    J = pd.DataFrame([[0, 0.5, 0], [0.5, 0, -1], [0, -1, 0]], list("abc"), list("abc"))
+    h = pd.Series([2.0, 0, -0.7], list("cab"))
+    by_name = log_z(h, J.loc[list("bca"), list("cab")], edges=nx.path_graph("abc"))
+    assert by_name == pytest.approx(log_z([0, -0.7, 2], J.to_numpy()))
+    data = pd.DataFrame(small("spin", size=3).draws(50))
+    with pm.Model() as model:
+        pz.Ising("s", 0, pm.Flat("J"), edges=nx.path_graph(3), observed=data[[2, 0, 1]])
+    np.testing.assert_array_equal(model.rvs_to_values[model["s"]].data, data)

@@ -174,3 +174,16 @@ def test_a_seed_gives_the_same_estimate_on_any_cores_and_it_is_saved(tmp_path):
     np.testing.assert_array_equal(
         pz.load(tmp_path / "z.nc").idata.reverse["log_weight"], one.idata.reverse["log_weight"]
     )
+
+
+def test_more_hidden_phases_than_the_reference_can_hold_are_reported():
+    with pm.Model():
+        known_fields.templates(200, 30, 3.0)
+        with pytest.warns(pz.ReliabilityWarning, match="never went"):
+            pz.ais(max_evaluations=10**6, **QUIET)
+
+
+def test_a_huge_coupling_is_a_hard_constraint():
+    with pm.Model():
+        pz.Ising("s", 0, 1e9, shape=40)
+        assert_right(pz.ais(**QUIET), 780e9 + np.log(2))

@@ -12,7 +12,7 @@ from pymc_z.evidence.estimate import Estimate
 from pymc_z.evidence.runs import Effort, bounds, run_to_target
 from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.discrete import chains, pilot
-from pymc_z.numerics.discrete.annealing import Run, Tempered
+from pymc_z.numerics.discrete.annealing import Tempered
 from pymc_z.numerics.discrete.field import Field, States
 from pymc_z.numerics.weights import effective_size, log_mean, log_sum, resample, spread_sample, standard_error
 from pymc_z.results import traces
@@ -46,6 +46,17 @@ def summed(field: Field) -> Estimate:
             "The energy is infinite or undefined at every state. Check it, as model.debug() does."
         )
     return Estimate("exact", log_z, max(1e-10, 1e-13 * abs(log_z)), of_definition(field))
+
+
+def by_series(whole: Field, half: Field) -> Estimate:
+    estimate = summed(whole)
+    estimate.se = max(estimate.se, estimate.log_z - half.log_sum())
+    if estimate.se > 1e-6:
+        estimate.problems.append(
+            f"The series has not converged: its second half adds {estimate.se:.2g} to log Z. The energy has "
+            "a heavy tail, mass on large counts, or no finite Z. Use pz.ais."
+        )
+    return estimate
 
 
 def is_quick_to_sum(field: Field) -> bool:
@@ -89,7 +100,9 @@ def _annealed(field: Field, effort: Effort, rng: np.random.Generator, draws: Sta
             annealer, field.size, pilot.FEWEST_PARTICLES, None, Effort(effort.target_se, int(left)), rng
         )
         left, fewest_steps = left - run[1].size * annealer.evaluations, 4 * annealer.steps
-        estimate = _judged("ais", annealer, run, [plan.witnesses], [*earlier, run[1]], effort, _REMEDY, rng)
+        estimate = _judged(
+            "ais", run, plan.unseen(annealer, run[1], rng), [*earlier, run[1]], effort, _REMEDY
+        )
         if estimate.x is not None:
             _reverse(estimate, *run, annealer, draws, rng)
         doubted = estimate.problems or verdict.tail_is_heavy(run[1], estimate.pareto_k, 0.5)
@@ -111,25 +124,22 @@ def _direct(field: Field, effort: Effort, rng: np.random.Generator, draws: State
     )
     run = run_to_target(weigher, field.size, 8 * pilot.FEWEST_PARTICLES, None, limited, rng)
     remedy, earlier = "Use pz.ais, which copes with a poor reference.", [*plan.rounds, annealed.log_weights]
-    estimate = _judged("importance", weigher, run, [plan.witnesses, annealed], earlier, effort, remedy, rng)
+    unseen = max(plan.unseen(weigher, run[1], rng), pilot.unseen_share(weigher, run[1], annealed, rng))
+    estimate = _judged("importance", run, unseen, earlier, effort, remedy)
     estimate.problems += of_definition(field)
     return estimate
 
 
 def _judged(
     method: str,
-    weigher: Tempered,
     run: tuple[States, Floats],
-    witnesses: list[Run],
+    unseen: float,
     earlier: list[Floats],
     effort: Effort,
     remedy: str,
-    rng: np.random.Generator,
 ) -> Estimate:
-    progress.stage("Checking the result")
     x, log_weights = run
     se, k = standard_error(log_weights), pareto_k(log_weights)
-    unseen = max(pilot.unseen_share(weigher, log_weights, other, rng) for other in witnesses)
     problems = verdict.of_weights(log_weights, k, remedy) or verdict.of_precision(
         se, effort.target_se, remedy
     )

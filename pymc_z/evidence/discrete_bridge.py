@@ -78,7 +78,7 @@ def bridged(whole: Field, x: States, effort: Effort, rng: np.random.Generator) -
         problems.append(
             f"Annealing alone puts log Z {gap:.2g} away, so the trace misweighs its phases. Use pz.ais."
         )
-    unseen = pilot.unseen_share(plan.annealer, np.append(forward, backward), plan.witnesses, rng)
+    unseen = plan.unseen(plan.annealer, np.append(forward, backward), rng)
     problems += verdict.of_coverage(unseen, se, "the trace", "Use pz.ais.")
     se = math.sqrt(se**2 + unseen**2 + max(gap**2 - error**2, 0.0))
     return Estimate("bridge", bridge.log_z, se, problems, ess=overlap)

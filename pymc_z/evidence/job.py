@@ -22,7 +22,9 @@ from pymc_z.evidence.trace_draws import TraceDraws, read_trace
 from pymc_z.evidence.user_reference import UserReference
 from pymc_z.graph.audit import Audit, audit, with_whole_data
 from pymc_z.graph.discrete import Units, has_discrete_energies_alone, units_of
+from pymc_z.graph.energy_ops import observed_energies
 from pymc_z.graph.space import Space, model_in_use
+from pymc_z.normalising.model import Normalised, normalised
 from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.blocks import threads
 from pymc_z.numerics.random import generator
@@ -44,6 +46,8 @@ class Job:
     effort: Effort
     rng: np.random.Generator
     notes: list[str]
+    normalised: Normalised | None
+    given_draws: xr.Dataset | None = None
 
     @cached_property
     def space(self) -> Space:
@@ -81,6 +85,7 @@ class Job:
         )
 
     def trace(self, idata: compat.Trace) -> TraceDraws:
+        self.given_draws = compat.trace_groups(idata).get("posterior")
         return read_trace(self.space, idata, self.rng)
 
     def draws(self, idata: compat.Trace) -> Floats | None:
@@ -99,6 +104,14 @@ class Job:
             groups[name] = groups[name] + shift
         if "observed_data" in groups:
             groups["observed_data"].attrs[IMPROPER_DIMENSIONS] = correction.improper_dimensions
+        if self.normalised and (posterior := groups.get("posterior", self.given_draws)):
+            arrays = {
+                rv.name: posterior[rv.name].transpose("chain", "draw", ...)
+                for rv in self.prior_space.model.free_RVs
+            }
+            estimate.problems += self.normalised.problems(
+                {k: np.concatenate(v.to_numpy()) for k, v in arrays.items()}
+            )
         margin = 3 * correction.se
         evidence = Evidence(
             estimate.log_z + shift,
@@ -163,6 +176,7 @@ def job_for(
     whole = with_whole_data(given)
     notes = [] if whole is given else ["Each pm.Minibatch was replaced by the whole of its data."]
     with threads(cores), progress.showing(progressbar):
+        summed = normalised(whole)[0] if observed_energies(whole) else None
         progress.stage("Compiling the model")
-        space = Space(whole, integrable=True)
-        yield Job(space, audit(space, prior, bool(allow_improper)), bool(allow_improper), effort, rng, notes)
+        space, improper = Space(summed.model if summed else whole, integrable=True), bool(allow_improper)
+        yield Job(space, audit(space, prior, improper), improper, effort, rng, notes, summed)

@@ -13,12 +13,12 @@ from pymc_z.evidence.exploration import explore
 from pymc_z.evidence.job import job_for
 from pymc_z.evidence.prior_mass import best_estimate
 from pymc_z.evidence.weighted import annealed, direct
-from pymc_z.graph.discrete import has_few_values
+from pymc_z.graph.discrete import count_series, has_few_values
 from pymc_z.results.evidence import Evidence
 
 _TARGET_SE = 0.02
 _BRIDGE_TARGET_SE = 0.05
-_MAX_EVALUATIONS = 100_000_000
+MAX_EVALUATIONS = 100_000_000
 
 
 def estimate_z(
@@ -26,7 +26,7 @@ def estimate_z(
     *,
     idata: compat.Trace = None,
     target_se: float | None = None,
-    max_evaluations: int = _MAX_EVALUATIONS,
+    max_evaluations: int = MAX_EVALUATIONS,
     reference: Any = None,
     prior: Any = None,
     allow_improper: bool = False,
@@ -34,42 +34,7 @@ def estimate_z(
     cores: int | None = None,
     progressbar: bool = True,
 ) -> Evidence:
-    """Estimate log Z by the method that suits the model, and say which in ``method``.
-
-    Z is the integral of the model's density with every prior normalised: the partition function of an
-    energy model, and the marginal likelihood of a model with data.
-
-    With a trace this is `bridge`, unless any check on it fails; then `ais`, with the reason in ``notes``.
-    Without one it is `exact` in one or two continuous dimensions, and `ais` otherwise. For a discrete
-    energy it is `exact` where that takes about a second, and `ais` otherwise.
-
-    Parameters
-    ----------
-    model
-        By default, the model in context.
-    idata
-        A trace of this model.
-    target_se
-        The standard error to reach. By default 0.02, but a bridge is accepted up to 0.05.
-    max_evaluations
-        The budget for annealing, in evaluations of the density. A run that it cuts short says so.
-    reference
-        A normalised distribution to anneal from, in the variables' own coordinates: a frozen SciPy
-        distribution, a PyMC ``.dist()``, or a dict with one for each free variable. By default one is fitted.
-    prior
-        Names of potentials that belong to the prior, not the likelihood. Each is normalised together with
-        the variables it depends on. Naming a free variable normalises it together with its ancestors.
-    allow_improper
-        Accept an improper prior in a model with data. Only ratios between models that share it then
-        mean anything.
-    random_seed, cores, progressbar
-        As in `pm.sample`. A seed gives the same result on any number of cores.
-
-    Examples
-    --------
-    >>> pz.estimate_z(model)
-    >>> pz.estimate_z(model, idata=pm.sample(model=model))
-    """
+    """The public `estimate_z`, for any model but one whose observed energy cannot be summed."""
     with job_for(
         model,
         prior=prior,
@@ -85,6 +50,10 @@ def estimate_z(
             if discrete.is_quick_to_sum(field):
                 return job.evidence(discrete.summed(field))
             return job.evidence(discrete.weighted("ais", field, job.remaining_effort(), job.rng, draws))
+        if (series := count_series(job.plain_space)) and not (
+            found_sum := discrete.by_series(*series)
+        ).problems:
+            return job.evidence(found_sum)
         trace, own = None if idata is None else job.trace(idata), job.reference(reference)
         effort = job.remaining_effort()
         if trace is None and own is None:
@@ -112,7 +81,7 @@ def ais(
     *,
     idata: compat.Trace = None,
     target_se: float = _TARGET_SE,
-    max_evaluations: int = _MAX_EVALUATIONS,
+    max_evaluations: int = MAX_EVALUATIONS,
     reference: Any = None,
     prior: Any = None,
     allow_improper: bool = False,
@@ -159,7 +128,7 @@ def importance(
     *,
     idata: compat.Trace = None,
     target_se: float = _TARGET_SE,
-    max_evaluations: int = _MAX_EVALUATIONS,
+    max_evaluations: int = MAX_EVALUATIONS,
     reference: Any = None,
     prior: Any = None,
     allow_improper: bool = False,
@@ -244,7 +213,7 @@ def bridge(
         prior=prior,
         allow_improper=allow_improper,
         target_se=target_se,
-        max_evaluations=_MAX_EVALUATIONS,
+        max_evaluations=MAX_EVALUATIONS,
         random_seed=random_seed,
         cores=cores,
         progressbar=progressbar,
@@ -287,11 +256,13 @@ def exact(
         prior=prior,
         allow_improper=allow_improper,
         target_se=_TARGET_SE,
-        max_evaluations=_MAX_EVALUATIONS,
+        max_evaluations=MAX_EVALUATIONS,
         random_seed=random_seed,
         cores=cores,
         progressbar=progressbar,
     ) as job:
+        if series := count_series(job.plain_space):
+            return job.evidence(discrete.by_series(*series))
         if all(has_few_values(rv, job.prior_space) for rv in job.prior_space.model.free_RVs):
             return job.evidence(discrete.summed(job.units.field))
         require_reach(

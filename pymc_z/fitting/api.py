@@ -10,15 +10,14 @@ import pymc as pm
 from pymc_z import compat, progress
 from pymc_z.errors import one_of, positive_number, warn_unreliable, whole_number
 from pymc_z.fitting import methods, verdict
-from pymc_z.fitting.discrete.estimators import DiscreteEstimators
 from pymc_z.fitting.discrete.fitted import fitted_for
 from pymc_z.fitting.discrete.labels import labelled
 from pymc_z.fitting.discrete.problem import DiscreteProblem, problem_for
-from pymc_z.fitting.estimators import Estimators, Outcome
+from pymc_z.fitting.estimators import Outcome
 from pymc_z.fitting.optimiser import Optimiser
 from pymc_z.fitting.problem import Problem
+from pymc_z.fitting.running import run_method
 from pymc_z.fitting.sandwich import Sandwich, sandwich
-from pymc_z.fitting.starts import first_thetas
 from pymc_z.graph.layout import unflatten
 from pymc_z.graph.space import model_in_use
 from pymc_z.numerics.arrays import Floats
@@ -95,12 +94,7 @@ def fit(
         problem = problem_for(model_in_use(model))
         optimiser, discrete = Optimiser(problem, *settings, rng), isinstance(problem, DiscreteProblem)
         methods.require_suitable(method, discrete, optimiser.choice)
-        if isinstance(problem, DiscreteProblem):
-            outcome = DiscreteEstimators(problem, optimiser).run(method, initvals)
-        else:
-            outcome = Estimators(optimiser).run(
-                method, first_thetas(problem, initvals, optimiser.linear, rng)
-            )
+        outcome = run_method(optimiser, method, initvals)
         spread = cache(lambda: _spread(outcome))
         converged, problems = verdict.of_convergence(problem, outcome, spread() if optimiser.small else None)
         fitted = fitted_for(problem, outcome.theta[: problem.space.dim])

@@ -39,17 +39,25 @@ class Mover(Protocol):
 
 
 class Chains:
-    """MALA if ``leapfrogs`` is 1, else HMC. A chain that runs away is put back on a row, and counted.
+    """MALA if ``leapfrogs`` is 1, else HMC. A ``tethered`` chain that runs away is put back, and counted.
 
     The count runs over about the last ``memory`` moves.
     """
 
-    def __init__(self, problem: Problem, leapfrogs: int, memory: int = 50) -> None:
-        self._memory = memory
+    def __init__(
+        self,
+        problem: Problem,
+        leapfrogs: int,
+        memory: int = 50,
+        *,
+        step_size: float | None = None,
+        tethered: bool = True,
+    ) -> None:
+        self._memory, self._tethered = memory, tethered
         self._problem, self._leapfrogs = problem, leapfrogs
         self._function = problem.function(log_density, 0, of_u=True)
         self._scale = np.append(problem.centre_and_spread[1], np.zeros(problem.parameters.row_size))
-        self._step_size, self._escapes, self.acceptance = 0.1 / problem.dim ** (1 / 3), 0.0, 0.0
+        self.step_size, self._escapes, self.acceptance = step_size or 0.1 / problem.dim ** (1 / 3), 0.0, 0.0
 
     def moved(
         self, values: Values, u: Floats, rows: Integers, steps: int, rng: np.random.Generator, *, adapt: bool
@@ -58,7 +66,7 @@ class Chains:
         problem, density = self._problem, self._function.at(values.shared)
         leapfrogs = rng.integers(1, 2 * self._leapfrogs, steps)
         # Steps of several sizes free a chain from a stiff place where the usual one is always rejected.
-        step_size, moved = self._step_size * np.exp(-rng.exponential(0.5, len(u))), np.empty_like(u)
+        step_size, moved = self.step_size * np.exp(-rng.exponential(0.5, len(u))), np.empty_like(u)
 
         def run(task: tuple[slice, Any]) -> float:
             cut, random = task
@@ -84,13 +92,17 @@ class Chains:
         moved[lost] = problem.u[rows[lost]]
         if adapt:
             target = 0.574 if self._leapfrogs == 1 else 0.75
-            self._step_size = min(self._step_size * math.exp(self.acceptance - target), 4.0)
+            self.step_size = min(self.step_size * math.exp(self.acceptance - target), 4.0)
             self._escapes += (float(lost.mean()) - self._escapes) / self._memory
         return moved
 
     @property
     def _reach(self) -> Any:
-        return np.inf if self._problem.support.periodic else _FURTHEST * self._problem.extent
+        return (
+            np.inf
+            if self._problem.support.periodic or not self._tethered
+            else _FURTHEST * self._problem.extent
+        )
 
     @np.errstate(invalid="ignore")
     def jumped(
@@ -112,7 +124,7 @@ class Chains:
                 "each round, so the energy probably has no finite Z. Add a term that confines it, such as "
                 "x**2, with a coefficient that stays positive."
             ]
-        if self._step_size < _SMALLEST_STEP:
+        if self.step_size < _SMALLEST_STEP:
             return [
                 "The chains are stuck, as nearly every move is rejected. Look for an energy that is "
                 "undefined or very steep near the data; put priors on its parameters, or lower learning_rate."

@@ -126,7 +126,8 @@ class Estimators:
         if not self.optimiser.dense or problem.dim > _MOST_DIMENSIONS_FOR_A_ROUGH_FIT:
             return theta
         if problem.n > _CASES_IN_A_ROUGH_FIT and not problem.parameters.by_row:
-            problem = Problem(problem.model, problem.x[problem.some_rows(_CASES_IN_A_ROUGH_FIT)])
+            some = problem.x[problem.some_rows(_CASES_IN_A_ROUGH_FIT)]
+            problem = Problem(problem.model, some, posterior_of=problem.parameters.posterior_of)
 
         def with_cases(count: int) -> nce.Ranking:
             return nce.Ranking(problem, self.noise, int(np.clip(count // problem.n, 1, 30)), self.rng)

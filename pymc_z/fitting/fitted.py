@@ -64,7 +64,7 @@ class Fitted:
                 problem.name,
                 tensors if structure else [],
                 op.at if structure else energy,
-                problem.support,
+                op.support,
                 None,
                 structure,
                 shape=shape,

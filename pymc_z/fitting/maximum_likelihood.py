@@ -13,12 +13,11 @@ from pymc_z.fitting.noise import Noise
 from pymc_z.fitting.objective import Objective
 from pymc_z.fitting.optimiser import Optimiser
 from pymc_z.fitting.problem import Problem
-from pymc_z.numerics import descent
+from pymc_z.numerics import descent, grids
 from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.weights import log_sum
 
 _SPACINGS = {1: 0.02, 2: 0.08}
-_REACHES = (1.5, 3.0, 10.0, 100.0, 1e4, 1e8, 1e12)
 _MOST_NODES, _MOST_CASES = 2**20, 2**26
 _TOLERANCE, _WORST_GAP = 1e-9, 1e-4
 _MOST_ROUNDS, _MOST_SWEEPS = 60, 40
@@ -37,11 +36,7 @@ def over_nodes(problem: Problem, nodes: Floats, log_weights: Floats, random: boo
 
 @dataclass(frozen=True)
 class Grid:
-    """Equal steps in t, where u goes as sinh t; or round the circle. They converge faster than any power.
-
-    Fixed nodes make log Z a smooth function of θ. They reach only as far as they must, since a trial θ with
-    no finite Z would overflow on far ones.
-    """
+    """The nodes reach only as far as they must: a trial θ with no finite Z would overflow on far ones."""
 
     problem: Problem
     spacing: float
@@ -53,15 +48,12 @@ class Grid:
 
     def _axes(self) -> list[tuple[Floats, Floats]]:
         if self.problem.support.periodic:
-            count = math.ceil(math.tau / self.spacing)
-            angles = (np.arange(count) + 0.5) * math.tau / count - math.pi
-            return [(angles, np.full(count, math.log(math.tau / count)))] * self.problem.dim
-        axes = []
-        for centre, spread, extent in zip(*self.problem.centre_and_spread, self.problem.extent, strict=True):
-            count = math.ceil(math.asinh(_REACHES[self.level] * extent / spread) / self.spacing)
-            t = self.spacing * np.arange(-count, count + 1)
-            axes.append((centre + spread * np.sinh(t), np.log(spread * self.spacing * np.cosh(t))))
-        return axes
+            return [grids.circle_axis(self.spacing)] * self.problem.dim
+        reaches = grids.REACHES[self.level] * self.problem.extent
+        return [
+            grids.line_axis(*line, self.spacing)
+            for line in zip(*self.problem.centre_and_spread, reaches, strict=True)
+        ]
 
     def objective(self) -> Any:
         points, log_weights = (
@@ -74,7 +66,7 @@ class Grid:
     def _affordable(self) -> bool:
         count = math.prod(len(points) for points, _ in self._axes())
         rows = self.problem.n if self.problem.parameters.by_row else 1
-        return count <= _MOST_NODES and count * rows <= _MOST_CASES and self.level < len(_REACHES) - 1
+        return count <= _MOST_NODES and count * rows <= _MOST_CASES and self.level < len(grids.REACHES) - 1
 
     def improved(self, theta: Floats, tolerance: float = _TOLERANCE) -> tuple["Grid | None", float]:
         """A finer or a wider grid, if one is needed and can be had, and how far this one's log Z is off."""

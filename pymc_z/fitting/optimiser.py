@@ -36,7 +36,9 @@ def prior_curvature(problem: Problem, theta: Floats, directions: Floats) -> Floa
     return np.nan_to_num(np.array(changes) / 2e-4 / problem.n, posinf=0, neginf=0).reshape(-1, theta.size)
 
 
-def frame_at(problem: Problem, theta: Floats, own: int, *, dense: bool, floor: float = 0.0) -> Frame:
+def frame_at(
+    problem: Problem, theta: Floats, own: int, *, dense: bool, floor: float = 0.0, prior: bool = True
+) -> Frame:
     """By the covariance of ∂E/∂θ over the rows, which is the Fisher information near the answer.
 
     NCE's log Z, the ``own`` parameter, moves with the mean energy.
@@ -44,9 +46,11 @@ def frame_at(problem: Problem, theta: Floats, own: int, *, dense: bool, floor: f
     theta = theta[: theta.size - own]
     slopes = _slopes(problem, theta, problem.probe_rows(max(4096, 4 * theta.size) if dense else 512))
     if dense:
-        curvature = np.abs(np.diag(prior_curvature(problem, theta, np.eye(theta.size))))
+        curvature = np.abs(np.diag(prior_curvature(problem, theta, np.eye(theta.size)))) * prior
         frame = descent.whitening([slopes], curvature, floor)
-        if frame.unknown.any() and len(slopes) < problem.n:  # a rare group may have been passed over
+        if (frame.unknown & problem.parameters.moving).any() and len(
+            slopes
+        ) < problem.n:  # a rare group may have been passed over
             groups = (_slopes(problem, theta, rows) for rows in problem.all_rows(theta.size))
             frame = descent.whitening(groups, curvature, floor)
     else:

@@ -18,13 +18,12 @@ from pymc_z.graph.lowering import interpret
 from pymc_z.graph.parameters import Parameters, Values
 from pymc_z.graph.space import Space
 from pymc_z.models.rows import first_of, in_order, read_rows
+from pymc_z.numerics import grids
 from pymc_z.numerics.arrays import Floats, Integers
 from pymc_z.numerics.blocks import even_slices, in_parallel
-from pymc_z.numerics.weights import spread_sample
 from pymc_z.objectives._rows import EnergyOf, derivative, unconstrained
 
 _ON_A_BOUND = 21.0  # in u: a value on a bound is moved inside by a billionth of the typical distance
-_ROWS_FOR_MOMENTS = 2**16
 _NUMBERS_AT_ONCE = 2**19
 
 Terms = tuple[Floats, Integers | None, Any]
@@ -69,17 +68,25 @@ class Problem:
     """``x`` holds the rows as given, and ``u``, (n, dim), the same with no bounds.
 
     Compiled functions take each case as a column: u, then the row's own parameters, then any extras.
+    With ``posterior_of``, an observed energy, all the rest of the model is that energy's prior.
     """
 
-    def __init__(self, model: pm.Model, data: Any = None, given: Mapping[Any, Any] | None = None) -> None:
-        self.model, self.variable = model, the_energy(model)
+    def __init__(
+        self,
+        model: pm.Model,
+        data: Any = None,
+        given: Mapping[Any, Any] | None = None,
+        *,
+        posterior_of: Any = None,
+    ) -> None:
+        self.model, self.variable = model, the_energy(model) if posterior_of is None else posterior_of
         self.name, self.node = self.variable.name, energy_node(self.variable.owner.inputs[-1])
         self.op, self.space = self.node.op, Space(model, integrable=False, fitting=True)
         self.support, self.shape = self.op.support, self.op.inputs[0].type.shape
         data = self.space.example[self.variable] if data is None else data
         self.x = self.rows_of(data)
         self.n, self.dim = len(self.x), self.x[0].size
-        self.parameters = Parameters(self.space, self.node, self.n, given or {})
+        self.parameters = Parameters(self.space, self.node, self.n, given or {}, posterior_of)
         self.u = self.unconstrained(self.x, data)
         self._functions: dict[Any, CaseFunction] = {}
 
@@ -92,7 +99,7 @@ class Problem:
         )
 
     def rows_of(self, data: Any) -> Floats:
-        return read_rows(self.name, in_order(data, self.labels), self.support, self.shape)
+        return read_rows(self.name, in_order(data, self.labels), self.op.support, self.shape)
 
     def unconstrained(self, x: Floats, labels: Any = None) -> Floats:
         with np.errstate(divide="ignore"):
@@ -120,19 +127,11 @@ class Problem:
 
     @cached_property
     def centre_and_spread(self) -> tuple[Floats, Floats]:
-        u = spread_sample(self.u, _ROWS_FOR_MOMENTS)
-        if self.support.periodic:
-            mean = np.exp(1j * u).mean(axis=0)
-            centre, spread = np.angle(mean), np.sqrt(-2 * np.log(np.clip(np.abs(mean), 0.2, 1.0)))
-        else:
-            centre, spread = u.mean(axis=0), np.clip(u, *np.quantile(u, [0.005, 0.995], axis=0)).std(axis=0)
-        return centre, np.where(spread > 1e-14 * np.abs(centre), spread, 1.0)
+        return grids.centre_and_spread(self.u, self.support.periodic)
 
     @cached_property
     def extent(self) -> Floats:
-        """How far each coordinate of the data reaches from its centre."""
-        centre, spread = self.centre_and_spread
-        return np.maximum.reduce([self.u.max(axis=0) - centre, centre - self.u.min(axis=0), 2 * spread])
+        return grids.extent_of(self.u, *self.centre_and_spread)
 
     def look_as_far_as(self, other: "Problem") -> None:
         """Take its centre and spread, and reach its rows as well as these."""

@@ -12,28 +12,30 @@ from pymc_z.fitting.objective import CaseObjective
 from pymc_z.fitting.problem import Case, Problem
 from pymc_z.graph.case_functions import CaseFunction
 from pymc_z.numerics.arrays import Floats
+from pymc_z.objectives._rows import EnergyOf
 from pymc_z.objectives._score import denoising_row, exact_row, sliced_row
 
 _LIKE_SPREADS = 10.0
 _DEFAULT_SIGMA = 0.02
 
 
-def _scaled(case: Case, row_loss: Any, *rest: Any) -> Any:
-    v = case.u.type()
-    loss = row_loss(lambda point: case.energy(point * case.scale), v, *rest)
-    return graph_replace(loss, {v: case.u / case.scale}, strict=False)
+def scaled_loss(energy: EnergyOf, u: Any, scale: Any, row_loss: Any = exact_row, *rest: Any) -> Any:
+    v = u.type()
+    loss = row_loss(lambda point: energy(point * scale), v, *rest)
+    return graph_replace(loss, {v: u / scale}, strict=False)
 
 
 def _exact(case: Case) -> Any:
-    return _scaled(case, exact_row)
+    return scaled_loss(case.energy, case.u, case.scale)
 
 
 def _sliced(case: Case) -> Any:
-    return _scaled(case, sliced_row, case.extra.reshape(case.u.type.shape))
+    return scaled_loss(case.energy, case.u, case.scale, sliced_row, case.extra.reshape(case.u.type.shape))
 
 
 def _denoising(case: Case) -> Any:
-    return _scaled(case, denoising_row, case.extra[1:].reshape(case.u.type.shape), case.extra[0])
+    noise = case.extra[1:].reshape(case.u.type.shape)
+    return scaled_loss(case.energy, case.u, case.scale, denoising_row, noise, case.extra[0])
 
 
 def _common(spread: Floats) -> Floats:

@@ -50,6 +50,7 @@ def first_thetas(problem: Problem, initvals: Any, linear: bool, rng: np.random.G
     free = space.coordinates(
         [rv for rv in model.free_RVs if rv.name not in named and model.rvs_to_initial_values[rv] is None]
     )
+    free &= problem.parameters.moving
     rows, symmetric = problem.some_rows(256), False
     # Where parameters vary by row, each start is tried on all the rows, and not on a sample.
     affordable = theta.size <= _MOST_FOR_MANY_STARTS and (not problem.parameters.by_row or problem.n <= 2**13)

@@ -15,6 +15,7 @@ from scipy.sparse.csgraph import connected_components
 from pymc_z.errors import InputError, quoted
 from pymc_z.graph import prior_kinds
 from pymc_z.graph.cache import shelf_for
+from pymc_z.graph.copies import without_initvals
 from pymc_z.graph.energy_ops import is_marked, potential_name
 from pymc_z.graph.lowering import interpret
 from pymc_z.graph.minibatches import minibatch_nodes
@@ -59,16 +60,7 @@ def with_whole_data(model: pm.Model) -> pm.Model:
             "to all the rows. Write it as an observed distribution, such as pm.CustomDist, with total_size=."
         )
 
-    def copy() -> pm.Model:
-        # PyMC will not copy a model that has initvals, and Z does not depend on them.
-        initvals = dict(model.rvs_to_initial_values)
-        model.rvs_to_initial_values.update(dict.fromkeys(initvals))
-        try:
-            return remove_minibatched_nodes(model)
-        finally:
-            model.rvs_to_initial_values.update(initvals)
-
-    return shelf_for(model).for_data("whole data", copy)
+    return shelf_for(model).for_data("whole data", lambda: without_initvals(remove_minibatched_nodes, model))
 
 
 def audit(space: Space, prior: Any, allow_improper: bool) -> Audit:

@@ -94,7 +94,8 @@ def chart_for(rv: Any, model: pm.Model, example: Mapping[Any, Any]) -> Chart | N
     """``example`` holds a value for each of the model's random variables."""
     if isinstance(rv.owner.op, DiscreteEnergyRV):
         support = energy_node(rv.owner.inputs[-1]).op.support
-        return Chart(support.low, support.low + support.count, integer=True, step=support.step)
+        high = None if support.high == math.inf else support.low + support.count
+        return Chart(support.low, high, integer=True, step=support.step)
     if np.dtype(rv.dtype).kind != "f":
         return Chart(*_integer_bounds(rv, example), integer=True)
     return Chart(-math.pi, math.pi) if is_angle(rv, model) else None

@@ -107,6 +107,16 @@ def _fast_field(space: Space, variables: list[Any], terms: Sequence[Any] | None)
     return node.op.structure.field(flat_parameters(rv.name, interpret(node.inputs)))
 
 
+def count_series(space: Space) -> list[Field]:
+    """For a model of one or two counts alone: its field with their series cut off, and with half of that."""
+    counts = all(is_discrete_energy(rv) and not has_few_values(rv, space) for rv in space.model.free_RVs)
+    if space.dim > 2 or not counts:
+        return []
+    ones, places = np.ones(space.dim, np.int64), np.arange(space.dim)
+    alphabets = (Alphabet(0 * ones, ones, levels * ones) for levels in (MOST_LEVELS, MOST_LEVELS // 2))
+    return [General(space.heights(), alphabet, places, space.initial[:, None]) for alphabet in alphabets]
+
+
 def flat_parameters(name: str, values: Sequence[Any]) -> Floats:
     flat = np.concatenate([np.ravel(value) for value in values], dtype=float)
     if not np.isfinite(flat).all():

@@ -70,7 +70,8 @@ class EnergyRV(RandomVariable):
     def rng_fn(cls, *arguments: Any) -> Any:
         raise InputError(
             "An Energy has no direct draws, so prior and posterior predictive sampling cannot make it. "
-            "Draw it with pm.sample or pz.sample_chains."
+            "Draw a free one with pm.sample or pz.sample_chains; for an observed one, use "
+            "pz.sample_posterior or pz.normalised_model."
         )
 
 
@@ -128,7 +129,9 @@ class DiscreteEnergy(Discrete):
 
     @classmethod
     def dist(cls, low: float, high: float, link: Any, **options: Any) -> Any:
-        return super().dist([pt.as_tensor(np.int64(low)), pt.as_tensor(np.int64(high)), link], **options)
+        return super().dist(
+            [pt.as_tensor(np.int64(low)), pt.as_tensor(np.int64(min(high, 2**62))), link], **options
+        )
 
     def support_point(rv: Any, size: Any, low: Any, high: Any, link: Any) -> Any:
         return low if rv_size_is_none(size) else pt.full(size, low)
@@ -149,8 +152,8 @@ def require_fixed_parameters(node: Apply) -> None:
 def unknown_normaliser(name: str, cause: str) -> InputError:
     return InputError(
         f"The energy {name!r} {cause}, so its normalising constant Z(θ) is part of the model's density. "
-        "pm.sample, pm.find_MAP and the estimators of Z would leave it out and return nonsense. Estimate the "
-        "parameters from observed= with pz.fit (a posterior needs pz.sample_posterior, which this release "
-        "does not have). Or give them fixed values, as numbers or pm.Data; or, for one joint energy over "
-        "several variables, use pm.Flat and pm.Potential."
+        "pm.sample and pm.find_MAP would leave it out and return nonsense. For parameters of an energy that "
+        "was given observed=, use pz.sample_posterior or pz.fit, or call PyMC on pz.normalised_model(). "
+        "Otherwise give them fixed values, as numbers or pm.Data; or, for one joint energy over several "
+        "variables, use pm.Flat and pm.Potential."
     )

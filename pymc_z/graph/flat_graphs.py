@@ -14,6 +14,7 @@ from pytensor.gradient import NullTypeGradError
 from pytensor.graph import FunctionGraph
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.rewriting.basic import in2out
+from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.type import RandomType
 
 from pymc_z.errors import InputError
@@ -118,6 +119,20 @@ class FlatGraphs:
         terms = transformed_conditional_logp(
             model.free_RVs, rvs_to_values=values, rvs_to_transforms=transforms, jacobian=False
         )
+        terms = self.of_x([*terms, *model.replace_rvs_by_values(model.potentials)])
+        return _never_raising(pt.cast(sum(term.sum() for term in terms), "float64"))
+
+    def log_rest(self, model: pm.Model, left_out: Any) -> Any:
+        """The density that PyMC samples, but for one observed variable."""
+        rvs = [rv for rv in model.basic_RVs if rv is not left_out]
+        values, transforms = (
+            {rv: table[rv] for rv in rvs} for table in (model.rvs_to_values, model.rvs_to_transforms)
+        )
+        if left_out in set(ancestors([*rvs, *model.potentials])):
+            raise InputError(
+                f"Other terms depend on the observed {left_out.name!r}. Give them its data as an array."
+            )
+        terms = transformed_conditional_logp(rvs, rvs_to_values=values, rvs_to_transforms=transforms)
         terms = self.of_x([*terms, *model.replace_rvs_by_values(model.potentials)])
         return _never_raising(pt.cast(sum(term.sum() for term in terms), "float64"))
 

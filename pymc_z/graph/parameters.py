@@ -49,15 +49,21 @@ class Parameters:
     The data are those of the moment, or those ``given`` in their place, and later changes are not seen.
     Plain free variables and normal priors skip the compiled functions, which a step on a minibatch would
     feel.
+    With ``posterior_of``, the prior is the rest of the density, and only the energy's own variables are
+    ``moving``: a hierarchy's scale, left free, would collapse.
     """
 
-    def __init__(self, space: Space, node: Any, rows: int, given: Mapping[Any, Any]) -> None:
+    def __init__(
+        self, space: Space, node: Any, rows: int, given: Mapping[Any, Any], posterior_of: Any
+    ) -> None:
         self._space, self._x, self._rows = space, space.graphs.x, rows
         self._graphs, self._log_prior = space.graph(
-            "energy parameters",
+            ("energy parameters", posterior_of),
             lambda: (
                 space.graphs.of_x(space.model.replace_rvs_by_values(node.inputs)),
-                space.graphs.log_prior(space.model),
+                space.graphs.log_prior(space.model)
+                if posterior_of is None
+                else space.graphs.log_rest(space.model, posterior_of),
             ),
         )
         self.data = {v: given.get(v, v.get_value()) for v in shared_inputs([*self._graphs, self._log_prior])}
@@ -84,7 +90,13 @@ class Parameters:
         self._shared_graph = flatten([np.zeros(0), *(self._graphs[i] for i in shared)])
         self._row_graphs = [(self._graphs[i], slot) for i, slot in zip(by_row, self.by_row, strict=True)]
         self._spans = _spans_of([node.inputs[i] for i in shared], space)
-        self._normal = self._normal_prior()
+        self.posterior_of, model = posterior_of, space.model
+        alone = posterior_of is None or len(model.observed_RVs) == 1
+        self._normal = self._normal_prior() if alone else None
+        used = set(ancestors(model.replace_rvs_by_values(node.inputs)))
+        self.moving = space.coordinates(
+            [rv for rv in model.free_RVs if posterior_of is None or model.rvs_to_values[rv] in used]
+        )
 
     def _normal_prior(self) -> tuple[Floats, Floats, float] | None:
         """The means, precisions and constant of a prior made of independent normals and flat priors alone."""
@@ -110,7 +122,10 @@ class Parameters:
     @cached_property
     def _bound(self) -> tuple[Batched, Batched]:
         """From θ to the shared parameters; and from θ, their slopes and the prior's weight to a gradient."""
-        space, key = self._space, ("energy functions", *(slot.shape for slot in self.shared))
+        space, key = (
+            self._space,
+            ("energy functions", self.posterior_of, *(slot.shape for slot in self.shared)),
+        )
         forward, backward = space.graph(key, self._functions)
         probe = space.initial + np.random.default_rng(0).uniform(0, 0.1, space.dim)
         return (
@@ -189,6 +204,9 @@ class Parameters:
         if self._normal:
             means, precisions, constant = self._normal
             squares, gradient = weighted_squares(theta, means, precisions, weight)
-            return squares + weight * constant, gradient
+            return (
+                squares + weight * constant,
+                gradient if self.posterior_of is None else gradient * self.moving,
+            )
         values, gradients = self._pulled(theta, np.zeros((1, self.shared_size)), 1.0)
-        return weight * float(values[0]), weight * gradients[0]
+        return weight * float(values[0]), np.where(self.moving, weight * gradients[0], 0.0)

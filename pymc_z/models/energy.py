@@ -32,14 +32,14 @@ def Energy(
         The variable's name.
     *params
         Numbers, arrays or `pm.Data`, passed on to ``energy`` as tensors. With ``observed``, also free
-        variables, for `fit` to estimate.
+        variables, for `fit` or `sample_posterior`.
     energy
         A function, written with `pm.math` or PyTensor, that returns the scalar energy of one
         configuration ``x`` of the given shape.
     support
         ``"real"``, ``"positive"``, ``"circle"`` (angles from -π to π) or ``(low, high)``, where either
-        bound may be infinite. Or discrete: ``"binary"`` (0 and 1), ``"spin"`` (-1 and +1) or ``range(k)``,
-        for which ``x`` holds integers and Z is a sum. It applies to each element.
+        bound may be infinite. Or discrete: ``"binary"`` (0 and 1), ``"spin"`` (-1 and +1), ``range(k)`` or
+        ``"count"``, for which ``x`` holds integers and Z is a sum. It applies to each element.
     shape, dims, initval
         As for any PyMC distribution.
     observed

@@ -4,14 +4,17 @@ import math
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.distributions.shape_utils import convert_dims
 from scipy import sparse
 
 from pymc_z.errors import InputError, one_of
 from pymc_z.graph.examples import example_of, shape_of
 from pymc_z.models.declaration import add_energy, as_parameter, declared_shape
 from pymc_z.models.graphs import read_edges
+from pymc_z.models.rows import in_order
 from pymc_z.models.supports import parse_support
 from pymc_z.numerics.arrays import Integers
 from pymc_z.numerics.discrete.pairwise import Graph
@@ -63,6 +66,10 @@ def Ising(
     """
     domain = parse_support(one_of("support", support, ("spin", "binary")))
     pairs, labels, least = (None, None, None) if edges is None else read_edges(edges)
+    nodes = labels or (least and list(range(least)))
+    observed = in_order(observed, nodes)
+    order = nodes or (dims and pm.modelcontext(None).coords.get(convert_dims(dims)[-1]))
+    h, J = (_aligned(value, order or getattr(observed, "columns", None)) for value in (h, J))
     if sparse.issparse(J):
         least, (pairs, J) = J.shape[0], _from_sparse(J, pairs)
     h, J = as_parameter(name, "h", h), as_parameter(name, "J", J)
@@ -91,6 +98,21 @@ def Ising(
     structure = None if by_row else IsingStructure(Graph(size, pairs), int(domain.low))
     options = {"shape": units, "dims": dims, "observed": observed, "initval": initval}
     return add_energy(name, [h, J], energy, domain, [by_row, False], structure, labels, **options)
+
+
+def _aligned(value: Any, labels: Any) -> Any:
+    """A pandas object that is labelled by the units, in their order."""
+    if isinstance(value, pd.Series):
+        return (
+            in_order(value.to_frame().T, labels).iloc[0]
+            if labels is not None and len(value) == len(labels)
+            else value
+        )
+    if not isinstance(value, pd.DataFrame):
+        return value
+    square = set(value.index) == set(value.columns)
+    value = in_order(value, labels)
+    return value.loc[value.columns] if square else value
 
 
 def _from_sparse(J: Any, pairs: Integers | None) -> tuple[Integers, Any]:

@@ -88,7 +88,7 @@ def read_rows(
 
 def _require_levels(name: str, data: Any, rows: Floats, support: Support) -> None:
     spins, binary = (support == parse_support(kind) for kind in ("spin", "binary"))
-    outside = ~(support.alphabet(1).holds(rows.ravel()).reshape(rows.shape) | np.isnan(rows))
+    outside = (rows < support.low) | (rows > support.high) | ((rows - support.low) % support.step > 0)
     kinds = [dtype.kind for dtype in pd.DataFrame(data).dtypes] if hasattr(data, "iloc") else None
     booleans = spins and "b" in (kinds or np.ma.asarray(data).dtype.kind)
     if not (outside.any() or booleans):
@@ -100,11 +100,17 @@ def _require_levels(name: str, data: Any, rows: Floats, support: Support) -> Non
         )
     elif binary and seen <= {-1, 1}:
         fix = "They are -1 and +1: convert them as (data + 1) // 2 or, but for an RBM, pass support='spin'."
+    elif support.high == math.inf:
+        fix = "Counts are whole numbers from 0."
     elif support.low == 0 and seen <= set(range(1, support.count + 1)):
         fix = "They seem to count from 1: subtract 1."
     else:
         fix = "Recode them, or change support=."
-    values = range(int(support.low), int(support.high) + 1, support.step)
+    values = (
+        "'count'"
+        if support.high == math.inf
+        else range(int(support.low), int(support.high) + 1, support.step)
+    )
     found = f"{rows[outside][0]:g} in {first_of(outside, data)}" if outside.any() else "booleans"
     label = "'spin', -1 and +1" if spins else "'binary', 0 and 1" if binary else values
     raise InputError(f"The support of {name!r} is {label}, and its data hold {found}. {fix}")

@@ -97,6 +97,7 @@ _NAMED = {
     "circle": Support(-math.pi, math.pi, periodic=True),
     "binary": Support(0.0, 1.0, step=1),
     "spin": Support(-1.0, 1.0, step=2),
+    "count": Support(0.0, math.inf, step=1),
 }
 
 

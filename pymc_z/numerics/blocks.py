@@ -42,10 +42,14 @@ def _blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
 
 
+def core_count(cores: int | None) -> int:
+    return config.NUMBA_NUM_THREADS if cores is None else whole_number("cores", cores)
+
+
 @contextmanager
 def threads(cores: int | None) -> Iterator[None]:
     """Let `in_parallel` use this many cores, by default all. BLAS gets one, or it would compete."""
-    count = config.NUMBA_NUM_THREADS if cores is None else whole_number("cores", cores)
+    count = core_count(cores)
     pool = ThreadPoolExecutor(count)
     token = _pool.set(pool if count > 1 else None)
     try:

@@ -12,6 +12,9 @@ from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constant
 from pymc_z import compat
 from pymc_z.errors import InputError, quoted
 
+GENERALISED = "generalised"
+"""The attribute that marks a posterior as one in which a loss stood in for the likelihood."""
+
 _ATTRIBUTES = {"inference_library": "pymc_z", "inference_library_version": version("pymc_z")}
 
 
@@ -64,6 +67,12 @@ def posterior_draws(
         )
     _require_same_data(groups, model)
     posterior = groups["posterior"]
+    if posterior.attrs.get(GENERALISED):
+        raise InputError(
+            f"The trace is of a generalised posterior, by {posterior.attrs.get('method')!r}, whose "
+            "normalising constant is no marginal likelihood. Leave idata= out, or sample by method='exact' "
+            "or 'exchange'."
+        )
     if missing := [name for name in shapes if name not in posterior]:
         raise InputError(
             f"The trace has no draws of {quoted(missing)}. Pass the trace of this model, sampled without "

@@ -1,7 +1,6 @@
 """Run each method on a discrete energy."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -31,20 +30,25 @@ _NUMBERS_IN_A_BATCH = 2**19
 
 
 class _WithSimulatedSpread(Objective):
-    """The spread of a few rows' gradients says little, so it is taken over draws of the fitted model."""
+    """The spread of a few rows' gradients says little, so it is taken over ``draws`` of the model at ``theta``.
 
-    def __init__(self, objective: Objective, draws: Callable[[Floats], Floats]) -> None:
+    So is the curvature of a ``bounded`` loss, which can give up on a row, and then knows too little of it.
+    """
+
+    def __init__(self, objective: Objective, theta: Floats, draws: Floats, bounded: bool) -> None:
         super().__init__(objective.problem)
-        self._objective, self._draws, self.smooth = objective, draws, objective.smooth
+        assert isinstance(objective.problem, DiscreteProblem)
+        self._simulated, self.smooth = copy.copy(objective), objective.smooth
+        self._simulated.problem = objective.problem.with_rows(draws)
+        self._curved = self._simulated if bounded else objective
+        self._shift = objective.total(theta)[1] - self._curved.total(theta)[1] if bounded else 0.0
 
     def total(self, theta: Floats) -> tuple[float, Floats]:
-        return self._objective.total(theta)
+        value, gradient = self._curved.total(theta)
+        return value, gradient + self._shift
 
     def gradient_covariance(self, theta: Floats, axes: Floats) -> Floats:
-        assert isinstance(self.problem, DiscreteProblem)
-        other = copy.copy(self._objective)
-        other.problem = self.problem.with_rows(self._draws(theta))
-        return other.gradient_covariance(theta, axes)
+        return self._simulated.gradient_covariance(theta, axes)
 
 
 @dataclass
@@ -91,7 +95,8 @@ class DiscreteEstimators:
         direct = by_conditionals or (isinstance(method, methods.MLE) and exact is not None)
         outcome.lost = self._runaways(outcome, start, direct, isinstance(method, methods.CD))
         outcome.problems[:0] = existence.problems_of(problem, outcome.lost)
-        return self._with_honest_spread(outcome)
+        outcome.problems += problem.cut_off(outcome.theta, self.rng)
+        return self._with_honest_spread(outcome, isinstance(method, methods.RatioMatching))
 
     def _start(self, initvals: Any) -> Floats:
         problem, structure = self.problem, self.problem.structure
@@ -180,7 +185,7 @@ class DiscreteEstimators:
             axes = existence.flat_for_the_rows(problem, start, axes)
         return existence.runaways(conditional(problem, log_score), start, axes)
 
-    def _with_honest_spread(self, outcome: Outcome) -> Outcome:
+    def _with_honest_spread(self, outcome: Outcome, bounded: bool) -> Outcome:
         problem = self.problem
         if problem.n >= _FEW_ROWS or outcome.lost is None or outcome.lost.any():
             return outcome
@@ -192,12 +197,12 @@ class DiscreteEstimators:
             return outcome
         draws = AnnealedDraws(problem, self.rng)
 
-        def rows(theta: Floats) -> Floats:
-            found = draws.rows(theta)
+        def objective() -> Objective:
+            rows = draws.rows(outcome.theta)
             doubt = (
                 "The errors rest on draws of the fitted model, which could not be trusted. Give more rows."
             )
             outcome.problems.extend([doubt] if draws.problems else [])
-            return found
+            return _WithSimulatedSpread(outcome.objective(), outcome.theta, rows, bounded)
 
-        return replace(outcome, objective=lambda: _WithSimulatedSpread(outcome.objective(), rows))
+        return replace(outcome, objective=objective)

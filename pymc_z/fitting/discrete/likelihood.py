@@ -64,7 +64,7 @@ class AnnealedDraws:
             rows = problem.alphabet.levels(spread_sample(problem.u, 256))[:, core.kept]
             plan = pilot.plan(core.field, rows, 0.03, _BUDGET * max(1024 / count, 0.1), rng)
             x, log_weights = plan.annealer.forward(count, rng)
-            unseen = pilot.unseen_share(plan.annealer, log_weights, plan.witnesses, rng)
+            unseen = plan.unseen(plan.annealer, log_weights, rng)
             self.problems = verdict.of_weights(
                 log_weights, pareto_k(log_weights), _REMEDY
             ) or verdict.of_coverage(unseen, max(standard_error(log_weights), 0.02), "the draws", _REMEDY)
@@ -86,7 +86,8 @@ class AnnealedDraws:
         """What the draws are worth at another θ, as a share of their worth at their own."""
         return effective_size(log_terms(self._log_weights, self._energies(theta))) / self._size
 
-    def rows(self, theta: Floats) -> Floats:
-        """Unweighted draws."""
-        u, log_weights = self._draw(theta, min(self._count, 2048))
-        return u[resample(log_weights, len(u), self._rng)]
+    def rows(self, theta: Floats, count: int | None = None) -> Floats:
+        """Unweighted draws, in no order. Some are copies of others."""
+        count = count or min(self._count, 2048)
+        u, log_weights = self._draw(theta, min(count, 4096))
+        return u[self._rng.permutation(resample(log_weights, count, self._rng))]

@@ -1,28 +1,36 @@
 """An observed discrete energy. Its ``u`` holds the units' own values."""
 
 import copy
+import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pymc as pm
 
+from pymc_z.errors import InputError
 from pymc_z.fitting.problem import Case, Problem, Terms, the_energy
 from pymc_z.graph.discrete import is_discrete_energy
 from pymc_z.graph.parameters import Values
 from pymc_z.numerics.arrays import Floats, Integers
 from pymc_z.numerics.blocks import even_slices, in_parallel
-from pymc_z.numerics.discrete.field import Alphabet, Field
+from pymc_z.numerics.discrete.field import MOST_LEVELS, Alphabet, Field
 from pymc_z.numerics.discrete.general import General
 from pymc_z.numerics.discrete.structures import Structure
+from pymc_z.numerics.random import streams
 
 _SHAKEN_SHARE, _SHAKEN_LEVELS = 0.25, 8
 _NUMBERS_AT_ONCE, _NUMBERS_IN_A_TASK = 2**22, 2**18
 
 
+def kind_of(energy: Any) -> type[Problem]:
+    return DiscreteProblem if is_discrete_energy(energy) else Problem
+
+
 def problem_for(model: pm.Model, data: Any = None, given: Mapping[Any, Any] | None = None) -> Problem:
-    return (DiscreteProblem if is_discrete_energy(the_energy(model)) else Problem)(model, data, given)
+    return kind_of(the_energy(model))(model, data, given)
 
 
 def _energy(case: Case) -> Any:
@@ -30,6 +38,34 @@ def _energy(case: Case) -> Any:
 
 
 class DiscreteProblem(Problem):
+    """For counts, ``support`` ends far above the data; the energy's own is ``op.support``."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        if self.support.high == math.inf:
+            self.support = replace(self.support, high=4 * self.u.max() + 32)
+            if self.support.count > MOST_LEVELS:
+                raise InputError(
+                    f"The counts of {self.name!r} reach {self.u.max():,.0f}, and this method takes them up "
+                    f"to {(MOST_LEVELS - 33) // 4:,}. Use pz.normalised_model, or pz.sample_posterior with "
+                    "method='exact'."
+                )
+
+    def cut_off(self, theta: Floats, rng: np.random.Generator) -> list[str]:
+        """Whether counts drawn at ``theta`` come near the end that they were given."""
+        if self.op.support.high < math.inf:
+            return []
+        rows = np.resize(self.some_rows(2048), 2048)
+        x = np.ascontiguousarray(self.alphabet.levels(self.u[rows]).T)
+        self.fields(self.parameters.at(theta))(rows).sweep(x, 1 if self.dim == 1 else 20, streams(rng))
+        if x.max() < 0.75 * self.support.high:
+            return []
+        return [
+            f"The energy puts mass on counts near {self.support.high:,.0f}, where their series was cut off, "
+            "so it has a heavy tail or no finite Z. Confine it, or use pz.normalised_model, whose series "
+            "grows as needed."
+        ]
+
     @property
     def structure(self) -> Structure | None:
         return self.op.structure

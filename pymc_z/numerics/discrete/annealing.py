@@ -15,7 +15,7 @@ from pymc_z.numerics.blocks import in_parallel
 from pymc_z.numerics.discrete.field import Field, States, particle_blocks
 from pymc_z.numerics.discrete.independent import Independent
 from pymc_z.numerics.random import streams
-from pymc_z.numerics.weights import log_sum
+from pymc_z.numerics.weights import log_sum, normalised
 
 _STRETCHES = 32
 _STEPS_AT_ONCE = 512
@@ -131,7 +131,7 @@ class Tempered:
         doubts = np.array([t.var() + 5 * t.std() if t.size > 3 else np.inf for t in alive])
         with np.errstate(invalid="ignore"):
             kept = ~(masses + doubts < masses.max() - 12)
-        shares = np.exp(masses[kept] - log_sum(masses[kept]))
+        shares = normalised(masses[kept])
         floor = np.clip(np.median(doubts[kept]) / 20, 0.15, 0.9)
         shares = (1 - floor) * shares + floor / shares.size
         return replace(self, reference=Independent(shares, self.reference.tables[kept]))

@@ -5,15 +5,18 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy.special import entr, expit
 
 from pymc_z.numerics.arrays import Flags, Floats, kernel
 from pymc_z.numerics.discrete import gray
 from pymc_z.numerics.discrete.coins import COINS, LARGEST_SINGLE, toss
 from pymc_z.numerics.discrete.field import UPDATES_IN_AN_EVALUATION, Field, States
 from pymc_z.numerics.random import Streams
+from pymc_z.numerics.weights import normalised
 
 _MOST_LOG2_TERMS = 35
 _PRODUCTS_IN_AN_UPDATE = 16
+_MEAN_FIELD_ROUNDS = 15
 
 
 @kernel
@@ -130,6 +133,26 @@ class Bipartite(Field):
 
     def anneal(self, x: States, base: Floats, betas: Floats, random: Streams, backwards: bool) -> Floats:
         return _anneal(self._working_weights, self.b, self.c, base, x, betas, random)  # it is its own reverse
+
+    def hints(self, settled: States, rng: np.random.Generator) -> tuple[States, Floats]:
+        """A hidden unit with strong weights holds a phase of its own, which opens only if it is forced on.
+
+        So each is flipped in turn, and the mean-field equations are solved from there.
+        """
+        W, b, c = self._working_weights, self.b.astype(np.float32), self.c.astype(np.float32)
+        found = expit(c + settled.T.astype(W.dtype) @ W)
+        bases = np.vstack([np.zeros(c.size), np.ones(c.size), found[: max(min(2048 // c.size, 16), 1)]])
+        flipped = np.abs(bases[:, None] - np.eye(c.size)).reshape(-1, c.size)
+        h = np.vstack([found, flipped]).astype(W.dtype)
+        for _ in range(_MEAN_FIELD_ROUNDS):
+            h = expit(c + (v := expit(b + h @ W.T)) @ W)
+        bounds = v @ self.b + np.logaddexp(0, self.c + v @ self.weights).sum(axis=1)
+        bounds += np.sum(entr(v) + entr(1 - v), axis=1, dtype=float)
+        distinct = np.unique(h > 0.5, axis=0, return_index=True)[1]
+        distinct = distinct[np.argsort(-bounds[distinct])]
+        shares = normalised(bounds[distinct])
+        kept = distinct[shares > 1e-5]
+        return (rng.random(v[kept].shape) < v[kept]).T.astype(np.int16), shares[shares > 1e-5]
 
     def mirror(self, x: States, rng: np.random.Generator) -> None:
         """An image's negative is next to never as likely as the image, so none is proposed."""

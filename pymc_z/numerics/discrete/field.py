@@ -99,6 +99,10 @@ class Field(ABC):
         """Whether the energy has been undefined at any state so far. Such a state counts as impossible."""
         return False
 
+    def hints(self, settled: States, rng: np.random.Generator) -> tuple[States, Floats]:
+        """States in phases that no sweep may lead to, heaviest first, each with its rough share of the mass."""
+        return settled[:, :0], np.zeros(0)
+
     def core(self) -> Core:
         return Core(self, np.arange(self.size), lambda x, rng: x)
 

@@ -26,29 +26,34 @@ _PILOT_PARTICLES = 256
 _NUMBERS_IN_A_SNAPSHOT = 2**20
 _SNAPSHOTS, _SURVEY_SWEEPS = 8, 1000
 _FIRST_STEPS, _GROWTH = 16, 4
-_WITNESSES = 64
+_WITNESSES, _HINTS = 64, 12
 _LARGEST_VARIANCE = 1.0
 
 
-def survey(field: Field, draws: States | None, evaluations: float, rng: np.random.Generator) -> States:
-    """Snapshots of chains that have settled, (snapshots, units, chains). They are not weighted by mass.
+def survey(
+    field: Field, draws: States | None, evaluations: float, rng: np.random.Generator
+) -> tuple[States, tuple[States, Floats]]:
+    """Snapshots of chains that have settled, (snapshots, units, chains), unweighted; and the field's hints.
 
     Most chains are cooled slowly from disorder. That passes by a phase behind a first-order transition, so
-    others are overcooled and warmed again, or start with all units at one level, or at the user's ``draws``.
+    others are overcooled or quenched and then warmed, or start with all units at one level, at the user's
+    ``draws``, or at a hint.
     """
     progress.stage("Looking for phases")
     count = int(np.clip(_NUMBERS_IN_A_SNAPSHOT // field.size // 32 * 32, 32, 256))
     sweeps = int(np.clip(evaluations / (2 * count * field.evaluations), 4 * _SNAPSHOTS, _SURVEY_SWEEPS))
-    slow, overcooled = (
-        chains.scattered(field.counts, count, rng),
-        chains.scattered(field.counts, count // 2, rng),
-    )
+    slow, overcooled, quenched = (chains.scattered(field.counts, count // k, rng) for k in (1, 4, 4))
     chains.cool(field, slow, np.linspace(0, 1, sweeps * 3 // 4), rng)
     chains.cool(field, overcooled, 8.0 ** (1 - np.abs(np.linspace(-1.5, 1, sweeps * 3 // 4))), rng)
+    chains.cool(field, quenched, np.geomspace(1e8, 1, sweeps // 4), rng)
+    hints = field.hints(slow, rng)
     levels = np.repeat(np.linspace(0, field.counts.max(), max(count // 16, 2), endpoint=False).astype(int), 4)
     ordered = np.minimum(levels, field.counts[:, None] - 1).astype(np.int16)
     given = [] if draws is None else [rng.permutation(spread_sample(draws, count // 2)).T]
-    x, walks = np.hstack([slow, overcooled, ordered, *given]), []
+    x, walks = (
+        np.hstack([slow, overcooled, quenched, ordered, np.repeat(hints[0][:, :_HINTS], 4, axis=1), *given]),
+        [],
+    )
     for _ in range(_SNAPSHOTS + 2):
         chains.sweep(field, x, max(sweeps // 4 // _SNAPSHOTS, 1), rng)
         walks.append(x.copy())
@@ -58,7 +63,7 @@ def survey(field: Field, draws: States | None, evaluations: float, rng: np.rando
             "No state of finite energy was found. Check the energy for NaN and infinity; write a hard "
             "constraint as a large finite penalty, or pass a trace as idata=."
         )
-    return np.array(walks[2:])[:, :, np.repeat(alive, 2) if alive.size < 8 else alive]
+    return np.array(walks[2:])[:, :, np.repeat(alive, 2) if alive.size < 8 else alive], hints
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,8 +72,26 @@ class Plan:
 
     annealer: Tempered
     witnesses: Run
+    hints: tuple[States, Floats]
     rounds: list[Floats]
     evaluations: float
+
+    def unseen(self, weigher: Tempered, log_weights: Floats, rng: np.random.Generator) -> float:
+        """About the share of Z that a run with these weights has missed."""
+        return max(
+            unseen_share(weigher, log_weights, self.witnesses, rng),
+            _hinted(weigher, log_weights, self.hints, rng),
+        )
+
+
+def _hinted(
+    annealer: Tempered, log_weights: Floats, hints: tuple[States, Floats], rng: np.random.Generator
+) -> float:
+    x, shares = hints
+    if not shares.size:
+        return 0.0
+    picked = resample(np.log(shares), _WITNESSES, rng)
+    return float(np.mean(annealer.backward(x.T[picked], rng) > log_weights.max() + 0.5))
 
 
 def unseen_share(annealer: Tempered, log_weights: Floats, other: Run, rng: np.random.Generator) -> float:
@@ -108,7 +131,7 @@ def plan(
 
     One is taken once its path is long enough and the other's particles show nothing that it misses.
     """
-    walks = survey(field, draws, budget / 20, rng)
+    walks, hints = survey(field, draws, budget / 20, rng)
     count = min(_PILOT_PARTICLES, 2 * walks.shape[2])
     references = fit_phases(walks, field.counts), Independent.uniform(field.counts)
     longest = max(int(0.6 * budget / field.evaluations / (FEWEST_PARTICLES // 2)), 4)
@@ -122,7 +145,7 @@ def plan(
         needs = [_steps_needed(a, run, target_se) for a, run in zip(annealers, runs, strict=True)]
         last = steps * _GROWTH > longest / 2
         faults = [
-            _fault(annealers[i], runs[i], runs[1 - i], rng)
+            _fault(annealers[i], runs[i], runs[1 - i], hints, rng)
             if last or needs[i] < _GROWTH * steps
             else math.inf
             for i in range(2)
@@ -132,7 +155,7 @@ def plan(
             best = best if faults[best] <= target_se / 2 or min(needs) < longest else int(np.argmin(needs))
             final = int(np.clip(needs[best], min(max(_FIRST_STEPS, fewest_steps), longest), longest))
             annealer = annealers[best].respaced(runs[best], final).reshared(runs[best])
-            return Plan(annealer, runs[1 - best], rounds, spent)
+            return Plan(annealer, runs[1 - best], hints, rounds, spent)
         steps *= _GROWTH
         annealers = [a.respaced(run, steps).reshared(run) for a, run in zip(annealers, runs, strict=True)]
 
@@ -142,14 +165,20 @@ def _waste(run: Run) -> float:
     return 1 / max(float(np.isfinite(run.log_weights).mean()), 1e-9)
 
 
-def _fault(annealer: Tempered, run: Run, other: Run, rng: np.random.Generator) -> float:
+def _fault(
+    annealer: Tempered, run: Run, other: Run, hints: tuple[States, Floats], rng: np.random.Generator
+) -> float:
     """About the share of Z that ``run`` misses and ``other`` has found."""
     if not np.isfinite(run.log_weights).any():
         return math.inf
     errors = standard_error(run.log_weights), standard_error(other.log_weights)
     gap = log_mean(other.log_weights) - log_mean(run.log_weights)
     lacking = -math.expm1(-gap) if gap > 4 * math.hypot(*errors) else 0.0
-    return max(lacking, unseen_share(annealer, run.log_weights, other, rng))
+    return max(
+        lacking,
+        unseen_share(annealer, run.log_weights, other, rng),
+        _hinted(annealer, run.log_weights, hints, rng),
+    )
 
 
 def for_importance(field: Field, run: Run, rng: np.random.Generator) -> Tempered:

@@ -1,0 +1,213 @@
+"""`normalised_model`: choose the nodes by a pilot run, and check them wherever the posterior goes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+
+from pymc_z import progress
+from pymc_z.errors import InputError, SamplingError, warn_unreliable
+from pymc_z.graph.cache import shelf_for
+from pymc_z.graph.copies import parameters_of, with_likelihoods
+from pymc_z.graph.energy_ops import energy_node, observed_energies, unknown_normaliser
+from pymc_z.graph.lowering import interpret
+from pymc_z.graph.space import Space, model_in_use
+from pymc_z.models.rows import read_rows
+from pymc_z.normalising import rules
+from pymc_z.normalising.rules import Rule
+from pymc_z.normalising.sums import Sums, log_z_of_rows
+from pymc_z.numerics.blocks import threads
+from pymc_z.numerics.ensemble import Ensemble
+from pymc_z.sampling.starts import starting_points
+
+_PILOT_CHAINS, _PILOT_STEPS, _MOST_PILOTS = 8, 300, 8
+_AIMED_GAP, _WORST_GAP = 1e-3, 0.05  # in the log-likelihood of all the rows
+_POINTS_CHECKED = 24
+
+
+def first_rules(model: pm.Model) -> dict[str, Rule]:
+    found = {}
+    for rv in observed_energies(model):
+        energy = energy_node(rv.owner.inputs[-1]).op
+        if energy.by_row is None:
+            raise unknown_normaliser(rv.name, "was observed after it was made")
+        rows = read_rows(rv.name, interpret([model.rvs_to_values[rv]])[0], energy.support)
+        found[energy.variable] = rules.first_rule(energy, rows)
+    if not found:
+        raise InputError(
+            "The model has no observed energy. Give pz.Energy its data as observed=; any other model takes "
+            "pm.sample as it is."
+        )
+    return found
+
+
+def cost_of(model: pm.Model) -> float:
+    """The terms of all the sums in one evaluation of the likelihood."""
+    return sum(rule.cost for rule in first_rules(model).values())
+
+
+def is_summed(model: pm.Model) -> bool:
+    """Whether summing Z is quicker than simulating. A Z for each row makes both dearer."""
+    found = first_rules(model).values()
+    return all(rule.cost <= min(rules.QUICK * rule.sums, rules.MOST / 4) for rule in found)
+
+
+@dataclass(frozen=True, eq=False)
+class Normalised:
+    model: pm.Model
+    rules: dict[str, Rule]
+
+    def _totals(self, name: str, rule: Rule, points: list[dict[Any, Any]]) -> Any:
+        rv = self.model[name]
+        total = log_z_of_rows(rule, rv.owner.op.energy, self.model.rvs_to_values[rv], parameters_of(rv))
+        given = {
+            observed: interpret([self.model.rvs_to_values[observed]])[0]
+            for observed in self.model.observed_RVs
+        }
+        return np.array([interpret([pt.sum(total)], given | point)[0] for point in points])
+
+    @np.errstate(invalid="ignore")
+    def gaps(self, draws: Mapping[str, Any]) -> dict[str, tuple[float, Rule]]:
+        """At some of these draws: how far better nodes move the log-likelihood, and those nodes."""
+        flat = np.column_stack(
+            [np.reshape(draws[rv.name], (len(draws[rv.name]), -1)) for rv in self.model.free_RVs]
+        )
+        extremes = np.random.default_rng(0).permutation(np.append(flat.argmin(axis=0), flat.argmax(axis=0)))
+        picked = np.unique(
+            np.append(extremes[: _POINTS_CHECKED - 8], np.linspace(0, len(flat) - 1, 8).astype(int))
+        )
+        points = [{rv: np.asarray(draws[rv.name][i], rv.dtype) for rv in self.model.free_RVs} for i in picked]
+        found = {}
+        for name, rule in self.rules.items():
+            if others := [other for other in (rule.finer, rule.wider) if other]:
+                own = self._totals(name, rule, points)
+                sizes = [
+                    np.nan_to_num(np.abs(self._totals(name, other, points) - own), nan=np.inf).max()
+                    for other in others
+                ]
+                found[name] = float(max(sizes)), others[int(np.argmax(sizes))]
+        return found
+
+    def problems(self, draws: Mapping[str, Any]) -> list[str]:
+        return [
+            f"The sum for the Z of {name!r} has not converged at some draws: other nodes change the "
+            f"log-likelihood by {gap:.2g}. There the energy has no finite Z, a very heavy tail, or a peak "
+            "too narrow for the nodes. Keep its parameters from such values with their priors."
+            for name, (gap, _) in self.gaps(draws).items()
+            if not gap < _WORST_GAP
+        ]
+
+
+def _pilot_draws(model: pm.Model) -> dict[str, Any] | None:
+    """None if the likelihood is zero at every start."""
+    space, rng = Space(model, integrable=False), np.random.default_rng(0)
+    density = space.target().density
+    try:
+        starts = starting_points(space, density, _PILOT_CHAINS, None, rng)
+    except SamplingError:
+        return None
+    if not space.discrete.all():
+        chains = Ensemble("hmc", starts, ~space.discrete, rng, step_size=None, leapfrogs=6)
+        chains.start(density)
+        chains.tune(density, _PILOT_STEPS)
+        starts = np.concatenate([block.state.x.T for block in chains.blocks])
+    heights = density.log_density(starts)
+    starts = starts[heights > heights.max() - 10 - space.dim]  # a chain that is still far off says nothing
+    if not density.log_density(space.initial[None])[0] > -np.inf:
+        for name, value in space.point(starts[0]).items():
+            model.rvs_to_initial_values[model[name]] = value
+    return space.to_natural(starts)
+
+
+def _with(model: pm.Model, chosen: dict[str, Rule]) -> Normalised:
+    sums = Sums(chosen)
+    return Normalised(with_likelihoods(model, sums.log_likelihood, sums.draws), chosen)
+
+
+def refined(
+    model: pm.Model, current: Normalised, draws: Mapping[str, Any], aim: float = _AIMED_GAP
+) -> Normalised:
+    """With nodes that are good enough at these draws, as far as they can be afforded."""
+    chosen = current.rules
+    for _ in range(4):
+        gaps = Normalised(current.model, chosen).gaps(draws)
+        better = {name: rule for name, (gap, rule) in gaps.items() if gap > aim and rule.cost <= rules.MOST}
+        # Past a quick sum, the cost is worth paying only against an error that would be reported.
+        better = {
+            name: rule
+            for name, rule in better.items()
+            if rule.cost <= 8 * rules.QUICK or gaps[name][0] > _WORST_GAP / 2
+        }
+        if not better:
+            break
+        chosen = chosen | better
+    return current if chosen is current.rules else _with(model, chosen)
+
+
+def _build(model: pm.Model) -> tuple[Normalised, list[str]]:
+    progress.stage("Choosing nodes for Z")
+    current = _with(model, first_rules(model))
+    if all(rule.is_finite for rule in current.rules.values()):
+        return current, []
+    for _ in range(_MOST_PILOTS):
+        if (draws := _pilot_draws(current.model)) is None:
+            both = {
+                name: (wider := rule.wider or rule).finer or wider for name, rule in current.rules.items()
+            }
+            if any(rule.cost > rules.MOST for rule in both.values()):
+                break
+            current = _with(model, both)
+        elif (better := refined(model, current, draws)) is current:
+            return current, current.problems(draws)
+        else:
+            current = better
+    if draws is None:
+        raise SamplingError(
+            "The energy has no finite Z that a sum can find, at any parameters that were tried. Add a term "
+            "that confines it, or give the parameters initval= near their estimates from pz.fit."
+        )
+    return current, current.problems(draws)
+
+
+def normalised(model: pm.Model) -> tuple[Normalised, list[str]]:
+    """With any problems at the pilot's draws. It is kept until the model or its data change."""
+    if cost_of(model) > rules.MOST:
+        raise InputError(
+            "The energy's Z cannot be summed at every step. That takes one or two continuous or count "
+            "dimensions, up to 21 units of an Ising model, or about 2^19 states of another; and fewer if "
+            "parameters vary by row. Use pz.sample_posterior and pz.estimate_z with their defaults, which "
+            "then simulate."
+        )
+    return shelf_for(model).for_data("normalised", lambda: _build(model))
+
+
+def normalised_model(model: pm.Model | None = None) -> pm.Model:
+    """A copy of the model in which each observed energy has its true likelihood, exp(-E(x; θ)) / Z(θ).
+
+    log Z(θ) is a differentiable sum in the graph: over all states, over a series of counts, or over a grid in
+    one or two dimensions. A short pilot run places the grid, or ends the series, so that better nodes change
+    the log-likelihood by under 0.001. Where the terms have not died away, as when Z is infinite, or one node
+    of a grid holds most of the sum, the likelihood is zero.
+
+    The copy is an ordinary PyMC model, with data of its own. `sample_posterior` samples it, and also checks
+    the nodes at the draws.
+
+    Examples
+    --------
+    >>> with pz.normalised_model(model):
+    ...     pm.find_MAP()
+    ...     idata = pm.sample()
+    ...     pm.sample_posterior_predictive(idata)
+    """
+    model = model_in_use(model)
+    with threads(None):
+        found, problems = normalised(model)
+    for text in problems:
+        warn_unreliable(text)
+    copy = _with(model, found.rules).model
+    for rv, initval in found.model.rvs_to_initial_values.items():
+        copy.rvs_to_initial_values[copy[rv.name]] = initval
+    return copy

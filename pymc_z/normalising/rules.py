@@ -1,0 +1,105 @@
+"""The nodes over which an observed energy's Z is summed: all its states, a series, or a grid."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pymc_z.models.supports import Support
+from pymc_z.numerics import grids
+from pymc_z.numerics.arrays import Flags, Floats
+from pymc_z.numerics.discrete.structures import IsingStructure, RbmStructure
+
+QUICK, MOST = 2**15, 2**22
+"""Terms in each evaluation of the likelihood: up to which a sum beats simulation, and the most allowed."""
+
+_SPACINGS = {1: 0.1, 2: 0.25}
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """``u``, (rows, dim), holds the data, with no bounds. ``sums`` is the number of Z's: 1, or one a row."""
+
+    support: Support
+    structure: Any
+    u: Floats
+    sums: int
+    fineness: int = 1
+    level: int = 1
+
+    @property
+    def dim(self) -> int:
+        return self.u.shape[1]
+
+    @property
+    def is_finite(self) -> bool:
+        return bool(self.support.step) and self.support.high < math.inf
+
+    @cached_property
+    def axes(self) -> list[tuple[Floats, Floats]]:
+        """For each coordinate, nodes in u and their log weights."""
+        support = self.support
+        if support.step:
+            tops = (
+                np.full(self.dim, support.high)
+                if self.is_finite
+                else (self.u.max(axis=0) + 16) * 2**self.level
+            )
+            nodes = [np.arange(support.low, top + 1, support.step) for top in tops]
+            return [(values, np.zeros(values.size)) for values in nodes]
+        spacing = _SPACINGS[self.dim] / self.fineness
+        if support.periodic:
+            return [grids.circle_axis(spacing)] * self.dim
+        centre, spread = grids.centre_and_spread(self.u, False)
+        reach = grids.REACHES[self.level] * grids.extent_of(self.u, centre, spread)
+        limits = [np.broadcast_to(limit, self.dim) for limit in support.limits(self.u)]
+        lines = [grids.line_axis(*settings, spacing) for settings in zip(centre, spread, reach, strict=True)]
+        kept = [(u >= low) & (u <= high) for (u, _), low, high in zip(lines, *limits, strict=True)]
+        return [(u[flags], weights[flags]) for (u, weights), flags in zip(lines, kept, strict=True)]
+
+    @property
+    def cost(self) -> float:
+        """The terms in one evaluation of the likelihood; infinite where there is no rule."""
+        if isinstance(self.structure, RbmStructure):
+            smaller, larger = sorted((self.structure.visible, self.structure.hidden))
+            return 2.0 ** min(smaller, 100) * larger
+        if self.is_finite:
+            states = 2.0 ** min(self.dim * math.log2(self.support.count), 100)
+            return states * (2 if isinstance(self.structure, IsingStructure) else self.dim * self.sums / 2)
+        if self.dim not in _SPACINGS or (self.support.step and self.u.max() * 2**self.level > MOST):
+            return math.inf
+        return math.prod(len(nodes) for nodes, _ in self.axes) * self.sums
+
+    @property
+    def finer(self) -> "Rule | None":
+        return None if self.support.step else replace(self, fineness=2 * self.fineness)
+
+    @property
+    def wider(self) -> "Rule | None":
+        ended = (
+            self.is_finite
+            or self.support.periodic
+            or (not self.support.step and self.level == len(grids.REACHES) - 1)
+        )
+        return None if ended else replace(self, level=self.level + 1)
+
+    def nodes(self) -> tuple[Floats, Floats, Flags]:
+        """Points in the data's coordinates, the last changing fastest; log weights; the outermost."""
+        u, log_weights = (
+            np.stack(np.meshgrid(*part, indexing="ij"), -1).reshape(-1, self.dim)
+            for part in zip(*self.axes, strict=True)
+        )
+        outer = np.zeros(len(u), bool)
+        if not (self.is_finite or self.support.periodic):
+            outer = np.any((u == u.max(axis=0)) | ((u == u.min(axis=0)) & (not self.support.step)), axis=1)
+        return self.support.from_real(u), (log_weights + self.support.log_slope(u)).sum(axis=1), outer
+
+
+def first_rule(energy: Any, rows: Floats) -> Rule:
+    with np.errstate(divide="ignore"):
+        u = energy.support.to_real(rows.reshape(len(rows), -1))
+    inside = np.isfinite(u).all(axis=1)  # rows on a bound say nothing of the scale
+    u = u[inside] if inside.any() else np.zeros((1, u.shape[1]))
+    return Rule(energy.support, energy.structure, u, len(rows) if any(energy.by_row) else 1)

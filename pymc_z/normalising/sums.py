@@ -1,0 +1,130 @@
+"""An energy's log Z, its normalised likelihood and its draws, as graphs of its parameters."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.gradient import disconnected_grad
+
+from pymc_z.graph.energy_ops import EnergyFunction
+from pymc_z.normalising.rules import Rule
+from pymc_z.numerics.discrete.field import all_states
+from pymc_z.numerics.discrete.structures import IsingStructure, RbmStructure
+from pymc_z.objectives._rows import over_rows
+
+_LARGEST_OUTER_SHARE, _LARGEST_SHARE = 0.01, 0.7
+
+
+def for_each_row(
+    function: Callable[..., Any], energy: EnergyFunction, parameters: Sequence[Any], *batches: Any
+) -> Any:
+    """``function(*row, *parameters)`` for each row of ``batches``, with that row's own parameters."""
+    count, places = batches[0].shape[0], [i for i, flag in enumerate(energy.by_row or ()) if flag]
+    own = [pt.broadcast_to(parameters[i], (count, *tuple(parameters[i].shape)[1:])) for i in places]
+
+    def of_row(*row: Any) -> Any:
+        given = dict(enumerate(parameters)) | dict(zip(places, row[len(batches) :], strict=True))
+        return function(*row[: len(batches)], *given.values())
+
+    return over_rows(of_row, *batches, *own)
+
+
+def _bits(count: int, low: int) -> Any:
+    """(states, units), with the last unit changing fastest."""
+    return np.where(all_states(np.full(count, 2))[::-1].T, 1.0, low)
+
+
+def _smaller_layer(structure: RbmStructure, W: Any, b: Any, c: Any) -> tuple[Any, Any, Any]:
+    """Its states, its biases, and the other layer's inputs in each state."""
+    if structure.visible <= structure.hidden:
+        return (x := _bits(structure.visible, 0)), b, c + x @ W
+    return (x := _bits(structure.hidden, 0)), c, b + x @ W.T
+
+
+def _ising_table(structure: IsingStructure, h: Any, J: Any) -> Any:
+    """By the two halves of the units, so that the states cost one matrix product and are never stored."""
+    size, (first, second), cut = (
+        structure.graph.size,
+        np.sort(structure.graph.edges).T,
+        structure.graph.size // 2,
+    )
+    upper, h = pt.zeros((size, size))[first, second].set(J), h.ravel()
+    a, b = _bits(cut, structure.low), _bits(size - cut, structure.low)
+    own = [
+        x @ h[s] + (x * (x @ upper[s, s])).sum(axis=1) for x, s in ((a, slice(cut)), (b, slice(cut, None)))
+    ]
+    return (own[0][:, None] + own[1] + a @ upper[:cut, cut:] @ b.T).ravel()
+
+
+def log_terms(rule: Rule, energy: EnergyFunction, *parameters: Any) -> Any:
+    """For one row's parameters, the logs of the terms that add up to Z."""
+    if isinstance(rule.structure, IsingStructure) and rule.dim > 1:
+        return _ising_table(rule.structure, *parameters)
+    if isinstance(rule.structure, RbmStructure):
+        x, biases, inputs = _smaller_layer(rule.structure, *parameters)
+        return x @ biases + pt.softplus(inputs).sum(axis=1)
+    x, (points, log_weights, _) = energy.inputs[0], rule.nodes()
+    nodes = pt.constant(points.reshape(-1, *x.type.shape).astype(x.dtype))
+    return log_weights - over_rows(lambda point: energy.at(point, *parameters), nodes)
+
+
+def log_z(rule: Rule, energy: EnergyFunction, *parameters: Any) -> Any:
+    """Infinite where it cannot be trusted: if the terms have not died away, or one is most of the sum."""
+    terms = log_terms(rule, energy, *parameters)
+    top = disconnected_grad(terms.max())
+    shares = pt.exp(terms - top)
+    total = shares.sum()
+    sound = pt.constant(True) if rule.support.step else total > 1 / _LARGEST_SHARE
+    if not rule.is_finite and (outer := np.flatnonzero(rule.nodes()[2])).size:
+        sound &= shares[outer].sum() < _LARGEST_OUTER_SHARE * total
+    return pt.switch(sound, top + pt.log(total), np.inf)
+
+
+def log_z_of_rows(rule: Rule, energy: EnergyFunction, data: Any, parameters: Sequence[Any]) -> Any:
+    if not any(energy.by_row or ()):
+        return pt.broadcast_to(log_z(rule, energy, *parameters), data.shape[:1])
+    return for_each_row(lambda x, *own: log_z(rule, energy, *own), energy, parameters, data)
+
+
+def _picked(terms: Any, uniform: Any) -> Any:
+    edges = pt.cumsum(pt.exp(terms - terms.max()))
+    place = (
+        pt.searchsorted(edges, uniform * edges[-1]) if uniform.ndim else (edges < uniform * edges[-1]).sum()
+    )
+    return place.astype("int64")
+
+
+@dataclass(frozen=True)
+class Sums:
+    """``rules`` are by the name of each observed energy."""
+
+    rules: Mapping[str, Rule]
+
+    def log_likelihood(self, energy: EnergyFunction, data: Any, parameters: Sequence[Any]) -> Any:
+        data = pt.specify_shape(data.astype(energy.inputs[0].dtype), (None, *energy.inputs[0].type.shape))
+        heights = -for_each_row(energy.at, energy, parameters, data)
+        return heights - log_z_of_rows(self.rules[energy.variable], energy, data, parameters)
+
+    def draws(self, energy: EnergyFunction, uniform: Any, parameters: Sequence[Any]) -> Any:
+        """A node by its share of Z, then a point in its cell."""
+        rule = self.rules[energy.variable]
+        rule = rule if rule.support.step else replace(rule, fineness=rule.fineness * (8 // rule.dim**2))
+        if any(energy.by_row or ()):
+            picked = for_each_row(
+                lambda u, *own: _picked(log_terms(rule, energy, *own), u), energy, parameters, uniform[:, 0]
+            )
+        else:
+            picked = _picked(log_terms(rule, energy, *parameters), uniform[:, 0])
+        if isinstance(rule.structure, RbmStructure) and rule.structure.visible > rule.structure.hidden:
+            return uniform[:, 1:] < pt.sigmoid(_smaller_layer(rule.structure, *parameters)[2][picked])
+        columns, sizes = [], [len(nodes) for nodes, _ in rule.axes]
+        for j, (nodes, log_widths) in enumerate(rule.axes):
+            index = picked // math.prod(sizes[j + 1 :]) % sizes[j]
+            offset = (
+                0 if rule.support.step else pt.constant(np.exp(log_widths))[index] * (uniform[:, 1 + j] - 0.5)
+            )
+            columns.append(pt.constant(nodes)[index] + offset)
+        return rule.support.from_real(pt.stack(columns, axis=1))

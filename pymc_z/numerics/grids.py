@@ -1,0 +1,44 @@
+"""Fixed nodes for a Z that must be smooth in an energy's parameters.
+
+They are equal steps in t, where u goes as sinh t, or equal steps round the circle. For a smooth energy both
+converge faster than any power of the step.
+"""
+
+import math
+
+import numpy as np
+
+from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.weights import spread_sample
+
+REACHES = (1.5, 3.0, 10.0, 100.0, 1e4, 1e8, 1e12)
+"""How far nodes go, as multiples of the data's extent."""
+
+_ROWS_FOR_MOMENTS = 2**16
+
+
+def centre_and_spread(u: Floats, periodic: bool) -> tuple[Floats, Floats]:
+    u = spread_sample(u, _ROWS_FOR_MOMENTS)
+    if periodic:
+        mean = np.exp(1j * u).mean(axis=0)
+        centre, spread = np.angle(mean), np.sqrt(-2 * np.log(np.clip(np.abs(mean), 0.2, 1.0)))
+    else:
+        centre, spread = u.mean(axis=0), np.clip(u, *np.quantile(u, [0.005, 0.995], axis=0)).std(axis=0)
+    return centre, np.where(spread > 1e-14 * np.abs(centre), spread, 1.0)
+
+
+def extent_of(u: Floats, centre: Floats, spread: Floats) -> Floats:
+    """How far each coordinate of the data reaches from its centre."""
+    return np.maximum.reduce([u.max(axis=0) - centre, centre - u.min(axis=0), 2 * spread])
+
+
+def circle_axis(spacing: float) -> tuple[Floats, Floats]:
+    """Nodes and their log weights."""
+    count = math.ceil(math.tau / spacing)
+    return (np.arange(count) + 0.5) * math.tau / count - math.pi, np.full(count, math.log(math.tau / count))
+
+
+def line_axis(centre: float, spread: float, reach: float, spacing: float) -> tuple[Floats, Floats]:
+    count = math.ceil(math.asinh(reach / spread) / spacing)
+    t = spacing * np.arange(-count, count + 1)
+    return centre + spread * np.sinh(t), np.log(spread * spacing * np.cosh(t))

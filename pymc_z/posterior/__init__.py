@@ -1,0 +1,1 @@
+"""The posterior and the evidence of parameters inside an energy."""

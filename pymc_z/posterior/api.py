@@ -1,0 +1,240 @@
+"""`sample_posterior`, as users call it."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+
+from pymc_z import compat, progress
+from pymc_z.errors import InputError, one_of, quoted, warn_unreliable, whole_number
+from pymc_z.fitting.discrete.problem import DiscreteProblem
+from pymc_z.fitting.noise import default_noise
+from pymc_z.graph.space import model_in_use
+from pymc_z.normalising import model as exact
+from pymc_z.normalising import rules
+from pymc_z.numerics.blocks import core_count, threads
+from pymc_z.numerics.random import generator
+from pymc_z.posterior import by_exchange, extras
+from pymc_z.posterior.centre import Centre, problem_of
+from pymc_z.posterior.generalised import generalised
+from pymc_z.posterior.simulator import Settings, Simulator
+from pymc_z.results import traces
+from pymc_z.results.diagnostics import of_chains
+
+METHODS = ("auto", "exact", "exchange", "pseudolikelihood", "score_matching")
+_MOST_FOR_EXCHANGE = 50
+_MOST_NUMBERS_ADDED = 2**25
+_log = logging.getLogger("pymc")
+
+
+@dataclass
+class _Run:
+    """``model`` is the one that was sampled."""
+
+    trace: compat.Trace
+    model: pm.Model
+    problems: list[str] = field(default_factory=list)
+    attrs: dict[str, Any] = field(default_factory=dict)
+    centre: Centre | None = None
+    simulator: Simulator | None = None
+
+
+def sample_posterior(
+    draws: int = 1000,
+    *,
+    method: str = "auto",
+    model: pm.Model | None = None,
+    tune: int = 1000,
+    chains: int = 4,
+    inner_steps: int | None = None,
+    log_likelihood: bool | None = None,
+    posterior_predictive: bool | None = None,
+    initvals: Any = None,
+    random_seed: Any = None,
+    cores: int | None = None,
+    progressbar: bool = True,
+    **options: Any,
+) -> compat.Trace:
+    """Sample p(θ | x) ∝ p(θ) Πᵢ exp(-E(xᵢ; θ)) / Z(θ), for parameters θ inside an observed energy.
+
+    Parameters
+    ----------
+    draws, tune, chains, initvals, model, random_seed, cores, progressbar
+        As in `pm.sample`.
+    method
+        ``"exact"`` runs NUTS on `normalised_model`. ``"exchange"`` cancels Z against simulated data, at any
+        size of row. ``"pseudolikelihood"`` (discrete) and ``"score_matching"`` (continuous) run NUTS on that
+        loss, stretched to match its sandwich errors: a generalised posterior, which gives no Bayes factor.
+        ``"auto"`` takes the first where Z is quick to sum, else the second up to 50 parameters, else a loss.
+    inner_steps
+        For ``"exchange"``, the Gibbs sweeps or HMC moves that simulate each data set. By default, enough to
+        leave about 2% of the correlation with the observed rows, as measured. Too few raise a warning.
+    log_likelihood, posterior_predictive
+        Whether to add these groups. By default they are added while each holds under 2^25 numbers.
+    **options
+        Passed on to `pm.sample`, such as ``target_accept``.
+
+    Returns
+    -------
+    A trace. Its posterior's ``attrs`` give the ``method``, whether it is ``generalised``, and any
+    ``problems``, which also raise a `ReliabilityWarning`. The pointwise log-likelihood is by row, and
+    includes Z(θ).
+
+    Examples
+    --------
+    >>> with pm.Model():
+    ...     pz.Ising("s", pm.Normal("h", shape=9), pm.Normal("J", shape=36), observed=spins)
+    ...     idata = pz.sample_posterior()
+    >>> az.summary(idata), az.loo(idata)
+    """
+    model, rng, asked = model_in_use(model), generator(random_seed), one_of("method", method, METHODS)
+    lengths = {
+        "draws": whole_number("draws", draws),
+        "tune": whole_number("tune", tune, 0),
+        "chains": whole_number("chains", chains),
+    }
+    if taken := [name for name in ("step", "var_names", "return_inferencedata", "trace") if name in options]:
+        raise InputError(
+            f"sample_posterior sets {quoted(taken)} itself. For that, call pm.sample on pz.normalised_model."
+        )
+    method = _chosen(model) if asked == "auto" else asked
+    exact.first_rules(model)
+    if inner_steps is not None and whole_number("inner_steps", inner_steps) and method != "exchange":
+        raise InputError(
+            f"inner_steps belongs to method='exchange', not {method!r}. Name that method, or leave it out."
+        )
+    is_generalised = method not in ("exact", "exchange")
+    _log.info(f"Sampling the {'generalised ' * is_generalised}posterior by method={method!r}.")
+
+    def sample(sampled: pm.Model, starts: Any, **own: Any) -> compat.Trace:
+        settings = (
+            lengths
+            | {"random_seed": rng, "cores": min(core_count(cores), chains), "progressbar": progressbar}
+            | own
+            | options
+        )
+        return pm.sample(model=sampled, initvals=starts, **settings)
+
+    def working(task: Callable[[], Any]) -> Any:
+        """PyMC forks, and draws its own bars, so our threads and bar must be closed while it samples."""
+        with threads(cores), progress.showing(progressbar), np.errstate(all="ignore"):
+            return task()
+
+    if method == "exact":
+        run = _exactly(model, sample, working, initvals)
+    elif method == "exchange":
+        run = _by_exchange(model, sample, working, initvals, inner_steps, chains, rng)
+    else:
+        sampled, centre, problems = working(lambda: generalised(model, method, _one(initvals), rng))
+        start = centre.problem.space.point(centre.theta)
+        run = _Run(sample(sampled, start if initvals is None else initvals), sampled, problems, centre=centre)
+
+    size = (
+        draws
+        * chains
+        * sum(np.size(values) for values in traces.data_groups(model)["observed_data"].values())
+    )
+    asked_for = {"log_likelihood": log_likelihood, "posterior_predictive": posterior_predictive}
+    wanted = [
+        name for name, flag in asked_for.items() if (size < _MOST_NUMBERS_ADDED if flag is None else flag)
+    ]
+    groups = compat.trace_groups(run.trace) | working(lambda: _added(model, run, wanted, rng))
+    problems = of_chains(_free_draws(run.trace, model), traces.divergences(run.trace)) + run.problems
+    summary = {"method": method, traces.GENERALISED: int(is_generalised), "problems": " ".join(problems)}
+    groups["posterior"] = groups["posterior"].assign_attrs(summary | run.attrs)
+    if problems:
+        warn_unreliable(" ".join(["This posterior is not reliable.", *problems]))
+    return compat.make_trace(groups)
+
+
+def _one(initvals: Any) -> Any:
+    return initvals[0] if isinstance(initvals, list | tuple) and initvals else initvals
+
+
+def _chosen(model: pm.Model) -> str:
+    if exact.is_summed(model):
+        return "exact"
+    try:
+        problem = problem_of(model)
+    except InputError:
+        if exact.cost_of(model) <= rules.MOST:
+            return "exact"
+        raise
+    if problem.parameters.moving.sum() <= _MOST_FOR_EXCHANGE:
+        return "exchange"
+    if exact.cost_of(model) <= rules.MOST / 16:
+        return "exact"
+    return "pseudolikelihood" if problem.support.step else "score_matching"
+
+
+def _free_draws(trace: compat.Trace, model: pm.Model) -> dict[str, Any]:
+    posterior = compat.trace_groups(trace)["posterior"]
+    return {rv.name: posterior[rv.name].to_numpy() for rv in model.free_RVs}
+
+
+def _pooled(trace: compat.Trace, model: pm.Model) -> dict[str, Any]:
+    return {name: values.reshape(-1, *values.shape[2:]) for name, values in _free_draws(trace, model).items()}
+
+
+def _exactly(model: pm.Model, sample: Any, working: Any, initvals: Any) -> _Run:
+    """If the posterior reaches past what the pilot saw, the nodes are mended and it is sampled again."""
+    current = working(lambda: exact.normalised(model)[0])
+    trace = sample(current.model, initvals)
+    problems = current.problems(draws := _pooled(trace, model))
+    if problems and (better := exact.refined(model, current, draws)) is not current:
+        current, trace = better, sample(better.model, initvals or {name: v[-1] for name, v in draws.items()})
+        problems = current.problems(_pooled(trace, model))
+    return _Run(trace, current.model, problems)
+
+
+def _by_exchange(
+    model: pm.Model,
+    sample: Any,
+    working: Any,
+    initvals: Any,
+    inner_steps: int | None,
+    chains: int,
+    rng: np.random.Generator,
+) -> _Run:
+    found = working(lambda: by_exchange.laplace(model, _one(initvals), rng))
+    rest, step = working(lambda: by_exchange.step_for(model, found, inner_steps, rng))
+    centre, space = found.centre, found.centre.problem.space
+    starts = [
+        space.point(centre.theta + found.root @ z) for z in rng.uniform(-1, 1, (chains, found.root.shape[1]))
+    ]
+    trace = sample(rest, starts if initvals is None else initvals, step=step)
+    thetas = space.from_natural(_pooled(trace, model), None)
+    memory, problems = working(lambda: by_exchange.inner_problems(found.simulator, centre.axes, thetas, rng))
+    attrs = {"inner_steps": found.simulator.settings.steps, "inner_correlation": memory}
+    return _Run(trace, rest, problems, attrs, centre, found.simulator)
+
+
+def _added(model: pm.Model, run: _Run, wanted: list[str], rng: np.random.Generator) -> dict[str, xr.Dataset]:
+    names = [rv.name for rv in model.observed_RVs]
+    if run.centre is None or not wanted:
+        return extras.by_pymc(run.trace, run.model, names, wanted, rng)
+    if exact.is_summed(model):
+        return extras.by_pymc(run.trace, exact.normalised(model)[0].model, names, wanted, rng)
+    problem, axes = run.centre.problem, run.centre.axes
+    thetas = problem.space.from_natural(_pooled(run.trace, model), None)
+
+    def measured() -> Simulator:
+        if run.simulator and not run.problems:
+            return run.simulator
+        simulator = Simulator(
+            problem, Settings(None if isinstance(problem, DiscreteProblem) else default_noise(problem, rng))
+        )
+        by_exchange.measure(simulator, [extras.central(thetas)], axes, rng)
+        return simulator
+
+    chains = compat.trace_groups(run.trace)["posterior"].sizes["chain"]
+    own, problems = extras.by_simulation(measured, thetas.reshape(chains, -1, thetas.shape[1]), wanted, rng)
+    run.problems += problems
+    others = extras.by_pymc(
+        run.trace, run.model, [name for name in names if name != problem.name], wanted, rng
+    )
+    return {name: group.merge(others.get(name, {}), combine_attrs="override") for name, group in own.items()}

@@ -1,0 +1,85 @@
+"""Set up the exchange algorithm from a point fit, and check its inner chains afterwards."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pymc as pm
+
+from pymc_z.fitting import methods
+from pymc_z.fitting.discrete.problem import DiscreteProblem
+from pymc_z.fitting.noise import default_noise
+from pymc_z.graph.copies import without_energies
+from pymc_z.numerics.arrays import Floats
+from pymc_z.posterior.centre import Centre, centre_of, curvature, problem_of
+from pymc_z.posterior.exchange import Exchange
+from pymc_z.posterior.simulator import LONGEST, Settings, Simulator, memory_after
+
+MOST_PARAMETERS = 200
+_WORST_MEMORY = 0.1
+
+
+@dataclass(frozen=True, eq=False)
+class Laplace:
+    """A normal approximation to the posterior, at the centre and with this covariance ``root``."""
+
+    centre: Centre
+    root: Floats
+    simulator: Simulator
+
+
+def laplace(model: pm.Model, initvals: Any, rng: np.random.Generator) -> Laplace:
+    centre = centre_of(problem := problem_of(model), methods.MLE(), MOST_PARAMETERS, initvals, rng)
+    objective, moving = centre.outcome.objective(), problem.parameters.moving
+    # The energy's own axes, and the prior's in the directions that the energy does not feel.
+    basis = np.linalg.svd(centre.axes[moving])[0][:, centre.axes.shape[1] :]
+    axes = np.hstack([centre.axes, np.eye(moving.size)[:, moving] @ basis])
+    values, vectors = np.linalg.eigh(problem.n * curvature(lambda t: objective(t)[1], centre.theta, axes))
+    root = axes @ vectors / np.sqrt(np.maximum(np.abs(values), 1e-3))
+    noise = None if isinstance(problem, DiscreteProblem) else default_noise(problem, rng)
+    return Laplace(centre, root, Simulator(problem, Settings(noise)))
+
+
+def measure(simulator: Simulator, points: Any, axes: Floats, rng: np.random.Generator) -> None:
+    """Make the chains long enough for the slowest of these points."""
+    simulator.settings.steps = max(max(simulator.memories(theta, axes, rng)) for theta in points)
+
+
+def step_for(
+    model: pm.Model, found: Laplace, inner_steps: int | None, rng: np.random.Generator
+) -> tuple[pm.Model, Any]:
+    """The model for PyMC's own steps, and the exchange step in it."""
+    centre, simulator, size = found.centre, found.simulator, found.root.shape[1]
+    line = found.root @ rng.choice([-1.0, 1.0], size)
+    points = [centre.theta + sign * line for sign in (0, 1, -1)]
+    measure(simulator, points[: 1 if inner_steps else 3], centre.axes, rng)
+    simulator.settings.steps = inner_steps or simulator.settings.steps
+    rest, moving = without_energies(model), centre.problem.parameters.moving
+    values = [rest.rvs_to_values[rest[s.name]] for s in centre.problem.space.slots if moving[s.span].any()]
+    options = {"original": model, "settings": simulator.settings, "root": found.root, "updates": 2 * size + 1}
+    return rest, Exchange(values, model=rest, **options)
+
+
+def inner_problems(
+    simulator: Simulator, axes: Floats, thetas: Floats, rng: np.random.Generator
+) -> tuple[float, list[str]]:
+    """The most memory left in the inner chains, at two draws from opposite sides of the posterior."""
+    along = (thetas - thetas.mean(axis=0)) @ np.linalg.pinv(axes).T
+    order = np.argsort(along @ np.linalg.svd(along, full_matrices=False)[2][0])
+    points, steps = thetas[order[[len(order) // 20, -1 - len(order) // 20]]], simulator.settings.steps
+    measured = [simulator.memories(theta, axes, rng) for theta in points]
+    worst, needed = max(memory_after(steps, found) for found in measured), max(map(max, measured))
+    problems = []
+    if isinstance(simulator.problem, DiscreteProblem):
+        problems = [text for theta in points for text in simulator.problem.cut_off(theta, rng)][:1]
+    if worst > _WORST_MEMORY:
+        remedy = (
+            f"Pass inner_steps={needed}."
+            if needed < LONGEST
+            else "They hardly mix at any length, as between separated modes. Try method='exact'."
+        )
+        problems.append(
+            f"The inner chains are too short: after {steps:,} steps the simulated data keep a correlation of "
+            f"{worst:.2f} with the observed, so the posterior is too wide and may be shifted. {remedy}"
+        )
+    return worst, problems

@@ -1,0 +1,78 @@
+"""A point near the posterior's mode, with the curvature there."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pymc as pm
+
+from pymc_z.errors import InputError, SamplingError, quoted
+from pymc_z.fitting import methods
+from pymc_z.fitting.discrete.problem import DiscreteProblem, kind_of
+from pymc_z.fitting.estimators import Outcome
+from pymc_z.fitting.optimiser import Optimiser, frame_at
+from pymc_z.fitting.problem import Problem
+from pymc_z.fitting.running import run_method
+from pymc_z.graph.energy_ops import observed_energies
+from pymc_z.numerics.arrays import Floats
+
+
+def problem_of(model: pm.Model) -> Problem:
+    """The observed energy, under the whole of the rest of the model as its prior."""
+    energies = observed_energies(model)
+    if len(energies) > 1:
+        raise InputError(
+            f"{quoted(rv.name for rv in energies)} are all observed energies, and only a Z that can be "
+            "summed, as by method='exact', takes more than one. Make them rows of one energy, whose "
+            "parameters vary by row."
+        )
+    problem = kind_of(energies[0])(model, posterior_of=energies[0])
+    if (inside := problem.parameters.moving & problem.space.discrete).any():
+        names = dict.fromkeys(np.array(problem.space.names)[inside].tolist())
+        raise InputError(
+            f"The energy depends on {quoted(names)}, which is discrete, and only a Z that can be summed, as "
+            "by method='exact', allows that. Use a continuous prior, such as a horseshoe in place of "
+            "indicators."
+        )
+    return problem
+
+
+@dataclass(frozen=True, eq=False)
+class Centre:
+    """``axes``, (dim, directions), span the changes in θ that the energy feels, on one row's scale."""
+
+    problem: Problem
+    theta: Floats
+    axes: Floats
+    outcome: Outcome
+
+
+def centre_of(
+    problem: Problem, method: methods.Method, most: int, initvals: Any, rng: np.random.Generator
+) -> Centre:
+    """Variables that the energy does not depend on stay at their initial values."""
+    if (size := int(problem.parameters.moving.sum())) > most:
+        raise InputError(
+            f"The energy has {size:,} parameters, and this method takes at most {most:,}. Use "
+            + ("'pseudolikelihood'" if isinstance(problem, DiscreteProblem) else "'score_matching'")
+            + " up to 1,000, or pz.fit for a point estimate."
+        )
+    outcome = run_method(
+        Optimiser(problem, "auto" if isinstance(method, methods.MLE) else "scipy", None, None, None, rng),
+        method,
+        initvals,
+    )
+    if outcome.lost is not None and outcome.lost.any():
+        raise InputError(f"The posterior is improper. {outcome.problems[0]}")
+    if not np.isfinite(outcome.theta).all():
+        raise SamplingError("No point estimate was found to start from. Give initvals near the answer.")
+    return Centre(
+        problem, outcome.theta, frame_at(problem, outcome.theta, 0, dense=True, prior=False).axes, outcome
+    )
+
+
+def curvature(gradient: Any, theta: Floats, axes: Floats) -> Floats:
+    """Along ``axes``, by differences of ``gradient``."""
+    changes = [gradient(theta + 1e-4 * axis) - gradient(theta - 1e-4 * axis) for axis in axes.T]
+    matrix = np.nan_to_num(np.reshape(changes, (-1, theta.size)) @ axes / 2e-4, posinf=0, neginf=0)
+    return (matrix + matrix.T) / 2

@@ -1,0 +1,227 @@
+"""The evidence of a model whose energy's Z can only be estimated.
+
+A normal curve in the energy's parameters stands in for their likelihood, which gives an ordinary model, whose
+evidence is annealed as any other's. Its posterior draws are then weighed by the true likelihood over that
+curve.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+
+from pymc_z import progress
+from pymc_z.errors import SamplingError
+from pymc_z.evidence import verdict
+from pymc_z.evidence.estimate import Estimate
+from pymc_z.evidence.job import Job
+from pymc_z.evidence.runs import Effort
+from pymc_z.evidence.weighted import annealed
+from pymc_z.fitting.discrete.problem import DiscreteProblem
+from pymc_z.fitting.problem import Problem
+from pymc_z.graph.copies import parameters_of, without_energies
+from pymc_z.graph.layout import flatten
+from pymc_z.graph.parameters import Values
+from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.weights import effective_size, log_mean, normalised, standard_error
+from pymc_z.posterior.by_exchange import Laplace, laplace
+from pymc_z.posterior.ratios import Ratios, anchor
+from pymc_z.posterior.simulator import LONGEST
+from pymc_z.results.diagnostics import pareto_k
+
+_GROUPS, _COPIES = 16, 32
+_DRAWS = 4096
+_WORST_VARIANCE = 1.0
+_REMEDY = "Give more informative priors or fewer parameters; or use normaliser='exact', if Z can be summed."
+
+
+def _flat(values: Values) -> Floats:
+    return np.append(values.shared, values.by_row.T)
+
+
+@dataclass(frozen=True, eq=False)
+class _Curve:
+    """-|``matrix`` (φ - ``origin``) - ``peak``|² / 2, for the energy's flat parameters φ."""
+
+    matrix: Floats
+    origin: Floats
+    peak: Floats
+
+    def __call__(self, flat: Any) -> Any:
+        return -((((flat - self.origin) @ self.matrix.T) - self.peak) ** 2).sum(axis=-1) / 2
+
+
+def _curve(found: Laplace, ratios: Ratios, rng: np.random.Generator) -> tuple[_Curve, bool]:
+    """With whether the energy is linear in φ. The curve lives in the directions in which θ moves φ."""
+    problem, theta, size = found.centre.problem, found.centre.theta, found.root.shape[1]
+    values, (u, rows) = problem.parameters.at(theta), ratios.replicates
+    origin, split = _flat(values), values.shared.size
+    moves = np.array(
+        [
+            _flat(problem.parameters.at(theta + found.root @ z)) - origin
+            for z in rng.normal(size=(2 * size + 4, size))
+        ]
+    )
+    scale = np.abs(moves).max(axis=0) + 1e-300
+    _, spreads, basis = np.linalg.svd(moves / scale, full_matrices=False)
+    basis = basis[spreads > 1e-3 * spreads[0]]
+
+    def energies(step: Floats) -> Floats:
+        moved = Values(values.shared + step[:split], values.by_row + step[split:].reshape(problem.n, -1).T)
+        return problem.energies(moved, np.vstack([problem.u, u]), np.append(np.arange(problem.n), rows))
+
+    ahead, behind = (np.array([energies(sign * 1e-2 * scale * line) for line in basis]).T for sign in (1, -1))
+    slopes, middle = np.nan_to_num((ahead - behind) / 2e-2), energies(0 * origin)
+    linear = np.nanmax(np.abs(ahead + behind - 2 * middle[:, None])) < 1e-7 * (
+        np.abs(ahead - behind).max() + 1e-4 * np.abs(middle).max()
+    )
+    drawn = slopes[problem.n :].reshape(-1, problem.n if problem.parameters.by_row else 1, len(basis))
+    centred = (drawn - drawn.mean(axis=0)).reshape(-1, len(basis))
+    gradient = problem.n * drawn.mean(axis=(0, 1)) - slopes[: problem.n].sum(axis=0)
+    information, turn = np.linalg.eigh(problem.n * centred.T @ centred / len(centred))
+    kept = information > 1e-9 * information[-1]
+    # Wider than the likelihood, so that the weights have a light tail.
+    roots, shrink = np.sqrt(information[kept]), (1 + 1 / math.sqrt(size)) ** -0.5
+    matrix = shrink * roots[:, None] * (turn[:, kept].T @ basis / scale)
+    return _Curve(matrix, origin, shrink * turn[:, kept].T @ gradient / roots), bool(linear)
+
+
+def _stand_in(model: pm.Model, problem: Problem, curve: _Curve, start: dict[str, Any]) -> pm.Model:
+    rest, inputs = without_energies(model), problem.op.inputs[1:]
+    given = dict(zip(inputs, parameters_of(rest[problem.name]), strict=True))
+    shared = [given[slot.variable] for slot in problem.parameters.shared]
+    by_row = [
+        pt.broadcast_to(given[s.variable].reshape((-1, s.size)), (problem.n, s.size))
+        for s in problem.parameters.by_row
+    ]
+    with rest:
+        pm.Potential(
+            f"{problem.name}_curve",
+            curve(flatten([*shared, *([pt.concatenate(by_row, axis=1)] if by_row else [])])),
+        )
+    for name, value in start.items():
+        rest.rvs_to_initial_values[rest[name]] = value
+    return rest
+
+
+def _of_symmetry(problem: Problem, theta: Floats) -> list[str]:
+    """Another sign or order of the parameters that gives the same energy is a mode that the curve lacks."""
+    slots, rows = (
+        [s for s in problem.space.slots if problem.parameters.moving[s.span].any()],
+        problem.probe_rows(64),
+    )
+    order = np.arange(theta.size)
+    images = [np.where(np.isin(order, order[s.span]), -theta, theta) for s in slots]
+    images += [np.where(order == j, -theta, theta) for j in order[problem.parameters.moving]] + [-theta]
+    for axis in (0, -1):
+        parts = [np.flip(s.cut_from(theta), axis if s.shape else None).ravel() for s in problem.space.slots]
+        images.append(np.concatenate(parts))
+
+    def view(point: Floats) -> tuple[Floats, Floats]:
+        energies = problem.energies(values := problem.parameters.at(point), problem.probes(rows), rows)
+        return _flat(values), energies - energies.mean()
+
+    own = view(theta)
+    if not any(
+        not np.allclose(flat, own[0]) and np.allclose(energies, own[1], atol=1e-8)
+        for flat, energies in map(view, images)
+    ):
+        return []
+    return [
+        "The energy is the same with its parameters in another sign or order, so the posterior has several "
+        "modes, of which one was counted. Constrain the parameters, as with pm.HalfNormal or an ordered "
+        "transform."
+    ]
+
+
+def estimated_evidence(
+    model: pm.Model, open_job: Callable[[pm.Model], Any], summed: bool, rng: np.random.Generator
+) -> Any:
+    """``open_job`` gives the context of a `Job` on a model."""
+    found = laplace(model, None, rng)
+    problem, theta, simulator = found.centre.problem, found.centre.theta, found.simulator
+    simulator.settings.steps = max(simulator.memories(theta, found.centre.axes, rng))
+    ratios = Ratios(simulator, theta, _COPIES, rng)
+    curve, linear = _curve(found, ratios, rng)
+    with open_job(_stand_in(model, problem, curve, problem.space.point(theta))) as job:
+        effort = job.remaining_effort()
+        outer = annealed(
+            job.integrand, Effort(min(effort.target_se / 2, 0.015), effort.max_evaluations), job.rng
+        )
+        estimate = _reweighted(job, outer, problem, ratios, curve)
+        progress.stage("Estimating the energy's Z")
+        log_z, se, problems = anchor(
+            simulator, theta, 0.7 * effort.target_se, effort.max_evaluations, summed, rng
+        )
+        estimate.log_z, estimate.se = estimate.log_z - float(log_z.sum()), math.hypot(estimate.se, se)
+        estimate.problems += [f"In the Z of {problem.name!r}: {text}" for text in problems]
+        estimate.problems += verdict.of_precision(
+            estimate.se,
+            effort.target_se,
+            f"Each of the {problem.n:,} rows adds the error of log Z. Raise max_evaluations.",
+        )
+        if simulator.settings.steps >= LONGEST:
+            estimate.problems.append(
+                f"Chains on {problem.name!r} hardly mix, so its ratios of Z may be off. {_REMEDY}"
+            )
+        estimate.problems += problem.cut_off(theta, rng) if isinstance(problem, DiscreteProblem) else []
+        estimate.notes.append(
+            f"The Z of {problem.name!r} was estimated; over its {problem.n:,} rows that adds {se:.2g} to "
+            "the error."
+        )
+        if not linear:
+            estimate.problems += _of_symmetry(problem, theta)
+            estimate.notes.append(
+                "The energy is not linear in its parameters, and only the mode that a fit found was counted."
+            )
+        return job.evidence(estimate)
+
+
+def _reweighted(job: Job, outer: Estimate, problem: Problem, ratios: Ratios, curve: _Curve) -> Estimate:
+    """Each group of draws gets ratios of its own, so the groups' spread shows the ratios' noise as well."""
+    if outer.x is None or outer.log_weights is None:
+        raise SamplingError(
+            "No draw of the posterior has any density. Check the priors against pz.fit's estimates."
+        )
+    x = outer.x[: min(len(outer.x), _DRAWS) // _GROUPS * _GROUPS]
+    before = outer.log_weights[: len(x)]
+    alive = np.isfinite(before)
+    thetas = problem.space.from_natural(job.space.to_natural(x), None)
+    progress.stage("Weighing by the likelihood", len(x))
+    gains, variances = np.full(len(x), -np.inf), np.zeros(len(x))
+    for group in np.split(np.arange(len(x)), _GROUPS):
+        if (group := group[alive[group]]).size:
+            pointwise, variances[group] = ratios.log_likelihoods(thetas[group])
+            heights = curve(np.array([_flat(problem.parameters.at(theta)) for theta in thetas[group]]))
+            # The exponential of a noisy estimate is too high by half its variance.
+            gains[group] = pointwise.sum(axis=1) - variances[group] / 2 - heights
+        ratios.redraw()
+    after = np.nan_to_num(before + gains, nan=-np.inf, neginf=-np.inf)
+    shift, k = log_mean(after) - log_mean(before), pareto_k(after)
+    residuals = (normalised(after) - normalised(before)).reshape(_GROUPS, -1).sum(axis=1)
+    # With few groups their spread is itself uncertain, so it is not let fall below the draws' own.
+    own = np.linalg.norm(normalised(after) - normalised(before))
+    se = max(math.sqrt(np.sum(residuals**2) * _GROUPS / (_GROUPS - 3)), float(own))
+    problems = outer.problems + verdict.of_weights(after, k, _REMEDY)
+    if (variance := float(normalised(after) @ variances)) > _WORST_VARIANCE:
+        problems.append(
+            f"The ratios of Z leave the log-likelihood uncertain by {math.sqrt(variance):.2g} at a typical "
+            f"draw. {_REMEDY}"
+        )
+    log_weights = after - log_mean(after) + outer.log_z + shift
+    total_se = math.hypot(max(outer.se, standard_error(after) - se), se)
+    return Estimate(
+        "ais",
+        outer.log_z + shift,
+        total_se,
+        problems,
+        outer.notes,
+        effective_size(after),
+        k,
+        x=x,
+        log_weights=log_weights,
+    )

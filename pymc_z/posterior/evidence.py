@@ -1,0 +1,111 @@
+"""`estimate_z`, the front door: for ordinary models, and for those with an observed energy."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pymc as pm
+
+from pymc_z import compat, progress
+from pymc_z.errors import InputError, one_of
+from pymc_z.evidence import methods
+from pymc_z.evidence.job import job_for
+from pymc_z.graph.copies import without_energies
+from pymc_z.graph.energy_ops import observed_energies
+from pymc_z.graph.space import model_in_use
+from pymc_z.normalising.model import is_summed
+from pymc_z.numerics.blocks import threads
+from pymc_z.numerics.random import generator
+from pymc_z.posterior.estimated import estimated_evidence
+from pymc_z.results import traces
+from pymc_z.results.evidence import Evidence
+
+_TARGET_SE = 0.1
+
+
+def estimate_z(
+    model: pm.Model | None = None,
+    *,
+    idata: compat.Trace = None,
+    target_se: float | None = None,
+    max_evaluations: int = methods.MAX_EVALUATIONS,
+    reference: Any = None,
+    prior: Any = None,
+    allow_improper: bool = False,
+    normaliser: str = "auto",
+    random_seed: Any = None,
+    cores: int | None = None,
+    progressbar: bool = True,
+) -> Evidence:
+    """Estimate log Z by the method that suits the model, and say which in ``method``.
+
+    Z is the integral of the model's density with every prior normalised: the partition function of an
+    energy model, and the marginal likelihood of a model with data.
+
+    With a trace this is `bridge`, unless any check on it fails; then `ais`, with the reason in ``notes``.
+    Without one it is `exact` in one or two continuous dimensions, and `ais` otherwise. For a discrete
+    energy it is `exact` where that takes about a second, and `ais` otherwise.
+
+    An observed energy's own Z(θ) is part of the likelihood. It is summed in the graph, as by
+    `normalised_model`, where that is quick. Otherwise it is estimated, and n rows bring n times its error.
+
+    Parameters
+    ----------
+    model
+        By default, the model in context.
+    idata
+        A trace of this model.
+    target_se
+        The standard error to reach. By default 0.02, but a bridge is accepted up to 0.05; and 0.1
+        where an observed energy's Z is estimated.
+    max_evaluations
+        The budget for annealing, in evaluations of the density. A run that it cuts short says so.
+    reference
+        A normalised distribution to anneal from, in the variables' own coordinates: a frozen SciPy
+        distribution, a PyMC ``.dist()``, or a dict with one for each free variable. By default one is fitted.
+    prior
+        Names of potentials that belong to the prior, not the likelihood. Each is normalised together with
+        the variables it depends on. Naming a free variable normalises it together with its ancestors.
+    allow_improper
+        Accept an improper prior in a model with data. Only ratios between models that share it then
+        mean anything.
+    normaliser
+        For an observed energy: ``"exact"`` or ``"estimated"``, in place of the choice above.
+    random_seed, cores, progressbar
+        As in `pm.sample`. A seed gives the same result on any number of cores.
+
+    Examples
+    --------
+    >>> pz.estimate_z(model)
+    >>> pz.estimate_z(model, idata=pm.sample(model=model))
+    """
+    model = model_in_use(model)
+    one_of("normaliser", normaliser, ("auto", "exact", "estimated"))
+    options = {
+        "prior": prior,
+        "allow_improper": allow_improper,
+        "max_evaluations": max_evaluations,
+        "cores": cores,
+    }
+    if not observed_energies(model) or normaliser == "exact" or (normaliser == "auto" and is_summed(model)):
+        return methods.estimate_z(
+            model,
+            idata=idata,
+            target_se=target_se,
+            reference=reference,
+            random_seed=random_seed,
+            progressbar=progressbar,
+            **options,
+        )
+    if reference is not None:
+        raise InputError("reference= needs a Z that can be summed, as with normaliser='exact'. Leave it out.")
+    if idata is not None:
+        traces.posterior_draws(
+            idata, model, {}
+        )  # it adds nothing, but a wrong one should not pass in silence
+    rng, target_se = generator(random_seed), _TARGET_SE if target_se is None else target_se
+    open_job = partial(job_for, target_se=target_se, random_seed=rng, progressbar=progressbar, **options)
+    with open_job(without_energies(model)):
+        pass  # bad arguments and improper priors are refused before the long work
+    with threads(cores), progress.showing(progressbar), np.errstate(all="ignore"):
+        return estimated_evidence(model, open_job, normaliser == "auto", rng)

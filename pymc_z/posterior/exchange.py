@@ -1,0 +1,115 @@
+"""The exchange algorithm (Murray, Ghahramani and MacKay, 2006), as a step for `pm.sample`.
+
+To move from θ to θ', it simulates data y at θ' and accepts with the probability
+
+    min(1, [rest(θ') f(x | θ') f(y | θ)] / [rest(θ) f(x | θ) f(y | θ')]),
+
+where f = exp(-E) and rest is the remainder of the model's density. Z(θ) and Z(θ') cancel.
+"""
+
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+import pymc as pm
+from pymc.step_methods.compound import BlockedStep, StepMethodState
+from pymc.step_methods.state import dataclass_state
+from pymc.util import get_random_generator
+
+from pymc_z.graph.layout import unflatten
+from pymc_z.graph.space import Space
+from pymc_z.numerics.arrays import Floats
+from pymc_z.posterior.centre import problem_of
+from pymc_z.posterior.simulator import Settings, Simulator
+
+_TARGET_ACCEPT = 0.25
+
+
+@dataclass_state
+class _State(StepMethodState):
+    tune: bool
+    _log_scale: float
+    _tuned: int
+
+
+class Exchange(BlockedStep):
+    """``rest`` is ``original`` without its energy. Proposals are normal, with the covariance's ``root``."""
+
+    name = "exchange"
+    default_blocked = True
+    stats_dtypes_shapes: ClassVar[dict[str, Any]] = {"exchange_acceptance_rate": (np.float64, [])}
+    _state_class = _State
+
+    def __init__(
+        self,
+        vars: Any,
+        *,
+        model: pm.Model,
+        original: pm.Model,
+        settings: Settings,
+        root: Floats,
+        updates: int,
+        blocked: bool = True,
+    ) -> None:
+        self.vars, self._rest, self._original, self._settings = vars, model, original, settings
+        self._root, self._updates, self._engine = root, updates, None
+        self.set_rng(None)
+        self._bound()  # compile here, or each worker process would do it for itself
+
+    def set_rng(self, rng: Any) -> None:
+        """Begin a chain."""
+        self.rng, self.tune = get_random_generator(rng, copy=False), True
+        self._log_scale, self._tuned = math.log(1.6 / math.sqrt(self._root.shape[1])), 0
+
+    def setup_chain(self, rng: Any, tune: int, draws: int) -> None:
+        """What PyMC calls in place of `set_rng` from version 6.3."""
+        self.set_rng(rng)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_engine": None}  # machine code cannot be pickled
+
+    def _bound(self) -> Any:
+        if self._engine is None:
+            rest, problem = Space(self._rest, integrable=False), problem_of(self._original)
+            # A copy of a model may list its variables in another order.
+            spans = {slot.name: slot.span for slot in problem.space.slots}
+            order = np.r_[tuple(spans[slot.name] for slot in rest.slots)]
+            self._engine = problem.space, rest.heights(), order, Simulator(problem, self._settings)
+        return self._engine
+
+    @np.errstate(all="ignore")
+    def step(self, point: dict[str, Any]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        space, rest, order, simulator = self._bound()
+        names = [self._original.rvs_to_values[slot.variable].name for slot in space.slots]
+        theta, problem = (
+            np.concatenate([np.ravel(point[name]) for name in names], dtype=float),
+            simulator.problem,
+        )
+        rows, rates = np.arange(problem.n), []
+
+        def height(point: Floats, values: Any) -> float:
+            return float(
+                rest.on_columns(point[order, None])[0][0] - problem.energies(values, problem.u, rows).sum()
+            )
+
+        values = problem.parameters.at(theta)
+        current = height(theta, values)
+        for _ in range(self._updates):
+            trial = theta + math.exp(self._log_scale) * (
+                self._root @ self.rng.standard_normal(self._root.shape[1])
+            )
+            proposed, rate = height(trial, others := problem.parameters.at(trial)), 0.0
+            if math.isfinite(proposed):
+                y = simulator.data(others, self.rng)
+                swap = np.sum(problem.energies(others, y, rows) - problem.energies(values, y, rows))
+                rate = math.exp(min(proposed - current + swap, 0.0)) if math.isfinite(swap) else 0.0
+            if self.rng.random() < rate:
+                theta, values, current = trial, others, proposed
+            if self.tune:
+                self._tuned += 1
+                self._log_scale += (rate - _TARGET_ACCEPT) / (self._tuned + 10) ** 0.6
+            rates.append(rate)
+        moved = dict(zip(names, unflatten(theta.copy(), space.slots).values(), strict=True))
+        return point | {v.name: moved[v.name] for v in self.vars}, [
+            {"exchange_acceptance_rate": np.mean(rates)}
+        ]

@@ -1,0 +1,76 @@
+"""The groups that ArviZ's model checks need: the pointwise log-likelihood, and predictive draws."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+
+from pymc_z import compat, progress
+from pymc_z.numerics.arrays import Floats
+from pymc_z.posterior.ratios import Ratios, anchor
+from pymc_z.posterior.simulator import Simulator
+from pymc_z.results import traces
+
+_TOTAL_SE, _BUDGET = 0.5, 30_000_000
+
+
+def by_pymc(
+    trace: compat.Trace, model: pm.Model, names: list[str], groups: list[str], rng: np.random.Generator
+) -> dict[str, xr.Dataset]:
+    """For these observed variables, whose likelihoods in ``model`` are the true ones."""
+    found, options = {}, {"model": model, "var_names": names, "progressbar": False}
+    if names and "log_likelihood" in groups:
+        found["log_likelihood"] = pm.compute_log_likelihood(trace, extend_inferencedata=False, **options)
+    if names and "posterior_predictive" in groups:
+        drawn = pm.sample_posterior_predictive(trace, random_seed=rng, **options)
+        found["posterior_predictive"] = compat.trace_groups(drawn)["posterior_predictive"]
+    return found
+
+
+def by_simulation(
+    measured: Callable[[], Simulator], thetas: Floats, groups: list[str], rng: np.random.Generator
+) -> tuple[dict[str, xr.Dataset], list[str]]:
+    """For the energy itself, at ``thetas``, (chain, draw, dim). With the problems of its Z."""
+    found: dict[str, xr.Dataset] = {}
+    if not groups:
+        return found, []
+    simulator, flat, problems = measured(), thetas.reshape(-1, thetas.shape[2]), []
+    problem = simulator.problem
+
+    def dataset(values: Any) -> xr.Dataset:
+        return traces.dataset(
+            {problem.name: np.reshape(values, thetas.shape[:2] + np.shape(values)[1:])}, problem.model
+        )
+
+    if "log_likelihood" in groups:
+        centre = central(flat)
+        log_z, se, problems = anchor(simulator, centre, _TOTAL_SE, _BUDGET, True, rng)
+        ratios = Ratios(simulator, centre, 16, rng)
+        progress.stage("Computing the log-likelihood", len(flat))
+        pointwise, variances = ratios.log_likelihoods(flat)
+        found["log_likelihood"] = dataset(pointwise - log_z)
+        found["log_likelihood"].attrs["se"] = se = float(np.sqrt(se**2 + np.median(variances)))
+        if se > 4 * _TOTAL_SE:
+            problems = [
+                *problems,
+                f"Its sum over the rows is uncertain by {se:.2g}, and so is any elpd from it.",
+            ]
+    if "posterior_predictive" in groups:
+        progress.stage("Drawing from the posterior predictive", len(flat))
+        draws = np.empty((len(flat), *problem.x.shape), problem.variable.dtype)
+        for i, theta in enumerate(flat):
+            draws[i] = problem.support.from_real(
+                simulator.data(problem.parameters.at(theta), rng, 2)
+            ).reshape(problem.x.shape)
+            progress.advance(1)
+        found["posterior_predictive"] = dataset(draws)
+    return found, [f"In the log_likelihood group: {text}" for text in problems]
+
+
+def central(thetas: Floats) -> Floats:
+    """The mean of a posterior whose modes differ in sign, or curve, may be far from all its draws."""
+    mean, spread = thetas.mean(axis=0), thetas.std(axis=0) + 1e-300
+    distances = np.sum(((thetas - mean) / spread) ** 2, axis=1)
+    return mean if distances.min() > 2 else thetas[np.argmin(distances)]

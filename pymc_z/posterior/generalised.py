@@ -1,0 +1,143 @@
+"""A generalised posterior: a loss that needs no Z stands in for minus the log-likelihood.
+
+A loss with Hessian A, whose gradient has covariance B over data sets, would give the covariance A⁻¹ where its
+minimum has A⁻¹ B A⁻¹. So it is evaluated at θ̂ + C (θ - θ̂), with Cᵀ A C = A B⁻¹ A: the curvature adjustment of
+Chandler and Bate (2007) and Ribatet, Cooley and Davison (2012).
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph.replace import graph_replace
+
+from pymc_z.errors import InputError
+from pymc_z.fitting import methods, verdict
+from pymc_z.fitting.sandwich import sandwich
+from pymc_z.fitting.score import Exact, scaled_loss
+from pymc_z.graph.copies import parameters_of, without_energies
+from pymc_z.graph.layout import Slot, flatten
+from pymc_z.normalising.sums import for_each_row
+from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.discrete.structures import IsingStructure
+from pymc_z.objectives._conditional import log_conditionals
+from pymc_z.objectives._rows import unconstrained
+from pymc_z.posterior.centre import Centre, centre_of, curvature, problem_of
+
+_MOST_PARAMETERS, _MOST_NUMBERS = 1000, 2**25
+_FLAT = 1e-6
+
+
+def generalised(
+    model: pm.Model, name: str, initvals: Any, rng: np.random.Generator
+) -> tuple[pm.Model, Centre, list[str]]:
+    """The model to sample, the point that it was calibrated at, and the problems there."""
+    problem, method = problem_of(model), methods.METHODS[name]()
+    methods.require_suitable(method, bool(problem.support.step), "auto")
+    centre = centre_of(problem, method, _MOST_PARAMETERS, initvals, rng)
+    objective, theta, axes = centre.outcome.objective(), centre.theta, centre.axes
+    hessian = curvature(lambda t: objective.total(t)[1], theta, axes)
+    meat, gradient = (
+        problem.n * objective.gradient_covariance(theta, axes),
+        axes.T @ objective.total(theta)[1],
+    )
+    stretch, tilt = _adjustment(hessian, meat, gradient)
+    back = np.linalg.pinv(axes)
+    rest, moving = without_energies(model), problem.parameters.moving
+    slots = [slot for slot in problem.space.slots if moving[slot.span].any()]
+    change = (np.eye(theta.size) + axes @ (stretch - np.eye(len(stretch))) @ back)[np.ix_(moving, moving)]
+    offset = _unconstrained(rest, slots) - theta[moving]
+    parameters = _at(rest, slots, theta[moving] + pt.dot(change, offset), parameters_of(rest[problem.name]))
+    loss = _total_loss(problem, objective, parameters) + problem.n * pt.dot((back.T @ tilt)[moving], offset)
+    with rest:
+        pm.Potential(f"{problem.name}_loss", -loss)
+    problems = list(centre.outcome.problems)
+    if not centre.outcome.settled:
+        problems.append(
+            "The loss has no clear minimum to be calibrated at. Give initvals, or tighter priors."
+        )
+    elif not problem.support.step and theta.size <= 100:
+        problems += verdict.of_rows(problem, sandwich(centre.outcome.objective, theta))
+    return rest, centre, problems
+
+
+def _adjustment(hessian: Floats, meat: Floats, gradient: Floats) -> tuple[Floats, Floats]:
+    """C, and a linear term that adjusts the gradient alike, as a prior holds θ̂ off the loss's own minimum."""
+    values, vectors = np.linalg.eigh(hessian)
+    curved = values > _FLAT * values.max(initial=0)
+    whiten, colour = (
+        vectors[:, curved] / np.sqrt(values[curved]),
+        vectors[:, curved] * np.sqrt(values[curved]),
+    )
+    spreads, turn = np.linalg.eigh(whiten.T @ meat @ whiten)
+    # A direction in which the rows do not vary, as for a constant column, would seem to be known exactly.
+    typical = np.median(spreads[spreads > _FLAT * spreads.max(initial=0)]) if spreads.any() else 1.0
+    spreads = np.where(spreads > 0.02 * typical, spreads, typical)
+    stretch = np.eye(len(values)) + whiten @ turn * (spreads**-0.5 - 1) @ turn.T @ colour.T
+    return stretch, colour @ turn * (1 / spreads - spreads**-0.5) @ turn.T @ whiten.T @ gradient
+
+
+def _unconstrained(model: pm.Model, slots: list[Slot]) -> Any:
+    rvs = [model[slot.name] for slot in slots]
+    return flatten(
+        [t.forward(rv, *rv.owner.inputs) if (t := model.rvs_to_transforms[rv]) else rv for rv in rvs]
+    )
+
+
+def _at(model: pm.Model, slots: list[Slot], flat: Any, graphs: Sequence[Any]) -> list[Any]:
+    """The graphs, with these variables at other unconstrained values."""
+    graphs, moved, first = list(graphs), {}, 0
+    for slot in slots:
+        rv, value = model[slot.name], flat[first : (first := first + slot.size)].reshape(slot.shape)
+        if transform := model.rvs_to_transforms[rv]:
+            value = transform.backward(value, *rv.owner.inputs)
+        moved[rv] = rv.type.filter_variable(value.astype(rv.dtype))
+    # Through stand-ins, so that the variables inside the new values are not replaced in turn.
+    stand_ins = {rv: rv.type() for rv in moved}
+    graphs = [graph_replace(graph, stand_ins, strict=False) for graph in graphs]
+    return [
+        graph_replace(graph, {stand_ins[rv]: moved[rv] for rv in moved}, strict=False) for graph in graphs
+    ]
+
+
+def _total_loss(problem: Any, objective: Any, parameters: list[Any]) -> Any:
+    energy, support = problem.op, problem.support
+    if not support.step:
+        assert isinstance(objective, Exact)
+        scale, x = objective.scale.reshape(problem.shape), energy.inputs[0]
+
+        def of_row(u: Any, *own: Any) -> Any:
+            free = unconstrained(lambda point: energy.at(point.astype(x.dtype), *energy.inputs[1:]), support)
+            return graph_replace(
+                scaled_loss(free, u, scale), list(zip(energy.inputs[1:], own, strict=True)), strict=False
+            )
+
+        return for_each_row(of_row, energy, parameters, pt.constant(problem.u.reshape(problem.x.shape))).sum()
+    rows, counts = (
+        (problem.x, np.ones(problem.n))
+        if any(energy.by_row)
+        else np.unique(problem.x, return_counts=True, axis=0)
+    )
+    if isinstance(energy.structure, IsingStructure):
+        return (counts * _ising_losses(energy.structure, rows.reshape(len(rows), -1), *parameters)).sum()
+    if rows.size * problem.dim * (support.count - 1) > _MOST_NUMBERS:
+        raise InputError(
+            "The pseudolikelihood of so many rows and units is too large a graph. Use pz.Ising, or pz.fit."
+        )
+
+    def loss(x: Any, *own: Any) -> Any:
+        return -log_conditionals(lambda y: energy.at(y, *own), x, support)[0].sum()
+
+    return (counts * for_each_row(loss, energy, parameters, pt.constant(rows.astype(np.int64)))).sum()
+
+
+def _ising_losses(structure: IsingStructure, x: Floats, h: Any, J: Any) -> Any:
+    size, (first, second) = structure.graph.size, structure.graph.edges.T
+    if size**2 <= 16 * len(first):
+        matrix = pt.zeros((size, size))[first, second].set(J)
+        fields = (matrix + matrix.T) @ x.T
+    else:
+        fields = pt.zeros(x.T.shape)[first].inc(J[:, None] * x.T[second])[second].inc(J[:, None] * x.T[first])
+    return pt.softplus((1 + structure.low - 2 * x.T) * (fields + h.ravel()[:, None])).sum(axis=0)

@@ -1,0 +1,135 @@
+"""Data simulated from an energy by chains that start on the rows, and how long those chains must be."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_z import progress
+from pymc_z.fitting.chains import Chains, Mover
+from pymc_z.fitting.discrete.chains import GibbsChains
+from pymc_z.fitting.discrete.likelihood import AnnealedDraws
+from pymc_z.fitting.discrete.problem import DiscreteProblem
+from pymc_z.fitting.noise import Noise
+from pymc_z.fitting.problem import Problem
+from pymc_z.graph.parameters import Values
+from pymc_z.numerics.arrays import Floats, Integers
+
+LONGEST = 4096
+_CHAINS, _NUMBERS = 4096, 2**19
+_HALF_FORGOTTEN = 0.15  # twice the steps then leave about 2%
+_SWEEPS_TO_A_JUMP, _MOVES_TO_A_JUMP = 32, 4
+_LEAPFROGS = 3
+
+
+@dataclass
+class Settings:
+    """What a simulator has learned, which another process can take over."""
+
+    noise: Noise | None
+    step_size: float | None = None
+    steps: int = 1
+
+
+class Simulator:
+    """A step is a Gibbs sweep or an HMC move. Now and then a jump between modes is proposed."""
+
+    def __init__(self, problem: Problem, settings: Settings) -> None:
+        self.problem, self.settings = problem, settings
+        self._chains: Mover = (
+            GibbsChains(problem)
+            if isinstance(problem, DiscreteProblem)
+            else Chains(problem, _LEAPFROGS, step_size=settings.step_size, tethered=False)
+        )
+
+    @property
+    def is_exact(self) -> bool:
+        """One discrete unit is drawn from its whole distribution in one sweep."""
+        return isinstance(self.problem, DiscreteProblem) and self.problem.dim == 1
+
+    def advanced(
+        self, values: Values, u: Floats, rows: Integers, steps: int, rng: np.random.Generator
+    ) -> Floats:
+        stride = _SWEEPS_TO_A_JUMP if isinstance(self.problem, DiscreteProblem) else _MOVES_TO_A_JUMP
+        for done in range(0, steps, stride):
+            u = u if self.is_exact else self._chains.jumped(values, u, rows, self.settings.noise, rng)
+            u = self._chains.moved(values, u, rows, min(stride, steps - done), rng, adapt=False)
+        return u
+
+    def data(self, values: Values, rng: np.random.Generator, lengths: int = 1) -> Floats:
+        """A draw for each row."""
+        return self.advanced(
+            values, self.problem.u, np.arange(self.problem.n), lengths * self.settings.steps, rng
+        )
+
+    def _tune(self, values: Values, u: Floats, rows: Integers, rng: np.random.Generator) -> None:
+        if isinstance(self._chains, Chains) and self.settings.step_size is None:
+            for _ in range(40):
+                u = self._chains.moved(values, u, rows, 1, rng, adapt=True)
+            self.settings.step_size = self._chains.step_size
+
+    def memories(self, theta: Floats, axes: Floats, rng: np.random.Generator) -> dict[int, float]:
+        """For 1, 2, 4, ... steps, the autocorrelation of the slowest combination of ∂E/∂θ, until it is gone.
+
+        A memory of ρ widens the exchange algorithm's posterior by about 1 / √(1 - ρ).
+        """
+        if self.is_exact:
+            return {1: 0.0}
+        problem, values = self.problem, self.problem.parameters.at(theta)
+        count = int(np.clip(_NUMBERS // problem.dim, 512, max(_CHAINS, 60 * axes.shape[1])))
+        own = problem.some_rows(count // 16 if problem.parameters.by_row else count)
+        rows = np.tile(own, count // own.size)
+        u = problem.u[rows]
+        self._tune(values, u[:256], rows[:256], rng)
+        if isinstance(problem, DiscreteProblem) and not problem.parameters.by_row:
+            # Chains from one row would share its slow features, and so seem to have none.
+            u = AnnealedDraws(problem, rng).rows(theta, rows.size)
+
+        def features(points: Floats) -> Floats:
+            slopes = np.nan_to_num(problem.energy_slopes(theta, points, rows) @ axes, posinf=0, neginf=0)
+            grouped = slopes.reshape(-1, own.size if problem.parameters.by_row else 1, axes.shape[1])
+            return (grouped - grouped.mean(axis=0)).reshape(slopes.shape)
+
+        found, steps, burn = (
+            {},
+            1,
+            0 if isinstance(problem, DiscreteProblem) and not problem.parameters.by_row else 4,
+        )
+        while steps <= LONGEST:
+            progress.stage(f"Measuring chains of {steps:,} steps")
+            u = self.advanced(values, u, rows, burn * steps + (8 if burn and steps == 1 else 0), rng)
+            before, u = features(u), self.advanced(values, u, rows, steps, rng)
+            found[steps] = _slowest_correlation(before, features(u))
+            if found.get(steps // 2, 1.0) < _HALF_FORGOTTEN and found[steps] < 0.02 + 3 / math.sqrt(
+                rows.size
+            ):
+                break
+            steps *= 2
+        return found
+
+
+def _slowest_correlation(before: Floats, after: Floats) -> float:
+    """The direction is chosen on half the chains and judged on the rest, or chance would inflate it."""
+    pooled = np.vstack([before, after])
+    values, vectors = np.linalg.eigh(pooled.T @ pooled)
+    whiten = vectors[:, values > 1e-10 * values[-1]] / np.sqrt(values[values > 1e-10 * values[-1]])
+    if not whiten.size:
+        return 1.0
+    halves, results = [np.array_split(part @ whiten, 2) for part in (before, after)], []
+    for choosing in (0, 1):
+        cross = halves[0][choosing].T @ halves[1][choosing]
+        line = np.linalg.eigh(cross + cross.T)[1][:, -1]
+        a, b = (half[1 - choosing] @ line for half in halves)
+        results.append((2 * a @ b, a @ a + b @ b))
+    products, squares = np.sum(results, axis=0)
+    return max(float(products / (squares + 1e-300)), 0.0)
+
+
+def memory_after(steps: int, memories: dict[int, float]) -> float:
+    """Between the lengths measured, and past them, by exponential decay."""
+    shorter = max(length for length in memories if length <= steps)
+    return float(
+        memories[shorter] ** (steps / shorter)
+        if shorter == max(memories)
+        else np.interp(steps, *zip(*memories.items(), strict=True))
+    )
