@@ -219,6 +219,26 @@ class Problem:
         """Over u, so with the Jacobian. Each point takes the parameters of its entry in ``rows``."""
         return np.concatenate([block[0] for block in self._run(values, [(u, rows, 1.0)], True)])
 
+    def energies_of(self, u: Floats, rows: Integers) -> Callable[[Values], Floats]:
+        """As `energies`, for points that will be evaluated under many parameters."""
+        function = self.function(plain_energy, 0, gradient=False)
+        cuts = even_slices(len(u), function.block)
+        blocks = [
+            (np.vstack([u[cut].T, np.zeros((self.parameters.row_size, len(u[cut])))]), rows[cut])
+            for cut in cuts
+        ]
+
+        def energies(values: Values) -> Floats:
+            bound = function.at(values.shared)
+
+            def run(block: tuple[Floats, Integers]) -> Floats:
+                block[0][self.dim :] = values.by_row[:, block[1]] if len(values.by_row) else 0.0
+                return bound.on_columns(block[0])[0]
+
+            return np.concatenate(list(in_parallel(run, blocks)))
+
+        return energies
+
     def weighted(self, theta: Floats, values: Values, *terms: Terms) -> tuple[float, Floats]:
         """Σ w E, and its gradient in θ."""
         energies, own, shared = zip(*self._run(values, terms, True), strict=True)
@@ -274,6 +294,10 @@ class Problem:
 
 def weighted_energy(case: Case) -> Any:
     return case.extra[0] * case.energy(case.u)
+
+
+def plain_energy(case: Case) -> Any:
+    return case.energy(case.u)
 
 
 def log_density(case: Case) -> Any:

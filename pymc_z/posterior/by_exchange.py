@@ -56,7 +56,13 @@ def step_for(
     simulator.settings.steps = inner_steps or simulator.settings.steps
     rest, moving = without_energies(model), centre.problem.parameters.moving
     values = [rest.rvs_to_values[rest[s.name]] for s in centre.problem.space.slots if moving[s.span].any()]
-    options = {"original": model, "settings": simulator.settings, "root": found.root, "updates": 2 * size + 1}
+    options = {
+        "original": model,
+        "settings": simulator.settings,
+        "centre": centre.theta,
+        "root": (1 + 0.2 / size) * found.root,
+        "updates": size + 2,
+    }
     return rest, Exchange(values, model=rest, **options)
 
 

@@ -145,7 +145,7 @@ def estimated_evidence(
     found = laplace(model, None, rng)
     problem, theta, simulator = found.centre.problem, found.centre.theta, found.simulator
     simulator.settings.steps = max(simulator.memories(theta, found.centre.axes, rng))
-    ratios = Ratios(simulator, theta, _COPIES, rng)
+    ratios = Ratios(simulator, theta, max(_COPIES, 4 * found.root.shape[1]), rng)
     curve, linear = _curve(found, ratios, rng)
     with open_job(_stand_in(model, problem, curve, problem.space.point(theta))) as job:
         effort = job.remaining_effort()
@@ -170,8 +170,7 @@ def estimated_evidence(
             )
         estimate.problems += problem.cut_off(theta, rng) if isinstance(problem, DiscreteProblem) else []
         estimate.notes.append(
-            f"The Z of {problem.name!r} was estimated; over its {problem.n:,} rows that adds {se:.2g} to "
-            "the error."
+            f"The Z of {problem.name!r} was estimated; over all its rows that adds {se:.2g} to the error."
         )
         if not linear:
             estimate.problems += _of_symmetry(problem, theta)

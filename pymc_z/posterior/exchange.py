@@ -5,6 +5,9 @@ To move from θ to θ', it simulates data y at θ' and accepts with the probabil
     min(1, [rest(θ') f(x | θ') f(y | θ)] / [rest(θ) f(x | θ) f(y | θ')]),
 
 where f = exp(-E) and rest is the remainder of the model's density. Z(θ) and Z(θ') cancel.
+
+Most proposals are drawn towards the point fit, so that they leave its normal approximation unchanged; the
+simulated data's noise is then all that rejects them. Every fourth is a random walk, which needs no such fit.
 """
 
 import math
@@ -22,18 +25,18 @@ from pymc_z.numerics.arrays import Floats
 from pymc_z.posterior.centre import problem_of
 from pymc_z.posterior.simulator import Settings, Simulator
 
-_TARGET_ACCEPT = 0.25
+_TARGET_ACCEPT = 0.3
 
 
 @dataclass_state
 class _State(StepMethodState):
     tune: bool
-    _log_scale: float
-    _tuned: int
+    _log_scales: list[float]
+    _turn: int
 
 
 class Exchange(BlockedStep):
-    """``rest`` is ``original`` without its energy. Proposals are normal, with the covariance's ``root``."""
+    """``rest`` is ``original`` without its energy. ``centre`` and ``root`` give the posterior's rough shape."""
 
     name = "exchange"
     default_blocked = True
@@ -47,19 +50,21 @@ class Exchange(BlockedStep):
         model: pm.Model,
         original: pm.Model,
         settings: Settings,
+        centre: Floats,
         root: Floats,
         updates: int,
         blocked: bool = True,
     ) -> None:
         self.vars, self._rest, self._original, self._settings = vars, model, original, settings
         self._root, self._updates, self._engine = root, updates, None
+        self._centre, self._whiten = centre, np.linalg.pinv(root)
         self.set_rng(None)
         self._bound()  # compile here, or each worker process would do it for itself
 
     def set_rng(self, rng: Any) -> None:
         """Begin a chain."""
         self.rng, self.tune = get_random_generator(rng, copy=False), True
-        self._log_scale, self._tuned = math.log(1.6 / math.sqrt(self._root.shape[1])), 0
+        self._log_scales, self._turn = [math.log(1.5 / math.sqrt(self._root.shape[1]))] * 2, 0
 
     def setup_chain(self, rng: Any, tune: int, draws: int) -> None:
         """What PyMC calls in place of `set_rng` from version 6.3."""
@@ -74,12 +79,25 @@ class Exchange(BlockedStep):
             # A copy of a model may list its variables in another order.
             spans = {slot.name: slot.span for slot in problem.space.slots}
             order = np.r_[tuple(spans[slot.name] for slot in rest.slots)]
-            self._engine = problem.space, rest.heights(), order, Simulator(problem, self._settings)
+            self._engine = (
+                problem.space,
+                rest.heights(),
+                order,
+                Simulator(problem, self._settings),
+                problem.energies_of(problem.u, np.arange(problem.n)),
+            )
         return self._engine
+
+    def _proposal(self, theta: Floats, walks: bool) -> tuple[Floats, float]:
+        """With the log of the proposal's density backwards over that forwards."""
+        scale, z = math.exp(self._log_scales[walks]), self._whiten @ (theta - self._centre)
+        pull = 1.0 if walks else math.sqrt(max(1 - scale**2, 0.0))
+        moved = pull * z + min(scale, math.inf if walks else 1.0) * self.rng.standard_normal(z.size)
+        return theta + self._root @ (moved - z), 0.0 if walks else float(moved @ moved - z @ z) / 2
 
     @np.errstate(all="ignore")
     def step(self, point: dict[str, Any]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        space, rest, order, simulator = self._bound()
+        space, rest, order, simulator, of_data = self._bound()
         names = [self._original.rvs_to_values[slot.variable].name for slot in space.slots]
         theta, problem = (
             np.concatenate([np.ravel(point[name]) for name in names], dtype=float),
@@ -88,26 +106,25 @@ class Exchange(BlockedStep):
         rows, rates = np.arange(problem.n), []
 
         def height(point: Floats, values: Any) -> float:
-            return float(
-                rest.on_columns(point[order, None])[0][0] - problem.energies(values, problem.u, rows).sum()
-            )
+            return float(rest.on_columns(point[order, None])[0][0] - of_data(values).sum())
 
         values = problem.parameters.at(theta)
         current = height(theta, values)
         for _ in range(self._updates):
-            trial = theta + math.exp(self._log_scale) * (
-                self._root @ self.rng.standard_normal(self._root.shape[1])
-            )
+            walks, self._turn = self._turn % 4 == 0, self._turn + 1
+            trial, correction = self._proposal(theta, walks)
             proposed, rate = height(trial, others := problem.parameters.at(trial)), 0.0
             if math.isfinite(proposed):
-                y = simulator.data(others, self.rng)
-                swap = np.sum(problem.energies(others, y, rows) - problem.energies(values, y, rows))
-                rate = math.exp(min(proposed - current + swap, 0.0)) if math.isfinite(swap) else 0.0
+                of_draws = problem.energies_of(simulator.data(others, self.rng), rows)
+                swap = np.sum(of_draws(others) - of_draws(values))
+                rate = (
+                    math.exp(min(proposed - current + swap + correction, 0.0)) if math.isfinite(swap) else 0.0
+                )
             if self.rng.random() < rate:
                 theta, values, current = trial, others, proposed
             if self.tune:
-                self._tuned += 1
-                self._log_scale += (rate - _TARGET_ACCEPT) / (self._tuned + 10) ** 0.6
+                change = (rate - _TARGET_ACCEPT) / (self._turn / 4 + 10) ** 0.6
+                self._log_scales[walks] = min(self._log_scales[walks] + change, 5.0 if walks else 0.0)
             rates.append(rate)
         moved = dict(zip(names, unflatten(theta.copy(), space.slots).values(), strict=True))
         return point | {v.name: moved[v.name] for v in self.vars}, [

@@ -63,7 +63,8 @@ class Ratios:
     def redraw(self) -> None:
         steps = self._simulator.settings.steps
         self._u = self._simulator.advanced(self._values, self._u, self._rows, steps, self._rng)
-        self._energies = self._problem.energies(self._values, self._u, self._rows)
+        self._of_draws = self._problem.energies_of(self._u, self._rows)
+        self._energies = self._of_draws(self._values)
 
     @property
     def replicates(self) -> tuple[Floats, Floats]:
@@ -73,16 +74,15 @@ class Ratios:
     def log_likelihoods(self, thetas: Floats) -> tuple[Floats, Floats]:
         """-E(x; θ) - log(Z(θ) / Z(θ̂)) for each θ and row; and the variance of its sum over the rows."""
         problem, results, variances = self._problem, [], []
+        of_data = problem.energies_of(problem.u, np.arange(problem.n))
         for theta in thetas:
             values = problem.parameters.at(theta)
-            terms = (self._energies - problem.energies(values, self._u, self._rows)).reshape(-1, self._sums)
-            terms = np.nan_to_num(terms, nan=-np.inf)
+            terms = (self._energies - self._of_draws(values)).reshape(-1, self._sums)
+            terms = np.where(terms < np.inf, terms, -np.inf)
             shares = np.exp(terms - (totals := log_sum(terms, axis=0)))
             variances.append(
                 (problem.n / self._sums) ** 2 * np.sum(np.sum(shares**2, axis=0) - 1 / len(terms))
             )
-            results.append(
-                math.log(len(terms)) - totals - problem.energies(values, problem.u, np.arange(problem.n))
-            )
+            results.append(math.log(len(terms)) - totals - of_data(values))
             progress.advance(1)
         return np.array(results), np.array(variances)

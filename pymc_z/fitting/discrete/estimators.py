@@ -30,7 +30,7 @@ _NUMBERS_IN_A_BATCH = 2**19
 
 
 class _WithSimulatedSpread(Objective):
-    """The spread of a few rows' gradients says little, so it is taken over ``draws`` of the model at ``theta``.
+    """A few rows say little of the gradient's spread, so it is taken over ``draws`` of the fitted model.
 
     So is the curvature of a ``bounded`` loss, which can give up on a row, and then knows too little of it.
     """

@@ -11,7 +11,7 @@ import numpy as np
 import pymc as pm
 
 from pymc_z.errors import InputError
-from pymc_z.fitting.problem import Case, Problem, Terms, the_energy
+from pymc_z.fitting.problem import Problem, Terms, plain_energy, the_energy
 from pymc_z.graph.discrete import is_discrete_energy
 from pymc_z.graph.parameters import Values
 from pymc_z.numerics.arrays import Floats, Integers
@@ -31,10 +31,6 @@ def kind_of(energy: Any) -> type[Problem]:
 
 def problem_for(model: pm.Model, data: Any = None, given: Mapping[Any, Any] | None = None) -> Problem:
     return kind_of(the_energy(model))(model, data, given)
-
-
-def _energy(case: Case) -> Any:
-    return case.energy(case.u)
 
 
 class DiscreteProblem(Problem):
@@ -105,7 +101,7 @@ class DiscreteProblem(Problem):
         if self.structure:
             field = self.structure.field(self.flat(values))
             return lambda rows: field
-        function = self.function(_energy, 0, gradient=False).at(values.shared)
+        function = self.function(plain_energy, 0, gradient=False).at(values.shared)
 
         def of_rows(rows: Any) -> Field:
             own = values.by_row[:, rows]
@@ -124,13 +120,15 @@ class DiscreteProblem(Problem):
         return even_slices(count, max(_NUMBERS_IN_A_TASK // width, 64))
 
     def energies(self, values: Values, u: Floats, rows: Integers | None = None) -> Floats:
-        if not self.structure:
-            return super().energies(values, u, rows)
-        field = self.structure.field(self.flat(values))
-        parts = in_parallel(
-            lambda cut: field.log_density(self.alphabet.levels(u[cut]).T), self.tasks(len(u), self.dim)
+        return self.energies_of(u, rows)(values) if self.structure else super().energies(values, u, rows)
+
+    def energies_of(self, u: Floats, rows: Any) -> Callable[[Values], Floats]:
+        if not (structure := self.structure):
+            return super().energies_of(u, rows)
+        blocks = [self.alphabet.levels(u[cut]).T.copy() for cut in self.tasks(len(u), self.dim)]
+        return lambda values: (
+            -np.concatenate(list(in_parallel(structure.field(self.flat(values)).log_density, blocks)))
         )
-        return -np.concatenate(list(parts))
 
     def weighted(self, theta: Floats, values: Values, *terms: Terms) -> tuple[float, Floats]:
         if not (structure := self.structure):

@@ -37,7 +37,9 @@ class Alphabet:
         return self.low + self.step * levels
 
     def levels(self, values: Any) -> States:
-        return ((values - self.low) // self.step).astype(np.int16)
+        levels = np.multiply(values, 1 / self.step)  # floor division of floats is twenty times as slow
+        levels += 0.5 - self.low / self.step
+        return levels.astype(np.int16)
 
     def holds(self, values: Any) -> Flags:
         levels = (values - self.low) / self.step
@@ -100,7 +102,7 @@ class Field(ABC):
         return False
 
     def hints(self, settled: States, rng: np.random.Generator) -> tuple[States, Floats]:
-        """States in phases that no sweep may lead to, heaviest first, each with its rough share of the mass."""
+        """States in phases that no sweep may lead to, heaviest first, with rough shares of the mass."""
         return settled[:, :0], np.zeros(0)
 
     def core(self) -> Core:
