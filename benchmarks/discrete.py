@@ -108,7 +108,8 @@ def epochs():
 
             def fit(model=model, batch=batch, steps=count * 1500 // batch):
                 with warnings.catch_warnings(action="ignore", category=pz.ReliabilityWarning):
-                    pz.fit(pz.PCD(k=1), model=model, batch_size=batch, max_steps=steps, **QUIET)
+                    result = pz.fit(pz.PCD(k=1), model=model, batch_size=batch, max_steps=steps, **QUIET)
+                assert result.idata.optimisation["loss"].size == steps
 
             fit(steps=2)
             theirs, ours = alternating(lambda peer=peer, data=data: peer.fit(data.astype(float)), fit) / count

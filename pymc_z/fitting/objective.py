@@ -17,14 +17,11 @@ _MOST_TASKS = 64
 
 
 def penalised(problem: Problem, theta: Floats, result: tuple[float, Floats]) -> tuple[float, Floats]:
-    """A mean loss and its gradient, with one row's share of minus the log prior added."""
-    size = problem.space.dim
+    """A mean loss and its gradient, with one row's share of minus the log prior added in place."""
+    size, (value, gradient) = problem.space.dim, result
     if problem.parameters.is_flat:
         return result
-    penalty, slope = problem.parameters.penalty(theta[:size], 1 / problem.n)
-    slope = slope if theta.size == size else np.append(slope, np.zeros(theta.size - size))
-    slope += result[1]
-    return result[0] + penalty, slope
+    return value + problem.parameters.add_penalty(theta[:size], 1 / problem.n, gradient[:size]), gradient
 
 
 class Objective(ABC):

@@ -142,6 +142,15 @@ class Optimiser:
             return penalised(problem, point, minibatch(point, self.batch, self.rng))
 
         axes, window = self.axes(theta, theta.size - size, 0.03), 250 if self.dense else 1000
+        # An RBM's step is bound by memory, and its gradient's noise is far above a single's rounding.
+        single = isinstance(axes, descent.Diagonal) and isinstance(problem.op.structure, RbmStructure)
         return descent.adam(
-            loss, theta, axes, rate, window, self.max_steps or _ADAM_STEPS, self.history, falls
+            loss,
+            theta.astype(np.float32 if single and not falls else float),
+            axes,
+            rate,
+            window,
+            self.max_steps or _ADAM_STEPS,
+            self.history,
+            falls,
         )

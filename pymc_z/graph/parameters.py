@@ -18,7 +18,7 @@ from pymc_z.graph.lowering import interpret
 from pymc_z.graph.space import Space
 from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.batched import Batched
-from pymc_z.numerics.descent import weighted_squares
+from pymc_z.numerics.descent import add_squares
 
 
 class Values(NamedTuple):
@@ -91,8 +91,7 @@ class Parameters:
         self._row_graphs = [(self._graphs[i], slot) for i, slot in zip(by_row, self.by_row, strict=True)]
         self._spans = _spans_of([node.inputs[i] for i in shared], space)
         self.posterior_of, model = posterior_of, space.model
-        alone = posterior_of is None or len(model.observed_RVs) == 1
-        self._normal = self._normal_prior() if alone else None
+        self._normal = self._normal_prior() if posterior_of is None else None
         used = set(ancestors(model.replace_rvs_by_values(node.inputs)))
         self.moving = space.coordinates(
             [rv for rv in model.free_RVs if posterior_of is None or model.rvs_to_values[rv] in used]
@@ -199,14 +198,20 @@ class Parameters:
             gradients[:, j] += np.sum(self._by_row(2, theta, zeros, line)[:, rows] * slopes.by_row, axis=0)
         return gradients
 
-    def penalty(self, theta: Floats, weight: float = 1.0) -> tuple[float, Floats]:
-        """``weight`` times minus the log prior, and its gradient."""
+    def penalty(self, theta: Floats) -> tuple[float, Floats]:
+        """Minus the log prior, and its gradient."""
+        gradient = np.zeros(theta.size)
+        return self.add_penalty(theta, 1.0, gradient), gradient
+
+    def add_penalty(self, theta: Any, weight: float, gradient: Any) -> float:
+        """``weight`` times the penalty. As much of its gradient is added to ``gradient``."""
         if self._normal:
-            means, precisions, constant = self._normal
-            squares, gradient = weighted_squares(theta, means, precisions, weight)
-            return (
-                squares + weight * constant,
-                gradient if self.posterior_of is None else gradient * self.moving,
-            )
+            means, precisions = self._in_single if theta.dtype == np.float32 else self._normal[:2]
+            return add_squares(theta, means, precisions, weight, gradient) + weight * self._normal[2]
         values, gradients = self._pulled(theta, np.zeros((1, self.shared_size)), 1.0)
-        return weight * float(values[0]), np.where(self.moving, weight * gradients[0], 0.0)
+        gradient += np.where(self.moving, weight * gradients[0], 0.0)
+        return weight * float(values[0])
+
+    @cached_property
+    def _in_single(self) -> list[Any]:
+        return [np.asarray(part, np.float32) for part in (self._normal or ())[:2]]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numba
 import numpy as np
 from scipy.optimize import minimize
 
@@ -82,14 +83,15 @@ def scales(slopes: Floats, curvature: Floats) -> Floats:
     return 1 / np.where(spread > 0, spread, 1.0)
 
 
-@kernel
-def weighted_squares(x: Floats, means: Floats, precisions: Floats, weight: float) -> tuple[float, Floats]:
-    """``weight`` × Σ precision (x - mean)² / 2 and its gradient, in one pass."""
-    total, gradient = 0.0, np.empty(x.size)
+@numba.njit(nogil=True, cache=True, fastmath={"contract", "reassoc"})
+def add_squares(x: Any, means: Any, precisions: Any, weight: float, gradient: Any) -> float:
+    """``weight`` × Σ precision (x - mean)² / 2. Its gradient is added to ``gradient`` in the same pass."""
+    total, scale = 0.0, gradient.dtype.type(weight)
     for j in range(x.size):
-        gradient[j] = weight * precisions[j] * (x[j] - means[j])
-        total += gradient[j] * (x[j] - means[j])
-    return total / 2, gradient
+        slope = scale * precisions[j] * (x[j] - means[j])
+        gradient[j] += slope
+        total += slope * (x[j] - means[j])
+    return total / 2
 
 
 def lbfgs(
@@ -132,11 +134,13 @@ def _adam_step(
 ) -> None:
     """One pass over z, its momentum and energy, and the sums of z, the gradient and its square."""
     z, momentum, energy, path, total, squares = state[0], state[1], state[2], state[3], state[4], state[5]
-    wild = 0
+    real, wild = z.dtype.type, 0
+    step, tiny, huge = real(rate), np.finfo(z.dtype).tiny, np.sqrt(np.finfo(z.dtype).max) / real(1e4)
+    fading, decay = real(1 - _MOMENTUM), real(forgetting)
     for j in range(z.size):
-        wild += not abs(scales[j] * gradient[j]) < 1e150
+        wild += not abs(scales[j] * gradient[j]) < huge
     if wild:  # the last step crossed a wall
-        z += rate * momentum / (np.sqrt(energy) + 1e-300)
+        z += step * momentum / (np.sqrt(energy) + tiny)
         momentum /= -2
         path += z
         total += scales * gradient
@@ -150,10 +154,10 @@ def _adam_step(
             squares[j] += slope**2
         for j in range(np.uint64(first), np.uint64(min(first + 512, z.size))):
             slope = scales[j] * gradient[j]
-            momentum[j] += (1 - _MOMENTUM) * (slope - momentum[j])
-            energy[j] += forgetting * (slope**2 - energy[j])
+            momentum[j] += fading * (slope - momentum[j])
+            energy[j] += decay * (slope**2 - energy[j])
         for j in range(np.uint64(first), np.uint64(min(first + 512, z.size))):
-            z[j] -= rate * momentum[j] / (np.sqrt(energy[j]) + 1e-300)
+            z[j] -= step * momentum[j] / (np.sqrt(energy[j]) + tiny)
         for j in range(np.uint64(first), np.uint64(min(first + 512, z.size))):
             path[j] += z[j]
             point[j] = start[j] + scales[j] * z[j]
@@ -173,11 +177,12 @@ def adam(
 
     A stage has settled when, over a window, the mean gradient cannot be told from zero and, for a loss that
     ``falls`` as the fit improves, the mean loss is no lower than in the window before. The rate then drops.
+    With `Diagonal` axes it works in the precision of ``start``.
     """
     size, diagonal = axes.shape[1], isinstance(axes, Diagonal)
     # The kernel applies diagonal axes itself; with others, its point is z.
-    scales, origin = (axes.scales, start) if diagonal else (np.ones(size), np.zeros(size))
-    state, point, mean = np.zeros((6, size)), origin.copy(), np.zeros(size)
+    scales, origin = (axes.scales.astype(start.dtype), start) if diagonal else (np.ones(size), np.zeros(size))
+    state, point, mean = np.zeros((6, size), origin.dtype), origin.copy(), np.zeros(size)
     taken, before = 0, np.array([math.inf, 0.0])
     for share, windows in _STAGES:
         settled = False
@@ -192,7 +197,7 @@ def adam(
                 history.append(value)
                 if taken % 10 == 0:
                     progress.advance(10)
-            mean, total, squares = state[3] / length, state[4], state[5]
+            mean, total, squares = state[3].astype(float) / length, *state[4:].astype(float)
             losses = np.array(history[-length:])
             now = np.array([losses.mean(), np.diff(losses, prepend=losses[0]).std() / math.sqrt(2 * length)])
             falling = falls and before[0] - now[0] > 2 * math.hypot(before[1], now[1]) + 1e-4

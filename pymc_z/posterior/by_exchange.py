@@ -61,7 +61,7 @@ def step_for(
         "settings": simulator.settings,
         "centre": centre.theta,
         "root": (1 + 0.2 / size) * found.root,
-        "updates": size + 2,
+        "updates": min(2 * size + 2, size + 6),
     }
     return rest, Exchange(values, model=rest, **options)
 

@@ -139,7 +139,11 @@ def _of_symmetry(problem: Problem, theta: Floats) -> list[str]:
 
 
 def estimated_evidence(
-    model: pm.Model, open_job: Callable[[pm.Model], Any], summed: bool, rng: np.random.Generator
+    model: pm.Model,
+    open_job: Callable[[pm.Model], Any],
+    summed: bool,
+    accepted_se: float,
+    rng: np.random.Generator,
 ) -> Any:
     """``open_job`` gives the context of a `Job` on a model."""
     found = laplace(model, None, rng)
@@ -161,7 +165,7 @@ def estimated_evidence(
         estimate.problems += [f"In the Z of {problem.name!r}: {text}" for text in problems]
         estimate.problems += verdict.of_precision(
             estimate.se,
-            effort.target_se,
+            accepted_se,
             f"Each of the {problem.n:,} rows adds the error of log Z. Raise max_evaluations.",
         )
         if simulator.settings.steps >= LONGEST:

@@ -20,7 +20,7 @@ from pymc_z.posterior.estimated import estimated_evidence
 from pymc_z.results import traces
 from pymc_z.results.evidence import Evidence
 
-_TARGET_SE = 0.1
+_AIMED_SE, _ACCEPTED_SE = 0.035, 0.1
 
 
 def estimate_z(
@@ -56,8 +56,8 @@ def estimate_z(
     idata
         A trace of this model.
     target_se
-        The standard error to reach. By default 0.02, but a bridge is accepted up to 0.05; and 0.1
-        where an observed energy's Z is estimated.
+        The standard error to reach. By default 0.02, but a bridge is accepted up to 0.05; and 0.035, with 0.1
+        accepted, where an observed energy's Z is estimated.
     max_evaluations
         The budget for annealing, in evaluations of the density. A run that it cuts short says so.
     reference
@@ -103,9 +103,12 @@ def estimate_z(
         traces.posterior_draws(
             idata, model, {}
         )  # it adds nothing, but a wrong one should not pass in silence
-    rng, target_se = generator(random_seed), _TARGET_SE if target_se is None else target_se
+    rng, (target_se, accepted) = (
+        generator(random_seed),
+        (_AIMED_SE, _ACCEPTED_SE) if target_se is None else [target_se] * 2,
+    )
     open_job = partial(job_for, target_se=target_se, random_seed=rng, progressbar=progressbar, **options)
     with open_job(without_energies(model)):
         pass  # bad arguments and improper priors are refused before the long work
     with threads(cores), progress.showing(progressbar), np.errstate(all="ignore"):
-        return estimated_evidence(model, open_job, normaliser == "auto", rng)
+        return estimated_evidence(model, open_job, normaliser == "auto", accepted, rng)

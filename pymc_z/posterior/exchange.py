@@ -36,7 +36,7 @@ class _State(StepMethodState):
 
 
 class Exchange(BlockedStep):
-    """``rest`` is ``original`` without its energy. ``centre`` and ``root`` give the posterior's rough shape."""
+    """``model`` is ``original`` without its energy. ``centre`` and ``root`` sketch the posterior."""
 
     name = "exchange"
     default_blocked = True

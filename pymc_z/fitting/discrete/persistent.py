@@ -26,11 +26,11 @@ class PersistentSweeps:
         assert problem.structure
         if self._order.size < size:
             self._order = np.append(self._order, rng.permutation(problem.n))
-        points[:size], self._order = self._rows[self._order[:size]], self._order[size:]
+        points[:size], self._order = self._rows.take(self._order[:size], axis=0), self._order[size:]
         flat = problem.structure.working(problem.flat(problem.parameters.at(theta)))
         field, x = problem.structure.field(flat), self._buffer[self._turn % len(self._buffer)]
         field.mirror(x, rng)
         field.sweep(x, self._k, self._random)
-        points[size:], self._turn = problem.support.low + problem.support.step * x.T, self._turn + 1
+        points[size:], self._turn = x.T if problem.support.step == 1 else 2 * x.T - 1, self._turn + 1
         energies, slopes = problem.structure.weighted(flat, points, self._weights)
         return float(energies @ self._weights), problem.pulled_back(theta, slopes)

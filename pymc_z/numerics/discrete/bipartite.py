@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import entr, expit
 
-from pymc_z.numerics.arrays import Flags, Floats, kernel
+from pymc_z.numerics.arrays import Flags, Floats, exp, kernel
 from pymc_z.numerics.discrete import gray
 from pymc_z.numerics.discrete.coins import COINS, LARGEST_SINGLE, toss
 from pymc_z.numerics.discrete.field import UPDATES_IN_AN_EVALUATION, Field, States
@@ -67,6 +67,29 @@ def _anneal(
         for p in range(n):
             x[i, p] = v[i, p] > 0
     return gains
+
+
+@kernel
+def weighted_slopes(
+    W: Any, b: Any, c: Any, x: Any, weights: Floats, of_W: Any, of_b: Any, of_c: Any
+) -> Floats:
+    """The energies of ``x``, (points, visible). The weighted sums of their slopes go to the last three."""
+    on, energies, scaled = np.dot(W.T, x.T), -np.dot(x, b).astype(np.float64), (-weights).astype(x.dtype)
+    product = np.ones(len(x))
+    for j in range(c.size):
+        for p in range(len(x)):
+            value = np.float64(on[j, p] + c[j])
+            small = exp(-abs(value))
+            on[j, p] = (1.0 if value > 0 else small) / (1.0 + small) * scaled[p]
+            product[p] *= 1.0 + small
+            energies[p] -= value if value > 0 else 0.0
+        if j % 512 == 511 or j == c.size - 1:
+            energies -= np.log(product)
+            product[:] = 1.0
+    np.dot(x.T, on.T, of_W)
+    np.dot(scaled, x, of_b)
+    np.dot(on, np.ones(len(x), x.dtype), of_c)
+    return energies
 
 
 @kernel

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -110,7 +110,7 @@ class Field(ABC):
 
     @cached_property
     def uniform(self) -> Floats:
-        return uniform_base(self.counts)
+        return _uniform_of(self.counts.tobytes())
 
     def sweep(self, x: States, sweeps: int, random: Streams) -> None:
         self.anneal(x, self.uniform, np.ones(sweeps + 1), random, False)
@@ -123,6 +123,12 @@ class Field(ABC):
         with np.errstate(invalid="ignore"):
             taken = self.log_density(moved) - self.log_density(x) > -rng.exponential(size=shift.size)
         np.copyto(x, moved, where=taken)
+
+
+@lru_cache(maxsize=4)
+def _uniform_of(counts: bytes) -> Floats:
+    """A fit makes a new field at every step."""
+    return uniform_base(np.frombuffer(counts, np.int64))
 
 
 def uniform_base(counts: Integers) -> Floats:

@@ -10,7 +10,7 @@ from scipy import sparse
 from scipy.special import expit
 
 from pymc_z.numerics.arrays import Floats, Integers, kernel
-from pymc_z.numerics.discrete.bipartite import Bipartite, flip_gains, flip_slopes
+from pymc_z.numerics.discrete.bipartite import Bipartite, flip_gains, flip_slopes, weighted_slopes
 from pymc_z.numerics.discrete.field import Field, all_states
 from pymc_z.numerics.discrete.pairwise import Graph, Pairwise
 from pymc_z.numerics.weights import log_sum
@@ -144,7 +144,7 @@ class RbmStructure(Structure):
         return Bipartite(W, b.astype(float), c.astype(float))
 
     def working(self, parameters: Floats) -> Any:
-        return parameters.astype(np.float32)
+        return parameters.astype(np.float32, copy=False)
 
     def flips(self, parameters: Floats, x: Floats) -> tuple[Floats, PullBack]:
         W, b, c = self.parts(parameters)
@@ -165,13 +165,10 @@ class RbmStructure(Structure):
 
     def weighted(self, parameters: Floats, x: Any, weights: Floats) -> tuple[Floats, Floats]:
         W, b, c = self.parts(parameters.astype(x.dtype, copy=False))
-        inputs, slopes, weights = x @ W + c, np.empty(parameters.size, x.dtype), -weights.astype(x.dtype)
-        small = np.exp(-np.abs(inputs))
-        on = np.where(inputs > 0, 1, small) / (1 + small) * weights[:, None]
-        of_W, of_b, of_c = self.parts(slopes)
-        np.dot(x.T, on, out=of_W)
-        of_b[:], of_c[:] = weights @ x, on.sum(axis=0)
-        return -(x @ b) - np.sum(np.maximum(inputs, 0) + np.log1p(small), axis=1), slopes
+        slopes = np.empty(parameters.size, x.dtype)
+        return weighted_slopes(
+            W, b, c, np.ascontiguousarray(x), np.array(weights), *self.parts(slopes)
+        ), slopes
 
     def slopes(self, parameters: Floats, x: Floats) -> Floats:
         W, _, c = self.parts(parameters)
