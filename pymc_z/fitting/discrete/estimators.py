@@ -60,6 +60,10 @@ class DiscreteEstimators:
         self.rng, self.is_rbm = self.optimiser.rng, isinstance(self.problem.structure, RbmStructure)
         most = max(_NUMBERS_IN_A_BATCH // self.problem.dim, 16)
         self.optimiser.batch_size = self.optimiser.batch_size or min(self.optimiser.batch, most)
+        if self.is_rbm and not self.optimiser.small:
+            # The more weights move at once, the sooner the chains fall behind and leave spurious modes.
+            rate = 0.01 * min(1000 / self.problem.parameters.shared_size, 1) ** 0.4
+            self.optimiser.learning_rate = self.optimiser.learning_rate or rate
 
     def run(self, method: methods.Method, initvals: Any) -> Outcome:
         problem, start = self.problem, self._start(initvals)

@@ -134,7 +134,7 @@ def plan(
     walks, hints = survey(field, draws, budget / 20, rng)
     count = min(_PILOT_PARTICLES, 2 * walks.shape[2])
     references = fit_phases(walks, field.counts), Independent.uniform(field.counts)
-    longest = max(int(0.6 * budget / field.evaluations / (FEWEST_PARTICLES // 2)), 4)
+    longest = max(int(0.6 * budget / field.evaluations / FEWEST_PARTICLES), 4)
     steps, spent, rounds = min(_FIRST_STEPS, longest), budget / 20, []
     annealers = [Tempered(field, reference, np.linspace(0, 1, steps + 1)) for reference in references]
     while True:
@@ -143,7 +143,7 @@ def plan(
         rounds += [run.log_weights for run in runs]
         spent += (2 * count + 2 * _WITNESSES) * annealers[0].evaluations
         needs = [_steps_needed(a, run, target_se) for a, run in zip(annealers, runs, strict=True)]
-        last = steps * _GROWTH > longest / 2
+        last = steps * _GROWTH > longest / 3
         faults = [
             _fault(annealers[i], runs[i], runs[1 - i], hints, rng)
             if last or needs[i] < _GROWTH * steps
