@@ -1,7 +1,7 @@
 """`normalised_model`: choose the nodes by a pilot run, and check them wherever the posterior goes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -116,9 +116,6 @@ def _pilot_draws(model: pm.Model) -> dict[str, Any] | None:
         starts = np.concatenate([block.state.x.T for block in chains.blocks])
     heights = density.log_density(starts)
     starts = starts[heights > heights.max() - 10 - space.dim]  # a chain that is still far off says nothing
-    if not density.log_density(space.initial[None])[0] > -np.inf:
-        for name, value in space.point(starts[0]).items():
-            model.rvs_to_initial_values[model[name]] = value
     return space.to_natural(starts)
 
 
@@ -149,9 +146,10 @@ def refined(
 
 def _build(model: pm.Model) -> tuple[Normalised, list[str]]:
     progress.stage("Choosing nodes for Z")
-    current = _with(model, first_rules(model))
-    if all(rule.is_finite for rule in current.rules.values()):
-        return current, []
+    first = first_rules(model)
+    if all(rule.is_finite for rule in first.values()):
+        return _with(model, first), []
+    current = _with(model, {name: replace(rule, on_trial=True) for name, rule in first.items()})
     for _ in range(_MOST_PILOTS):
         if (draws := _pilot_draws(current.model)) is None:
             both = {
@@ -161,7 +159,7 @@ def _build(model: pm.Model) -> tuple[Normalised, list[str]]:
                 break
             current = _with(model, both)
         elif (better := refined(model, current, draws)) is current:
-            return current, current.problems(draws)
+            break
         else:
             current = better
     if draws is None:
@@ -169,7 +167,8 @@ def _build(model: pm.Model) -> tuple[Normalised, list[str]]:
             "The energy has no finite Z that a sum can find, at any parameters that were tried. Add a term "
             "that confines it, or give the parameters initval= near their estimates from pz.fit."
         )
-    return current, current.problems(draws)
+    final = _with(model, {name: replace(rule, on_trial=False) for name, rule in current.rules.items()})
+    return final, final.problems(draws)
 
 
 def normalised(model: pm.Model) -> tuple[Normalised, list[str]]:
@@ -189,8 +188,8 @@ def normalised_model(model: pm.Model | None = None) -> pm.Model:
 
     log Z(θ) is a differentiable sum in the graph: over all states, over a series of counts, or over a grid in
     one or two dimensions. A short pilot run places the grid, or ends the series, so that better nodes change
-    the log-likelihood by under 0.001. Where the terms have not died away, as when Z is infinite, or one node
-    of a grid holds most of the sum, the likelihood is zero.
+    the log-likelihood by under 0.001. Where the terms have not died away, as when Z is infinite, a steep
+    penalty takes the likelihood to next to nothing.
 
     The copy is an ordinary PyMC model, with data of its own. `sample_posterior` samples it, and also checks
     the nodes at the draws.
@@ -207,7 +206,4 @@ def normalised_model(model: pm.Model | None = None) -> pm.Model:
         found, problems = normalised(model)
     for text in problems:
         warn_unreliable(text)
-    copy = _with(model, found.rules).model
-    for rv, initval in found.model.rvs_to_initial_values.items():
-        copy.rvs_to_initial_values[copy[rv.name]] = initval
-    return copy
+    return _with(model, found.rules).model

@@ -28,6 +28,8 @@ class Rule:
     sums: int
     fineness: int = 1
     level: int = 1
+    on_trial: bool = False
+    """Whether a pilot is to be kept from peaks that are too narrow for the nodes."""
 
     @property
     def dim(self) -> int:

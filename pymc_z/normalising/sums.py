@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.gradient import disconnected_grad
 
 from pymc_z.graph.energy_ops import EnergyFunction
 from pymc_z.normalising.rules import Rule
@@ -15,7 +14,8 @@ from pymc_z.numerics.discrete.field import all_states
 from pymc_z.numerics.discrete.structures import IsingStructure, RbmStructure
 from pymc_z.objectives._rows import over_rows
 
-_LARGEST_OUTER_SHARE, _LARGEST_SHARE = 0.01, 0.7
+_LARGEST_OUTER_SHARE, _RAMP = 0.01, 1000.0
+_FEWEST_NODES = 1.4
 
 
 def for_each_row(
@@ -72,15 +72,23 @@ def log_terms(rule: Rule, energy: EnergyFunction, *parameters: Any) -> Any:
 
 
 def log_z(rule: Rule, energy: EnergyFunction, *parameters: Any) -> Any:
-    """Infinite where it cannot be trusted: if the terms have not died away, or one is most of the sum."""
+    """Where the terms have not died away, Z may be infinite, and a steep ramp is added.
+
+    A wall would stall an optimiser's line search.
+    """
     terms = log_terms(rule, energy, *parameters)
-    top = disconnected_grad(terms.max())
+    top = terms.max()
     shares = pt.exp(terms - top)
     total = shares.sum()
-    sound = pt.constant(True) if rule.support.step else total > 1 / _LARGEST_SHARE
+    result = top + pt.log(total)
     if not rule.is_finite and (outer := np.flatnonzero(rule.nodes()[2])).size:
-        sound &= shares[outer].sum() < _LARGEST_OUTER_SHARE * total
-    return pt.switch(sound, top + pt.log(total), np.inf)
+        result += _RAMP * pt.maximum(shares[outer].sum() / total - _LARGEST_OUTER_SHARE, 0)
+    # On too coarse a grid, a peak that narrows between two nodes gains likelihood without end.
+    return (
+        pt.switch(total > _FEWEST_NODES, result, np.inf)
+        if rule.on_trial and not rule.support.step
+        else result
+    )
 
 
 def log_z_of_rows(rule: Rule, energy: EnergyFunction, data: Any, parameters: Sequence[Any]) -> Any:
