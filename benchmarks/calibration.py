@@ -5,6 +5,7 @@ import time
 import warnings
 from pathlib import Path
 
+import known_fields
 import numpy as np
 import pandas as pd
 from known_models import MODELS, build
@@ -31,8 +32,9 @@ def measure(asked, recipes, seeds, path):
         path.write_text(",".join(COLUMNS) + "\n")
     done = set(pd.read_csv(path)[["asked", "model", "seed"]].itertuples(index=False, name=None))
     for recipe in recipes:
-        model, log_z = build(recipe)
-        if asked in WITH_TRACE and model.discrete_value_vars:
+        is_field = recipe.__name__ in known_fields.FIELDS
+        model, log_z = known_fields.build(recipe.__name__) if is_field else build(recipe)
+        if asked in WITH_TRACE and model.discrete_value_vars and not is_field:
             continue
         for seed in seeds:
             if (key := (asked, recipe.__name__, seed)) not in done:
@@ -62,16 +64,20 @@ def summary(runs):
 
 
 def main():
-    known = {recipe.__name__: recipe for recipe in MODELS}
+    known = {recipe.__name__: recipe for recipe in MODELS} | known_fields.FIELDS
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--method", default="ais", choices=["ais", "estimate_z", "importance", *WITH_TRACE])
-    parser.add_argument("--models", nargs="+", default=list(known), choices=list(known), metavar="NAME")
+    parser.add_argument("--models", nargs="+", choices=list(known), metavar="NAME")
+    parser.add_argument(
+        "--fields", action="store_true", help="the discrete energies, in place of the other models"
+    )
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--results", type=Path, default="calibration.csv", help="delete it to start afresh")
     arguments = parser.parse_args()
+    names = arguments.models or [name for name in known if (name in known_fields.FIELDS) == arguments.fields]
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
-    runs = measure(arguments.method, [known[name] for name in arguments.models], seeds, arguments.results)
+    runs = measure(arguments.method, [known[name] for name in names], seeds, arguments.results)
     table = runs.groupby("model", sort=False).apply(summary, include_groups=False)
     table.loc["all"] = summary(runs)
     print(table.to_string(float_format="{:.3g}".format))

@@ -23,7 +23,7 @@ from pymc_z.numerics.blocks import threads
 from pymc_z.numerics.ensemble import Ensemble
 from pymc_z.sampling.starts import starting_points
 
-_PILOT_CHAINS, _PILOT_STEPS, _MOST_PILOTS = 8, 300, 8
+_PILOT_CHAINS, _PILOT_STEPS, _MOST_PILOTS = 8, 200, 8
 _AIMED_GAP, _WORST_GAP = 1e-3, 0.05  # in the log-likelihood of all the rows
 _POINTS_CHECKED = 24
 
@@ -101,7 +101,7 @@ class Normalised:
         ]
 
 
-def _pilot_draws(model: pm.Model) -> dict[str, Any] | None:
+def _pilot_draws(model: pm.Model, earlier: Mapping[str, Any] | None) -> dict[str, Any] | None:
     """None if the likelihood is zero at every start."""
     space, rng = Space(model, integrable=False), np.random.default_rng(0)
     density = space.target().density
@@ -109,10 +109,15 @@ def _pilot_draws(model: pm.Model) -> dict[str, Any] | None:
         starts = starting_points(space, density, _PILOT_CHAINS, None, rng)
     except SamplingError:
         return None
+    if earlier:
+        kept = np.resize(space.from_natural(earlier, None), starts.shape)
+        starts = np.where(
+            density.log_density(kept)[:, None] > density.log_density(starts)[:, None], kept, starts
+        )
     if not space.discrete.all():
-        chains = Ensemble("hmc", starts, ~space.discrete, rng, step_size=None, leapfrogs=6)
+        chains = Ensemble("hmc", starts, ~space.discrete, rng, step_size=None, leapfrogs=4)
         chains.start(density)
-        chains.tune(density, _PILOT_STEPS)
+        chains.tune(density, _PILOT_STEPS // (3 if earlier else 1))
         starts = np.concatenate([block.state.x.T for block in chains.blocks])
     heights = density.log_density(starts)
     starts = starts[heights > heights.max() - 10 - space.dim]  # a chain that is still far off says nothing
@@ -150,8 +155,9 @@ def _build(model: pm.Model) -> tuple[Normalised, list[str]]:
     if all(rule.is_finite for rule in first.values()):
         return _with(model, first), []
     current = _with(model, {name: replace(rule, on_trial=True) for name, rule in first.items()})
+    draws = None
     for _ in range(_MOST_PILOTS):
-        if (draws := _pilot_draws(current.model)) is None:
+        if (draws := _pilot_draws(current.model, draws)) is None:
             both = {
                 name: (wider := rule.wider or rule).finer or wider for name, rule in current.rules.items()
             }

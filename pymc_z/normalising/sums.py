@@ -78,7 +78,7 @@ def log_z(rule: Rule, energy: EnergyFunction, *parameters: Any) -> Any:
     """
     terms = log_terms(rule, energy, *parameters)
     top = terms.max()
-    shares = pt.exp(terms - top)
+    shares = pt.exp(pt.maximum(terms - top, -200))  # subnormal numbers are very slow
     total = shares.sum()
     result = top + pt.log(total)
     if not rule.is_finite and (outer := np.flatnonzero(rule.nodes()[2])).size:

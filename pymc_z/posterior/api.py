@@ -1,6 +1,7 @@
 """`sample_posterior`, as users call it."""
 
 import logging
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +14,7 @@ from pymc_z import compat, progress
 from pymc_z.errors import InputError, one_of, quoted, warn_unreliable, whole_number
 from pymc_z.fitting.discrete.problem import DiscreteProblem
 from pymc_z.fitting.noise import default_noise
-from pymc_z.graph.space import model_in_use
+from pymc_z.graph.space import Space, model_in_use
 from pymc_z.normalising import model as exact
 from pymc_z.normalising import rules
 from pymc_z.numerics.blocks import core_count, threads
@@ -26,7 +27,7 @@ from pymc_z.results import traces
 from pymc_z.results.diagnostics import of_chains
 
 METHODS = ("auto", "exact", "exchange", "pseudolikelihood", "score_matching")
-_MOST_FOR_EXCHANGE = 50
+_MOST_FOR_EXCHANGE, _MOST_FOR_A_DENSE_METRIC = 50, 10
 _MOST_NUMBERS_ADDED = 2**25
 _log = logging.getLogger("pymc")
 
@@ -117,7 +118,11 @@ def sample_posterior(
             | own
             | options
         )
-        return pm.sample(model=sampled, initvals=starts, **settings)
+        if not settings.keys() & {"step", "init", "nuts_sampler"} and _suits_a_dense_metric(sampled):
+            settings |= {"init": "jitter+adapt_full", "nuts_sampler": "pymc"}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "QuadPotentialFullAdapt is an experimental")
+            return pm.sample(model=sampled, initvals=starts, **settings)
 
     def working(task: Callable[[], Any]) -> Any:
         """PyMC forks, and draws its own bars, so our threads and bar must be closed while it samples."""
@@ -149,6 +154,13 @@ def sample_posterior(
     if problems:
         warn_unreliable(" ".join(["This posterior is not reliable.", *problems]))
     return compat.make_trace(groups)
+
+
+def _suits_a_dense_metric(model: pm.Model) -> bool:
+    """The coefficients of an energy's terms are often strongly correlated."""
+    return (
+        not model.discrete_value_vars and 1 < Space(model, integrable=False).dim <= _MOST_FOR_A_DENSE_METRIC
+    )
 
 
 def _one(initvals: Any) -> Any:

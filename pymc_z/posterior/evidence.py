@@ -81,7 +81,7 @@ def estimate_z(
     """
     model = model_in_use(model)
     one_of("normaliser", normaliser, ("auto", "exact", "estimated"))
-    options = {
+    options: dict[str, Any] = {
         "prior": prior,
         "allow_improper": allow_improper,
         "max_evaluations": max_evaluations,
@@ -107,7 +107,7 @@ def estimate_z(
         generator(random_seed),
         (_AIMED_SE, _ACCEPTED_SE) if target_se is None else [target_se] * 2,
     )
-    open_job = partial(job_for, target_se=target_se, random_seed=rng, progressbar=progressbar, **options)
+    open_job: Any = partial(job_for, target_se=target_se, random_seed=rng, progressbar=progressbar, **options)
     with open_job(without_energies(model)):
         pass  # bad arguments and improper priors are refused before the long work
     with threads(cores), progress.showing(progressbar), np.errstate(all="ignore"):

@@ -56,7 +56,8 @@ class Exchange(BlockedStep):
         blocked: bool = True,
     ) -> None:
         self.vars, self._rest, self._original, self._settings = vars, model, original, settings
-        self._root, self._updates, self._engine = root, updates, None
+        self._root, self._updates = root, updates
+        self._engine: Any = None
         self._centre, self._whiten = centre, np.linalg.pinv(root)
         self.set_rng(None)
         self._bound()  # compile here, or each worker process would do it for itself

@@ -36,7 +36,8 @@ def by_simulation(
     found: dict[str, xr.Dataset] = {}
     if not groups:
         return found, []
-    simulator, flat, problems = measured(), thetas.reshape(-1, thetas.shape[2]), []
+    simulator, flat = measured(), thetas.reshape(-1, thetas.shape[2])
+    problems: list[str] = []
     problem = simulator.problem
 
     def dataset(values: Any) -> xr.Dataset:

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from typing import Any
 
 import numpy as np
 
@@ -37,7 +38,7 @@ def anchor(
             )
         direct = problem.dim * math.log2(problem.support.count if problem.support.step else 4) <= 12
         method = methods.estimate_z if summed else methods.importance if direct else methods.ais
-        options = {"target_se": min(target_se / problem.n, 0.02), "max_evaluations": budget}
+        options: Any = {"target_se": min(target_se / problem.n, 0.02), "max_evaluations": budget}
         found = method(fitted.model, **options, random_seed=rng, progressbar=False)
     # Whether the error is small enough is judged on the total.
     problems = [text for text in found.problems if "target_se" not in text]

@@ -131,5 +131,5 @@ def memory_after(steps: int, memories: dict[int, float]) -> float:
     return float(
         memories[shorter] ** (steps / shorter)
         if shorter == max(memories)
-        else np.interp(steps, *zip(*memories.items(), strict=True))
+        else np.interp(steps, list(memories), list(memories.values()))
     )
