@@ -255,3 +255,13 @@ def test_counts_are_summed_fitted_and_checked():
         pz.Energy("y", pm.Flat("a"), energy=lambda y, a: a * pt.log(y + 1), support="count", observed=y)
         with pytest.warns(pz.ReliabilityWarning, match="cut off"):
             fit("mle")
+
+
+def test_draws_that_the_nodes_cannot_hold_are_refused():
+    model = pz.normalised_model(posteriors.counts().model)
+    with pytest.raises(pz.PymcZError, match="beyond its nodes"):
+        drawn(
+            [model["x"]],
+            {model["slope"]: np.zeros(()), model["level"]: np.array(8.0)},
+            np.random.default_rng(0),
+        )

@@ -5,7 +5,7 @@ import posteriors
 import pymc as pm
 import pytest
 from fields import QUIET, assert_right
-from scipy import stats
+from scipy import special, stats
 
 import pymc_z as pz
 
@@ -53,7 +53,7 @@ def test_a_symmetry_that_hides_a_mode_is_reported():
     with pm.Model():
         x = np.random.default_rng(0).normal(size=(10, 3))
         pz.Energy("x", pm.Normal("a", initval=1), energy=lambda x, a: ((a * x) ** 2).sum() / 2, observed=x)
-        with pytest.warns(pz.ReliabilityWarning, match="another sign or order"):
+        with pytest.warns(pz.ReliabilityWarning, match="another mode"):
             pz.estimate_z(target_se=0.1, **QUIET)
 
 
@@ -64,3 +64,58 @@ def test_an_improper_prior_is_refused_at_once():
             pz.estimate_z()
         with pytest.raises(pz.PymcZError, match=r"cannot be summed.*pz\.estimate_z"):
             pz.ais()
+
+
+def test_a_positive_support_has_its_jacobian():
+    y = np.random.default_rng(0).exponential(5, (10, 3))
+    with pm.Model():
+        pz.Energy(
+            "y", pm.Exponential("t", 1), energy=lambda y, t: t * y.sum(), support="positive", observed=y
+        )
+        assert_right(pz.estimate_z(**QUIET), special.gammaln(31) - 31 * np.log(1 + y.sum()))
+
+
+def test_one_continuous_observation():
+    y = np.random.default_rng(0).normal(0, 3, (1, 20))
+    with pm.Model():
+        pz.Energy("y", pm.Gamma("t", 2, 10), energy=lambda y, t: t * (y**2).sum() / 2, observed=y)
+        assert_right(pz.estimate_z(**QUIET), stats.multivariate_t(shape=5 * np.eye(20), df=4).logpdf(y[0]))
+
+
+def test_a_mode_of_the_energy_far_from_the_data():
+    y, h = 1 + np.random.default_rng(0).normal(size=30) / np.sqrt(800), np.linspace(-4, 12, 800)[:, None]
+    with pm.Model():
+        pz.Energy("y", pm.Normal("h", 0, 2), energy=lambda y, h: 100 * (y**2 - 1) ** 2 - h * y, observed=y)
+        x = np.linspace(-2, 2, 2001)
+        log_z = special.logsumexp(h * x - 100 * (x**2 - 1) ** 2, axis=1) + np.log(x[1] - x[0])
+        heights = (
+            np.sum(h * y - 100 * (y**2 - 1) ** 2, axis=1) - 30 * log_z + stats.norm.logpdf(h[:, 0], 0, 2)
+        )
+        assert_right(pz.estimate_z(**QUIET), special.logsumexp(heights) + np.log(16 / 799))
+        with pytest.warns(pz.ReliabilityWarning, match="where no simulation goes"):
+            pz.estimate_z(normaliser="estimated", target_se=0.2, **QUIET)
+
+
+def test_parameters_with_no_finite_z_are_left_out_or_reported():
+    y, b = np.random.default_rng(0).normal(size=100), (np.arange(400)[:, None] + 0.5) * 0.012 / 400
+    with pm.Model():
+        pz.Energy("y", pm.Normal("b", 0, 0.002), energy=lambda y, b: y**2 / 2 + b * y**4, observed=y)
+        x = np.linspace(-10, 10, 401)
+        log_z = special.logsumexp(-(x**2) / 2 - b * x**4, axis=1) + np.log(0.05)
+        heights = -np.sum(y**2 / 2 + b * y**4, axis=1) - 100 * log_z + stats.norm.logpdf(b[:, 0], 0, 0.002)
+        assert_right(pz.estimate_z(**QUIET), special.logsumexp(heights) + np.log(0.012 / 400))
+        with pytest.warns(pz.ReliabilityWarning, match="falls away"):
+            pz.estimate_z(normaliser="estimated", target_se=0.2, **QUIET)
+
+
+def test_swapped_labels_are_reported():
+    rng = np.random.default_rng(0)
+    y = rng.normal(size=(40, 3)) + rng.choice([-1.0, 2.5], (40, 1)) * [1, 0, 0]
+
+    def energy(y, a, b):
+        return (y[1:] ** 2).sum() / 2 - pm.math.logaddexp(-((y[0] - a) ** 2) / 2, -((y[0] - b) ** 2) / 2)
+
+    with pm.Model():
+        pz.Energy("y", pm.Normal("a", 0, 3), pm.Normal("b", 0, 3), energy=energy, observed=y)
+        with pytest.warns(pz.ReliabilityWarning, match="another mode"):
+            pz.sample_posterior(20, **posteriors.SHORT | posteriors.BARE | {"tune": 10})

@@ -109,9 +109,10 @@ class Job:
                 rv.name: posterior[rv.name].transpose("chain", "draw", ...)
                 for rv in self.prior_space.model.free_RVs
             }
-            estimate.problems += self.normalised.problems(
+            gap, problems = self.normalised.judged(
                 {k: np.concatenate(v.to_numpy()) for k, v in arrays.items()}
             )
+            estimate.se, estimate.problems = math.hypot(estimate.se, gap), estimate.problems + problems
         margin = 3 * correction.se
         evidence = Evidence(
             estimate.log_z + shift,

@@ -276,12 +276,20 @@ class Problem:
         for cut in even_slices(self.n, max(_NUMBERS_AT_ONCE // max(size, self.dim, 8), fewest)):
             yield np.arange(cut.start, cut.stop)
 
+    @property
+    def _needs_shaking(self) -> bool:
+        """A posterior exists however few the rows, where a fit's errors would not."""
+        return self.parameters.posterior_of is not None and self.n < max(30, 2 * self.space.dim)
+
     def probe_rows(self, count: int) -> Integers:
-        return self.some_rows(count)
+        return np.resize(self.some_rows(count), count) if self._needs_shaking else self.some_rows(count)
 
     def probes(self, rows: Integers) -> Floats:
         """Points at which the spread of ∂E/∂θ shows each parameter's scale."""
-        return self.u[rows]
+        if not self._needs_shaking:
+            return self.u[rows]
+        noise = np.random.default_rng(0).standard_normal((rows.size, self.dim))
+        return self.u[rows] + 0.5 * self.centre_and_spread[1] * noise
 
     def freedom(self, parameters: int) -> float:
         """The rows' degrees of freedom once these are fitted."""

@@ -50,7 +50,7 @@ def _rows_rv(old: Any, log_likelihood: RowsOf, draws: RowsOf | None) -> Any:
     inputs = [pytensor.shared(np.random.default_rng()), rows, *node.inputs]
     rng, count, *parameters = (tensor.type() for tensor in inputs)
     shape = node.op.inputs[0].type.shape
-    next_rng, uniform = pt.random.uniform(size=(count, 1 + int(np.prod(shape))), rng=rng).owner.outputs
+    next_rng, uniform = pt.random.uniform.make_node(rng, (count, 1 + int(np.prod(shape))), 0.0, 1.0).outputs
     x = draws(node.op, uniform, parameters) if draws else uniform[:, 1:]
     x = pt.specify_shape(x.reshape((count, *shape)).astype(old.dtype), old.type.shape)
     op = RowsRV([rng, count, *parameters], [next_rng, x], ndim_supp=len(shape))

@@ -25,7 +25,7 @@ from pymc_z.sampling.starts import starting_points
 
 _PILOT_CHAINS, _PILOT_STEPS, _MOST_PILOTS = 8, 200, 8
 _AIMED_GAP, _WORST_GAP = 1e-3, 0.05  # in the log-likelihood of all the rows
-_POINTS_CHECKED = 24
+_POINTS_CHECKED, _RUNAWAY = 24, 1e6
 
 
 def first_rules(model: pm.Model) -> dict[str, Rule]:
@@ -82,21 +82,33 @@ class Normalised:
         points = [{rv: np.asarray(draws[rv.name][i], rv.dtype) for rv in self.model.free_RVs} for i in picked]
         found = {}
         for name, rule in self.rules.items():
-            if others := [other for other in (rule.finer, rule.wider) if other]:
+            others = [(other, other) for other in (rule.finer, rule.wider) if other]
+            if rule.wider and (lookout := rule.lookout):
+                others.append((lookout, rule.wider))  # the way to a far mode is a step at a time
+            if others:
                 own = self._totals(name, rule, points)
-                sizes = [
-                    np.nan_to_num(np.abs(self._totals(name, other, points) - own), nan=np.inf).max()
-                    for other in others
-                ]
-                found[name] = float(max(sizes)), others[int(np.argmax(sizes))]
+                changes = [np.abs(self._totals(name, other, points) - own) for other, _ in others]
+                sizes = [float(np.where(np.isnan(change), np.inf, change).max()) for change in changes]
+                # A finer grid is what the lookout's own fineness would be asking for.
+                wanted = 0 if sizes[0] > max(sizes) / 2 else int(np.argmax(sizes))
+                runs_away = len(sizes) == 3 and sizes[2] > _RUNAWAY * max(sizes[0], 1.0)
+                found[name] = (
+                    max(sizes),
+                    replace(rule, level=others[2][0].level) if runs_away else others[wanted][1],
+                )
         return found
 
     def problems(self, draws: Mapping[str, Any]) -> list[str]:
-        return [
+        return self.judged(draws)[1]
+
+    def judged(self, draws: Mapping[str, Any]) -> tuple[float, list[str]]:
+        """The most that the nodes move the log-likelihood at these draws, and any problems."""
+        gaps = self.gaps(draws)
+        return sum(gap for gap, _ in gaps.values()), [
             f"The sum for the Z of {name!r} has not converged at some draws: other nodes change the "
             f"log-likelihood by {gap:.2g}. There the energy has no finite Z, a very heavy tail, or a peak "
             "too narrow for the nodes. Keep its parameters from such values with their priors."
-            for name, (gap, _) in self.gaps(draws).items()
+            for name, (gap, _) in gaps.items()
             if not gap < _WORST_GAP
         ]
 
@@ -134,7 +146,7 @@ def refined(
 ) -> Normalised:
     """With nodes that are good enough at these draws, as far as they can be afforded."""
     chosen = current.rules
-    for _ in range(4):
+    for _ in range(6):
         gaps = Normalised(current.model, chosen).gaps(draws)
         better = {name: rule for name, (gap, rule) in gaps.items() if gap > aim and rule.cost <= rules.MOST}
         # Past a quick sum, the cost is worth paying only against an error that would be reported.
@@ -146,6 +158,10 @@ def refined(
         if not better:
             break
         chosen = chosen | better
+        if any(
+            gaps[name][0] > _RUNAWAY for name in better
+        ):  # these draws have no likelihood under the new nodes
+            break
     return current if chosen is current.rules else _with(model, chosen)
 
 

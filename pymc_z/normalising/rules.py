@@ -15,6 +15,7 @@ from pymc_z.numerics.discrete.structures import IsingStructure, RbmStructure
 QUICK, MOST = 2**15, 2**22
 """Terms in each evaluation of the likelihood: up to which a sum beats simulation, and the most allowed."""
 
+_FAR_LEVEL, _LOOKOUT_TERMS = 4, 2**17
 _SPACINGS = {1: 0.1, 2: 0.25}
 
 
@@ -86,6 +87,17 @@ class Rule:
             or (not self.support.step and self.level == len(grids.REACHES) - 1)
         )
         return None if ended else replace(self, level=self.level + 1)
+
+    @property
+    def lookout(self) -> "Rule | None":
+        """Far wider, and as fine as one evaluation can afford, to find a mode well off the data."""
+        if self.wider is None or (not self.support.step and self.level >= _FAR_LEVEL):
+            return None
+        rule = self.wider if self.support.step else replace(self, level=_FAR_LEVEL)
+        for _ in range(8):
+            if (larger := rule.finer or rule.wider) and larger.cost <= _LOOKOUT_TERMS:
+                rule = larger
+        return rule
 
     def nodes(self) -> tuple[Floats, Floats, Flags]:
         """Points in the data's coordinates, the last changing fastest; log weights; the outermost."""

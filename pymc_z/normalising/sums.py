@@ -7,15 +7,21 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.raise_op import CheckAndRaise
 
+from pymc_z.errors import InputError
 from pymc_z.graph.energy_ops import EnergyFunction
-from pymc_z.normalising.rules import Rule
+from pymc_z.normalising.rules import MOST, Rule
 from pymc_z.numerics.discrete.field import all_states
 from pymc_z.numerics.discrete.structures import IsingStructure, RbmStructure
 from pymc_z.objectives._rows import over_rows
 
 _LARGEST_OUTER_SHARE, _RAMP = 0.01, 1000.0
 _FEWEST_NODES = 1.4
+_BEYOND_THE_NODES = (
+    "At these parameters the energy has mass beyond its nodes, which were placed about the data, so it "
+    "cannot be drawn from. Give it those values in a pz.Energy with no data, and sample that."
+)
 
 
 def for_each_row(
@@ -68,7 +74,8 @@ def log_terms(rule: Rule, energy: EnergyFunction, *parameters: Any) -> Any:
         return x @ biases + pt.softplus(inputs).sum(axis=1)
     x, (points, log_weights, _) = energy.inputs[0], rule.nodes()
     nodes = pt.constant(points.reshape(-1, *x.type.shape).astype(x.dtype))
-    return log_weights - over_rows(lambda point: energy.at(point, *parameters), nodes)
+    terms = log_weights - over_rows(lambda point: energy.at(point, *parameters), nodes)
+    return pt.switch(pt.isnan(terms), -np.inf, terms)  # far out, an energy may overflow
 
 
 def log_z(rule: Rule, energy: EnergyFunction, *parameters: Any) -> Any:
@@ -97,12 +104,17 @@ def log_z_of_rows(rule: Rule, energy: EnergyFunction, data: Any, parameters: Seq
     return for_each_row(lambda x, *own: log_z(rule, energy, *own), energy, parameters, data)
 
 
-def _picked(terms: Any, uniform: Any) -> Any:
-    edges = pt.cumsum(pt.exp(terms - terms.max()))
+def _picked(terms: Any, uniform: Any, outer: Any) -> Any:
+    """A node's place, or -1 if the nodes end before the mass does."""
+    shares = pt.exp(terms - terms.max())
+    edges = pt.cumsum(shares)
     place = (
         pt.searchsorted(edges, uniform * edges[-1]) if uniform.ndim else (edges < uniform * edges[-1]).sum()
     )
-    return place.astype("int64")
+    place = place.astype("int64")
+    return (
+        pt.switch(shares[outer].sum() < _LARGEST_OUTER_SHARE * edges[-1], place, -1) if outer.size else place
+    )
 
 
 @dataclass(frozen=True)
@@ -120,12 +132,18 @@ class Sums:
         """A node by its share of Z, then a point in its cell."""
         rule = self.rules[energy.variable]
         rule = rule if rule.support.step else replace(rule, fineness=rule.fineness * (8 // rule.dim**2))
+        rule = rule.wider if rule.wider and rule.wider.cost <= MOST else rule
+        outer = np.zeros(0, int) if rule.is_finite else np.flatnonzero(rule.nodes()[2])
         if any(energy.by_row or ()):
             picked = for_each_row(
-                lambda u, *own: _picked(log_terms(rule, energy, *own), u), energy, parameters, uniform[:, 0]
+                lambda u, *own: _picked(log_terms(rule, energy, *own), u, outer),
+                energy,
+                parameters,
+                uniform[:, 0],
             )
         else:
-            picked = _picked(log_terms(rule, energy, *parameters), uniform[:, 0])
+            picked = _picked(log_terms(rule, energy, *parameters), uniform[:, 0], outer)
+        picked = CheckAndRaise(InputError, _BEYOND_THE_NODES)(picked, (picked >= 0).all())
         if isinstance(rule.structure, RbmStructure) and rule.structure.visible > rule.structure.hidden:
             return uniform[:, 1:] < pt.sigmoid(_smaller_layer(rule.structure, *parameters)[2][picked])
         columns, sizes = [], [len(nodes) for nodes, _ in rule.axes]

@@ -24,7 +24,10 @@ def centre_and_spread(u: Floats, periodic: bool) -> tuple[Floats, Floats]:
         centre, spread = np.angle(mean), np.sqrt(-2 * np.log(np.clip(np.abs(mean), 0.2, 1.0)))
     else:
         centre, spread = u.mean(axis=0), np.clip(u, *np.quantile(u, [0.005, 0.995], axis=0)).std(axis=0)
-    return centre, np.where(spread > 1e-14 * np.abs(centre), spread, 1.0)
+    fallback = (
+        u.std() if len(u) == 1 else 0.0
+    ) or 1.0  # one row's elements tell a scale, if nothing else does
+    return centre, np.where(spread > 1e-14 * np.abs(centre), spread, fallback)
 
 
 def extent_of(u: Floats, centre: Floats, spread: Floats) -> Floats:

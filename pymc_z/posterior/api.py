@@ -221,6 +221,7 @@ def _by_exchange(
     trace = sample(rest, starts if initvals is None else initvals, step=step)
     thetas = space.from_natural(_pooled(trace, model), None)
     memory, problems = working(lambda: by_exchange.inner_problems(found.simulator, centre.axes, thetas, rng))
+    problems += working(lambda: centre.other_modes(rng))
     attrs = {"inner_steps": found.simulator.settings.steps, "inner_correlation": memory}
     return _Run(trace, rest, problems, attrs, centre, found.simulator)
 

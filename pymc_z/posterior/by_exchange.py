@@ -1,5 +1,6 @@
 """Set up the exchange algorithm from a point fit, and check its inner chains afterwards."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +12,10 @@ from pymc_z.fitting.discrete.problem import DiscreteProblem
 from pymc_z.fitting.noise import default_noise
 from pymc_z.graph.copies import without_energies
 from pymc_z.numerics.arrays import Floats
+from pymc_z.posterior import blind_spots
 from pymc_z.posterior.centre import Centre, centre_of, curvature, problem_of
 from pymc_z.posterior.exchange import Exchange
-from pymc_z.posterior.simulator import LONGEST, Settings, Simulator, memory_after
+from pymc_z.posterior.simulator import Settings, Simulator, memory_after
 
 MOST_PARAMETERS = 200
 _WORST_MEMORY = 0.1
@@ -51,7 +53,8 @@ def step_for(
     """The model for PyMC's own steps, and the exchange step in it."""
     centre, simulator, size = found.centre, found.simulator, found.root.shape[1]
     line = found.root @ rng.choice([-1.0, 1.0], size)
-    points = [centre.theta + sign * line for sign in (0, 1, -1)]
+    points = np.array([centre.theta + sign * line for sign in (0, 1, -1)])
+    points = points[np.append(True, ~blind_spots.falls_away(centre.problem, points[1:]))]
     measure(simulator, points[: 1 if inner_steps else 3], centre.axes, rng)
     simulator.settings.steps = inner_steps or simulator.settings.steps
     rest, moving = without_energies(model), centre.problem.parameters.moving
@@ -73,15 +76,14 @@ def inner_problems(
     along = (thetas - thetas.mean(axis=0)) @ np.linalg.pinv(axes).T
     order = np.argsort(along @ np.linalg.svd(along, full_matrices=False)[2][0])
     points, steps = thetas[order[[len(order) // 20, -1 - len(order) // 20]]], simulator.settings.steps
+    if problems := blind_spots.of_far_mass(simulator.problem, thetas, rng):
+        return math.nan, problems
     measured = [simulator.memories(theta, axes, rng) for theta in points]
     worst, needed = max(memory_after(steps, found) for found in measured), max(map(max, measured))
-    problems = []
-    if isinstance(simulator.problem, DiscreteProblem):
-        problems = [text for theta in points for text in simulator.problem.cut_off(theta, rng)][:1]
     if worst > _WORST_MEMORY:
         remedy = (
             f"Pass inner_steps={needed}."
-            if needed < LONGEST
+            if needed < simulator.longest
             else "They hardly mix at any length, as between separated modes. Try method='exact'."
         )
         problems.append(

@@ -15,6 +15,7 @@ from pymc_z.fitting.problem import Problem
 from pymc_z.fitting.running import run_method
 from pymc_z.graph.energy_ops import observed_energies
 from pymc_z.numerics.arrays import Floats
+from pymc_z.posterior import blind_spots
 
 
 def problem_of(model: pm.Model) -> Problem:
@@ -45,6 +46,10 @@ class Centre:
     theta: Floats
     axes: Floats
     outcome: Outcome
+    linear: bool
+
+    def other_modes(self, rng: np.random.Generator) -> list[str]:
+        return [] if self.linear else blind_spots.of_other_modes(self.problem, self.theta, self.axes, rng)
 
 
 def centre_of(
@@ -57,18 +62,16 @@ def centre_of(
             + ("'pseudolikelihood'" if isinstance(problem, DiscreteProblem) else "'score_matching'")
             + " up to 1,000, or pz.fit for a point estimate."
         )
-    outcome = run_method(
-        Optimiser(problem, "auto" if isinstance(method, methods.MLE) else "scipy", None, None, None, rng),
-        method,
-        initvals,
+    optimiser = Optimiser(
+        problem, "auto" if isinstance(method, methods.MLE) else "scipy", None, None, None, rng
     )
+    outcome = run_method(optimiser, method, initvals)
     if outcome.lost is not None and outcome.lost.any():
         raise InputError(f"The posterior is improper. {outcome.problems[0]}")
     if not np.isfinite(outcome.theta).all():
         raise SamplingError("No point estimate was found to start from. Give initvals near the answer.")
-    return Centre(
-        problem, outcome.theta, frame_at(problem, outcome.theta, 0, dense=True, prior=False).axes, outcome
-    )
+    axes = frame_at(problem, outcome.theta, 0, dense=True, prior=False).axes
+    return Centre(problem, outcome.theta, axes, outcome, optimiser.linear)
 
 
 def curvature(gradient: Any, theta: Floats, axes: Floats) -> Floats:

@@ -21,16 +21,15 @@ from pymc_z.evidence.estimate import Estimate
 from pymc_z.evidence.job import Job
 from pymc_z.evidence.runs import Effort
 from pymc_z.evidence.weighted import annealed
-from pymc_z.fitting.discrete.problem import DiscreteProblem
 from pymc_z.fitting.problem import Problem
 from pymc_z.graph.copies import parameters_of, without_energies
 from pymc_z.graph.layout import flatten
 from pymc_z.graph.parameters import Values
 from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.weights import effective_size, log_mean, normalised, standard_error
+from pymc_z.numerics.weights import effective_size, log_mean, normalised, resample, standard_error
+from pymc_z.posterior import blind_spots
 from pymc_z.posterior.by_exchange import Laplace, laplace
 from pymc_z.posterior.ratios import Ratios, anchor
-from pymc_z.posterior.simulator import LONGEST
 from pymc_z.results.diagnostics import pareto_k
 
 _GROUPS, _COPIES = 16, 32
@@ -108,36 +107,6 @@ def _stand_in(model: pm.Model, problem: Problem, curve: _Curve, start: dict[str,
     return rest
 
 
-def _of_symmetry(problem: Problem, theta: Floats) -> list[str]:
-    """Another sign or order of the parameters that gives the same energy is a mode that the curve lacks."""
-    slots, rows = (
-        [s for s in problem.space.slots if problem.parameters.moving[s.span].any()],
-        problem.probe_rows(64),
-    )
-    order = np.arange(theta.size)
-    images = [np.where(np.isin(order, order[s.span]), -theta, theta) for s in slots]
-    images += [np.where(order == j, -theta, theta) for j in order[problem.parameters.moving]] + [-theta]
-    for axis in (0, -1):
-        parts = [np.flip(s.cut_from(theta), axis if s.shape else None).ravel() for s in problem.space.slots]
-        images.append(np.concatenate(parts))
-
-    def view(point: Floats) -> tuple[Floats, Floats]:
-        energies = problem.energies(values := problem.parameters.at(point), problem.probes(rows), rows)
-        return _flat(values), energies - energies.mean()
-
-    own = view(theta)
-    if not any(
-        not np.allclose(flat, own[0]) and np.allclose(energies, own[1], atol=1e-8)
-        for flat, energies in map(view, images)
-    ):
-        return []
-    return [
-        "The energy is the same with its parameters in another sign or order, so the posterior has several "
-        "modes, of which one was counted. Constrain the parameters, as with pm.HalfNormal or an ordered "
-        "transform."
-    ]
-
-
 def estimated_evidence(
     model: pm.Model,
     open_job: Callable[[pm.Model], Any],
@@ -156,36 +125,40 @@ def estimated_evidence(
         outer = annealed(
             job.integrand, Effort(min(effort.target_se / 2, 0.015), effort.max_evaluations), job.rng
         )
-        estimate = _reweighted(job, outer, problem, ratios, curve)
+        estimate, thetas = _reweighted(job, outer, problem, ratios, curve)
         progress.stage("Estimating the energy's Z")
         log_z, se, problems = anchor(
             simulator, theta, 0.7 * effort.target_se, effort.max_evaluations, summed, rng
         )
         estimate.log_z, estimate.se = estimate.log_z - float(log_z.sum()), math.hypot(estimate.se, se)
         estimate.problems += [f"In the Z of {problem.name!r}: {text}" for text in problems]
+        by_rows = f"Each of the {problem.n:,} rows adds the error of log Z. Raise max_evaluations."
         estimate.problems += verdict.of_precision(
-            estimate.se,
-            accepted_se,
-            f"Each of the {problem.n:,} rows adds the error of log Z. Raise max_evaluations.",
+            estimate.se, accepted_se, by_rows if se > estimate.se / 2 else _REMEDY
         )
-        if simulator.settings.steps >= LONGEST:
+        if simulator.settings.steps >= simulator.longest:
             estimate.problems.append(
                 f"Chains on {problem.name!r} hardly mix, so its ratios of Z may be off. {_REMEDY}"
             )
-        estimate.problems += problem.cut_off(theta, rng) if isinstance(problem, DiscreteProblem) else []
+        estimate.problems += blind_spots.of_far_mass(problem, thetas, rng)
         estimate.notes.append(
             f"The Z of {problem.name!r} was estimated; over all its rows that adds {se:.2g} to the error."
         )
         if not linear:
-            estimate.problems += _of_symmetry(problem, theta)
+            estimate.problems += found.centre.other_modes(rng)
             estimate.notes.append(
                 "The energy is not linear in its parameters, and only the mode that a fit found was counted."
             )
         return job.evidence(estimate)
 
 
-def _reweighted(job: Job, outer: Estimate, problem: Problem, ratios: Ratios, curve: _Curve) -> Estimate:
-    """Each group of draws gets ratios of its own, so the groups' spread shows the ratios' noise as well."""
+def _reweighted(
+    job: Job, outer: Estimate, problem: Problem, ratios: Ratios, curve: _Curve
+) -> tuple[Estimate, Floats]:
+    """Each group of draws gets ratios of its own, so the groups' spread shows the ratios' noise as well.
+
+    Returns draws of θ too.
+    """
     if outer.x is None or outer.log_weights is None:
         raise SamplingError(
             "No draw of the posterior has any density. Check the priors against pz.fit's estimates."
@@ -194,6 +167,7 @@ def _reweighted(job: Job, outer: Estimate, problem: Problem, ratios: Ratios, cur
     before = outer.log_weights[: len(x)]
     alive = np.isfinite(before)
     thetas = problem.space.from_natural(job.space.to_natural(x), None)
+    ratios.spread_over(thetas[resample(before, 512, job.rng)])
     progress.stage("Weighing by the likelihood", len(x))
     gains, variances = np.full(len(x), -np.inf), np.zeros(len(x))
     for group in np.split(np.arange(len(x)), _GROUPS):
@@ -217,7 +191,7 @@ def _reweighted(job: Job, outer: Estimate, problem: Problem, ratios: Ratios, cur
         )
     log_weights = after - log_mean(after) + outer.log_z + shift
     total_se = math.hypot(max(outer.se, standard_error(after) - se), se)
-    return Estimate(
+    estimate = Estimate(
         "ais",
         outer.log_z + shift,
         total_se,
@@ -228,3 +202,4 @@ def _reweighted(job: Job, outer: Estimate, problem: Problem, ratios: Ratios, cur
         x=x,
         log_weights=log_weights,
     )
+    return estimate, thetas[resample(after, 200, job.rng)]

@@ -8,6 +8,7 @@ import pymc as pm
 import xarray as xr
 
 from pymc_z import compat, progress
+from pymc_z.errors import InputError, warn_unreliable
 from pymc_z.numerics.arrays import Floats
 from pymc_z.posterior.ratios import Ratios, anchor
 from pymc_z.posterior.simulator import Simulator
@@ -24,8 +25,14 @@ def by_pymc(
     if names and "log_likelihood" in groups:
         found["log_likelihood"] = pm.compute_log_likelihood(trace, extend_inferencedata=False, **options)
     if names and "posterior_predictive" in groups:
-        drawn = pm.sample_posterior_predictive(trace, random_seed=rng, **options)
-        found["posterior_predictive"] = compat.trace_groups(drawn)["posterior_predictive"]
+        try:
+            drawn = pm.sample_posterior_predictive(trace, random_seed=rng, **options)
+            found["posterior_predictive"] = compat.trace_groups(drawn)["posterior_predictive"]
+        except InputError:  # the posterior itself must not be lost
+            warn_unreliable(
+                "The trace has no posterior_predictive, as at some draws the energy's mass lies beyond its "
+                "nodes."
+            )
     return found
 
 
@@ -49,6 +56,7 @@ def by_simulation(
         centre = central(flat)
         log_z, se, problems = anchor(simulator, centre, _TOTAL_SE, _BUDGET, True, rng)
         ratios = Ratios(simulator, centre, 16, rng)
+        ratios.spread_over(flat)
         progress.stage("Computing the log-likelihood", len(flat))
         pointwise, variances = ratios.log_likelihoods(flat)
         found["log_likelihood"] = dataset(pointwise - log_z)

@@ -27,7 +27,7 @@ from pymc_z.objectives._rows import unconstrained
 from pymc_z.posterior.centre import Centre, centre_of, curvature, problem_of
 
 _MOST_PARAMETERS, _MOST_NUMBERS = 1000, 2**25
-_FLAT = 1e-6
+_FLAT, _FEWEST_ROWS = 1e-6, 10
 
 
 def generalised(
@@ -53,7 +53,11 @@ def generalised(
     loss = _total_loss(problem, objective, parameters) + problem.n * pt.dot((back.T @ tilt)[moving], offset)
     with rest:
         pm.Potential(f"{problem.name}_loss", -loss)
-    problems = list(centre.outcome.problems)
+    problems = centre.outcome.problems + centre.other_modes(rng)
+    if not problem.support.step and problem.n < _FEWEST_ROWS:
+        problems.append(
+            f"The calibration rests on the spread of {problem.n} rows, which is too few. Use 'exchange'."
+        )
     if not centre.outcome.settled:
         problems.append(
             "The loss has no clear minimum to be calibrated at. Give initvals, or tighter priors."

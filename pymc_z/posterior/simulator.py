@@ -15,7 +15,7 @@ from pymc_z.fitting.problem import Problem
 from pymc_z.graph.parameters import Values
 from pymc_z.numerics.arrays import Floats, Integers
 
-LONGEST = 4096
+_MOST_SWEEPS, _MOST_MOVES = 4096, 128
 _CHAINS, _NUMBERS = 4096, 2**19
 _HALF_FORGOTTEN = 0.15  # twice the steps then leave about 2%
 _SWEEPS_TO_A_JUMP, _MOVES_TO_A_JUMP = 32, 4
@@ -41,6 +41,11 @@ class Simulator:
             if isinstance(problem, DiscreteProblem)
             else Chains(problem, _LEAPFROGS, step_size=settings.step_size, tethered=False)
         )
+
+    @property
+    def longest(self) -> int:
+        """The most steps that are tried."""
+        return _MOST_SWEEPS if isinstance(self.problem, DiscreteProblem) else _MOST_MOVES
 
     @property
     def is_exact(self) -> bool:
@@ -95,7 +100,7 @@ class Simulator:
             1,
             0 if isinstance(problem, DiscreteProblem) and not problem.parameters.by_row else 4,
         )
-        while steps <= LONGEST:
+        while steps <= self.longest:
             progress.stage(f"Measuring chains of {steps:,} steps")
             u = self.advanced(values, u, rows, burn * steps + (8 if burn and steps == 1 else 0), rng)
             before, u = features(u), self.advanced(values, u, rows, steps, rng)

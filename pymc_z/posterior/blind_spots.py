@@ -1,0 +1,88 @@
+"""What chains near the data, and a fit at one mode, cannot see. Each problem gives a cause, then a remedy."""
+
+import numpy as np
+
+from pymc_z.fitting import nce, verdict
+from pymc_z.fitting.discrete.conditional import conditional, log_score
+from pymc_z.fitting.discrete.problem import DiscreteProblem
+from pymc_z.fitting.fitted import Fitted
+from pymc_z.fitting.noise import default_noise
+from pymc_z.fitting.objective import Objective
+from pymc_z.fitting.problem import Problem
+from pymc_z.graph.prior_draws import prior_draws
+from pymc_z.numerics import descent
+from pymc_z.numerics.arrays import Flags, Floats
+from pymc_z.numerics.weights import spread_sample
+
+_DISTANCES = np.array([5.0, 30.0, 1e3, 1e5])  # times the data's extent
+_STARTS, _MOST_SEARCHED = 10, 60
+
+
+def falls_away(problem: Problem, thetas: Floats) -> Flags:
+    """The θ at which the energy is lower, somewhere far from the data, than on a typical row."""
+    if problem.support.step or problem.support.periodic:
+        return np.zeros(len(thetas), bool)
+    rng, rows = np.random.default_rng(0), np.resize(problem.some_rows(128), 128)
+    lines = np.vstack(
+        [np.eye(problem.dim)[rng.permutation(problem.dim)[:32]], rng.normal(size=(64, problem.dim))]
+    )[:64]
+    lines /= np.abs(lines).max(axis=1, keepdims=True)
+    far = problem.u[rows] + _DISTANCES[:, None, None] * problem.extent * np.vstack([lines, -lines])
+    of_far = problem.energies_of(
+        np.clip(far, *problem.limits).reshape(-1, problem.dim), np.tile(rows, _DISTANCES.size)
+    )
+    of_rows, values = problem.energies_of(problem.u[rows], rows), map(problem.parameters.at, thetas)
+    return np.array([np.any(of_far(v) < np.median(of_rows(v))) for v in values])
+
+
+def of_far_mass(problem: Problem, thetas: Floats, rng: np.random.Generator) -> list[str]:
+    """For draws of the posterior: mass of the energy that chains from the rows never reach."""
+    middle = thetas[
+        np.argmin(np.sum(((thetas - thetas.mean(axis=0)) / (thetas.std(axis=0) + 1e-300)) ** 2, axis=1))
+    ]
+    if isinstance(problem, DiscreteProblem):
+        return problem.cut_off(middle, rng)
+    if (share := falls_away(problem, spread_sample(thetas, 200)).mean()) > 0.01:
+        return [
+            f"At {share:.0%} of the draws the energy falls away far beyond the data, so its Z is infinite "
+            "or lies where no simulation goes, and those draws have no likelihood. Keep the confining "
+            "term's coefficient positive with its prior."
+        ]
+    if verdict.of_fitted_energy(Fitted(problem, middle), weighs_modes=True, rng=rng):
+        return [
+            "At a typical draw much of the energy's mass lies far from the data, where no simulation goes, "
+            "so its Z was misjudged. Confine the energy, or use the exact method if Z can be summed."
+        ]
+    return []
+
+
+def of_other_modes(problem: Problem, theta: Floats, axes: Floats, rng: np.random.Generator) -> list[str]:
+    """Descend a quick loss from other starts, for a minimum about as good that lies behind a ridge."""
+    moving = problem.parameters.moving
+    if moving.sum() > _MOST_SEARCHED:
+        return []
+    loss: Objective = (
+        conditional(problem, log_score)
+        if isinstance(problem, DiscreteProblem)
+        else nce.Ranking(problem, default_noise(problem, rng), int(np.clip(4096 // problem.n, 1, 100)), rng)
+    )
+    draws, slots = prior_draws(problem.space)[:_STARTS], problem.space.slots
+    draws = np.where(np.isnan(draws), theta + (1 + np.abs(theta)) * rng.standard_normal(draws.shape), draws)
+    flipped = np.concatenate([np.flip(slot.cut_from(theta)).ravel() for slot in slots])
+    starts = np.where(moving, np.vstack([theta, -theta, theta[::-1], flipped, draws]), theta)
+    own, *others = (descent.lbfgs(loss, start, axes, 100, [])[0] for start in starts)
+
+    def height(point: Floats) -> float:
+        return problem.n * loss(point)[0]
+
+    least = height(own)
+    for other in others:
+        if (level := height(other)) < least + 4 and any(
+            not height(own + share * (other - own)) < max(level, least) + 3 for share in (0.25, 0.5, 0.75)
+        ):
+            return [
+                "The parameters have another mode about as good, such as with a sign or two labels "
+                "swapped, and only one was explored. Constrain them, as with pm.HalfNormal or an ordered "
+                "transform."
+            ]
+    return []
