@@ -103,7 +103,8 @@ def test_parameters_with_no_finite_z_are_left_out_or_reported():
         x = np.linspace(-10, 10, 401)
         log_z = special.logsumexp(-(x**2) / 2 - b * x**4, axis=1) + np.log(0.05)
         heights = -np.sum(y**2 / 2 + b * y**4, axis=1) - 100 * log_z + stats.norm.logpdf(b[:, 0], 0, 0.002)
-        assert_right(pz.estimate_z(**QUIET), special.logsumexp(heights) + np.log(0.012 / 400))
+        expected = special.logsumexp(heights) + np.log(0.012 / 400)
+        assert pz.estimate_z(**QUIET).log_z == pytest.approx(expected, abs=2e-3)  # the nodes aim for 0.001
         with pytest.warns(pz.ReliabilityWarning, match="falls away"):
             pz.estimate_z(normaliser="estimated", target_se=0.2, **QUIET)
 

@@ -190,17 +190,18 @@ def by_monte_carlo(
     draws: Draws, theta: Floats, optimiser: Optimiser
 ) -> tuple[Objective, Floats, bool, list[str]]:
     """Geyer's method: climb the likelihood as far as draws at the last θ can be trusted, and draw again."""
-    calm = 0
+    calm, reach = 0, 1.0
     for turn in range(1, min(optimiser.max_steps or _MOST_ROUNDS, _MOST_ROUNDS) + 1):
         progress.stage(f"Monte Carlo likelihood, round {turn}")
         objective = draws.objective(theta)
-        step = (
-            descent.lbfgs(objective, theta, optimiser.axes(theta, 0, 0.0), 200, optimiser.history, 1.0)[0]
-            - theta
+        best, z = descent.lbfgs(
+            objective, theta, optimiser.axes(theta, 0, 0.0), 200, optimiser.history, reach
         )
+        step, held_back = best - theta, bool(np.any(np.abs(z) >= reach))
         while not (share := draws.effective_share(theta + step)) > 0.4 and np.any(theta + step != theta):
             step, calm = step / 2, -1
-        theta, calm = theta + step, calm + 1 if share > 0.9 else 0
+        theta, calm = theta + step, calm + 1 if share > 0.9 and not held_back else 0
+        reach = 2 * reach if held_back and share > 0.7 else 1.0
         if calm == 2:
             break
     return objective, theta, calm == 2, draws.problems

@@ -35,6 +35,8 @@ from pymc_z.results.diagnostics import pareto_k
 _GROUPS, _COPIES = 16, 32
 _DRAWS = 4096
 _WORST_VARIANCE = 1.0
+_FEWEST_EFFECTIVE = 100  # draws behind a ratio; with fewer, its variance cannot be told
+_FARTHEST = 3.0
 _REMEDY = "Give more informative priors or fewer parameters; or use normaliser='exact', if Z can be summed."
 
 
@@ -136,6 +138,10 @@ def estimated_evidence(
         estimate.problems += verdict.of_precision(
             estimate.se, accepted_se, by_rows if se > estimate.se / 2 else _REMEDY
         )
+        if np.abs(np.linalg.pinv(found.root) @ (np.median(thetas, axis=0) - theta)).max() > _FARTHEST:
+            estimate.problems.append(
+                f"The posterior lies far from the fit at which Z was estimated. {_REMEDY}"
+            )
         if simulator.settings.steps >= simulator.longest:
             estimate.problems.append(
                 f"Chains on {problem.name!r} hardly mix, so its ratios of Z may be off. {_REMEDY}"
@@ -184,7 +190,9 @@ def _reweighted(
     own = np.linalg.norm(normalised(after) - normalised(before))
     se = max(math.sqrt(np.sum(residuals**2) * _GROUPS / (_GROUPS - 3)), float(own))
     problems = outer.problems + verdict.of_weights(after, k, _REMEDY)
-    if (variance := float(normalised(after) @ variances)) > _WORST_VARIANCE:
+    if (variance := float(normalised(after) @ variances)) > min(
+        _WORST_VARIANCE, problem.n**2 / _FEWEST_EFFECTIVE
+    ):
         problems.append(
             f"The ratios of Z leave the log-likelihood uncertain by {math.sqrt(variance):.2g} at a typical "
             f"draw. {_REMEDY}"
