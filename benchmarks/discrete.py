@@ -4,6 +4,8 @@ import argparse
 import time
 import tracemalloc
 import warnings
+from functools import partial
+from unittest import mock
 
 import numpy as np
 import pymc as pm
@@ -13,6 +15,7 @@ from sklearn.datasets import load_digits
 from sklearn.neural_network import BernoulliRBM
 
 import pymc_z as pz
+from pymc_z.numerics.discrete.pairwise import Pairwise
 
 QUIET = {"random_seed": 0, "progressbar": False}
 
@@ -37,25 +40,32 @@ def checkerboard(s, coupling, sweeps):
             s[:, colour] = np.where(rng.random(field.shape) < expit(2 * coupling * field), 1, -1)
 
 
-def lattice():
-    """Only the final run's updates are counted, against the whole call's time."""
+def counted(run):
+    """Its seconds, its result, and the spin updates that it made, pilots and checks included."""
+    anneal, updates = Pairwise.anneal, []
+
+    def counting(self, x, base, betas, *rest):
+        updates.append(x.size * (betas.size - 1))
+        return anneal(self, x, base, betas, *rest)
+
+    with mock.patch.object(Pairwise, "anneal", counting):
+        return *timed(run), sum(updates)
+
+
+def lattice(sweeps=20, chains=256):
     with pm.Model():
         pz.Ising("s", 0, pm.Data("J", 0.1), edges=torus(32))
         pz.ais(**QUIET)
         for coupling in (0.3, CRITICAL, 0.6):
             pm.set_data({"J": coupling})
-            theirs = (
-                alternating(lambda J=coupling: checkerboard(np.ones((256, 32, 32), np.int8), J, 20))[0]
-                / 20
-                / 256
-                / 1024
-            )
-            seconds, evidence = timed(lambda: pz.ais(**QUIET))
-            ours = seconds / (evidence.schedule.size - 1) / evidence.idata.weights["log_weight"].size / 1024
+            s = np.ones((chains, 32, 32), np.int8)
+            theirs = alternating(partial(checkerboard, s, coupling, sweeps))[0] / sweeps / s.size
+            seconds, evidence, updates = counted(lambda: pz.ais(**QUIET))
+            final = (evidence.schedule.size - 1) * evidence.idata.weights["log_weight"].size * 32**2
             print(
                 f"J = {coupling:.4f}: {evidence}, off by {evidence.log_z - kaufman(32, coupling):+.3f}, in "
-                f"{seconds:.1f} s; {ours * 1e9:.2f} ns an update, NumPy {theirs * 1e9:.1f}: "
-                f"{theirs / ours:.1f}×"
+                f"{seconds:.1f} s; {seconds / updates * 1e9:.2f} ns an update, NumPy {theirs * 1e9:.1f}: "
+                f"{theirs * updates / seconds:.1f}×; {final / updates:.0%} of the updates are the final run's"
             )
 
 

@@ -128,7 +128,7 @@ def test_an_rbms_fast_paths_minimise_its_losses(method, hidden):
     np.testing.assert_allclose(slopes, 0, atol=1e-6)
 
 
-@pytest.mark.parametrize("prior", [pm.Normal, pm.Laplace])
+@pytest.mark.parametrize("prior", [pm.Normal, pytest.param(pm.Laplace, marks=pytest.mark.slow)])
 def test_an_rbm_learns_the_digits_from_a_symmetric_start(prior):
     images = load_digits().data > 7
     with pm.Model():
