@@ -165,7 +165,7 @@ def test_prior_predictive_sampling_names_the_samplers_to_use():
         ({"support": (1, 1)}, "is empty.*low < high"),
         ({"support": (2, 1)}, "is empty.*low < high"),
         ({"support": (0, np.nan)}, "low < high"),
-        ({"support": "reals"}, "support must be 'real'"),
+        ({"support": "reals"}, "support must be one of 'real'"),
         ({"support": [0, 1, 2]}, "a range such as"),
         ({"energy": 3.0}, "energy must be a function"),
         ({"energy": lambda x: None}, "return a scalar"),

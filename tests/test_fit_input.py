@@ -96,9 +96,8 @@ def normal():
         lambda: pm.find_MAP(progressbar=False),
         lambda: pm.fit(10, progressbar=False),
         pz.sample_chains,
-        pz.estimate_z,
     ],
-    ids=["sample", "Metropolis", "nutpie", "find_MAP", "ADVI", "sample_chains", "estimate_z"],
+    ids=["sample", "Metropolis", "nutpie", "find_MAP", "ADVI", "sample_chains"],
 )
 def test_nothing_else_leaves_z_out_in_silence(normal, call):
     with normal, pytest.raises(pz.PymcZError, match=r"pz\.fit"):

@@ -75,8 +75,9 @@ def _units(space: Space, variables: list[Any], terms: Sequence[Any] | None) -> U
     ranges = [_range_of(rv, space) for rv in variables]
     if others := [rv.name for rv, found in zip(variables, ranges, strict=True) if found is None]:
         raise InputError(
-            f"Gibbs sweeps move variables with a fixed set of at most {MOST_LEVELS:,} values, and "
-            f"{quoted(others)} has none. Use pm.sample, which gives such a variable a step of its own."
+            f"{quoted(others)} is discrete with too many values, or is continuous. Gibbs sweeps move "
+            f"variables with a fixed set of at most {MOST_LEVELS:,}. Use pm.sample, which gives any other "
+            "a step of its own."
         )
     slots = lay_out(variables, [np.shape(space.example[rv]) for rv in variables])
     parts = [

@@ -33,7 +33,7 @@ def first_rules(model: pm.Model) -> dict[str, Rule]:
     for rv in observed_energies(model):
         energy = energy_node(rv.owner.inputs[-1]).op
         if energy.by_row is None:
-            raise unknown_normaliser(rv.name, "was observed after it was made")
+            raise unknown_normaliser(rv.name, "is observed, but was not made with observed=")
         rows = read_rows(rv.name, interpret([model.rvs_to_values[rv]])[0], energy.support)
         found[energy.variable] = rules.first_rule(energy, rows)
     if not found:

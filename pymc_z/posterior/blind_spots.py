@@ -35,22 +35,27 @@ def falls_away(problem: Problem, thetas: Floats) -> Flags:
     return np.array([np.any(of_far(v) < np.median(of_rows(v))) for v in values])
 
 
+def opposite_draws(thetas: Floats, moving: Flags) -> Floats:
+    """Two draws, 5% from each end of the posterior's longest axis."""
+    along = ((thetas - thetas.mean(axis=0)) / (thetas.std(axis=0) + 1e-300))[:, moving]
+    order = np.argsort(along @ np.linalg.svd(along, full_matrices=False)[2][0])
+    return thetas[order[[len(order) // 20, -1 - len(order) // 20]]]
+
+
 def of_far_mass(problem: Problem, thetas: Floats, rng: np.random.Generator) -> list[str]:
     """For draws of the posterior: mass of the energy that chains from the rows never reach."""
-    middle = thetas[
-        np.argmin(np.sum(((thetas - thetas.mean(axis=0)) / (thetas.std(axis=0) + 1e-300)) ** 2, axis=1))
-    ]
+    sides = opposite_draws(thetas, problem.parameters.moving)
     if isinstance(problem, DiscreteProblem):
-        return problem.cut_off(middle, rng)
+        return [text for theta in sides for text in problem.cut_off(theta, rng)][:1]
     if (share := falls_away(problem, spread_sample(thetas, 200)).mean()) > 0.01:
         return [
             f"At {share:.0%} of the draws the energy falls away far beyond the data, so its Z is infinite "
             "or lies where no simulation goes, and those draws have no likelihood. Keep the confining "
             "term's coefficient positive with its prior."
         ]
-    if verdict.of_fitted_energy(Fitted(problem, middle), weighs_modes=True, rng=rng):
+    if any(verdict.of_fitted_energy(Fitted(problem, theta), weighs_modes=True, rng=rng) for theta in sides):
         return [
-            "At a typical draw much of the energy's mass lies far from the data, where no simulation goes, "
+            "At some draws much of the energy's mass lies far from the data, where no simulation goes, "
             "so its Z was misjudged. Confine the energy, or use the exact method if Z can be summed."
         ]
     return []

@@ -73,9 +73,10 @@ def inner_problems(
     simulator: Simulator, axes: Floats, thetas: Floats, rng: np.random.Generator
 ) -> tuple[float, list[str]]:
     """The most memory left in the inner chains, at two draws from opposite sides of the posterior."""
-    along = (thetas - thetas.mean(axis=0)) @ np.linalg.pinv(axes).T
-    order = np.argsort(along @ np.linalg.svd(along, full_matrices=False)[2][0])
-    points, steps = thetas[order[[len(order) // 20, -1 - len(order) // 20]]], simulator.settings.steps
+    points, steps = (
+        blind_spots.opposite_draws(thetas, simulator.problem.parameters.moving),
+        simulator.settings.steps,
+    )
     if problems := blind_spots.of_far_mass(simulator.problem, thetas, rng):
         return math.nan, problems
     measured = [simulator.memories(theta, axes, rng) for theta in points]
