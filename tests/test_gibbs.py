@@ -131,5 +131,5 @@ def test_what_gibbs_cannot_do_is_refused():
                 pz.sample_chains(**options)
     with pm.Model():
         pm.Normal("y")
-        with pytest.raises(pz.PymcZError, match="'y' is .* continuous"):
+        with pytest.raises(pz.PymcZError, match=r"'y' is .* continuous"):
             pz.Gibbs()
