@@ -14,7 +14,10 @@ from pymc_z.numerics import descent
 from pymc_z.numerics.arrays import Flags, Floats
 from pymc_z.numerics.weights import spread_sample
 
-_DISTANCES = np.array([5.0, 30.0, 1e3, 1e5])  # times the data's extent
+# Times the data's extent, for each of 128 rays: closely spaced where another mode may lie, then far out.
+_DISTANCES = np.vstack(
+    [np.tile(np.geomspace(4, 300, 512).reshape(8, 64), 2), np.full((2, 128), [[1e3], [1e5]])]
+)
 _STARTS, _MOST_SEARCHED = 10, 60
 
 
@@ -27,9 +30,9 @@ def falls_away(problem: Problem, thetas: Floats) -> Flags:
         [np.eye(problem.dim)[rng.permutation(problem.dim)[:32]], rng.normal(size=(64, problem.dim))]
     )[:64]
     lines /= np.abs(lines).max(axis=1, keepdims=True)
-    far = problem.u[rows] + _DISTANCES[:, None, None] * problem.extent * np.vstack([lines, -lines])
+    far = problem.u[rows] + _DISTANCES[:, :, None] * problem.extent * np.vstack([lines, -lines])
     of_far = problem.energies_of(
-        np.clip(far, *problem.limits).reshape(-1, problem.dim), np.tile(rows, _DISTANCES.size)
+        np.clip(far, *problem.limits).reshape(-1, problem.dim), np.tile(rows, len(_DISTANCES))
     )
     of_rows, values = problem.energies_of(problem.u[rows], rows), map(problem.parameters.at, thetas)
     return np.array([np.any(of_far(v) < np.median(of_rows(v))) for v in values])
@@ -50,8 +53,8 @@ def of_far_mass(problem: Problem, thetas: Floats, rng: np.random.Generator) -> l
     if (share := falls_away(problem, spread_sample(thetas, 200)).mean()) > 0.01:
         return [
             f"At {share:.0%} of the draws the energy falls away far beyond the data, so its Z is infinite "
-            "or lies where no simulation goes, and those draws have no likelihood. Keep the confining "
-            "term's coefficient positive with its prior."
+            "or lies where no simulation goes, and was misjudged. Keep the parameters from such values "
+            "with their priors, or use the exact method if Z can be summed."
         ]
     if any(verdict.of_fitted_energy(Fitted(problem, theta), weighs_modes=True, rng=rng) for theta in sides):
         return [
