@@ -52,7 +52,8 @@ def step_for(
 ) -> tuple[pm.Model, Any]:
     """The model for PyMC's own steps, and the exchange step in it."""
     centre, simulator, size = found.centre, found.simulator, found.root.shape[1]
-    line = found.root @ rng.choice([-1.0, 1.0], size)
+    # At least two sds out, as chains slow sharply towards a phase transition.
+    line = found.root @ rng.choice([-1.0, 1.0], size) * max(2 / math.sqrt(size), 1.0)
     points = np.array([centre.theta + sign * line for sign in (0, 1, -1)])
     points = points[np.append(True, ~blind_spots.falls_away(centre.problem, points[1:]))]
     measure(simulator, points[: 1 if inner_steps else 3], centre.axes, rng)
