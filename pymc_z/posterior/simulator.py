@@ -19,7 +19,7 @@ _MOST_SWEEPS, _MOST_MOVES = 4096, 128
 _CHAINS, _NUMBERS = 4096, 2**19
 _HALF_FORGOTTEN = 0.15  # twice the steps then leave about 2%
 _SWEEPS_TO_A_JUMP, _MOVES_TO_A_JUMP = 32, 4
-_LEAPFROGS = 3
+_LEAPFROGS, _FEW_ROWS = 3, 30
 
 
 @dataclass
@@ -100,11 +100,20 @@ class Simulator:
             1,
             0 if isinstance(problem, DiscreteProblem) and not problem.parameters.by_row else 4,
         )
+        # With few rows the posterior's θ lie far from the data, and the way there, as when domains must grow,
+        # can be slower than any fluctuation at rest. So that approach is followed too.
+        approach = problem.u[rows] if problem.n < _FEW_ROWS and not problem.parameters.by_row else None
         while steps <= self.longest:
             progress.stage(f"Measuring chains of {steps:,} steps")
             u = self.advanced(values, u, rows, burn * steps + (8 if burn and steps == 1 else 0), rng)
             before, u = features(u), self.advanced(values, u, rows, steps, rng)
             found[steps] = _slowest_correlation(before, features(u))
+            if approach is not None:
+                approach = self.advanced(values, approach, rows, steps - steps // 2, rng)
+                slopes = (
+                    problem.energy_slopes(theta, x, rows) @ axes for x in (problem.u[rows], approach, u)
+                )
+                found[steps] = max(found[steps], _share_of_the_way_left(*map(np.nan_to_num, slopes)))
             if found.get(steps // 2, 1.0) < _HALF_FORGOTTEN and found[steps] < 0.02 + 3 / math.sqrt(
                 rows.size
             ):
@@ -128,6 +137,14 @@ def _slowest_correlation(before: Floats, after: Floats) -> float:
         results.append((2 * a @ b, a @ a + b @ b))
     products, squares = np.sum(results, axis=0)
     return max(float(products / (squares + 1e-300)), 0.0)
+
+
+def _share_of_the_way_left(start: Floats, now: Floats, at_rest: Floats) -> float:
+    """By the means, in units of their spread at rest, less what chance would show."""
+    precision = np.linalg.pinv(np.atleast_2d(np.cov(at_rest.T)))
+    gaps = [x.mean(axis=0) - at_rest.mean(axis=0) for x in (start, now)]
+    whole, left = (float(gap @ precision @ gap) for gap in gaps)
+    return min(math.sqrt(max(left - 4 * now.shape[1] / len(now), 0.0) / max(whole, 1.0)), 1.0)
 
 
 def memory_after(steps: int, memories: dict[int, float]) -> float:
