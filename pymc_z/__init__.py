@@ -29,6 +29,7 @@ from pymc_z.results.evidence import Evidence
 from pymc_z.results.fit import Fit
 from pymc_z.results.fit_plots import plot_energy, plot_loss
 from pymc_z.results.plots import plot_annealing, plot_compare
+from pymc_z.results.pooling import pool
 from pymc_z.sampling.gibbs import Gibbs
 from pymc_z.sampling.many_chains import sample_chains
 from pymc_z.sampling.sgld import SGLD
@@ -72,6 +73,7 @@ __all__ = [
     "plot_compare",
     "plot_energy",
     "plot_loss",
+    "pool",
     "sample_chains",
     "sample_posterior",
 ]

@@ -1,7 +1,9 @@
 """Bridge sampling from a trace, cross-fitted, and the verdict on it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import xarray as xr
@@ -11,6 +13,7 @@ from pymc_z.errors import InputError
 from pymc_z.evidence import verdict
 from pymc_z.evidence.estimate import Estimate
 from pymc_z.evidence.integrand import Integrand
+from pymc_z.evidence.runs import Effort
 from pymc_z.evidence.trace_draws import TraceDraws, health, stationarity
 from pymc_z.numerics.arrays import Flags, Floats
 from pymc_z.numerics.batched import Batched
@@ -38,7 +41,7 @@ _REMEDY = "Sample for longer, or use pz.ais."
 class _Fold:
     """Warp-III bridges to ½ [p(x) + p(2μ - x)], which has the same Z and no skew; ``mirror`` is μ."""
 
-    density: Batched
+    log_density: Callable[[Floats], Floats]
     proposal: Reference
     mirror: Floats | None
     draws: TraceDraws
@@ -47,7 +50,7 @@ class _Fold:
         """The bridge is taken over the points that a trace can store; the rest get ``beyond_bound``."""
         images = [x] if self.mirror is None else [x, 2 * self.mirror - x]
         with np.errstate(invalid="ignore"):
-            log_p = np.logaddexp.reduce([self.density.log_density(image) for image in images])
+            log_p = np.logaddexp.reduce([self.log_density(image) for image in images])
             ratios = np.where(log_p > -np.inf, log_p - self.proposal.log_density(x), -np.inf)
         if not self.draws.usable.all():
             ratios[~np.all([self.draws.storable(image) for image in images], axis=0)] = beyond_bound
@@ -62,7 +65,7 @@ def bridged(
     integrand: Integrand,
     draws: TraceDraws,
     proposal: str | Reference,
-    target_se: float,
+    effort: Effort,
     found: Survey | None,
     rng: np.random.Generator,
 ) -> Estimate:
@@ -75,7 +78,12 @@ def bridged(
     bridges = []
     for k, judging in enumerate(cuts):
         fitting = draws.x[:, cuts[k - 1]][draws.usable[:, cuts[k - 1]]]
-        fold = _fold(density, draws, fitting if len(fitting) > 1 else draws.flat, proposal)
+        fold = _fold(
+            partial(effort.ledger.log_density, density),
+            draws,
+            fitting if len(fitting) > 1 else draws.flat,
+            proposal,
+        )
         bridges.append(_bridge(fold, draws.x[:, judging], draws.usable[:, judging], rng))
     solved = [bridge for bridge in bridges if bridge]
     problems, notes = health(draws)
@@ -103,7 +111,7 @@ def bridged(
             f"Only about {overlap:.0f} draws lie where the trace and the proposal overlap. {_REMEDY}"
         )
     else:
-        problems += verdict.of_precision(se, target_se, _REMEDY)
+        problems += verdict.of_precision(se, effort.target_se, _REMEDY)
     if np.ptp(estimates) > 6 * math.sqrt(_FOLDS) * se + 0.01:
         problems.append(f"The thirds of the trace disagree by {np.ptp(estimates):.2g} in log Z. {_REMEDY}")
     progress.stage("Checking the result")
@@ -128,7 +136,9 @@ def _normal_fit(x: Floats) -> Mixture:
     return Mixture([fit_moments(x, np.ones(len(x)), _NORMAL_DOF, size=len(x) / 2)])
 
 
-def _fold(density: Batched, draws: TraceDraws, fitting: Floats, proposal: str | Reference) -> _Fold:
+def _fold(
+    density: Callable[[Floats], Floats], draws: TraceDraws, fitting: Floats, proposal: str | Reference
+) -> _Fold:
     if not isinstance(proposal, str):
         return _Fold(density, proposal, None, draws)
     normal = _normal_fit(fitting)

@@ -96,9 +96,7 @@ def _annealed(field: Field, effort: Effort, rng: np.random.Generator, draws: Sta
         plan = pilot.plan(field, draws, effort.target_se, left, rng, fewest_steps)
         annealer, earlier = plan.annealer, earlier + plan.rounds
         left -= plan.evaluations + 2 * _REVERSE_RUNS * annealer.evaluations
-        run = run_to_target(
-            annealer, field.size, pilot.FEWEST_PARTICLES, None, Effort(effort.target_se, int(left)), rng
-        )
+        run = run_to_target(annealer, field.size, pilot.FEWEST_PARTICLES, None, effort.within(left), rng)
         left, fewest_steps = left - run[1].size * annealer.evaluations, 4 * annealer.steps
         estimate = _judged(
             "ais", run, plan.unseen(annealer, run[1], rng), [*earlier, run[1]], effort, _REMEDY
@@ -119,9 +117,7 @@ def _direct(field: Field, effort: Effort, rng: np.random.Generator, draws: State
     annealed = plan.annealer.run(2 * pilot.FEWEST_PARTICLES, rng)
     weigher = pilot.for_importance(field, annealed, rng)
     # Past this many draws, annealing is both quicker and safer.
-    limited = Effort(
-        effort.target_se, min(effort.max_evaluations, max(int(400 / effort.target_se**2), 2**20))
-    )
+    limited = effort.within(min(effort.max_evaluations, max(int(400 / effort.target_se**2), 2**20)))
     run = run_to_target(weigher, field.size, 8 * pilot.FEWEST_PARTICLES, None, limited, rng)
     remedy, earlier = "Use pz.ais, which copes with a poor reference.", [*plan.rounds, annealed.log_weights]
     unseen = max(plan.unseen(weigher, run[1], rng), pilot.unseen_share(weigher, run[1], annealed, rng))
@@ -148,7 +144,15 @@ def _judged(
     kept = x if np.isfinite(log_weights[: len(x)]).any() else None
     log_z, ess = log_mean(log_weights), effective_size(log_weights)
     return Estimate(
-        method, log_z, math.hypot(se, unseen), problems, ess=ess, pareto_k=k, x=kept, log_weights=log_weights
+        method,
+        log_z,
+        math.hypot(se, unseen),
+        problems,
+        ess=ess,
+        pareto_k=k,
+        x=kept,
+        log_weights=log_weights,
+        shared_se=unseen,
     )
 
 

@@ -47,8 +47,9 @@ def bridged(whole: Field, x: States, effort: Effort, rng: np.random.Generator) -
         return summed(whole)
     field, shape, flat = core.field, x.shape[:2], x.reshape(-1, x.shape[2])
     plan = pilot.plan(field, flat[:, core.kept], effort.target_se, effort.max_evaluations / 8, rng)
+    (run := effort.ledger.begin(plan.annealer, field.size, rng)).extend_to(_MOST_DRAWS)
     progress.stage("Bridging")
-    forward = plan.annealer.forward(_MOST_DRAWS, rng)[1]
+    forward = run.log_weights
     backward = plan.annealer.backward(flat[:, core.kept], rng).reshape(shape)
     log_p = whole.log_density(flat.T).reshape(shape)
     problems = []

@@ -12,7 +12,10 @@ from pymc_z.numerics.arrays import Floats
 
 @dataclass
 class Estimate:
-    """``x`` holds particles, and ``log_weights`` begins with theirs."""
+    """``x`` holds particles, and ``log_weights`` begins with theirs.
+
+    ``shared_se`` is the part of ``se`` that another run would have too, such as for mass that none reaches.
+    """
 
     method: str
     log_z: float
@@ -24,4 +27,5 @@ class Estimate:
     bounds: tuple[float, float] | None = None
     x: NDArray[Any] | None = None
     log_weights: Floats | None = None
+    shared_se: float = 0.0
     groups: dict[str, xr.Dataset] = field(default_factory=dict)

@@ -32,7 +32,7 @@ def fitted_space(space: Space) -> Space:
         x, log_z = temper(integrand.target, start, x, rng)
         values = space.to_values(space.to_natural(x))
         pooling = fit_pooling(values[:, space.pooled], *space.pooled_priors(values))
-        pooled = integrand_of(Space(space.model, integrable=True, pooling=pooling))
+        pooled = integrand_of(space.pooled_by(pooling))
         if not np.any(pooled.scale > 1e6 * integrand.scale):
             return pooling
         # A very vague prior on a scale can spread the new coordinates so far that a search is lost in them.
@@ -41,7 +41,7 @@ def fitted_space(space: Space) -> Space:
 
     if not space.pooled.any() or not (space.model.observed_RVs or space.model.potentials):
         return space
-    return Space(space.model, integrable=True, pooling=space.kept("pooling", fit))
+    return space.pooled_by(space.kept("pooling", fit))
 
 
 def explore(integrand: Integrand, rng: np.random.Generator, seeds: Floats | None = None) -> Survey:

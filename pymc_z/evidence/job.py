@@ -1,9 +1,10 @@
 """What all estimators share: from a model to its integrand, and from an estimate to an `Evidence`."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,25 +13,27 @@ import xarray as xr
 
 from pymc_z import compat, progress
 from pymc_z.errors import InputError, positive_number, warn_unreliable
+from pymc_z.evidence import checkpoints
 from pymc_z.evidence.discrete_bridge import read_states
 from pymc_z.evidence.estimate import Estimate
 from pymc_z.evidence.exploration import fitted_space
 from pymc_z.evidence.integrand import Integrand, integrand_of
 from pymc_z.evidence.prior_mass import Correction, correction_for
-from pymc_z.evidence.runs import Effort
+from pymc_z.evidence.runs import Effort, interrupted
 from pymc_z.evidence.trace_draws import TraceDraws, read_trace
 from pymc_z.evidence.user_reference import UserReference
 from pymc_z.graph.audit import Audit, audit, with_whole_data
+from pymc_z.graph.compiling import chosen_backend, require_processor
 from pymc_z.graph.discrete import Units, has_discrete_energies_alone, units_of
 from pymc_z.graph.energy_ops import observed_energies
 from pymc_z.graph.space import Space, model_in_use
 from pymc_z.normalising.model import Normalised, normalised
 from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.blocks import threads
-from pymc_z.numerics.random import generator
+from pymc_z.numerics.random import entropy
 from pymc_z.numerics.weights import resample
 from pymc_z.results import traces
-from pymc_z.results.evidence import IMPROPER_DIMENSIONS, Evidence
+from pymc_z.results.evidence import IMPROPER_DIMENSIONS, SHARED_SE, Evidence
 
 _CHAINS, _DRAWS = 4, 500
 _LARGEST_DETERMINISTIC = 1000
@@ -67,6 +70,7 @@ class Job:
 
     @property
     def units(self) -> Units:
+        require_processor(self.prior_space.backend)
         return units_of(self.plain_space)
 
     def states(self, idata: compat.Trace) -> Any:
@@ -75,14 +79,26 @@ class Job:
 
     @cached_property
     def correction(self) -> Correction:
-        return correction_for(self.prior_space, self.audit, self.allow_improper, self.effort, self.rng)
+        effort = replace(self.effort, ledger=self.effort.ledger.aside())
+        return correction_for(self.prior_space, self.audit, self.allow_improper, effort, self.rng)
+
+    @property
+    def fingerprint(self) -> float:
+        """A number that tells this density from another: its log at a few fixed points, added up."""
+        space, rng = self.prior_space, np.random.default_rng(0)
+        if self.is_discrete:
+            field = self.units.field
+            values = field.log_density(
+                rng.integers(field.counts[:, None], size=(field.size, 8), dtype=np.int16)
+            )
+        else:
+            values = space.target().density.log_density(space.initial + rng.normal(0, 0.1, (8, space.dim)))
+        return float(np.sum(values, where=np.isfinite(values)))
 
     def remaining_effort(self) -> Effort:
         """What is asked of the plain integral, once the priors' masses have had their share of the error."""
         allowed = self.effort.target_se
-        return Effort(
-            math.sqrt(max(allowed**2 - self.correction.se**2, allowed**2 / 4)), self.effort.max_evaluations
-        )
+        return self.effort.aiming_at(math.sqrt(max(allowed**2 - self.correction.se**2, allowed**2 / 4)))
 
     def trace(self, idata: compat.Trace) -> TraceDraws:
         self.given_draws = compat.trace_groups(idata).get("posterior")
@@ -94,12 +110,22 @@ class Job:
     def reference(self, reference: Any) -> UserReference | None:
         return None if reference is None else UserReference(self.space, reference)
 
+    def finished_or_not(self, method: str, find: Callable[[], Estimate]) -> Evidence:
+        """The evidence of ``find()`` or, after Ctrl-C, of the blocks that it had finished."""
+        try:
+            return self.evidence(find())
+        except KeyboardInterrupt:
+            if (so_far := interrupted(method, self.effort.ledger)) is None:
+                raise
+        return self.evidence(so_far)
+
     def evidence(self, estimate: Estimate) -> Evidence:
         correction, shift = self.correction, self.correction.value
         groups = self._posterior(estimate) | estimate.groups | traces.data_groups(self.prior_space.model)
         if estimate.log_weights is not None and estimate.method != "exact":
             log_weights = estimate.log_weights[:_MOST_STORED_WEIGHTS] + shift
             groups["weights"] = traces.dataset({"log_weight": log_weights}, None, ["particle"])
+            groups["weights"].attrs[SHARED_SE] = estimate.shared_se
         for name in groups.keys() & {"bridge", "reverse"}:
             groups[name] = groups[name] + shift
         if "observed_data" in groups:
@@ -113,14 +139,17 @@ class Job:
                 {k: np.concatenate(v.to_numpy()) for k, v in arrays.items()}
             )
             estimate.se, estimate.problems = math.hypot(estimate.se, gap), estimate.problems + problems
-        margin = 3 * correction.se
+            if "weights" in groups:
+                groups["weights"].attrs[SHARED_SE] = math.hypot(estimate.shared_se, gap)
+        margin, ledger = 3 * correction.se, self.effort.ledger
+        kept = ledger.checkpoint.notes if ledger.checkpoint else []
         evidence = Evidence(
             estimate.log_z + shift,
             math.hypot(estimate.se, correction.se),
             problems=(*estimate.problems, *correction.problems),
             method=estimate.method,
             idata=compat.make_trace(groups),
-            notes=(*self.notes, *estimate.notes, *correction.notes),
+            notes=(*self.notes, *estimate.notes, *correction.notes, *dict.fromkeys(ledger.notes), *kept),
             correction=shift,
             ess=estimate.ess,
             pareto_k=estimate.pareto_k,
@@ -168,16 +197,42 @@ def job_for(
     random_seed: Any,
     cores: int | None,
     progressbar: bool,
+    backend: Any = None,
+    executor: Any = None,
+    checkpoint: Any = None,
+    method: str = "",
 ) -> Iterator[Job]:
+    """A ``checkpoint`` is resumed only by the same ``method``."""
     budget = int(positive_number("max_evaluations", max_evaluations, 10**8))
-    effort, rng = Effort(positive_number("target_se", target_se, 0.02), budget), generator(random_seed)
+    effort, seed = Effort(positive_number("target_se", target_se, 0.02), budget), entropy(random_seed)
     if not isinstance(allow_improper, bool | np.bool_):
         raise InputError(f"allow_improper must be True or False; got {allow_improper!r}.")
-    given = model_in_use(model)
+    if executor is not None and not isinstance(executor, Executor):
+        raise InputError(
+            f"executor must be a concurrent.futures.Executor; got {type(executor).__name__}. For a Dask "
+            "client, pass client.get_executor()."
+        )
+    given, backend, effort.ledger.executor = model_in_use(model), chosen_backend(backend), executor
     whole = with_whole_data(given)
     notes = [] if whole is given else ["Each pm.Minibatch was replaced by the whole of its data."]
-    with threads(cores), progress.showing(progressbar):
+    with threads(cores), progress.showing(progressbar), ExitStack() as files:
         summed = normalised(whole)[0] if observed_energies(whole) else None
         progress.stage("Compiling the model")
-        space, improper = Space(summed.model if summed else whole, integrable=True), bool(allow_improper)
-        yield Job(space, audit(space, prior, improper), improper, effort, rng, notes, summed)
+        space = Space(summed.model if summed else whole, integrable=True, backend=backend)
+        improper = bool(allow_improper)
+        job = Job(
+            space, audit(space, prior, improper), improper, effort, np.random.default_rng(seed), notes, summed
+        )
+        if checkpoint is not None:
+            settings = {
+                "method": method,
+                "model or data": job.fingerprint,
+                "target_se": effort.target_se,
+                "max_evaluations": budget,
+                "backend": backend,
+            }
+            kept = files.enter_context(
+                checkpoints.opened(checkpoint, settings, seed, random_seed is not None)
+            )
+            effort.ledger.checkpoint, job.rng = kept, np.random.default_rng(kept.seed)
+        yield job

@@ -1,5 +1,7 @@
 """The estimators of log Z, as users call them."""
 
+from concurrent.futures import Executor
+from os import PathLike
 from typing import Any
 
 import pymc as pm
@@ -9,8 +11,9 @@ from pymc_z.errors import InputError, one_of
 from pymc_z.evidence import discrete, discrete_bridge
 from pymc_z.evidence.bridged import PROPOSALS, bridged, too_short
 from pymc_z.evidence.by_quadrature import by_quadrature, require_reach
+from pymc_z.evidence.estimate import Estimate
 from pymc_z.evidence.exploration import explore
-from pymc_z.evidence.job import job_for
+from pymc_z.evidence.job import Job, job_for
 from pymc_z.evidence.prior_mass import best_estimate
 from pymc_z.evidence.weighted import annealed, direct
 from pymc_z.graph.discrete import count_series, has_few_values
@@ -30,6 +33,9 @@ def estimate_z(
     reference: Any = None,
     prior: Any = None,
     allow_improper: bool = False,
+    backend: str | None = None,
+    executor: Executor | None = None,
+    checkpoint: str | PathLike[str] | None = None,
     random_seed: Any = None,
     cores: int | None = None,
     progressbar: bool = True,
@@ -44,36 +50,47 @@ def estimate_z(
         random_seed=random_seed,
         cores=cores,
         progressbar=progressbar,
+        backend=backend,
+        executor=executor,
+        checkpoint=checkpoint,
+        method="estimate_z",
     ) as job:
-        if job.is_discrete and reference is None:
-            field, draws = job.units.field, job.states(idata)
-            if discrete.is_quick_to_sum(field):
-                return job.evidence(discrete.summed(field))
-            return job.evidence(discrete.weighted("ais", field, job.remaining_effort(), job.rng, draws))
-        if (series := count_series(job.plain_space)) and not (
-            found_sum := discrete.by_series(*series)
-        ).problems:
-            return job.evidence(found_sum)
-        trace, own = None if idata is None else job.trace(idata), job.reference(reference)
-        effort = job.remaining_effort()
-        if trace is None and own is None:
-            return job.evidence(best_estimate(job.integrand, effort, job.rng))
-        if trace is None or own is not None:
-            seeds = None if trace is None else trace.seeds
-            return job.evidence(annealed(job.integrand, effort, job.rng, seeds, own))
-        found, causes = explore(job.integrand, job.rng, trace.flat), ["Its chains are too short."]
-        if not too_short(trace):
-            accepted = _BRIDGE_TARGET_SE if target_se is None else effort.target_se
-            estimate = bridged(job.integrand, trace, PROPOSALS[0], accepted, found, job.rng)
-            if not estimate.problems and estimate.se <= accepted:
-                return job.evidence(estimate)
-            causes = [text.split(". ")[0] + "." for text in estimate.problems]
-            causes = causes or [f"Its error was {estimate.se:.2g}."]
-        job.notes.append(" ".join(["A bridge from the trace was set aside for annealing.", *causes]))
-        # The bounds' reverse run starts from the search's draws, which a doubted trace cannot stand in for.
-        return job.evidence(
-            annealed(job.integrand, effort, job.rng, found.x, found=found.joined_by(trace.seeds))
-        )
+        return job.finished_or_not("ais", lambda: _best(job, idata, reference, target_se is None))
+
+
+def _weighted(job: Job, method: str, idata: compat.Trace, reference: Any) -> Estimate:
+    if job.is_discrete and reference is None:
+        field, states = job.units.field, job.states(idata)
+        return discrete.weighted(method, field, job.remaining_effort(), job.rng, states)
+    draws, own = job.draws(idata), job.reference(reference)
+    return (annealed if method == "ais" else direct)(
+        job.integrand, job.remaining_effort(), job.rng, draws, own
+    )
+
+
+def _best(job: Job, idata: compat.Trace, reference: Any, any_precision: bool) -> Estimate:
+    if job.is_discrete and reference is None and discrete.is_quick_to_sum(job.units.field):
+        job.states(idata)  # a trace adds nothing, but a wrong one should not pass in silence
+        return discrete.summed(job.units.field)
+    if job.is_discrete or reference is not None:
+        return _weighted(job, "ais", idata, reference)
+    trace = None if idata is None else job.trace(idata)
+    if (series := count_series(job.plain_space)) and not (summed := discrete.by_series(*series)).problems:
+        return summed
+    effort = job.remaining_effort()
+    if trace is None:
+        return best_estimate(job.integrand, effort, job.rng)
+    found, causes = explore(job.integrand, job.rng, trace.flat), ["Its chains are too short."]
+    if not too_short(trace):
+        accepted = effort.aiming_at(_BRIDGE_TARGET_SE) if any_precision else effort
+        estimate = bridged(job.integrand, trace, PROPOSALS[0], accepted, found, job.rng)
+        if not estimate.problems and estimate.se <= accepted.target_se:
+            return estimate
+        causes = [text.split(". ")[0] + "." for text in estimate.problems]
+        causes = causes or [f"Its error was {estimate.se:.2g}."]
+    job.notes.append(" ".join(["A bridge from the trace was set aside for annealing.", *causes]))
+    # The bounds' reverse run starts from the search's draws, which a doubted trace cannot stand in for.
+    return annealed(job.integrand, effort, job.rng, found.x, found=found.joined_by(trace.seeds))
 
 
 def ais(
@@ -85,6 +102,9 @@ def ais(
     reference: Any = None,
     prior: Any = None,
     allow_improper: bool = False,
+    backend: str | None = None,
+    executor: Executor | None = None,
+    checkpoint: str | PathLike[str] | None = None,
     random_seed: Any = None,
     cores: int | None = None,
     progressbar: bool = True,
@@ -115,12 +135,12 @@ def ais(
         random_seed=random_seed,
         cores=cores,
         progressbar=progressbar,
+        backend=backend,
+        executor=executor,
+        checkpoint=checkpoint,
+        method="ais",
     ) as job:
-        if job.is_discrete and reference is None:
-            field, states = job.units.field, job.states(idata)
-            return job.evidence(discrete.weighted("ais", field, job.remaining_effort(), job.rng, states))
-        draws, own = job.draws(idata), job.reference(reference)
-        return job.evidence(annealed(job.integrand, job.remaining_effort(), job.rng, draws, own))
+        return job.finished_or_not("ais", lambda: _weighted(job, "ais", idata, reference))
 
 
 def importance(
@@ -132,6 +152,9 @@ def importance(
     reference: Any = None,
     prior: Any = None,
     allow_improper: bool = False,
+    backend: str | None = None,
+    executor: Executor | None = None,
+    checkpoint: str | PathLike[str] | None = None,
     random_seed: Any = None,
     cores: int | None = None,
     progressbar: bool = True,
@@ -154,14 +177,12 @@ def importance(
         random_seed=random_seed,
         cores=cores,
         progressbar=progressbar,
+        backend=backend,
+        executor=executor,
+        checkpoint=checkpoint,
+        method="importance",
     ) as job:
-        if job.is_discrete and reference is None:
-            field, states = job.units.field, job.states(idata)
-            return job.evidence(
-                discrete.weighted("importance", field, job.remaining_effort(), job.rng, states)
-            )
-        draws, own = job.draws(idata), job.reference(reference)
-        return job.evidence(direct(job.integrand, job.remaining_effort(), job.rng, draws, own))
+        return job.finished_or_not("importance", lambda: _weighted(job, "importance", idata, reference))
 
 
 def bridge(
@@ -174,6 +195,8 @@ def bridge(
     reference: Any = None,
     prior: Any = None,
     allow_improper: bool = False,
+    backend: str | None = None,
+    executor: Executor | None = None,
     random_seed: Any = None,
     cores: int | None = None,
     progressbar: bool = True,
@@ -217,14 +240,16 @@ def bridge(
         random_seed=random_seed,
         cores=cores,
         progressbar=progressbar,
+        backend=backend,
+        executor=executor,
     ) as job:
         if job.is_discrete and reference is None:
             field, states, effort = job.units.field, job.states(idata), job.remaining_effort()
             return job.evidence(discrete_bridge.bridged(field, states, effort, job.rng))
         trace, chosen = job.trace(idata), job.reference(reference) or proposal
-        allowed = job.remaining_effort().target_se
+        effort = job.remaining_effort()
         found = explore(job.integrand, job.rng, trace.flat) if check_modes else None
-        return job.evidence(bridged(job.integrand, trace, chosen, allowed, found, job.rng))
+        return job.evidence(bridged(job.integrand, trace, chosen, effort, found, job.rng))
 
 
 def exact(

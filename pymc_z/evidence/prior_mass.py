@@ -58,7 +58,7 @@ def correction_for(
     if audit.improper:
         correction.leave(quoted(audit.improper), sum(name in audit.improper for name in space.names))
     # Together the masses take a small part of the error allowed.
-    each = Effort(effort.target_se / 3 / math.sqrt(max(len(audit.factors), 1)), effort.max_evaluations)
+    each = effort.aiming_at(effort.target_se / 3 / math.sqrt(max(len(audit.factors), 1)))
     for factor in audit.factors:
         try:
             mass = _mass(space, factor, each, rng)

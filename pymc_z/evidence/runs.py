@@ -1,20 +1,19 @@
 """Run weighted particles until their error is small enough, and bound log Z with the reverse runs."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from pymc_z import progress
 from pymc_z.errors import SamplingError
+from pymc_z.evidence.estimate import Estimate
+from pymc_z.evidence.ledger import Ledger
 from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.weights import log_sum, standard_error
+from pymc_z.numerics.weights import effective_size, log_mean, log_sum, standard_error
 from pymc_z.numerics.witnesses import Weigher
 
-_NUMBERS_IN_A_BATCH = 2**21
 _MOST_PARTICLES = 2**24
-_KEPT_PARTICLES = 8192
 _BOUND_GROUP = 16
 OWN_REFERENCE = "Give a reference that is wider than the density everywhere, or leave reference= out."
 
@@ -23,6 +22,13 @@ OWN_REFERENCE = "Give a reference that is wider than the density everywhere, or 
 class Effort:
     target_se: float
     max_evaluations: int
+    ledger: Ledger = field(default_factory=Ledger)
+
+    def within(self, evaluations: float) -> "Effort":
+        return replace(self, max_evaluations=int(evaluations))
+
+    def aiming_at(self, target_se: float) -> "Effort":
+        return replace(self, target_se=target_se)
 
 
 def run_to_target(
@@ -30,7 +36,6 @@ def run_to_target(
 ) -> tuple[Any, Floats]:
     """The first particles, and all log weights. ``expected`` are weights like them, which size the run."""
     most = int(np.clip(effort.max_evaluations // weigher.evaluations, 64, _MOST_PARTICLES))
-    batch = max(_NUMBERS_IN_A_BATCH // (dim + weigher.evaluations), 256)
 
     def needed(log_weights: Floats | None) -> int:
         if log_weights is None:
@@ -38,24 +43,34 @@ def run_to_target(
         ratio = min(standard_error(log_weights) / effort.target_se, 1e4)
         return int(min(max(1.2 * log_weights.size * ratio**2, fewest), most))
 
-    kept, parts, done = [], [], 0
-    wanted = min(needed(expected), 4 * fewest)
+    run, wanted = effort.ledger.begin(weigher, dim, rng), min(needed(expected), 4 * fewest)
     while True:
-        progress.stage(f"Running {wanted:,} particles", wanted - done)
-        while done < wanted:
-            x, part = weigher.forward(min(batch, wanted - done), rng)
-            kept.append(x[: max(_KEPT_PARTICLES - done, 0)].copy())
-            parts.append(part)
-            done += part.size
-            progress.advance(part.size)
-        log_weights = np.concatenate(parts)
-        if standard_error(log_weights) <= effort.target_se or done >= most:
+        run.extend_to(wanted)
+        log_weights = run.log_weights
+        if standard_error(log_weights) <= effort.target_se or wanted >= most:
             break
-        wanted = min(needed(log_weights), 8 * done)
-    x = np.concatenate(kept)
+        wanted = min(needed(log_weights), 8 * wanted)
     if not np.isfinite(log_weights).any():
-        raise SamplingError(f"None of {done:,} draws from the reference has any density. {OWN_REFERENCE}")
-    return x, log_weights
+        raise SamplingError(f"None of {wanted:,} draws from the reference has any density. {OWN_REFERENCE}")
+    return run.x, log_weights
+
+
+def interrupted(method: str, ledger: Ledger) -> Estimate | None:
+    """From the blocks that had ended. A block's time does not depend on its weights, so they are unbiased."""
+    runs = [run for run in ledger.runs if run.size > 1 and np.isfinite(run.log_weights).any()]
+    if not runs:
+        return None
+    run = min(runs, key=lambda run: standard_error(run.log_weights))
+    remedy = (
+        "Repeat the call to resume it." if ledger.checkpoint else "With checkpoint= a run can be resumed."
+    )
+    problem = (
+        f"The run was interrupted: this is the estimate from the {run.size:,} particles that had finished, "
+        f"and it has not been checked. {remedy}"
+    )
+    weights = run.log_weights
+    found = log_mean(weights), standard_error(weights)
+    return Estimate(method, *found, [problem], ess=effective_size(weights), log_weights=weights)
 
 
 def bounds(forward: Floats, backward: Floats) -> tuple[float, float]:

@@ -1,6 +1,6 @@
 """A user's own distribution, given in the variables' own coordinates, as a reference on the flat vector."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -14,9 +14,10 @@ from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.batched import Callback, Handle
 from pymc_z.numerics.mixture import Mixture, Reference
 from pymc_z.numerics.mixture_fit import fit_single
+from pymc_z.numerics.shipping import Shipped
 
 
-class UserReference(Reference):
+class UserReference(Reference, Shipped):
     """Draws that fall outside the model's support are NaN: they count, and have no weight.
 
     The gradient is that of a fitted Student-t, as any force that depends on x alone leaves a move exact.
@@ -24,7 +25,7 @@ class UserReference(Reference):
 
     def __init__(self, space: Space, reference: Any) -> None:
         self._space, self.inputs, self.outputs = space, space.dim, space.dim
-        self._parts = self._match(reference)
+        self._given, self._parts = reference, self._match(reference)
         self._natural, self._jacobians = (
             space.natural_function(space.model.free_RVs)[0],
             space.log_jacobians(),
@@ -37,6 +38,10 @@ class UserReference(Reference):
             )
         self._stand_in = Mixture([fit_single(x, np.ones(len(x)))])
         self._callback = Callback(space.dim, space.dim, self._evaluate)
+
+    def recipe(self) -> Callable[[], "UserReference"]:
+        space, given = self._space.recipe(), self._given
+        return lambda: UserReference(space(), given)
 
     def _match(self, reference: Any) -> list[tuple[slice, Given]]:
         space = self._space

@@ -55,7 +55,15 @@ def _judged(
     ess = log_weights.size / (1 + se**2 * (log_weights.size - 1))
     se = math.hypot(se, unseen)  # the weights' own spread cannot tell of mass that no particle reached
     return Estimate(
-        method, log_z, se, problems, ess=ess, pareto_k=k, x=x if alive else None, log_weights=log_weights
+        method,
+        log_z,
+        se,
+        problems,
+        ess=ess,
+        pareto_k=k,
+        x=x if alive else None,
+        log_weights=log_weights,
+        shared_se=unseen,
     )
 
 
@@ -77,7 +85,7 @@ def annealed(
             integrand.target.dim,
             pilot.FEWEST_PARTICLES,
             expected,
-            Effort(effort.target_se, left),
+            effort.within(left),
             rng,
         )
         left -= run[1].size * annealer.evaluations
@@ -131,7 +139,7 @@ def direct(
     weigher = Importance(integrand.target.density, reference)
     earlier = [*earlier, weigher.forward(pilot.FEWEST_PARTICLES, rng)[1]]
     # Past this many draws, annealing is both quicker and safer.
-    limited = Effort(effort.target_se, min(left, max(int(400 / effort.target_se**2), 2**20)))
+    limited = effort.within(min(left, max(int(400 / effort.target_se**2), 2**20)))
     run = run_to_target(weigher, integrand.target.dim, _FEWEST_DIRECT_DRAWS, earlier[-1], limited, rng)
     unseen = unseen_share(weigher, found, run[1], rng)
     return _judged("importance", integrand, found, run, unseen, earlier, effort, remedy, rng)

@@ -18,6 +18,7 @@ from pymc_z.fitting.optimiser import Optimiser
 from pymc_z.fitting.problem import Problem
 from pymc_z.fitting.running import run_method
 from pymc_z.fitting.sandwich import Sandwich, sandwich
+from pymc_z.graph.compiling import chosen_backend
 from pymc_z.graph.layout import unflatten
 from pymc_z.graph.space import model_in_use
 from pymc_z.numerics.arrays import Floats
@@ -37,6 +38,7 @@ def fit(
     learning_rate: float | None = None,
     max_steps: int | None = None,
     check_density: bool = True,
+    backend: str | None = None,
     random_seed: Any = None,
     cores: int | None = None,
     progressbar: bool = True,
@@ -67,6 +69,8 @@ def fit(
         The most steps to take: by default 2,000 of L-BFGS or 20,000 of Adam.
     check_density
         Search a continuous fitted density for an infinite Z, stray mass and misjudged modes.
+    backend
+        ``"jax"`` evaluates a continuous energy's loss, and moves its chains, on JAX's device.
     random_seed, cores, progressbar
         As in `pm.sample`. A seed gives the same result on any number of cores.
 
@@ -91,7 +95,7 @@ def fit(
     rng = generator(random_seed)
     with threads(cores), progress.showing(progressbar), np.errstate(all="ignore"):
         progress.stage("Compiling the model")
-        problem = problem_for(model_in_use(model))
+        problem = problem_for(model_in_use(model), backend=chosen_backend(backend))
         optimiser, discrete = Optimiser(problem, *settings, rng), isinstance(problem, DiscreteProblem)
         methods.require_suitable(method, discrete, optimiser.choice)
         outcome = run_method(optimiser, method, initvals)

@@ -9,10 +9,10 @@ from pymc_z.fitting.noise import Noise
 from pymc_z.fitting.problem import Problem, log_density
 from pymc_z.graph.parameters import Values
 from pymc_z.numerics.arrays import Floats, Integers
-from pymc_z.numerics.batched import NO_FUNCTION
+from pymc_z.numerics.batched import OnDevice
 from pymc_z.numerics.blocks import in_parallel
-from pymc_z.numerics.chains import blank_record, run_adjusted
-from pymc_z.numerics.hamiltonian import Path, blank_state
+from pymc_z.numerics.chains import adjusted, blank_record
+from pymc_z.numerics.hamiltonian import blank_state
 from pymc_z.numerics.random import streams
 
 _MOST_IN_A_BLOCK = 512
@@ -75,15 +75,14 @@ class Chains:
             state.x[:] = columns
             state.log_p[:], state.grad_p[:] = density.on_columns(columns)
             untuned = np.zeros(0), 0.0, np.zeros((2, 3, 0, 0))
-            with density.opened() as handle:
-                path = Path(handle, NO_FUNCTION)
-                run_adjusted(
-                    path, state, random, step_size[cut], self._scale, leapfrogs, *untuned, steps, record
-                )
-            moved[cut] = state.x[: problem.dim].T
+            state = adjusted(
+                density, state, random, step_size[cut], self._scale, leapfrogs, *untuned, steps, record
+            )
+            moved[cut] = np.asarray(state.x)[: problem.dim].T
             return float(record.acceptance.sum())
 
         size = max(min(self._function.block // int(leapfrogs.sum()), _MOST_IN_A_BLOCK) // 8 * 8, 64)
+        size = density.batch if isinstance(density, OnDevice) else size
         tasks = [(slice(start, start + size), streams(rng)) for start in range(0, len(u), size)]
         self.acceptance = sum(in_parallel(run, tasks)) / len(u)
         if problem.support.periodic:

@@ -127,7 +127,9 @@ class Estimators:
             return theta
         if problem.n > _CASES_IN_A_ROUGH_FIT and not problem.parameters.by_row:
             some = problem.x[problem.some_rows(_CASES_IN_A_ROUGH_FIT)]
-            problem = Problem(problem.model, some, posterior_of=problem.parameters.posterior_of)
+            problem = Problem(
+                problem.model, some, posterior_of=problem.parameters.posterior_of, backend=problem.backend
+            )
 
         def with_cases(count: int) -> nce.Ranking:
             return nce.Ranking(problem, self.noise, int(np.clip(count // problem.n, 1, 30)), self.rng)

@@ -78,7 +78,9 @@ class Problem:
         given: Mapping[Any, Any] | None = None,
         *,
         posterior_of: Any = None,
+        backend: str = "numba",
     ) -> None:
+        self.backend = backend
         self.model, self.variable = model, the_energy(model) if posterior_of is None else posterior_of
         self.name, self.node = self.variable.name, energy_node(self.variable.owner.inputs[-1])
         self.op, self.space = self.node.op, Space(model, integrable=False, fitting=True)
@@ -166,7 +168,7 @@ class Problem:
             probe = np.concatenate([self.u[0], values.by_row[:, 0], np.full(extras, 0.7)])
             fixed = [*parameters.fixed.values(), scale.reshape(self.shape)]
             settings = np.append(values.shared, [0.3] * with_log_z)
-            self._functions[key] = graph.bind(probe, settings, fixed, summed=summed)
+            self._functions[key] = graph.bind(probe, settings, fixed, summed=summed, backend=self.backend)
         return self._functions[key]
 
     def _graph(

@@ -5,7 +5,7 @@ All cases share some settings, the energy's parameters, which change from call t
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from pymc_z.graph.compiling import GraphFunction, require_agreement, rewritten
 from pymc_z.graph.layout import Slot, flatten
 from pymc_z.graph.lowering import lower
 from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.batched import Batched, Compiled, evaluate
+from pymc_z.numerics.batched import Batched, Compiled, OnDevice, evaluate
 from pymc_z.simd.emit import emit
 from pymc_z.simd.jit import machine_code
 from pymc_z.simd.lanes import WIDTH
@@ -38,6 +38,8 @@ class CaseFunction:
     def __call__(self, settings: Floats, columns: Floats) -> tuple[Floats, Floats, Floats]:
         """The values, (cases,); the vectors, (outputs, cases); and the sum of the other outputs."""
         function = self.at(settings)
+        if isinstance(function, OnDevice) and self.totals:
+            return function.summed(columns, self.outputs)
         if function.outputs > self.outputs or not self.totals:
             values, vectors = function.on_columns(columns)
             return values, vectors[: self.outputs], vectors[self.outputs :].sum(axis=1)
@@ -65,11 +67,16 @@ class CaseGraph:
         inputs = [case, *(slot.variable for slot in settings), *fixed]
         self._graph = rewritten(inputs, [value, vector, *parts])
 
-    def bind(self, probe: Floats, settings: Floats, fixed: Sequence[Any], *, summed: bool) -> CaseFunction:
+    def bind(
+        self, probe: Floats, settings: Floats, fixed: Sequence[Any], *, summed: bool, backend: str = "numba"
+    ) -> CaseFunction:
         """The parts are ``summed`` over the cases, or else follow each case's vector."""
         given, outputs = dict(zip(self._fixed, fixed, strict=True)), self._graph.outputs[1].type.shape[0]
         total = settings.size if len(self._graph.outputs) > 2 else 0
         sizes = (outputs, total) if summed else (outputs + total, 0)
+        if backend == "jax":
+            on_device = partial(self._on_device, probe, outputs + total, given)
+            return CaseFunction(on_device, on_device(settings).batch, *sizes)
         try:
             function = CaseFunction(*self._in_lanes(probe.size, settings.size, given, summed), *sizes)
             value, vector, totals = function(settings, probe[:, None])
@@ -78,11 +85,12 @@ class CaseGraph:
             point = given | self._values(settings) | {self._case: probe}
             require_agreement(self._graph, point, [value, results[:outputs], *parts])
         except UnsupportedError as error:
-            (looped, shared), reason = self._looped, str(error)
+            reason = str(error)
 
             def at(values: Floats) -> Batched:
-                data = {shared[key]: value for key, value in (given | self._values(values)).items()}
-                return looped.in_a_loop(probe.size, outputs + total, data, reason)
+                return self._whole[0].in_a_loop(
+                    probe.size, outputs + total, self._data(given, values), reason
+                )
 
             at(settings)  # compiles now, and not on two threads at once
             return CaseFunction(at, _LOOPED_BLOCK, *sizes)
@@ -90,6 +98,12 @@ class CaseGraph:
 
     def _values(self, settings: Floats) -> dict[Any, Any]:
         return {s.variable: s.cut_from(settings).astype(s.variable.dtype) for s in self._settings}
+
+    def _data(self, given: dict[Any, Any], settings: Floats) -> dict[Any, Any]:
+        return {self._whole[1][key]: value for key, value in (given | self._values(settings)).items()}
+
+    def _on_device(self, probe: Floats, outputs: int, given: dict[Any, Any], settings: Floats) -> Batched:
+        return self._whole[0].bind(probe, outputs, self._data(given, settings), "jax")
 
     def _in_lanes(
         self, inputs: int, size: int, given: Mapping[Any, Any], summed: bool
@@ -111,7 +125,8 @@ class CaseGraph:
         return lambda settings: replace(function, data=np.concatenate([settings, emitted.data[size:]])), block
 
     @cached_property
-    def _looped(self) -> tuple[GraphFunction, dict[Any, Any]]:
+    def _whole(self) -> tuple[GraphFunction, dict[Any, Any]]:
+        """With the parts in its vector, and a shared variable for each other input."""
         inputs = [*(slot.variable for slot in self._settings), *self._fixed]
         shared = {
             v: pytensor.shared(np.zeros([n or 1 for n in v.type.shape], v.dtype), shape=v.type.shape)

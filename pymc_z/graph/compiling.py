@@ -3,12 +3,15 @@
 The lane compiler is tried first: it takes a fraction of a second and runs eight particles in each
 instruction. A graph it cannot express (scan, large linear algebra, a user's Op) is compiled by PyTensor's
 Numba backend instead and called in a Numba loop. What Numba cannot compile either is called from Python.
+With ``backend="jax"``, JAX takes the place of all three.
 """
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
+from importlib.util import find_spec
 from threading import Lock
 from typing import Any
 
@@ -24,9 +27,11 @@ from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.graph.traversal import graph_inputs, toposort
 
 from pymc_z import compat, progress
+from pymc_z.errors import InputError, one_of
 from pymc_z.graph.lowering import interpret, lower
 from pymc_z.numerics.arrays import Floats, Integers
 from pymc_z.numerics.batched import Batched, Callback, Compiled
+from pymc_z.numerics.shipping import Shipped
 from pymc_z.simd.emit import emit
 from pymc_z.simd.jit import machine_code
 from pymc_z.simd.program import Program, UnsupportedError
@@ -68,22 +73,64 @@ def require_agreement(graph: FunctionGraph, given: Mapping[Any, Any], in_lanes: 
             raise UnsupportedError("arithmetic that lanes of doubles do not reproduce")
 
 
-class GraphFunction:
+def chosen_backend(backend: Any) -> str:
+    if one_of("backend", "numba" if backend is None else backend, ("numba", "jax")) != "jax":
+        return "numba"
+    if find_spec("jax") is None:
+        raise InputError('backend="jax" needs JAX. Install it with: pip install "pymc_z[jax]"')
+    return "jax"
+
+
+def require_processor(backend: str) -> None:
+    if backend == "jax":
+        raise InputError(
+            "backend='jax' moves continuous variables, and has no Gibbs sweeps or sums for a discrete "
+            "energy. Leave backend= out."
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class _Looped(Callback):
+    """Its function is a closure, so it is pickled as the call that made it."""
+
+    made_by: tuple[Any, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GraphFunction.looped, self.made_by
+
+
+class GraphFunction(Shipped):
     """A scalar ``value`` and a flat ``vector`` as functions of the vector ``x`` and of shared data."""
 
     def __init__(self, x: Any, value: Any, vector: Any) -> None:
         self._x, self._outputs = x, [pt.cast(value, "float64"), pt.cast(vector, "float64")]
         self._shared = shared_inputs(self._outputs)
-        self._rewritten = rewritten([x], self._outputs)
         self._loop: Callable[..., None] | None = None
         self._turn: AbstractContextManager[Any] = nullcontext()
 
-    def bind(self, probe: Floats, outputs: int, given: Mapping[Any, Any] | None = None) -> Batched:
+    def recipe(self) -> Callable[[], "GraphFunction"]:
+        return partial(GraphFunction, self._x, *self._outputs)
+
+    @cached_property
+    def _rewritten(self) -> FunctionGraph:
+        return rewritten([self._x], self._outputs)
+
+    @cached_property
+    def _for_jax(self) -> Any:
+        from pymc_z.graph.jax_graphs import JaxGraph
+
+        return JaxGraph(self._x, self._rewritten.outputs)
+
+    def bind(
+        self, probe: Floats, outputs: int, given: Mapping[Any, Any] | None = None, backend: str = "numba"
+    ) -> Batched:
         """The function at the data's present values, or at those ``given`` in their place.
 
         ``probe`` is a point at which it can be evaluated.
         """
         data = self._data(given or {})
+        if backend == "jax":
+            return self._for_jax.bind(probe, outputs, data)
         try:
             return self._in_lanes(probe, outputs, data)
         except UnsupportedError as reason:
@@ -104,7 +151,9 @@ class GraphFunction:
 
     def in_a_loop(self, inputs: int, outputs: int, given: Mapping[Any, Any], reason: str) -> Batched:
         """As `bind`, for a graph that lanes cannot take, for this ``reason``."""
-        data = tuple(self._data(given).values())
+        return self.looped(inputs, outputs, tuple(self._data(given).values()), reason)
+
+    def looped(self, inputs: int, outputs: int, data: tuple[Any, ...], reason: str) -> Batched:
         if self._loop is None:
             progress.say(f"Compiling with Numba, which can take a minute, as the model uses {reason}.")
             self._loop = self._compiled_loop(inputs, outputs, data)
@@ -129,7 +178,7 @@ class GraphFunction:
                             raise
             return values, vectors
 
-        return Callback(inputs, outputs, call)
+        return _Looped(inputs, outputs, call, (self, inputs, outputs, data, reason))
 
     def _compiled_loop(self, inputs: int, outputs: int, data: tuple[Any, ...]) -> Callable[..., None]:
         stand_ins = [variable.type() for variable in self._shared]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -48,11 +49,18 @@ class Space:
 
     ``slots`` lay out PyMC's transformed values, and ``natural`` the variables as users see them. With
     ``integrable``, angles and integers are also charted, so that the density integrates to Z, and
-    hierarchies are pooled: by default, non-centred. Only for ``fitting`` may an energy be observed.
+    hierarchies are pooled: by default, non-centred. Only for ``fitting`` may an energy be observed. The
+    ``backend`` runs the density.
     """
 
     def __init__(
-        self, model: pm.Model, *, integrable: bool, pooling: Pooling | None = None, fitting: bool = False
+        self,
+        model: pm.Model,
+        *,
+        integrable: bool,
+        pooling: Pooling | None = None,
+        fitting: bool = False,
+        backend: str = "numba",
     ) -> None:
         for rv in () if fitting else observed_energies(model):
             raise unknown_normaliser(rv.name, "is observed")
@@ -64,6 +72,8 @@ class Space:
                 "distribution, such as pm.Normal, with dims=."
             )
         self.model, self._shelf, self._pooling = model, shelf_for(model), pooling
+        self._options = {"integrable": integrable, "fitting": fitting, "backend": backend}
+        self.backend = backend
         values, self.example = self._shelf.for_data("initial", self._initial_values)
         self.slots = _slots(model.free_RVs, values)
         self.natural = _slots(model.free_RVs, [self.example[rv] for rv in model.free_RVs])
@@ -80,6 +90,12 @@ class Space:
         self._first_values = np.concatenate([np.ravel(value) for value in values], dtype=float)
         self.initial = self.from_values(self._first_values[None], None)[0]
         self.initial[self.pooled & ~np.isfinite(self.initial)] = 0.0
+
+    def pooled_by(self, pooling: Pooling | None) -> Space:
+        return Space(self.model, pooling=pooling, **self._options)  # type: ignore[arg-type]
+
+    def recipe(self) -> Callable[[], Space]:
+        return partial(Space, self.model, pooling=self._pooling, **self._options)  # type: ignore[arg-type]
 
     def _initial_values(self) -> tuple[list[Any], dict[Any, Any]]:
         model = self.model
@@ -104,7 +120,7 @@ class Space:
 
     def kept(self, key: Hashable, build: Callable[[], Any]) -> Any:
         """``build()``, remembered until the model or its data change."""
-        return self._shelf.for_data((key, self._layout, self._pooling), build)
+        return self._shelf.for_data((key, self._layout, self._pooling, self.backend), build)
 
     def graph(self, key: Hashable, build: Callable[[], Any]) -> Any:
         """``build()``, remembered through changes of data that keep every shape."""
@@ -119,10 +135,10 @@ class Space:
         precision, observation = self._pooling_data()
         return {self.graphs.precision: precision, self.graphs.observation: observation}
 
-    def _bind(self, function: GraphFunction, outputs: int) -> Batched:
+    def _bind(self, function: GraphFunction, outputs: int, backend: str = "numba") -> Batched:
         # Near the initial point, but off the zeros and ties that could hide a fault.
         probe = self.initial + np.random.default_rng(0).uniform(0, 0.1, self.dim) * ~self.discrete
-        return function.bind(probe, outputs, self._pooling_inputs())
+        return function.bind(probe, outputs, self._pooling_inputs(), backend)
 
     def _cells(self) -> Cells:
         levels = np.where(self.discrete, -np.inf, 0.0)
@@ -139,7 +155,7 @@ class Space:
         def bind() -> Target:
             progress.stage("Compiling the model")
             function, has_gradient = self.graph(key, lambda: self.graphs.density(self.model, terms))
-            return Target(self._bind(function, self.dim), self._cells(), has_gradient)
+            return Target(self._bind(function, self.dim, self.backend), self._cells(), has_gradient)
 
         return self.kept(key, bind)
 

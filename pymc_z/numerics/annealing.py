@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pymc_z.numerics.arrays import Flags, Floats, Integers, exp, kernel, log
-from pymc_z.numerics.batched import Batched
+from pymc_z.numerics.batched import NO_ALARMS, Batched, OnDevice
 from pymc_z.numerics.blocks import blocks, in_parallel
 from pymc_z.numerics.cells import Cells
 from pymc_z.numerics.hamiltonian import (
@@ -28,6 +28,8 @@ from pymc_z.numerics.random import Streams, fill_normal, fill_uniform, streams
 
 _TRAJECTORY_LENGTH = 1.4  # near a quarter period of a standard normal, where the end forgets the start
 _MOST_LEAPFROGS = 16
+LONGEST_STEP = 1.3  # times the typical one
+COORDINATE_JUMP = 2.4  # times the coordinate's scale
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +64,7 @@ class Target:
 def log_weights_of(betas: Floats, log_ratios: Floats) -> Floats:
     """Σₜ (βₜ₊₁ - βₜ) log(p/q)(xₜ), for each particle."""
     with np.errstate(invalid="ignore", over="ignore"):
-        total = np.diff(betas) @ log_ratios[:-1]
+        total = np.einsum("t,ti->i", np.diff(betas), log_ratios[:-1])  # BLAS rounds by its thread count
     return np.where(total < np.inf, total, -np.inf)
 
 
@@ -75,6 +77,11 @@ class Annealer:
     metric: Mixture
     betas: Floats
     steps: Floats
+    alarms = NO_ALARMS
+
+    @property
+    def batch(self) -> int:
+        return self.target.density.batch
 
     @property
     def leapfrogs(self) -> Integers:
@@ -105,6 +112,8 @@ class Annealer:
 
     def run(self, x: Floats, rng: np.random.Generator) -> Iterator[Passage]:
         """Anneal ``x``, (particles, dim), and give each block's passage in order."""
+        if isinstance(self.target.density, OnDevice):
+            return iter(self.target.density.anneal(self, x, rng))
         cuts = blocks(*x.shape)
         settings = self.metric.packed, self.target.discrete, self.betas.copy(), self.steps.copy()
         leapfrogs = self.leapfrogs
@@ -193,7 +202,7 @@ def _hamiltonian_move(
     # Most steps are near the typical one; a few are far shorter, and get into narrow places.
     fill_uniform(random, step)
     for i in range(n):
-        step[i] = typical_step * 1.3 * math.sqrt(step[i])
+        step[i] = typical_step * LONGEST_STEP * math.sqrt(step[i])
     fill_normal(random, momentum.reshape(-1))
     trajectory(path, beta, metric, step, leapfrogs, momentum, state, proposal, log_ratio)
     if count > 1:
@@ -212,7 +221,7 @@ def _coordinate_move(
     fill_normal(random, jump)
     copy_into(proposal.x, state.x)
     for i in range(n):
-        proposal.x[j, i] += 2.4 * width * jump[i]
+        proposal.x[j, i] += COORDINATE_JUMP * width * jump[i]
     refresh(path, proposal)
     log_density_change(beta, state, proposal, log_ratio)
     accept(random, log_ratio, state, proposal, jump)

@@ -16,7 +16,7 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
-from pymc_z.numerics.arrays import Floats, kernel
+from pymc_z.numerics.arrays import Floats, Integers, kernel
 from pymc_z.numerics.blocks import blocks, in_parallel
 from pymc_z.simd.jit import MachineCode
 from pymc_z.simd.lanes import INDEX, WIDTH
@@ -35,6 +35,7 @@ class Handle(NamedTuple):
 
 
 NO_FUNCTION = Handle(0, np.zeros(0), np.zeros(0))
+NO_ALARMS: Integers = np.zeros(0, np.int64)
 
 
 @intrinsic
@@ -56,6 +57,8 @@ def evaluate(handle: Handle, x: Floats, value: Floats, vector: Floats) -> None:
 class Batched(ABC):
     inputs: int
     outputs: int
+    batch = 512
+    """Particles that are worth running together."""
 
     @abstractmethod
     def opened(self) -> AbstractContextManager[Handle]:
@@ -109,6 +112,21 @@ class Compiled(Batched):
         if particles <= _CHEAP_PARTICLES and self.data.size + self.work_size < 4096:
             return [slice(0, particles)]
         return super()._blocks(particles)
+
+
+class OnDevice(Batched):
+    """A function that no kernel can call. It has moves of its own, with the arguments of the kernels'."""
+
+    anneal: Callable[..., Any]
+    run_adjusted: Callable[..., Any]
+    run_unadjusted: Callable[..., Any]
+    summed: Callable[..., Any]
+
+    def opened(self) -> AbstractContextManager[Handle]:
+        return Callback(self.inputs, self.outputs, self).opened()
+
+    def _blocks(self, particles: int) -> list[slice]:
+        return [slice(0, particles)]
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,6 +21,7 @@ _NUMBERS_IN_A_BLOCK = 4096
 _FEWEST_BLOCKS = 8
 
 _pool: ContextVar[ThreadPoolExecutor | None] = ContextVar("pool", default=None)
+_count: ContextVar[int] = ContextVar("count", default=1)
 
 
 def blocks(particles: int, dim: int) -> list[slice]:
@@ -51,13 +52,20 @@ def threads(cores: int | None) -> Iterator[None]:
     """Let `in_parallel` use this many cores, by default all. BLAS gets one, or it would compete."""
     count = core_count(cores)
     pool = ThreadPoolExecutor(count)
-    token = _pool.set(pool if count > 1 else None)
+    tokens = _pool.set(pool if count > 1 else None), _count.set(count)
     try:
         with _blas().limit(limits=1):
             yield
     finally:
-        _pool.reset(token)
+        _pool.reset(tokens[0])
+        _count.reset(tokens[1])
         pool.shutdown(cancel_futures=True)
+
+
+def pool_for(tasks: int) -> ThreadPoolExecutor | None:
+    """The threads, if these tasks can keep them busy. If not, each task does better to share its own work."""
+    pool = _pool.get()
+    return pool if pool and tasks >= 2 * _count.get() else None
 
 
 def in_parallel(work: Callable[[_Task], _Result], tasks: Sequence[_Task]) -> Iterator[_Result]:

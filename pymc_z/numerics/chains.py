@@ -1,19 +1,19 @@
 """Markov chains on a fixed density: ULA, and MALA and HMC with per-chain step sizes."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pymc_z.numerics.arrays import Floats, Integers, exp, kernel
-from pymc_z.numerics.batched import Handle, evaluate
+from pymc_z.numerics.batched import NO_FUNCTION, Batched, Handle, OnDevice, evaluate
 from pymc_z.numerics.hamiltonian import Metric, Path, State, accept, blank_state, trajectory
 from pymc_z.numerics.mixture import unpack
 from pymc_z.numerics.random import Streams, fill_normal
 
-_DIVERGENT_ENERGY_ERROR = 1000.0
+DIVERGENT_ENERGY_ERROR = 1000.0
 # A stable chain's log density varies by about √dim; a fall this large for each dimension is a blow-up.
-_EXPLOSIVE_FALL = 1000.0
+EXPLOSIVE_FALL = 1000.0
 
 
 class Record(NamedTuple):
@@ -27,6 +27,23 @@ class Record(NamedTuple):
 
 def blank_record(dim: int, kept: int, n: int) -> Record:
     return Record(np.empty((dim, kept, n)), np.empty((kept, n)), np.zeros((kept, n)), np.zeros((kept, n)))
+
+
+def adjusted(target: Batched, state: State, *settings: Any) -> State:
+    """The state after `run_adjusted`, wherever ``target`` runs."""
+    if isinstance(target, OnDevice):
+        return target.run_adjusted(state, *settings)
+    with target.opened() as handle:
+        run_adjusted(Path(handle, NO_FUNCTION), state, *settings)
+    return state
+
+
+def unadjusted(target: Batched, state: State, *settings: Any) -> tuple[State, int]:
+    """The state after `run_unadjusted`, wherever ``target`` runs, and what that returns."""
+    if isinstance(target, OnDevice):
+        return target.run_unadjusted(state, *settings)
+    with target.opened() as handle:
+        return state, run_unadjusted(handle, state, *settings)
 
 
 @kernel
@@ -59,7 +76,7 @@ def run_unadjusted(
     x, log_p, gradient = state.x, state.log_p, state.grad_p
     dim, n = x.shape
     noise, root = np.empty((dim, n)), np.sqrt(step_size)
-    limit = _EXPLOSIVE_FALL * (dim + 10)
+    limit = EXPLOSIVE_FALL * (dim + 10)
     for t in range(steps):
         fill_normal(random, noise.reshape(-1))
         for j in range(dim):
@@ -123,7 +140,7 @@ def run_adjusted(
         if row < record.log_p.shape[0]:
             for i in range(n):
                 record.acceptance[row, i] += chance[i] / thin
-                record.diverged[row, i] += not log_ratio[i] > -_DIVERGENT_ENERGY_ERROR
+                record.diverged[row, i] += not log_ratio[i] > -DIVERGENT_ENERGY_ERROR
             if (t + 1) % thin == 0:
                 _keep(state, record, row)
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from pymc_z.errors import SamplingError
 from pymc_z.numerics.arrays import Flags, Floats
-from pymc_z.numerics.batched import NO_FUNCTION, Batched
+from pymc_z.numerics.batched import Batched
 from pymc_z.numerics.blocks import blocks, in_parallel
-from pymc_z.numerics.chains import Record, blank_record, run_adjusted, run_unadjusted
-from pymc_z.numerics.hamiltonian import Path, State, blank_state
+from pymc_z.numerics.chains import Record, adjusted, blank_record, unadjusted
+from pymc_z.numerics.hamiltonian import State, blank_state
 from pymc_z.numerics.random import Streams, streams
 
 TARGET_ACCEPT = {"ula": 0.574, "mala": 0.574, "hmc": 0.8}
@@ -55,6 +55,7 @@ class Ensemble:
         step_size: float | None,
         target_accept: float | None = None,
         leapfrogs: int | None = None,
+        in_one_block: bool = False,
     ) -> None:
         self.kernel, self.adapting = kernel, step_size is None
         self.target_accept = target_accept or TARGET_ACCEPT[kernel]
@@ -63,7 +64,7 @@ class Ensemble:
         self._duration = math.pi / 2
         self._tuned, self._window = 0, (0, _FIRST_WINDOW)
         self._widest, self._bold = 1.0, False
-        dim, cuts = x.shape[1], blocks(*x.shape)
+        dim, cuts = x.shape[1], [slice(0, len(x))] if in_one_block else blocks(*x.shape)
         self.blocks = []
         for cut, child in zip(cuts, rng.spawn(len(cuts)), strict=True):
             n = cut.stop - cut.start
@@ -122,22 +123,23 @@ class Ensemble:
         return math.ceil(min(self._duration * self._widest / step, _MOST_LEAPFROGS))
 
     def _run(self, target: Batched, steps: int, thin: int, gains: Floats, keep: Keeper | None) -> None:
-        unadjusted, leapfrogs = self.kernel == "ula" and not self.adapting, self.leapfrogs
+        is_ula, leapfrogs = self.kernel == "ula" and not self.adapting, self.leapfrogs
         aim = min(self.target_accept, _BOLD_ACCEPT) if self._bold else self.target_accept
 
         def run(block: Block) -> None:
             record = blank_record(self.scale.size, steps // thin, block.step_size.size)
             common = block.state, block.random, block.step_size, self.scale
-            with target.opened() as handle:
-                if not unadjusted:
-                    # Random lengths keep a trajectory from matching a period of the motion.
-                    counts = np.full(steps, leapfrogs)
-                    if not self._fixed_leapfrogs:
-                        counts = block.rng.integers(1, 2 * leapfrogs + 1, steps)
-                    tuning = gains, aim, block.moments.reshape(2, 3, -1, block.best.size)
-                    run_adjusted(Path(handle, NO_FUNCTION), *common, counts, *tuning, thin, record)
-                elif (lost := run_unadjusted(handle, *common, block.best, steps, thin, record)) >= 0:
-                    raise _blow_up(block.step_size[lost], block.state.log_p[lost])
+            if is_ula:
+                block.state, lost = unadjusted(target, *common, block.best, steps, thin, record)
+                if lost >= 0:
+                    raise _blow_up(block.step_size[lost], np.asarray(block.state.log_p)[lost])
+            else:
+                # Random lengths keep a trajectory from matching a period of the motion.
+                counts = np.full(steps, leapfrogs)
+                if not self._fixed_leapfrogs:
+                    counts = block.rng.integers(1, 2 * leapfrogs + 1, steps)
+                tuning = gains, aim, block.moments.reshape(2, 3, -1, block.best.size)
+                block.state = adjusted(target, *common, counts, *tuning, thin, record)
             if keep:
                 keep(block, record)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.batched import Batched
+from pymc_z.numerics.batched import NO_ALARMS, Batched
 from pymc_z.numerics.mixture import Reference
 
 
@@ -14,6 +14,11 @@ class Importance:
     target: Batched
     reference: Reference
     evaluations: int = 1
+    alarms = NO_ALARMS
+
+    @property
+    def batch(self) -> int:
+        return max(self.target.batch, 2048)
 
     def forward(self, count: int, rng: np.random.Generator) -> tuple[Floats, Floats]:
         x = self.reference.draw(count, rng)

@@ -18,8 +18,12 @@ STREAMS = 64
 
 def generator(random_seed: Any) -> np.random.Generator:
     """A generator that can spawn, from any of the seeds that PyMC takes."""
+    return np.random.default_rng(entropy(random_seed))
+
+
+def entropy(random_seed: Any) -> list[int]:
     try:
-        return np.random.default_rng(np.random.default_rng(random_seed).integers(2**63, size=4))
+        return np.random.default_rng(random_seed).integers(2**63, size=4).tolist()
     except (TypeError, ValueError) as error:
         raise InputError(
             f"random_seed must be None, a non-negative integer or a NumPy generator; got {random_seed!r}."

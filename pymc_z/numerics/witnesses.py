@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.arrays import Floats, Integers
 from pymc_z.numerics.survey import Survey
 from pymc_z.numerics.weights import log_mean, log_sum, resample, spread_sample
 
@@ -23,6 +23,14 @@ class Weigher(Protocol):
     @property
     def evaluations(self) -> int:
         """Evaluations of the target for each particle."""
+
+    @property
+    def batch(self) -> int:
+        """Particles that are worth running together."""
+
+    @property
+    def alarms(self) -> Integers:
+        """Flags that running may set in place, which a worker must send back."""
 
     def forward(self, count: int, rng: np.random.Generator) -> tuple[Any, Floats]:
         """Particles, (count, dim), and their log weights."""

@@ -19,7 +19,6 @@ from pymc_z.errors import SamplingError
 from pymc_z.evidence import verdict
 from pymc_z.evidence.estimate import Estimate
 from pymc_z.evidence.job import Job
-from pymc_z.evidence.runs import Effort
 from pymc_z.evidence.weighted import annealed
 from pymc_z.fitting.problem import Problem
 from pymc_z.graph.copies import parameters_of, without_energies
@@ -124,9 +123,7 @@ def estimated_evidence(
     curve, linear = _curve(found, ratios, rng)
     with open_job(_stand_in(model, problem, curve, problem.space.point(theta))) as job:
         effort = job.remaining_effort()
-        outer = annealed(
-            job.integrand, Effort(min(effort.target_se / 2, 0.015), effort.max_evaluations), job.rng
-        )
+        outer = annealed(job.integrand, effort.aiming_at(min(effort.target_se / 2, 0.015)), job.rng)
         estimate, thetas = _reweighted(job, outer, problem, ratios, curve)
         progress.stage("Estimating the energy's Z")
         log_z, se, problems = anchor(

@@ -1,6 +1,8 @@
 """`estimate_z`, the front door: for ordinary models, and for those with an observed energy."""
 
+from concurrent.futures import Executor
 from functools import partial
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from pymc_z import compat, progress
 from pymc_z.errors import InputError, one_of
 from pymc_z.evidence import methods
 from pymc_z.evidence.job import job_for
+from pymc_z.graph.compiling import chosen_backend
 from pymc_z.graph.copies import without_energies
 from pymc_z.graph.energy_ops import observed_energies
 from pymc_z.graph.space import model_in_use
@@ -33,6 +36,9 @@ def estimate_z(
     prior: Any = None,
     allow_improper: bool = False,
     normaliser: str = "auto",
+    backend: str | None = None,
+    executor: Executor | None = None,
+    checkpoint: str | PathLike[str] | None = None,
     random_seed: Any = None,
     cores: int | None = None,
     progressbar: bool = True,
@@ -71,6 +77,14 @@ def estimate_z(
         mean anything.
     normaliser
         For an observed energy: ``"exact"`` or ``"estimated"``, in place of the choice above.
+    backend
+        ``"jax"`` anneals on JAX's device, such as a GPU. Discrete energies need the default, ``"numba"``.
+    executor
+        A `concurrent.futures.Executor`, such as Dask's ``client.get_executor()``, for the blocks of the final
+        run. A seed gives the same result with it and without.
+    checkpoint
+        A file that keeps each block of the final run. After a kill the same call resumes from it, to the same
+        answer. With or without one, Ctrl-C in the final run returns the estimate so far, as not reliable.
     random_seed, cores, progressbar
         As in `pm.sample`. A seed gives the same result on any number of cores.
 
@@ -87,18 +101,24 @@ def estimate_z(
         "max_evaluations": max_evaluations,
         "cores": cores,
     }
+    for_one_integral: dict[str, Any] = {
+        "reference": reference,
+        "backend": "jax" if chosen_backend(backend) == "jax" else None,
+        "executor": executor,
+        "checkpoint": checkpoint,
+    }
     if not observed_energies(model) or normaliser == "exact" or (normaliser == "auto" and is_summed(model)):
         return methods.estimate_z(
             model,
             idata=idata,
             target_se=target_se,
-            reference=reference,
             random_seed=random_seed,
             progressbar=progressbar,
             **options,
+            **for_one_integral,
         )
-    if reference is not None:
-        raise InputError("reference= needs a Z that can be summed, as with normaliser='exact'. Leave it out.")
+    for name in (name for name, value in for_one_integral.items() if value is not None):
+        raise InputError(f"{name}= needs a Z that can be summed, as with normaliser='exact'. Leave it out.")
     if idata is not None:
         traces.posterior_draws(
             idata, model, {}

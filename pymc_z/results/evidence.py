@@ -16,6 +16,9 @@ from pymc_z.results import storage
 IMPROPER_DIMENSIONS = "improper_prior_dimensions"
 """The attribute of ``observed_data`` that counts the dimensions whose prior was left improper."""
 
+SHARED_SE = "shared_se"
+"""The attribute of ``weights`` that holds the part of the error which pooling runs does not shrink."""
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Evidence:

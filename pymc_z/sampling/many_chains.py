@@ -9,6 +9,7 @@ import pymc as pm
 
 from pymc_z import compat, progress
 from pymc_z.errors import InputError, one_of, positive_number, probability, quoted, whole_number
+from pymc_z.graph.compiling import chosen_backend, require_processor
 from pymc_z.graph.layout import unflatten
 from pymc_z.graph.space import Space, model_in_use
 from pymc_z.numerics.batched import Batched
@@ -38,6 +39,7 @@ def sample_chains(
     leapfrog_steps: int | None = None,
     initvals: Any = None,
     var_names: Sequence[str] | None = None,
+    backend: str | None = None,
     model: pm.Model | None = None,
     random_seed: Any = None,
     cores: int | None = None,
@@ -69,6 +71,8 @@ def sample_chains(
         Gibbs chains with no start are cooled from random states, over the first half of ``tune``.
     var_names
         The variables to keep; by default, the free variables and the deterministics.
+    backend
+        ``"jax"`` keeps the chains on JAX's device, such as a GPU, for any kernel but Gibbs.
     model, random_seed, cores, progressbar
         As in `pm.sample`. A seed gives the same draws on any number of cores.
 
@@ -82,7 +86,7 @@ def sample_chains(
     --------
     >>> idata = pz.sample_chains(50, kernel="mala", chains=10_000, model=well)
     """
-    model, rng = model_in_use(model), generator(random_seed)
+    model, rng, backend = model_in_use(model), generator(random_seed), chosen_backend(backend)
     if kernel is None:
         kernel = "gibbs" if model.discrete_value_vars and not model.continuous_value_vars else "hmc"
     kernel = one_of("kernel", kernel, [*TARGET_ACCEPT, "gibbs"])
@@ -104,16 +108,19 @@ def sample_chains(
             "kernel='gibbs'; if not, use pm.sample, which gives each kind a step of its own."
         )
     with threads(cores), progress.showing(progressbar):
-        space = Space(model, integrable=False)
+        space = Space(model, integrable=False, backend=backend)
         kept = _variables_to_keep(space, var_names)
         if kernel == "gibbs":
+            require_processor(backend)
             posterior, stats = _by_gibbs(space, kept, chains, tune, draws, thin, initvals, rng)
         else:
             natural, slots = space.natural_function(kept)
             _require_memory(chains, draws, natural.outputs + (1 if kernel == "ula" else 3), space.dim)
             density = gradient_of(space)
             starts = starting_points(space, density, chains, initvals, rng)
-            ensemble = Ensemble(kernel, starts, ~space.discrete, rng, **settings)
+            ensemble = Ensemble(
+                kernel, starts, ~space.discrete, rng, in_one_block=backend == "jax", **settings
+            )
             ensemble.start(density)
             _tune(ensemble, density, chains, tune)
             values, stats = _sample(ensemble, density, natural, chains, draws, thin)

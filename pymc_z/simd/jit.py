@@ -3,6 +3,7 @@
 import ctypes
 import re
 from functools import cache, lru_cache
+from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite import ir
@@ -22,6 +23,7 @@ class MachineCode:
 
     @global_compiler_lock
     def __init__(self, source: str) -> None:
+        self._source = source
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         for name, arity in re.findall(r'@"scipy\.(\w+)\.(\d)"', source):
@@ -38,6 +40,10 @@ class MachineCode:
         self._engine = llvm.create_mcjit_compiler(module, machine)
         self._engine.finalize_object()
         self.address: int = self._engine.get_function_address(ENTRY)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another machine compiles it for its own processor."""
+        return machine_code, (self._source,)
 
 
 @lru_cache(maxsize=128)

@@ -22,7 +22,7 @@ from pymc_z.numerics.weights import effective_size, normalised
 
 _MOST_LOG2_LISTED = 12
 _PARTICLES, _ENOUGH = 1024, 400
-_EFFORT = Effort(0.05, 10**7)
+_EFFORT = 0.05, 10**7
 
 
 def fitted_for(problem: Problem, theta: Floats) -> Fitted:
@@ -42,7 +42,7 @@ class DiscreteFitted(Fitted):
         values = problem.parameters.at(self.theta)
         _, firsts, which = np.unique(np.vstack([values.by_row, np.zeros(problem.n)]).T, True, True, axis=0)
         fields = problem.fields(values)
-        found = [discrete.best_estimate(fields([row]), _EFFORT, rng) for row in firsts]
+        found = [discrete.best_estimate(fields([row]), Effort(*_EFFORT), rng) for row in firsts]
         log_z, se = np.array([(estimate.log_z, estimate.se) for estimate in found]).T
         problems = list(dict.fromkeys(text for estimate in found for text in estimate.problems))[:3]
         for text in problems:

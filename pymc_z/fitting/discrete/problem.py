@@ -12,6 +12,7 @@ import pymc as pm
 
 from pymc_z.errors import InputError
 from pymc_z.fitting.problem import Problem, Terms, plain_energy, the_energy
+from pymc_z.graph.compiling import require_processor
 from pymc_z.graph.discrete import is_discrete_energy
 from pymc_z.graph.parameters import Values
 from pymc_z.numerics.arrays import Floats, Integers
@@ -29,8 +30,12 @@ def kind_of(energy: Any) -> type[Problem]:
     return DiscreteProblem if is_discrete_energy(energy) else Problem
 
 
-def problem_for(model: pm.Model, data: Any = None, given: Mapping[Any, Any] | None = None) -> Problem:
-    return kind_of(the_energy(model))(model, data, given)
+def problem_for(
+    model: pm.Model, data: Any = None, given: Mapping[Any, Any] | None = None, backend: str = "numba"
+) -> Problem:
+    if (kind := kind_of(the_energy(model))) is DiscreteProblem:
+        require_processor(backend)
+    return kind(model, data, given, backend=backend)
 
 
 class DiscreteProblem(Problem):

@@ -41,6 +41,14 @@ class Tempered:
     moves: bool = True
 
     @property
+    def batch(self) -> int:
+        return 512 if self.moves else 4096
+
+    @property
+    def alarms(self) -> Integers:
+        return self.field.alarms
+
+    @property
     def steps(self) -> int:
         return self.betas.size - 1
 

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pymc_z.numerics.arrays import Flags, Floats, Integers
+from pymc_z.numerics.batched import NO_ALARMS
 from pymc_z.numerics.discrete.coins import COINS
 from pymc_z.numerics.random import Streams
 
@@ -97,9 +98,13 @@ class Field(ABC):
         """The field over the ``free`` units, up to a constant, with the rest as in one ``state``."""
 
     @property
+    def alarms(self) -> Integers:
+        return NO_ALARMS
+
+    @property
     def met_nan(self) -> bool:
         """Whether the energy has been undefined at any state so far. Such a state counts as impossible."""
-        return False
+        return bool(self.alarms.any())
 
     def hints(self, settled: States, rng: np.random.Generator) -> tuple[States, Floats]:
         """States in phases that no sweep may lead to, heaviest first, with rough shares of the mass."""

@@ -114,8 +114,8 @@ class General(Field):
         self.evaluations = float(max(int(np.sum(self.counts - 1)), 1))
 
     @property
-    def met_nan(self) -> bool:
-        return bool(self._nans[0])
+    def alarms(self) -> Integers:
+        return self._nans
 
     def _columns(self, x: States) -> Floats:
         columns = np.empty((self.function.inputs, x.shape[1]))

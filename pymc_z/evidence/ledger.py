@@ -1,0 +1,124 @@
+"""Where the blocks of final runs are computed, and the record of those that have ended."""
+
+import hashlib
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, Executor
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pymc_z import progress
+from pymc_z.evidence.checkpoints import Checkpoint
+from pymc_z.numerics.arrays import Floats, Integers
+from pymc_z.numerics.batched import Batched
+from pymc_z.numerics.shipping import Results, as_finished
+from pymc_z.numerics.witnesses import Weigher
+
+_KEPT_PARTICLES = 8192
+_NUMBERS_IN_A_BLOCK = 2**21
+_BLOCKS_IN_A_ROUND = 16
+
+
+class Block(NamedTuple):
+    """``x`` holds only those particles that are among the run's first."""
+
+    x: Any
+    log_weights: Floats
+    alarms: Integers
+
+
+def _block(weigher: Weigher, seed: int, task: tuple[int, int]) -> Block:
+    first, count = task
+    x, log_weights = weigher.forward(count, np.random.default_rng([seed, first]))
+    return Block(x[: max(_KEPT_PARTICLES - first, 0)].copy(), log_weights, weigher.alarms)
+
+
+@dataclass
+class Ledger:
+    executor: Executor | None = None
+    checkpoint: Checkpoint | None = None
+    runs: list["Run"] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def finished(self, work: Callable[[Any], Any], tasks: dict[int, Any]) -> Results:
+        """As `as_finished`. What an executor that breaks leaves undone is done here."""
+        left = dict(tasks)
+        while left:
+            try:
+                with closing(as_finished(work, dict(left), self.executor)) as results:
+                    for key, result in results:
+                        del left[key]
+                        yield key, result
+            except BrokenExecutor:
+                self.executor = None
+                self.notes.append("The executor broke, so the remaining blocks ran in this process.")
+
+    def aside(self) -> "Ledger":
+        """For runs on another integral, such as a prior's mass."""
+        return replace(self, runs=[])
+
+    def log_density(self, density: Batched, x: Floats) -> Floats:
+        """As the density's own, but on the executor if there is one."""
+        if self.executor is None or not len(x):
+            return density.log_density(x)
+        size = max(-(-len(x) // _BLOCKS_IN_A_ROUND), density.batch)
+        firsts = range(0, len(x), size)
+        parts = dict(self.finished(density.log_density, {first: x[first : first + size] for first in firsts}))
+        return np.concatenate([parts[first] for first in firsts])
+
+    def begin(self, weigher: Weigher, dim: int, rng: np.random.Generator) -> "Run":
+        self.runs.append(run := Run(self, weigher, dim, int(rng.integers(2**63))))
+        return run
+
+
+class Run:
+    """Particles with one set of settings. A block's seed is its place, so it is the same wherever it runs."""
+
+    def __init__(self, ledger: Ledger, weigher: Weigher, dim: int, seed: int) -> None:
+        self._ledger, self._weigher, self._work = ledger, weigher, partial(_block, weigher, seed)
+        self._largest = max(_NUMBERS_IN_A_BLOCK // (dim + weigher.evaluations), 256)
+        self._blocks: dict[int, Block] = {}
+        self._digest = ""
+        if ledger.checkpoint:
+            # Any change in the model, the settings or the arithmetic shows in the bits of a few particles.
+            x, log_weights, _ = self._work((0, 16))
+            self._digest = hashlib.sha1(x.tobytes() + log_weights.tobytes() + b"%d" % seed).hexdigest()
+
+    @property
+    def size(self) -> int:
+        return sum(block.log_weights.size for block in self._blocks.values())
+
+    @property
+    def x(self) -> Any:
+        return np.concatenate([self._blocks[first].x for first in sorted(self._blocks)])
+
+    @property
+    def log_weights(self) -> Floats:
+        return np.concatenate([self._blocks[first].log_weights for first in sorted(self._blocks)])
+
+    def extend_to(self, wanted: int) -> None:
+        ledger, done, batch = self._ledger, self.size, self._weigher.batch
+        size = min(
+            -(-(wanted - done) // (_BLOCKS_IN_A_ROUND * batch)) * batch, max(self._largest, batch // 2)
+        )
+        progress.stage(f"Running {wanted:,} particles", wanted - done)
+        tasks = {}
+        for first in range(done, wanted, size):
+            task = first, min(size, wanted - first)
+            if ledger.checkpoint and (stored := ledger.checkpoint.read(self._digest, *task)):
+                self._keep(first, Block(*stored))
+            else:
+                tasks[first] = task
+        with closing(ledger.finished(self._work, tasks)) as results:
+            for first, block in results:
+                if ledger.checkpoint:
+                    ledger.checkpoint.write(self._digest, *tasks[first], block)
+                self._keep(first, block)
+
+    def _keep(self, first: int, block: Block) -> None:
+        self._blocks[first] = block
+        self._weigher.alarms[:] |= block.alarms
+        progress.advance(block.log_weights.size)

@@ -1,0 +1,75 @@
+"""A graph for one particle as a JAX function of many. Importing this needs JAX."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pytensor.graph import FunctionGraph
+from pytensor.graph.replace import clone_replace
+from pytensor.graph.rewriting.basic import in2out, node_rewriter
+from pytensor.graph.traversal import graph_inputs
+from pytensor.link.jax.dispatch import jax_funcify
+from pytensor.raise_op import CheckAndRaise
+
+from pymc_z.errors import InputError
+from pymc_z.numerics.device.function import JaxCode, JaxFunction
+
+
+@node_rewriter([CheckAndRaise])
+def _check_to_nan(graph: FunctionGraph, node: Any) -> list[Any] | None:
+    """JAX drops a check, and would give a number where the other routes give NaN."""
+    x, *conditions = node.inputs
+    if not (isinstance(x.type, pt.TensorType) and x.dtype.startswith("float")):
+        return None
+    holds = pt.all([pt.as_tensor(condition).astype(bool) for condition in conditions])
+    return [x.type.filter_variable(pt.switch(holds, x, np.array(np.nan, x.dtype)))]
+
+
+def _converted(inputs: Sequence[Any], outputs: Sequence[Any]) -> Callable[..., Any]:
+    graph = FunctionGraph(list(inputs), list(outputs), clone=True)
+    pytensor.compile.get_mode("JAX").optimizer.rewrite(graph)
+    in2out(_check_to_nan).rewrite(graph)
+    return jax_funcify(graph)
+
+
+class JaxGraph:
+    """Real data are arguments. Integers may set shapes, which JAX must know, so they are compiled in."""
+
+    def __init__(self, x: Any, outputs: Sequence[Any]) -> None:
+        self._x, self._outputs = x, list(outputs)
+        self._codes: dict[Any, tuple[JaxCode, int]] = {}
+
+    def bind(self, probe: Any, outputs: int, data: Mapping[Any, Any]) -> JaxFunction:
+        arrays = {variable: np.asarray(value) for variable, value in data.items()}
+        real = {variable: array for variable, array in arrays.items() if array.dtype.kind == "f"}
+        key = tuple((array.shape, v in real or array.tobytes()) for v, array in arrays.items())
+        known = key in self._codes
+        try:
+            with warnings.catch_warnings(action="ignore"), jax.enable_x64(True):
+                code, widest = self._codes[key] if known else self._code(arrays, real)
+                function = JaxFunction(
+                    probe.size, outputs, code, jax.device_put(tuple(real.values())), widest
+                )
+                if not known:
+                    function(probe[None])
+        except (NotImplementedError, TypeError, IndexError) as error:  # as JAX's tracing raises
+            raise unsupported(str(error).splitlines()[0]) from error
+        self._codes[key] = code, widest
+        return function
+
+    def _code(self, arrays: dict[Any, Any], real: dict[Any, Any]) -> tuple[JaxCode, int]:
+        stand_ins = {v: pt.tensor(dtype=v.dtype, shape=array.shape) for v, array in real.items()}
+        fixed = {v: pt.constant(array, dtype=v.dtype) for v, array in arrays.items() if v not in real}
+        graphs = clone_replace(self._outputs, stand_ins | fixed, rebuild_strict=False)
+        constants = [v.data for v in graph_inputs(graphs) if isinstance(v, pt.TensorConstant)]
+        widest = max((array.size for array in (*constants, *real.values())), default=1)
+        return JaxCode(partial(_converted, [self._x, *stand_ins.values()], graphs)), widest
+
+
+def unsupported(reason: str) -> InputError:
+    return InputError(f"backend='jax' cannot run this model ({reason}). Leave backend= out.")
