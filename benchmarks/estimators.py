@@ -1,4 +1,4 @@
-"""Each estimator of log Z as its users would run it. Given a model's name, each returns a function of a seed."""
+"""Estimators of log Z, as their users run them. Given a model's name, each returns a function of a seed."""
 
 import logging
 import math

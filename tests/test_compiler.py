@@ -24,7 +24,9 @@ EDGES = [0.0, TINY, 1e-310, 2.0**-1022, 1e-17, 0.34, np.log(2), 1, 709.78, 709.7
 def compiled_formula(formula):
     program = Program(1)
     emitted = emit(program, program.map(formula, program.input)[0], np.zeros(1))
-    function = Compiled(1, 1, machine_code(emitted.source), emitted.data, emitted.work_size)
+    function = Compiled(
+        1, 1, machine_code(emitted.source), emitted.data, emitted.work_size, program.operations
+    )
     return lambda x: function(x[:, None])[0]
 
 

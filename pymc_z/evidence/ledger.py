@@ -19,7 +19,7 @@ from pymc_z.numerics.witnesses import Weigher
 
 _KEPT_PARTICLES = 8192
 _NUMBERS_IN_A_BLOCK = 2**21
-_BLOCKS_IN_A_ROUND = 16
+_BLOCKS_IN_A_ROUND, _SMALLEST_SHARE = 16, 512
 
 
 class Block(NamedTuple):
@@ -79,7 +79,7 @@ class Run:
 
     def __init__(self, ledger: Ledger, weigher: Weigher, dim: int, seed: int) -> None:
         self._ledger, self._weigher, self._work = ledger, weigher, partial(_block, weigher, seed)
-        self._largest = max(_NUMBERS_IN_A_BLOCK // (dim + weigher.evaluations), 256)
+        self._largest = _NUMBERS_IN_A_BLOCK // (dim + weigher.evaluations)
         self._blocks: dict[int, Block] = {}
         self._digest = ""
         if ledger.checkpoint:
@@ -100,10 +100,9 @@ class Run:
         return np.concatenate([self._blocks[first].log_weights for first in sorted(self._blocks)])
 
     def extend_to(self, wanted: int) -> None:
-        ledger, done, batch = self._ledger, self.size, self._weigher.batch
-        size = min(
-            -(-(wanted - done) // (_BLOCKS_IN_A_ROUND * batch)) * batch, max(self._largest, batch // 2)
-        )
+        ledger, done = self._ledger, self.size
+        share = max(-(-(wanted - done) // (64 * _BLOCKS_IN_A_ROUND)) * 64, _SMALLEST_SHARE)
+        size = max(min(share, self._largest), self._weigher.batch)
         progress.stage(f"Running {wanted:,} particles", wanted - done)
         tasks = {}
         for first in range(done, wanted, size):

@@ -1,6 +1,7 @@
 """The estimators of log Z, as users call them."""
 
 from concurrent.futures import Executor
+from dataclasses import replace
 from os import PathLike
 from typing import Any
 
@@ -77,7 +78,7 @@ def _best(job: Job, idata: compat.Trace, reference: Any, any_precision: bool) ->
     trace = None if idata is None else job.trace(idata)
     if (series := count_series(job.plain_space)) and not (summed := discrete.by_series(*series)).problems:
         return summed
-    effort = job.remaining_effort()
+    effort = replace(job.remaining_effort(), generous=any_precision)
     if trace is None:
         return best_estimate(job.integrand, effort, job.rng)
     found, causes = explore(job.integrand, job.rng, trace.flat), ["Its chains are too short."]

@@ -20,9 +20,12 @@ OWN_REFERENCE = "Give a reference that is wider than the density everywhere, or 
 
 @dataclass(frozen=True)
 class Effort:
+    """If ``generous``, a cheap model's final run goes past ``target_se``."""
+
     target_se: float
     max_evaluations: int
     ledger: Ledger = field(default_factory=Ledger)
+    generous: bool = False
 
     def within(self, evaluations: float) -> "Effort":
         return replace(self, max_evaluations=int(evaluations))

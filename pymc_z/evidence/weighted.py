@@ -11,10 +11,11 @@ from pymc_z.evidence.exploration import explore
 from pymc_z.evidence.integrand import Integrand
 from pymc_z.evidence.runs import OWN_REFERENCE, Effort, bounds, run_to_target
 from pymc_z.numerics import pilot
-from pymc_z.numerics.annealing import Passage
+from pymc_z.numerics.annealing import Annealer, Passage
 from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.batched import Compiled
 from pymc_z.numerics.importance import Importance
-from pymc_z.numerics.mixture import Reference
+from pymc_z.numerics.mixture import Mixture, Reference
 from pymc_z.numerics.schedule import profile_of, respaced
 from pymc_z.numerics.survey import Survey
 from pymc_z.numerics.weights import log_mean, resample, spread_sample, standard_error
@@ -23,6 +24,8 @@ from pymc_z.results import traces
 from pymc_z.results.diagnostics import pareto_k
 
 _FEWEST_DIRECT_DRAWS = 8192
+_SPARE_OPERATIONS, _MOST_SPARE_PARTICLES = 3e9, 2**18
+_MOVE_OPERATIONS = 32  # for each coordinate and component
 
 _MORE_ANNEALING = (
     "Raise max_evaluations, pass a trace as idata=, or make the model easier, by non-centring a hierarchy, "
@@ -67,6 +70,18 @@ def _judged(
     )
 
 
+def _nearly_free(annealer: Annealer) -> int:
+    """The particles that take about as long as the fixed costs of a search and a pilot, some tenths of a second.
+
+    It counts operations, as a clock would make the result depend on more than the seed.
+    """
+    density = annealer.target.density
+    if not isinstance(density, Compiled) or not isinstance(annealer.reference, Mixture):
+        return 0
+    each = density.operations + _MOVE_OPERATIONS * density.inputs * len(annealer.reference.components)
+    return int(min(_SPARE_OPERATIONS / each / annealer.evaluations, _MOST_SPARE_PARTICLES))
+
+
 def annealed(
     integrand: Integrand,
     effort: Effort,
@@ -83,7 +98,7 @@ def annealed(
         run = run_to_target(
             annealer,
             integrand.target.dim,
-            pilot.FEWEST_PARTICLES,
+            max(pilot.FEWEST_PARTICLES, _nearly_free(annealer) * effort.generous),
             expected,
             effort.within(left),
             rng,

@@ -118,10 +118,14 @@ class CaseGraph:
             vector, parts = program.concatenate(flat, 0), []
         emitted = emit(program, value, vector, parts, [buffer])
         function = Compiled(
-            inputs, vector.shape[0], machine_code(emitted.source), emitted.data, emitted.work_size
+            inputs,
+            vector.shape[0],
+            machine_code(emitted.source),
+            emitted.data,
+            emitted.work_size,
+            program.operations,
         )
-        work = sum(statement.target.offsets.size for statement in program.statements)
-        block = WIDTH * int(np.clip(_WORK_IN_A_BLOCK // work // WIDTH, 4, 8192))
+        block = WIDTH * int(np.clip(_WORK_IN_A_BLOCK // program.operations // WIDTH, 4, 8192))
         return lambda settings: replace(function, data=np.concatenate([settings, emitted.data[size:]])), block
 
     @cached_property

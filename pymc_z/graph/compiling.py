@@ -22,7 +22,9 @@ import pytensor.tensor as pt
 from numba.core.errors import NumbaError
 from pytensor.compile import SharedVariable
 from pytensor.graph import FunctionGraph
+from pytensor.graph.basic import Constant
 from pytensor.graph.replace import clone_replace
+from pytensor.graph.rewriting.basic import in2out, node_rewriter
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.graph.traversal import graph_inputs, toposort
 
@@ -49,6 +51,16 @@ def shared_inputs(outputs: Sequence[Any]) -> list[Any]:
     return [variable for variable in graph_inputs(outputs) if isinstance(variable, SharedVariable)]
 
 
+@node_rewriter([pt.le])
+def _sigmoid_is_at_most_one(graph: FunctionGraph, node: Any) -> list[Any] | None:
+    """Unless it is NaN. PyMC's check on p would otherwise cost a logistic model a third of its time."""
+    p, bound = node.inputs
+    if not (p.owner and p.owner.op == pt.sigmoid and isinstance(bound, Constant) and np.all(bound.data == 1)):
+        return None
+    defined = ~pt.isnan(p.owner.inputs[0])
+    return [defined] if defined.type == node.outputs[0].type else None
+
+
 def rewritten(inputs: Sequence[Any], outputs: Sequence[Any]) -> FunctionGraph:
     """A simplified and stabilised copy, with the same inputs."""
     graph = FunctionGraph([*inputs, *shared_inputs(outputs)], list(outputs), clone=True, copy_inputs=False)
@@ -57,6 +69,7 @@ def rewritten(inputs: Sequence[Any], outputs: Sequence[Any]) -> FunctionGraph:
         variable.tag.trace = []
     with pytensor.config.change_flags(traceback__limit=0):
         pytensor.compile.optdb.query(_REWRITES).rewrite(graph)
+        in2out(_sigmoid_is_at_most_one).rewrite(graph)
     return graph
 
 
@@ -144,7 +157,12 @@ class GraphFunction(Shipped):
         value, vector = lower(program, self._rewritten.outputs, data | {self._x: program.input})
         emitted = emit(program, value, vector)
         function = Compiled(
-            probe.size, outputs, machine_code(emitted.source), emitted.data, emitted.work_size
+            probe.size,
+            outputs,
+            machine_code(emitted.source),
+            emitted.data,
+            emitted.work_size,
+            program.operations,
         )
         require_agreement(self._rewritten, data | {self._x: probe}, function(probe[None]))
         return function

@@ -10,7 +10,7 @@ import numpy as np
 from pymc_z import compat
 from pymc_z.graph.scalar_ops import scalar_formula
 from pymc_z.simd import functions, linalg
-from pymc_z.simd.program import Array, Program, UnsupportedError
+from pymc_z.simd.program import Array, Program, UnsupportedError, without_repeats
 
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
@@ -41,7 +41,20 @@ def _axes(axis: Any, ndim: int) -> list[int]:
 @_rule("Elemwise", "ScalarOp")
 def _elementwise(program: Program, node: Any, *operands: Any) -> Array:
     op = getattr(node.op, "scalar_op", node.op)
-    return program.map(scalar_formula(op, node.outputs[0].dtype, operands), *operands)
+    formula = scalar_formula(op, node.outputs[0].dtype, operands)
+    if formula is operator.truediv and _is_shared_divisor(program, node, *operands):
+        return program.map(operator.mul, operands[0], program.map(operator.truediv, 1.0, operands[1]))
+    return program.map(formula, *operands)
+
+
+def _is_shared_divisor(program: Program, node: Any, dividend: Any, divisor: Any) -> bool:
+    """Such as one scale for many rows. A constant is left out, as the quotient may have to be whole."""
+    if not (isinstance(divisor, Array) and np.dtype(node.inputs[1].dtype).kind == "f"):
+        return False
+    sizes = [
+        (x := program.array(operand).offsets)[without_repeats(x)].size for operand in (dividend, divisor)
+    ]
+    return sizes[0] >= 8 * sizes[1]
 
 
 @_rule("CAReduce")

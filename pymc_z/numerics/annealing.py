@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pymc_z.numerics.arrays import Flags, Floats, Integers, exp, kernel, log
+from pymc_z.numerics.arrays import Flags, Floats, Integers, exp, inlined, kernel, log
 from pymc_z.numerics.batched import NO_ALARMS, Batched, OnDevice
 from pymc_z.numerics.blocks import blocks, in_parallel
 from pymc_z.numerics.cells import Cells
@@ -166,7 +166,7 @@ def _log_responsibilities(parts: Parts, x: Floats, out: Floats) -> None:
             out[k, i] -= top[i]
 
 
-@kernel
+@inlined
 def _hamiltonian_move(
     path: Path,
     beta: float,
@@ -212,7 +212,7 @@ def _hamiltonian_move(
     accept(random, log_ratio, state, proposal, chance)
 
 
-@kernel
+@inlined
 def _coordinate_move(
     path: Path, beta: float, j: int, width: float, state: State, proposal: State, random: Streams
 ) -> None:

@@ -15,11 +15,28 @@ Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_OPTIONS = {
+    "nogil": True,
+    "cache": True,
+    "no_cfunc_wrapper": True,
+    "error_model": "numpy",
+    "fastmath": {"contract"},
+}
 
 
 def kernel(function: _Function) -> _Function:
     """Compile once for all models. Kernels hold particles as columns, (dim, n), so inner loops vectorise."""
-    return numba.njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract"})(function)
+    return numba.njit(**_OPTIONS)(function)
+
+
+def leaf(function: _Function) -> _Function:
+    """A kernel that makes no array, and so need not count references, which bloats all that calls it."""
+    return numba.njit(_nrt=False, **_OPTIONS)(function)
+
+
+def inlined(function: _Function) -> _Function:
+    """A large kernel that another calls once. LLVM would optimise it twice, which slows the first call."""
+    return numba.njit(inline="always", **_OPTIONS)(function)
 
 
 def _for_kernels(formula: Callable[[Lanes], Lanes]) -> Callable[[float], float]:

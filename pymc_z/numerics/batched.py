@@ -16,7 +16,7 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
-from pymc_z.numerics.arrays import Floats, Integers, kernel
+from pymc_z.numerics.arrays import Floats, Integers, leaf
 from pymc_z.numerics.blocks import blocks, in_parallel
 from pymc_z.simd.jit import MachineCode
 from pymc_z.simd.lanes import INDEX, WIDTH
@@ -47,7 +47,7 @@ def _call(context: Any, address: Any, arguments: Any) -> tuple[Any, Any]:
     return numba.void(address, arguments), generate
 
 
-@kernel
+@leaf
 def evaluate(handle: Handle, x: Floats, value: Floats, vector: Floats) -> None:
     """Fill ``value``, (n,), and ``vector``, (outputs, n), from ``x``, (inputs, n). All are contiguous."""
     arrays = x.ctypes.data, value.ctypes.data, vector.ctypes.data
@@ -57,8 +57,8 @@ def evaluate(handle: Handle, x: Floats, value: Floats, vector: Floats) -> None:
 class Batched(ABC):
     inputs: int
     outputs: int
-    batch = 512
-    """Particles that are worth running together."""
+    batch = 256
+    """The fewest particles that are worth running together."""
 
     @abstractmethod
     def opened(self) -> AbstractContextManager[Handle]:
@@ -100,6 +100,7 @@ class Compiled(Batched):
     code: MachineCode
     data: Floats
     work_size: int
+    operations: float
 
     @contextmanager
     def opened(self) -> Iterator[Handle]:

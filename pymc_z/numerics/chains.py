@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pymc_z.numerics.arrays import Floats, Integers, exp, kernel
+from pymc_z.numerics.arrays import Floats, Integers, exp, kernel, leaf
 from pymc_z.numerics.batched import NO_FUNCTION, Batched, Handle, OnDevice, evaluate
 from pymc_z.numerics.hamiltonian import Metric, Path, State, accept, blank_state, trajectory
 from pymc_z.numerics.mixture import unpack
@@ -46,7 +46,7 @@ def unadjusted(target: Batched, state: State, *settings: Any) -> tuple[State, in
         return state, run_unadjusted(handle, state, *settings)
 
 
-@kernel
+@leaf
 def _keep(state: State, record: Record, row: int) -> None:
     dim, n = state.x.shape
     for j in range(dim):
@@ -145,7 +145,7 @@ def run_adjusted(
                 _keep(state, record, row)
 
 
-@kernel
+@leaf
 def _gather(values: Floats, moments: Floats) -> None:
     for j in range(values.shape[0]):
         for i in range(values.shape[1]):

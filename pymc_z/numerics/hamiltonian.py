@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_z.numerics.arrays import Floats, Integers, exp, kernel
+from pymc_z.numerics.arrays import Floats, Integers, exp, inlined, kernel, leaf
 from pymc_z.numerics.batched import Handle, evaluate
 from pymc_z.numerics.mixture import Parts, add_outer, project
 from pymc_z.numerics.random import Streams, fill_uniform
@@ -40,21 +40,21 @@ def blank_state(dim: int, n: int) -> State:
     return State(np.zeros((dim, n)), np.zeros(n), np.zeros((dim, n)), np.zeros(n), np.zeros((dim, n)))
 
 
-@kernel
+@leaf
 def refresh(path: Path, state: State) -> None:
     evaluate(path.target, state.x, state.log_p, state.grad_p)
     if path.reference.address:
         evaluate(path.reference, state.x, state.log_q, state.grad_q)
 
 
-@kernel
+@leaf
 def copy_into(target: Floats, source: Floats) -> None:
     for j in range(source.shape[0]):
         for i in range(source.shape[1]):
             target[j, i] = source[j, i]
 
 
-@kernel
+@leaf
 def log_density_change(beta: float, current: State, proposal: State, out: Floats) -> None:
     """Add the change in (1-β) log q + β log p to ``out``. A proposal with no valid density gets -inf."""
     for i in range(out.size):
@@ -63,7 +63,7 @@ def log_density_change(beta: float, current: State, proposal: State, out: Floats
         out[i] = out[i] + change if proposal.log_p[i] < np.inf else -np.inf
 
 
-@kernel
+@leaf
 def _stretch(metric: Metric, v: Floats, along: Floats) -> None:
     parts = metric.parts
     for k in range(parts.rank.size):
@@ -75,7 +75,7 @@ def _stretch(metric: Metric, v: Floats, along: Floats) -> None:
             add_outer(v, parts.basis[k, r], along)
 
 
-@kernel
+@leaf
 def _force(beta: float, metric: Metric, state: State, out: Floats, along: Floats) -> None:
     for j in range(out.shape[0]):
         for i in range(out.shape[1]):
@@ -85,7 +85,7 @@ def _force(beta: float, metric: Metric, state: State, out: Floats, along: Floats
     _stretch(metric, out, along)
 
 
-@kernel
+@inlined
 def trajectory(
     path: Path,
     beta: float,
@@ -124,7 +124,7 @@ def trajectory(
     log_density_change(beta, current, proposal, log_ratio)
 
 
-@kernel
+@leaf
 def _take_where(margin: Floats, source: Floats, target: Floats) -> None:
     for j in range(source.shape[0]):
         for i in range(source.shape[1]):

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 
-from pymc_z.numerics.arrays import Floats, exp, kernel, log
+from pymc_z.numerics.arrays import Floats, exp, inlined, kernel, leaf, log
 from pymc_z.numerics.batched import NO_FUNCTION, Batched, Handle
 
 
@@ -140,7 +140,7 @@ def unpack(packed: Floats) -> Parts:
     )
 
 
-@kernel
+@leaf
 def project(direction: Floats, z: Floats, out: Floats) -> None:
     """``out = direction @ z``, four rows at a time to spare loads and stores."""
     dim, n = z.shape
@@ -156,7 +156,7 @@ def project(direction: Floats, z: Floats, out: Floats) -> None:
             out[i] += a * row[i]
 
 
-@kernel
+@leaf
 def add_outer(z: Floats, direction: Floats, amount: Floats) -> None:
     for j in range(z.shape[0]):
         a = direction[j]
@@ -192,10 +192,10 @@ def component_density(parts: Parts, k: int, x: Floats, value: Floats, gradient: 
             gradient[j, i] *= along[i] * inverse
 
 
-@kernel
+@inlined
 def _mixture_density(parts: Parts, x: Floats, value: Floats, gradient: Floats) -> None:
     dim, n = x.shape
-    component_density(parts, 0, x, value, gradient)
+    component_density(parts, np.int64(0), x, value, gradient)  # a literal 0 would be compiled apart
     own_value, own_gradient, share = np.empty(n), np.empty((dim, n)), np.empty(n)
     for k in range(1, parts.dof.size):
         component_density(parts, k, x, own_value, own_gradient)

@@ -1,5 +1,6 @@
 """Fit a Student-t mixture to weighted particles."""
 
+import statistics
 from dataclasses import replace
 
 import numpy as np
@@ -24,10 +25,14 @@ def principal_directions(variances: Floats, directions: Floats, size: float) -> 
     spread = 1.15 * np.sqrt(variances.size / size)
     common, distinct = float(variances.mean()), np.zeros(variances.size, bool)
     for _ in range(8):
-        ratio = variances / common
+        ratio, before = variances / common, common
         distinct = (ratio > (1 + spread) ** 2) | (ratio < max(1 - spread, 0) ** 2)
-        distinct[np.argsort(-np.abs(np.log(ratio)))[_MOST_DIRECTIONS:]] = False
-        common = float(np.median(variances) if distinct.all() else variances[~distinct].mean())
+        if variances.size > _MOST_DIRECTIONS:
+            distinct[np.argsort(-np.abs(np.log(ratio)))[_MOST_DIRECTIONS:]] = False
+        alike = variances[~distinct].tolist()
+        common = statistics.fmean(alike) if alike else statistics.median(variances.tolist())
+        if common == before:
+            break
     return common**0.5, np.sqrt(variances[distinct] / common), np.ascontiguousarray(directions.T[distinct])
 
 

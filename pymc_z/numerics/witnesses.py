@@ -26,7 +26,7 @@ class Weigher(Protocol):
 
     @property
     def batch(self) -> int:
-        """Particles that are worth running together."""
+        """The fewest particles that are worth running together."""
 
     @property
     def alarms(self) -> Integers:

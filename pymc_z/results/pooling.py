@@ -113,8 +113,8 @@ def _of_agreement(log_z: Floats, se: Floats, pooled: float) -> list[str]:
     if log_z.size < 2 or stats.chi2.sf(np.sum(((log_z - pooled) / se) ** 2), log_z.size - 1) > _FALSE_ALARMS:
         return []
     return [
-        f"The pooled runs disagree by up to {np.ptp(log_z):.2g} in log Z, far beyond their errors. Check that "
-        "they are of one model; if so, some missed part of its density, so raise max_evaluations."
+        f"The pooled runs disagree by up to {np.ptp(log_z):.2g} in log Z, far beyond their errors. Check "
+        "that they are of one model; if so, some missed part of its density, so raise max_evaluations."
     ]
 
 

@@ -81,6 +81,11 @@ class Program:
         self.statements: list[Statement] = []
         self.input = self.empty((size,))
 
+    @property
+    def operations(self) -> int:
+        """For each particle: a rough measure of its time."""
+        return sum(statement.target.offsets.size for statement in self.statements)
+
     def empty(self, shape: Sequence[int]) -> Array:
         size = math.prod(shape)
         if size > LARGEST_BUFFER:

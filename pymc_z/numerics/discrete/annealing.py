@@ -42,7 +42,7 @@ class Tempered:
 
     @property
     def batch(self) -> int:
-        return 512 if self.moves else 4096
+        return 256 if self.moves else 4096
 
     @property
     def alarms(self) -> Integers:
