@@ -89,16 +89,19 @@ def blackjax_smc(name, particles=1000):
 
 
 def dynesty_static(name):
-    """The static sampler, which its docs advise for evidences, with its defaults."""
+    """The static sampler, which its docs advise for evidences, with random walks where ellipsoids stall."""
     import dynesty
 
-    model = peer_models.for_cube(name)
+    model, sample = (
+        peer_models.for_cube(name),
+        "rwalk" if name in ("regression", "pima", "galaxies") else "auto",
+    )
 
     def run(seed):
         rng, live = np.random.default_rng(seed), 500 if model.dim < 20 else 200
         with warnings.catch_warnings(action="ignore"):
             sampler = dynesty.NestedSampler(
-                model.log_likelihood, model.from_cube, model.dim, nlive=live, rstate=rng
+                model.log_likelihood, model.from_cube, model.dim, nlive=live, rstate=rng, sample=sample
             )
             sampler.run_nested(print_progress=False)
         return float(sampler.results.logz[-1])

@@ -15,6 +15,8 @@ from scipy import special, stats
 import pymc_z as pz
 
 SAMPLING = ["ais", "importance", "bridge", "estimate_z"]
+# XLA compiles for seconds on each model, so the quick suite leaves most of these to test_jax.py.
+SAMPLING += [pytest.param(f"{method} on jax", marks=pytest.mark.slow) for method in SAMPLING[:3]]
 METHODS = [*SAMPLING, "exact"]
 Y = np.array([0.9, -0.4, 2.1, 1.3, 0.2])
 # A failure is a chance event as much as a property of its example, so shrinking it would only cost time.
@@ -26,6 +28,8 @@ seeds = st.integers(0, 2**32 - 1)
 
 def estimate(method, model, seed):
     options = {"model": model, "random_seed": seed, "progressbar": False}
+    if method.endswith(" on jax"):
+        method, options["backend"] = method.removesuffix(" on jax"), "jax"
     if method == "bridge":
         options["idata"] = pz.sample_chains(400, chains=8, tune=1000, target_accept=0.95, **options)
     return getattr(pz, method)(**options)
@@ -71,11 +75,15 @@ LARGER = [known_models.regression, known_models.multinomial]
 built = cache(known_models.build)
 
 
-@pytest.mark.parametrize(
-    ("method", "recipe"),
-    [(method, recipe) for recipe in SMALL for method in METHODS]
-    + [(method, recipe) for recipe in LARGER for method in SAMPLING],
-)
+@pytest.mark.parametrize("method", SAMPLING)
+@pytest.mark.parametrize("recipe", LARGER)
+def test_a_larger_closed_form(method, recipe):
+    model, truth = built(recipe)
+    assert_right(estimate(method, model, seed=1), truth)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("recipe", SMALL)
 def test_a_closed_form(method, recipe):
     model, truth = built(recipe)
     assert_right(estimate(method, model, seed=1), truth)
@@ -207,3 +215,10 @@ QUICK = "double_well", "unequal_modes", "distant_modes", "ball", "eight_schools"
 def test_annealing_a_hard_model(recipe):
     model, truth = built(recipe)
     assert_right(estimate("ais", model, seed=1), truth)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", QUICK)
+def test_annealing_a_hard_model_on_jax(name):
+    model, truth = built(getattr(known_models, name))
+    assert_right(estimate("ais on jax", model, seed=1), truth)

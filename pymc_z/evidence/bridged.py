@@ -30,7 +30,7 @@ PROPOSALS = ("warp3", "normal")
 # With two folds, each fitted on the other, the two errors are correlated. In a cycle of three they are not.
 _FOLDS = 3
 _FEWEST_DRAWS = 12
-_PROPOSALS_A_DRAW = 4
+_PROPOSALS_A_DRAW = 2
 _NORMAL_DOF = 1e6  # a Student-t that no sample can tell from a normal, with its own exact density
 _FEWEST_OVERLAPPING = 50
 _LEAST_DISTINCT = 0.4
@@ -176,4 +176,4 @@ def _unseen_share(
 def _distinct_share(x: Floats) -> float:
     """Of the draws that differ from the one before. Autocorrelation cannot see copies that lie apart."""
     moves = 1 + np.any(x[1:] != x[:-1], axis=1).sum()
-    return len(np.unique(x, axis=0)) / moves
+    return len(set(map(bytes, np.ascontiguousarray(x)))) / moves

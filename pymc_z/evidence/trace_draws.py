@@ -21,6 +21,8 @@ _WORST_R_HAT = 1.05
 _FEWEST_EFFECTIVE = 100
 _HARMLESS_DIVERGENCES = 0.0025
 _MOST_COORDINATES_JUDGED = 24
+_PLAINLY_MIXED = 0.012  # a series of only 100 effective draws seems this even once in a million
+_MOST_UNMOVED = 0.05
 _LONGEST_REST = 25
 _RESAMPLE = "Sample for longer, or use pz.ais, which needs no trace."
 
@@ -85,14 +87,20 @@ def _most_extreme(scores: Floats) -> Integers:
     return np.argsort(-np.nan_to_num(scores))[:_MOST_COORDINATES_JUDGED]
 
 
+def _unevenness(x: Floats) -> Floats:
+    """The share of each coordinate's variance that lies between 16 or more stretches: about 16 / ESS."""
+    cuts = np.array_split(x, min(max(16 // len(x), 4), x.shape[1]), axis=1)
+    return np.concatenate([cut.mean(axis=1) for cut in cuts]).var(axis=0) / (x.var(axis=(0, 1)) + 1e-300)
+
+
 def health(draws: TraceDraws) -> tuple[list[str], list[str]]:
     """Problems and notes, from R-hat, ESS and divergences."""
     problems, notes, total = [], [], draws.usable.size
     low, high = np.quantile(draws.flat, [0.01, 0.99], axis=0)
     x = np.clip(np.nan_to_num(draws.x), low, high)
-    # ArviZ is slow for thousands of coordinates, so it sees those whose stretches of chain differ most.
-    pieces = np.concatenate([part.mean(axis=1) for part in np.array_split(x, 4, axis=1)])
-    suspects = _most_extreme(pieces.var(axis=0) / (x.var(axis=(0, 1)) + 1e-300))
+    # ArviZ is slow, so it sees only the coordinates whose stretches of chain differ in place or in spread.
+    scores = np.maximum(_unevenness(x), _unevenness(np.abs(x - x.mean(axis=(0, 1)))))
+    suspects = [j for j in _most_extreme(scores) if scores[j] > _PLAINLY_MIXED]
     series = {"the log density": np.where(draws.usable, draws.log_p, draws.log_p[draws.usable].min())}
     labelled = [*series.items(), *((repr(draws.space.names[j]), x[..., j]) for j in suspects)]
     worst, name = max((np.nan_to_num(r_hat(values), nan=1.0), name) for name, values in labelled)
@@ -120,9 +128,16 @@ def stationarity(integrand: Integrand, draws: TraceDraws, rng: np.random.Generat
     x, usable = draws.x[:, ::thin], draws.usable[:, ::thin]
     before, shape = x[usable], usable.shape
     frame = Mixture([fit_single(before, np.ones(len(before)))])
-    steps = target.first_step * np.array([0.8, 0.3, 0.1, 0.3, 0.8] * (1 if target.has_gradient else 4))
-    mover = Annealer(target, frame, frame, np.ones(steps.size + 1), steps)
-    after = Passage.join(list(mover.run(before, rng))).x
+
+    def moved(*sizes: float) -> Floats:
+        steps = target.first_step * np.array(sizes * (1 if target.has_gradient else 4))
+        mover = Annealer(target, frame, frame, np.ones(steps.size + 1), steps)
+        return Passage.join(list(mover.run(before, rng))).x
+
+    # One accepted trajectory forgets its start. Short steps cost most, and are needed only in narrow places.
+    after = moved(0.7, 0.7) if target.has_gradient and not target.discrete.any() else before
+    if (after == before).all(axis=1).mean() > _MOST_UNMOVED:
+        after = moved(0.8, 0.3, 0.1, 0.3, 0.8)
     if not draws.usable.all():
         # The steps read the same backwards, so undoing those that end on a rounded bound keeps the balance.
         after = np.where(draws.storable(after)[:, None], after, before)
@@ -130,15 +145,17 @@ def stationarity(integrand: Integrand, draws: TraceDraws, rng: np.random.Generat
     scale = np.median(np.abs(before - centre), axis=0) * 3 + 1e-300
     extremes = np.quantile(draws.log_p[draws.usable], [0.001, 0.999]) + np.array([-5, 5])
 
-    def features(points: Floats) -> Floats:
+    def features(points: Floats, log_p: Floats) -> Floats:
         z = np.tanh((points - centre) / scale)
-        return np.column_stack([np.clip(target.density.log_density(points), *extremes), z, z**2])
+        return np.column_stack([np.clip(log_p, *extremes), z, z**2])
 
     changes = np.zeros((usable.size, 1 + 2 * target.dim))
-    changes[usable.ravel()] = features(after) - features(before)
+    changes[usable.ravel()] = features(after, target.density.log_density(after))
+    changes[usable.ravel()] -= features(before, draws.log_p[:, ::thin][usable])
     effects = np.abs(changes.mean(axis=0)) / (changes.std(axis=0) + 1e-12)
     limit = 1.0 - ndtri(1e-5 / changes.shape[1])
-    for j in _most_extreme(effects):
+    possible = [j for j in _most_extreme(effects) if effects[j] * math.sqrt(usable.size) > limit]
+    for j in possible:
         if effects[j] * math.sqrt(effective_draws(changes[:, j].reshape(shape))) > limit:
             name = repr(integrand.names[(j - 1) % target.dim]) if j else "the log density"
             return [

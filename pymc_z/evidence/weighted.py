@@ -71,7 +71,7 @@ def _judged(
 
 
 def _nearly_free(annealer: Annealer) -> int:
-    """The particles that take about as long as the fixed costs of a search and a pilot, some tenths of a second.
+    """The particles that take about as long as a search and a pilot do, some tenths of a second.
 
     It counts operations, as a clock would make the result depend on more than the seed.
     """

@@ -7,7 +7,6 @@ import numpy as np
 from scipy.special import expit
 
 from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.weights import log_mean
 
 _MOST_ITERATIONS = 1000
 
@@ -21,8 +20,16 @@ class Bridge:
     at_proposal: Floats
 
 
+def _mean_expit(z: Floats) -> tuple[float, float]:
+    """log mean expit(z), and its slope as all of z rises."""
+    top = min(z.max(), 0.0)
+    with np.errstate(over="ignore"):
+        scaled = 1 / (math.exp(top) + np.exp(top - z))
+    return top + math.log(scaled.mean()), 1 - math.exp(top) * float(scaled @ scaled / scaled.sum())
+
+
 def solve_bridge(at_posterior: Floats, at_proposal: Floats, effective_draws: float) -> Bridge | None:
-    """Iterate Z ← E_q[l / (s l + t Z)] / E_p[1 / (s l + t Z)] for l = p/q; None if the draws do not overlap.
+    """Solve Z = E_q[l / (s l + t Z)] / E_p[1 / (s l + t Z)] for l = p/q; None if the draws do not overlap.
 
     s and t are the shares of the two samples, the posterior's counted by its ``effective_draws``.
     """
@@ -32,11 +39,11 @@ def solve_bridge(at_posterior: Floats, at_proposal: Floats, effective_draws: flo
     odds = math.log(effective_draws / at_proposal.size)
     log_z = float(np.median(at_posterior[usable]))
     for _ in range(_MOST_ITERATIONS):
-        above = -np.logaddexp(0.0, log_z - at_proposal - odds)
-        below = -np.logaddexp(0.0, at_posterior + odds - log_z)
-        change = log_mean(above) - log_mean(below) - odds
-        # Where the samples hardly overlap the full step oscillates about the root, and half of it does not.
-        log_z += change / 2
+        above, rise = _mean_expit(at_proposal + odds - log_z)
+        below, fall = _mean_expit(log_z - at_posterior - odds)
+        change = above - below - odds
+        # Newton's step, or the fixed-point one if shorter: far from the root the slope can be near 0.
+        log_z += change / max(rise + fall, 1.0)
         if abs(change) < 1e-10:
             break
     first, second = expit(log_z - at_posterior - odds), expit(at_proposal + odds - log_z)

@@ -195,7 +195,8 @@ def component_density(parts: Parts, k: int, x: Floats, value: Floats, gradient: 
 @inlined
 def _mixture_density(parts: Parts, x: Floats, value: Floats, gradient: Floats) -> None:
     dim, n = x.shape
-    component_density(parts, np.int64(0), x, value, gradient)  # a literal 0 would be compiled apart
+    first: Any = np.int64(0)  # a literal 0 would be compiled apart
+    component_density(parts, first, x, value, gradient)
     own_value, own_gradient, share = np.empty(n), np.empty((dim, n)), np.empty(n)
     for k in range(1, parts.dof.size):
         component_density(parts, k, x, own_value, own_gradient)

@@ -46,7 +46,7 @@ class JaxCode(Shipped):
         def refresh(data: Any, reference: Any, x: Any) -> State:
             value, gradient = evaluate(data, x)
             if reference is None:
-                return State(x, value, gradient, jnp.zeros_like(value), jnp.zeros_like(x))  # type: ignore[arg-type]
+                return State(x, value, gradient, jnp.zeros_like(value), jnp.zeros_like(x))
             return State(x, value, gradient, *reference(x))
 
         def on_path(move: Callable[..., Any], *static: str) -> Callable[..., Any]:

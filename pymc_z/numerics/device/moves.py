@@ -87,7 +87,7 @@ def anneal(
         def move_one(i: Any, state: State) -> State:
             j, (jump, verdict) = discrete[i], random.split(random.fold_in(keys[4], i))
             width = COORDINATE_JUMP * metric.scale[(t + j) % metric.size, j]
-            proposal = refresh(state.x.at[j].add(width * random.normal(jump, (n,))))
+            proposal = refresh(jnp.asarray(state.x).at[j].add(width * random.normal(jump, (n,))))
             return _accept(_log_density_change(beta, state, proposal), state, proposal, verdict)[0]
 
         if discrete.size:
@@ -100,7 +100,7 @@ def anneal(
 
 def _blank_record(state: State, rows: int) -> Record:
     dim, n = state.x.shape
-    return Record(jnp.zeros((rows, dim, n)), *(jnp.zeros((rows, n)) for _ in range(3)))  # type: ignore[arg-type]
+    return Record(jnp.zeros((rows, dim, n)), *(jnp.zeros((rows, n)) for _ in range(3)))
 
 
 def _kept(record: Any, state: State, row: Any) -> Record:

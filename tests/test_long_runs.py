@@ -1,0 +1,307 @@
+"""Executors, Ctrl-C, checkpoints and pooling: the same answer wherever and however often a run is cut."""
+
+import math
+import multiprocessing
+import os
+import signal
+import sqlite3
+import subprocess
+import sys
+import time
+import warnings
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+from threading import Lock
+
+import arviz as az
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+import pytest
+from distributed import Client
+from scipy import stats
+
+import pymc_z as pz
+from pymc_z.evidence import ledger
+
+QUIET = {"random_seed": 1, "progressbar": False}
+Y = np.array([0.3, -1.2, 0.8, 2.0])
+LOG_Z = stats.multivariate_t.logpdf(Y, shape=2 / 3 * (np.eye(4) + np.eye(4)), df=6)
+
+
+def hierarchy(y=Y):
+    with pm.Model() as model:
+        tau = pm.Gamma("tau", 3, 2)
+        pm.Normal("y", pm.Normal("mu", 0, tau=tau, shape=4), tau=tau, observed=y)
+    return model
+
+
+MODEL = hierarchy()
+with pm.Model() as MAGNET:
+    pz.Ising("s", h=0.1, J=0.04, shape=20)
+
+
+def assert_same(a, b):
+    assert (a.log_z, a.se, a.problems, a.bounds) == (b.log_z, b.se, b.problems, b.bounds)
+    if "posterior" in a.idata:
+        assert a.idata.posterior.equals(b.idata.posterior)
+
+
+class Watched(ThreadPoolExecutor):
+    """Counts its tasks, and calls ``event`` before the one numbered ``at``."""
+
+    def __init__(self, inner=None, at=-1, event=None):
+        super().__init__(2)
+        self.inner, self.at, self.event, self.futures = inner or super(), at, event, []
+
+    def submit(self, *arguments):
+        if len(self.futures) == self.at:
+            self.event(self.futures)
+        self.futures.append(self.inner.submit(*arguments))
+        return self.futures[-1]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    with Client(**options, scheduler_kwargs={"dashboard_address": "127.0.0.1:0"}) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def trace():
+    return pz.sample_chains(500, chains=4, target_accept=0.95, model=MODEL, **QUIET)
+
+
+@pytest.mark.parametrize("method", ["ais", "importance", "estimate_z", "bridge"])
+def test_a_cluster_gives_the_local_answer(cluster, trace, method):
+    options = QUIET | ({"idata": trace} if method == "bridge" else {})
+    executor = Watched(cluster.get_executor())
+    assert_same(
+        getattr(pz, method)(MODEL, executor=executor, **options), getattr(pz, method)(MODEL, **options)
+    )
+    assert len(executor.futures) >= 4
+
+
+def test_each_worker_compiles_once(cluster):
+    def compiled():
+        from pymc_z.simd.jit import machine_code
+
+        return machine_code.cache_info().misses
+
+    with pm.Model() as model:
+        pz.Energy("x", energy=lambda x: (x**6).sum(), shape=3)
+    before, executor = cluster.run(compiled), Watched(cluster.get_executor())
+    pz.ais(model, executor=executor, target_se=0.001, **QUIET)
+    assert len(executor.futures) >= 16
+    assert {count - before[worker] for worker, count in cluster.run(compiled).items()} == {1}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"model": MAGNET}, {"model": MODEL, "reference": {"tau": stats.expon(0, 2), "mu": stats.t(3)}}],
+)
+def test_a_discrete_energy_and_a_users_reference_reach_the_workers(cluster, options):
+    assert_same(pz.ais(executor=cluster.get_executor(), **options, **QUIET), pz.ais(**options, **QUIET))
+
+
+def test_a_worker_is_killed_halfway(cluster):
+    pids = list(cluster.run(os.getpid).values())
+
+    def kill(futures):
+        futures[0].result()
+        os.kill(pids[0], signal.SIGKILL)
+
+    options, executor = QUIET | {"target_se": 0.0007}, Watched(cluster.get_executor(), 28, kill)
+    assert_same(evidence := pz.ais(MODEL, executor=executor, **options), pz.ais(MODEL, **options))
+    assert len(executor.futures) > 28
+    assert pids[0] not in cluster.run(os.getpid).values()
+    assert abs(evidence.log_z - LOG_Z) < 4.5 * evidence.se
+
+
+@pytest.mark.slow
+def test_a_model_that_numba_compiles_reaches_other_processes():
+    with pm.Model() as model:
+        x = pm.Normal("x", shape=3)
+        walk = pytensor.scan(lambda step, before: 0.5 * before + step, x, pt.zeros(()), return_updates=False)
+        pm.Normal("y", walk, observed=Y[:3])
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
+        assert_same(pz.ais(model, executor=executor, **QUIET), pz.ais(model, **QUIET))
+
+
+def test_a_broken_executor_leaves_its_blocks_to_this_process():
+    def break_down(futures):
+        raise BrokenExecutor
+
+    evidence = pz.ais(MODEL, executor=Watched(at=2, event=break_down), **QUIET)
+    assert_same(evidence, pz.ais(MODEL, **QUIET))
+    assert "The executor broke" in evidence.notes[-1]
+
+
+def test_what_is_no_executor_or_cannot_be_sent_is_refused(cluster):
+    with pytest.raises(pz.PymcZError, match=r"got Client.*get_executor"):
+        pz.ais(MODEL, executor=cluster)
+    locked = stats.t(3)
+    locked.lock = Lock()
+    with pytest.raises(pz.PymcZError, match="cannot be pickled"):
+        pz.ais(MODEL, executor=Watched(), reference={"tau": stats.expon(0, 2), "mu": locked}, **QUIET)
+
+
+@pytest.fixture
+def ctrl_c(monkeypatch):
+    """Arms a real SIGINT, for when this many blocks have ended."""
+
+    def arm(blocks):
+        keep, seen = ledger.Run._keep, []
+
+        def kept(run, first, block):
+            keep(run, first, block)
+            seen.append(first)
+            if len(seen) == blocks:
+                signal.raise_signal(signal.SIGINT)
+
+        monkeypatch.setattr(ledger.Run, "_keep", kept)
+
+    return arm
+
+
+@pytest.mark.parametrize("method", ["ais", "importance", "estimate_z"])
+def test_ctrl_c_returns_the_finished_blocks_and_a_checkpoint_resumes_them(ctrl_c, method, tmp_path):
+    run, options = getattr(pz, method), QUIET | {"target_se": 0.002}
+    whole = run(MODEL, **options)
+    ctrl_c(3)
+    with pytest.warns(pz.ReliabilityWarning, match="interrupted"):
+        part = run(MODEL, checkpoint=tmp_path / "run", **options)
+    assert not part.reliable
+    assert f"{part.idata.weights['log_weight'].size:,} particles that had finished" in part.problems[0]
+    assert abs(part.log_z - LOG_Z) < 4.5 * part.se
+    assert part.se > whole.se
+    assert_same(resumed := run(MODEL, checkpoint=tmp_path / "run", **options), whole)
+    assert f"{part.idata.weights['log_weight'].size:,} particles were read" in resumed.notes[-1]
+
+
+def test_ctrl_c_on_a_discrete_energy(ctrl_c):
+    ctrl_c(1)
+    with pytest.warns(pz.ReliabilityWarning, match="interrupted"):
+        part = pz.ais(MAGNET, **QUIET)
+    assert abs(part.log_z - pz.exact(MAGNET, progressbar=False).log_z) < 4.5 * part.se
+
+
+def test_the_blocks_of_a_priors_mass_are_never_taken_for_the_answer(ctrl_c):
+    with pm.Model() as model:
+        pm.Normal("y", pz.Energy("x", energy=lambda x: (x**4).sum(), shape=4), observed=Y)
+    ctrl_c(1)
+    with pytest.raises(KeyboardInterrupt):
+        pz.ais(model, **QUIET)
+
+
+def blocks_in(path):
+    try:
+        with closing(sqlite3.connect(f"file:{path}?mode=ro", uri=True)) as connection:
+            return connection.execute("SELECT count(*) FROM blocks").fetchone()[0]
+    except sqlite3.OperationalError:
+        return 0
+
+
+def test_a_killed_process_with_no_seed_is_resumed(tmp_path):
+    path, options = tmp_path / "run", {"target_se": 0.0005, "progressbar": False}
+    script = f"from test_long_runs import *; pz.ais(MODEL, checkpoint={str(path)!r}, **{options})"
+    with subprocess.Popen([sys.executable, "-c", script], cwd=Path(__file__).parent) as process:
+        while blocks_in(path) < 18 and process.poll() is None:
+            time.sleep(0.005)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    resumed = pz.ais(MODEL, checkpoint=path, **options)
+    assert "were read from the checkpoint" in resumed.notes[-1]
+    with closing(sqlite3.connect(path, isolation_level=None)) as connection:
+        connection.execute("DELETE FROM blocks")
+    assert_same(resumed, pz.ais(MODEL, checkpoint=path, **options))
+
+
+def test_a_checkpoint_serves_one_call_and_harms_no_other_file(tmp_path, trace):
+    pz.ais(MODEL, checkpoint=(path := tmp_path / "run"), **QUIET)
+    before = path.read_bytes()
+    for run, changed in [
+        (lambda **given: pz.ais(hierarchy(Y + 1e-6), **given), "model or data"),
+        (lambda **given: pz.importance(MODEL, **given), "method"),
+        (lambda **given: pz.ais(MODEL, target_se=0.01, **given), "target_se"),
+        (lambda **given: pz.ais(MODEL, **given | {"random_seed": 2}), "random_seed"),
+    ]:
+        with pytest.raises(pz.PymcZError, match=f"differs in '{changed}'"):
+            run(checkpoint=path, **QUIET)
+    assert path.read_bytes() == before
+    other = pz.ais(MODEL, idata=trace, checkpoint=path, **QUIET)
+    assert_same(other, pz.ais(MODEL, idata=trace, **QUIET))
+    assert "kept but not used" in other.notes[-1]
+
+    (text := tmp_path / "notes.txt").write_text("precious " * 100)
+    with closing(sqlite3.connect(database := tmp_path / "other.db")) as connection:
+        connection.execute("CREATE TABLE precious (a)")
+    for foreign in text, database:
+        before = foreign.read_bytes()
+        with pytest.raises(pz.PymcZError, match="Name another file"):
+            pz.ais(MODEL, checkpoint=foreign, **QUIET)
+        assert foreign.read_bytes() == before
+    with pytest.raises(pz.PymcZError, match="in a folder that exists"):
+        pz.ais(MODEL, checkpoint=tmp_path / "missing" / "run", **QUIET)
+
+
+@pytest.fixture(scope="module")
+def runs():
+    return [pz.ais(MODEL, random_seed=seed, progressbar=False) for seed in range(6)]
+
+
+def test_pooled_runs_have_the_error_of_one_long_one(runs, tmp_path):
+    pooled = pz.pool(runs)
+    assert pooled.reliable
+    assert pooled.se == pytest.approx(np.mean([run.se for run in runs]) / math.sqrt(6), rel=0.2)
+    assert abs(pooled.log_z - LOG_Z) < 4.5 * pooled.se
+    assert pooled.idata.posterior.sizes["chain"] == 24
+    assert az.summary(pooled.idata).shape[0] == 5
+    pz.pool(runs[:3]).to_netcdf(tmp_path / "first.nc")
+    again = pz.pool([pz.load(tmp_path / "first.nc"), pz.pool(runs[3:])])
+    assert again.log_z == pytest.approx(pooled.log_z, abs=pooled.se / 2)
+    assert again.se == pytest.approx(pooled.se, rel=0.1)
+
+
+def test_pooling_skewed_runs_is_calibrated():
+    """A small run that is low understates its error, and shares of 1 / se² would be 3 se low here."""
+    rng, scores = np.random.default_rng(0), []
+    for _ in range(100):
+        weights = rng.lognormal(-0.5, 1, (50, 300))
+        means, errors = weights.mean(axis=1), stats.sem(weights, axis=1)
+        with warnings.catch_warnings(action="ignore"):
+            pooled = pz.pool(map(pz.Evidence, np.log(means), errors / means))
+        scores.append(pooled.log_z / pooled.se)
+    assert abs(np.mean(scores)) < 0.5
+    assert abs(np.std(scores) - 1) < 4 / math.sqrt(200)
+
+
+def test_a_precise_run_outweighs_a_rough_one():
+    pooled = pz.pool([pz.Evidence(1.0, 0.01), pz.Evidence(1.05, 0.1)])
+    assert pooled.log_z == pytest.approx(math.log((100 * math.e + math.exp(1.05)) / 101))
+    assert pooled.se == pytest.approx((0.01**-2 + 0.1**-2) ** -0.5)
+
+
+def test_bridges_of_one_trace_gain_nothing(trace):
+    bridges = [pz.bridge(MODEL, idata=trace, random_seed=seed, progressbar=False) for seed in range(3)]
+    assert pz.pool(bridges).se >= min(bridge.se for bridge in bridges)
+
+
+def test_pooling_refuses_or_flags_what_does_not_belong(runs):
+    longer = pz.ais(MODEL, target_se=0.003, random_seed=0, progressbar=False)
+    for repeated in [runs[0], runs[0]], [pz.pool(runs), runs[1]], [runs[0], longer]:
+        with pytest.raises(pz.PymcZError, match="not independent"):
+            pz.pool(repeated)
+    with pytest.raises(pz.PymcZError, match="not of one model"):
+        pz.pool([runs[0], pz.ais(hierarchy(Y + 1), **QUIET)])
+    with pytest.raises(pz.PymcZError, match="needs a list"):
+        pz.pool(runs[0])
+    with pytest.warns(pz.ReliabilityWarning, match="disagree"):
+        assert not pz.pool([runs[0], pz.Evidence(runs[0].log_z + 0.2, 0.01)]).reliable
+    with pytest.warns(pz.ReliabilityWarning, match="Doubtful"):
+        assert not pz.pool(
+            [runs[0], pz.Evidence(runs[0].log_z + 0.001, 0.01, problems=["Doubtful."])]
+        ).reliable
