@@ -18,7 +18,11 @@ from known_models import LOG_2PI, log_integral
 from scipy import stats
 
 import pymc_z as pz
+from pymc_z.evidence.exploration import explore, fitted_space
+from pymc_z.evidence.integrand import integrand_of
+from pymc_z.evidence.ledger import Ledger
 from pymc_z.graph.space import Space
+from pymc_z.numerics import pilot
 from pymc_z.numerics.blocks import threads
 
 QUIET = {"random_seed": 1, "progressbar": False}
@@ -58,20 +62,26 @@ def density(name, particles=8192):
 
 
 def two_threads(name):
-    model = built(name)[0]
-    space = Space(model, integrable=False)
-    function, count = space.target().density, int(5e8 / space.target().density.operations)
-    x = space.initial + np.random.default_rng(0).normal(0, 0.3, (count, space.dim))
-    particles = 20 * pz.estimate_z(model, **QUIET).ess
+    model, rng = built(name)[0], np.random.default_rng(0)
+    with threads(None):
+        integrand = integrand_of(fitted_space(Space(model, integrable=True)))
+        annealer = pilot.plan(integrand.target, explore(integrand, rng), None, 10**8, rng).annealer
+    function = integrand.target.density
+    count = int(1e9 / (function.operations + annealer.reference.operations))
+    x = annealer.reference.draw(count, rng)
 
     def densities(cores):
         with threads(cores):
             function(x)
 
+    def final_run(cores):
+        with threads(cores):
+            Ledger().begin(annealer, function.inputs, rng).extend_to(4 * count // annealer.evaluations)
+
     runs = {
-        "density": (densities, 15),
-        "long run": (lambda cores: run_of(model, particles, cores=cores), 3),
-        "default call": (lambda cores: pz.estimate_z(model, cores=cores, **QUIET), 3),
+        "density": (densities, 7),
+        "final run": (final_run, 5),
+        "default call": (lambda cores: pz.estimate_z(model, cores=cores, **QUIET), 2),
     }
     ratios = {
         key: np.divide(*medians([partial(run, 1), partial(run, 2)], n)) for key, (run, n) in runs.items()
@@ -154,9 +164,9 @@ def growth():
 
 def main():
     sections = {
+        "growth": growth,  # first, as a child's peak memory starts from its parent's
         "density": lambda: map(density, MODELS),
         "threads": lambda: map(two_threads, MODELS),
-        "growth": growth,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sections", nargs="+", choices=list(sections), default=list(sections))

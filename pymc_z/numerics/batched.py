@@ -5,6 +5,7 @@ Kernels reach it through a function pointer, so they are compiled once, not once
 """
 
 import ctypes
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -16,14 +17,14 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
-from pymc_z.numerics.arrays import Floats, Integers, leaf
-from pymc_z.numerics.blocks import blocks, in_parallel
+from pymc_z.numerics.arrays import Floats, Integers, kernel, leaf
+from pymc_z.numerics.blocks import blocks, even_slices, in_parallel
 from pymc_z.simd.jit import MachineCode
 from pymc_z.simd.lanes import INDEX, WIDTH
 
 _DOUBLES = ctypes.POINTER(ctypes.c_double)
 _SIGNATURE = ctypes.CFUNCTYPE(None, _DOUBLES, _DOUBLES, _DOUBLES, ctypes.c_int64, _DOUBLES, _DOUBLES)
-_CHEAP_PARTICLES = 1024
+_OPERATIONS_IN_A_TASK = 2**23  # about a millisecond; on less, threads mostly wait for Python's lock
 
 
 class Handle(NamedTuple):
@@ -54,9 +55,26 @@ def evaluate(handle: Handle, x: Floats, value: Floats, vector: Floats) -> None:
     _call(handle.address, (*arrays, x.shape[1], handle.work.ctypes.data, handle.data.ctypes.data))
 
 
+@kernel
+def _on_rows(handle: Handle, x: Floats, size: int, values: Floats, vectors: Floats) -> None:
+    for start in range(0, len(x), size):
+        n = min(size, len(x) - start)
+        columns, value, vector = np.empty((x.shape[1], n)), np.empty(n), np.empty((vectors.shape[1], n))
+        for i in range(n):
+            for j in range(x.shape[1]):
+                columns[j, i] = x[start + i, j]
+        evaluate(handle, columns, value, vector)
+        for i in range(n):
+            values[start + i] = value[i]
+            for j in range(vectors.shape[1]):
+                vectors[start + i, j] = vector[j, i]
+
+
 class Batched(ABC):
     inputs: int
     outputs: int
+    operations = math.inf
+    """For each particle: a rough measure of its time, where that is known."""
     batch = 256
     """The fewest particles that are worth running together."""
 
@@ -73,17 +91,20 @@ class Batched(ABC):
 
     def __call__(self, x: Floats) -> tuple[Floats, Floats]:
         """Values, (particles,), and vectors, (particles, outputs), at ``x``, (particles, inputs)."""
+        x = np.require(x, np.float64, ["C", "W"])
         values, vectors = np.empty(len(x)), np.empty((len(x), self.outputs))
+        if not (cuts := blocks(len(x), max(self.inputs, self.outputs))):
+            return values, vectors
+        size = cuts[0].stop
 
-        def fill(block: slice) -> None:
-            value, vector = self.on_columns(x[block].T)
-            values[block], vectors[block] = value, vector.T
+        def fill(task: slice) -> None:
+            rows = slice(task.start * size, task.stop * size)
+            with self.opened() as handle:
+                _on_rows(handle, x[rows], size, values[rows], vectors[rows])
 
-        list(in_parallel(fill, self._blocks(len(x))))
+        together = 1 + int(_OPERATIONS_IN_A_TASK / (size * self.operations + 1))
+        list(in_parallel(fill, even_slices(len(cuts), together)))
         return values, vectors
-
-    def _blocks(self, particles: int) -> list[slice]:
-        return blocks(particles, max(self.inputs, self.outputs))
 
     def log_density(self, x: Floats) -> Floats:
         """The values alone. NaN and +inf, which no density can be, count as zero density."""
@@ -108,12 +129,6 @@ class Compiled(Batched):
         aligned = work[-work.ctypes.data // 8 % WIDTH :]
         yield Handle(self.code.address, aligned, self.data)
 
-    def _blocks(self, particles: int) -> list[slice]:
-        # Waking a thread costs more than a few evaluations of a small model.
-        if particles <= _CHEAP_PARTICLES and self.data.size + self.work_size < 4096:
-            return [slice(0, particles)]
-        return super()._blocks(particles)
-
 
 class OnDevice(Batched):
     """A function that no kernel can call. It has moves of its own, with the arguments of the kernels'."""
@@ -126,8 +141,9 @@ class OnDevice(Batched):
     def opened(self) -> AbstractContextManager[Handle]:
         return Callback(self.inputs, self.outputs, self).opened()
 
-    def _blocks(self, particles: int) -> list[slice]:
-        return [slice(0, particles)]
+    def __call__(self, x: Floats) -> tuple[Floats, Floats]:
+        values, vectors = self.on_columns(x.T)
+        return np.array(values), vectors.T.copy()
 
 
 @dataclass(frozen=True, eq=False)

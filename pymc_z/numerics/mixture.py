@@ -78,6 +78,7 @@ class Mixture(Reference):
         total = sum(c.weight for c in components)
         self.components = [replace(c, weight=c.weight / total) for c in components]
         self.inputs = self.outputs = components[0].centre.size
+        self.operations = 4 * self.inputs * sum(8 + c.stretch.size for c in components)
 
     def with_share(self, share: float) -> list[Component]:
         """The components, with weights that sum to ``share``."""

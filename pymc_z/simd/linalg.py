@@ -9,6 +9,7 @@ from pymc_z.simd.program import LARGEST_BUFFER, Array, Program, UnsupportedError
 
 # Beyond this many multiplications for each particle, BLAS and LAPACK are the faster way.
 _LARGEST_PRODUCT = LARGEST_BUFFER // 4
+_MOST_COLUMNS, _FEWEST_ROWS = 16, 64
 
 
 def _add_product(total: Lanes, a: Lanes, b: Lanes) -> Lanes:
@@ -32,9 +33,28 @@ def _refuse_if_large(multiplications: int) -> None:
         raise UnsupportedError("linear algebra on large matrices")
 
 
+def _is_thin(matrix: Array) -> bool:
+    return 0 < min(matrix.shape) <= _MOST_COLUMNS and max(matrix.shape) >= _FEWEST_ROWS
+
+
+def _by_columns(program: Program, matrix: Array, vector: Array) -> Array:
+    """A product in statements as long as the data, which fuse: a regression then stores nothing for a row."""
+    if matrix.shape[0] < matrix.shape[1]:
+        sums = [program.reduce(_add_product, 0.0, [0], matrix[k], vector) for k in range(matrix.shape[0])]
+        return program.concatenate(sums, 0)
+    total = program.map(operator.mul, matrix[:, 0], vector[0])
+    for k in range(1, matrix.shape[1]):
+        total = program.map(_add_product, total, matrix[:, k], vector[k])
+    return total
+
+
 def matmul(program: Program, a: Array, b: Array) -> Array:
     if a.shape[-1] == 1:  # an outer product, which can then share a loop with whatever uses it
         return program.map(operator.mul, a, b)
+    if a.ndim == b.ndim == 2 and a.shape[0] == 1 and _is_thin(b):
+        return transpose(_by_columns(program, transpose(b), a[0])[:, None])
+    if a.ndim == b.ndim == 2 and b.shape[1] == 1 and _is_thin(a):
+        return _by_columns(program, a, b[:, 0])[:, None]
     if min(a.shape[-2], a.shape[-1], b.shape[-1]) > 64:
         _refuse_if_large(a.offsets.size * b.shape[-1])
     return program.reduce(_add_product, 0.0, [-2], a[..., None], b[..., None, :, :])[..., 0, :]
