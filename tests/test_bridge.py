@@ -225,6 +225,13 @@ def test_chains_that_disagree_are_flagged():
     assert_flagged(RATES, trace_of(rate=np.random.default_rng(0).permuted(draws, axis=1)), "R-hat")
 
 
+def test_chains_that_differ_only_in_spread_are_flagged():
+    logs = np.log(rate_draws())
+    centre = logs[..., 0].mean()
+    logs[:2, :, 0] = centre + (logs[:2, :, 0] - centre) / 4
+    assert_flagged(RATES, trace_of(rate=np.exp(logs)), "R-hat")
+
+
 def test_chains_that_never_moved_are_flagged_and_set_aside():
     trace = trace_of(rate=np.ones((4, 200, 4)))
     assert_flagged(RATES, trace, "not reliable")

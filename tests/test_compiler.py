@@ -42,6 +42,22 @@ def in_lanes(graph, size):
     return call
 
 
+@pytest.mark.parametrize("shape", [(70, 1), (70, 3), (3, 70), (16, 64), (17, 64)])
+def test_a_thin_matrix_times_a_vector_on_either_side(shape):
+    rng = np.random.default_rng(0)
+    matrix, points = rng.normal(size=shape), rng.normal(size=(11, sum(shape)))
+    left, right = np.split(points, [shape[0]], axis=1)
+    both = in_lanes(lambda x: pt.join(0, x[: shape[0]] @ matrix, matrix @ x[shape[0] :]), sum(shape))
+    np.testing.assert_allclose(both(points, sum(shape)), np.hstack([left @ matrix, right @ matrix.T]))
+
+
+def test_a_regression_stores_nothing_for_a_row():
+    x = np.random.default_rng(0).normal(size=(5000, 4))
+    with pm.Model() as model:
+        pm.Normal("y", x[:, 1:] @ pm.Normal("b", shape=3), pm.HalfNormal("s"), observed=x[:, 0])
+    assert Space(model, integrable=True).target().density.work_size < len(x)
+
+
 ELEMENTARY = {
     "exp": np.exp,
     "expm1": np.expm1,

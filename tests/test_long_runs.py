@@ -3,6 +3,7 @@
 import math
 import multiprocessing
 import os
+import shutil
 import signal
 import sqlite3
 import subprocess
@@ -39,6 +40,7 @@ def hierarchy(y=Y):
 
 
 MODEL = hierarchy()
+REFERENCE = {"tau": stats.gamma(2, scale=0.6), "mu": stats.t(3)}
 with pm.Model() as MAGNET:
     pz.Ising("s", h=0.1, J=0.04, shape=20)
 
@@ -100,11 +102,11 @@ def test_each_worker_compiles_once(cluster):
 
 
 @pytest.mark.parametrize(
-    "options",
-    [{"model": MAGNET}, {"model": MODEL, "reference": {"tau": stats.expon(0, 2), "mu": stats.t(3)}}],
+    ("run", "options"),
+    [(pz.ais, {"model": MAGNET}), (pz.importance, {"model": MODEL, "reference": REFERENCE})],
 )
-def test_a_discrete_energy_and_a_users_reference_reach_the_workers(cluster, options):
-    assert_same(pz.ais(executor=cluster.get_executor(), **options, **QUIET), pz.ais(**options, **QUIET))
+def test_a_discrete_energy_and_a_users_reference_reach_the_workers(cluster, run, options):
+    assert_same(run(executor=cluster.get_executor(), **options, **QUIET), run(**options, **QUIET))
 
 
 def test_a_worker_is_killed_halfway(cluster):
@@ -146,7 +148,7 @@ def test_what_is_no_executor_or_cannot_be_sent_is_refused(cluster):
     locked = stats.t(3)
     locked.lock = Lock()
     with pytest.raises(pz.PymcZError, match="cannot be pickled"):
-        pz.ais(MODEL, executor=Watched(), reference={"tau": stats.expon(0, 2), "mu": locked}, **QUIET)
+        pz.importance(MODEL, executor=Watched(), reference=REFERENCE | {"mu": locked}, **QUIET)
 
 
 @pytest.fixture
@@ -248,6 +250,16 @@ def test_a_checkpoint_serves_one_call_and_harms_no_other_file(tmp_path, trace):
         pz.ais(MODEL, checkpoint=tmp_path / "missing" / "run", **QUIET)
 
 
+def test_a_checkpoint_of_format_1_opens_whole(tmp_path):
+    path = shutil.copy(Path(__file__).parent / "stored" / "checkpoint_v1.db", tmp_path)
+    with pm.Model():
+        pz.Energy("x", energy=lambda x: x**4)
+        before, evidence = blocks_in(path), pz.ais(checkpoint=path, progressbar=False)
+        assert_same(evidence, pz.ais(**QUIET))  # the seed is the file's
+    assert "checkpoint" in evidence.notes[-1]
+    assert blocks_in(path) >= before == 4
+
+
 @pytest.fixture(scope="module")
 def runs():
     return [pz.ais(MODEL, random_seed=seed, progressbar=False) for seed in range(6)]
@@ -256,7 +268,9 @@ def runs():
 def test_pooled_runs_have_the_error_of_one_long_one(runs, tmp_path):
     pooled = pz.pool(runs)
     assert pooled.reliable
-    assert pooled.se == pytest.approx(np.mean([run.se for run in runs]) / math.sqrt(6), rel=0.2)
+    weights = np.exp(np.concatenate([run.idata.weights["log_weight"] for run in runs]))
+    unreached = np.mean([run.idata.weights.attrs["shared_se"] for run in runs])
+    assert pooled.se == pytest.approx(math.hypot(stats.sem(weights) / weights.mean(), unreached), rel=0.05)
     assert abs(pooled.log_z - LOG_Z) < 4.5 * pooled.se
     assert pooled.idata.posterior.sizes["chain"] == 24
     assert az.summary(pooled.idata).shape[0] == 5

@@ -62,8 +62,9 @@ def estimate_z(
     idata
         A trace of this model.
     target_se
-        The standard error to reach. By default 0.02, but a bridge is accepted up to 0.05; and 0.035, with 0.1
-        accepted, where an observed energy's Z is estimated.
+        The standard error to reach. By default 0.02, or less where that costs only tenths of a second, but a
+        bridge is accepted up to 0.05; and 0.035, with 0.1 accepted, where an observed energy's Z is
+        estimated.
     max_evaluations
         The budget for annealing, in evaluations of the density. A run that it cuts short says so.
     reference
