@@ -28,6 +28,10 @@ def rates(counts=COUNTS, prior_shape=1.5):
 
 
 RATES = rates()
+with pm.Model() as FUNNEL:
+    pz.Energy(
+        "x", energy=lambda x: (x[0] ** 2 + 3 * x[0] + (x[1:] ** 2).sum() * pm.math.exp(-x[0])) / 2, shape=4
+    )
 
 
 def trace_of(diverging=None, **draws):
@@ -191,6 +195,14 @@ def test_a_rounded_draw_does_not_hide_a_trace_of_another_model():
     draws = np.random.default_rng(0).gamma(SHAPE + 1, 1 / RATE, (4, 1000, 4))
     draws[0, 0, 0] = 0
     assert_flagged(RATES, trace_of(rate=draws), "does not follow this model")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_trace_that_misses_a_funnels_neck_is_flagged(seed):
+    rng = np.random.default_rng(seed)
+    v = stats.norm.ppf(rng.uniform(0.07, 1, (4, 1000, 1)))
+    x = np.concatenate([v, np.exp(v / 2) * rng.normal(size=(4, 1000, 3))], axis=2)
+    assert_flagged(FUNNEL, trace_of(x=x), "never went|does not follow", check_modes=False)
 
 
 def test_a_trace_of_other_data_is_refused():

@@ -4,6 +4,7 @@ import math
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import cloudpickle
 import jax
 import known_models
 import numpy as np
@@ -143,6 +144,35 @@ def test_a_failed_assertion_is_not_dropped():
     values = Space(model, integrable=True, backend="jax").target().density(np.array([[1.0], [-1.0]]))[0]
     assert values[0] == pytest.approx(stats.norm.logpdf(1) + special.log1p(1))
     assert np.isnan(values[1])
+
+
+def test_an_index_out_of_range_is_not_moved_into_it():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("a", shape=3)[pm.Data("group", [0, 1, 2])], observed=np.zeros(3))
+        pm.set_data({"group": [1, 2, 3]})
+    with pytest.raises(IndexError):
+        pz.ais(model, **ON_JAX)
+    with pm.Model() as model:
+        x = pm.Normal("x")
+        pm.Potential("table", pt.as_tensor([1.0, 2.0])[pt.floor(x).astype(int)])
+    values = Space(model, integrable=True, backend="jax").target().density(np.array([[1.5], [2.5]]))[0]
+    np.testing.assert_allclose(values, [stats.norm.logpdf(1.5) + 2, np.nan])
+
+
+def test_data_reach_a_worker_in_double_precision():
+    with pm.Model() as model:
+        pm.Normal("x", pm.Data("centre", 3e6 + 0.1))
+    density, x = Space(model, integrable=True, backend="jax").target().density, np.array([[3e6 + 1]])
+    with jax.enable_x64(False):
+        assert cloudpickle.loads(cloudpickle.dumps(density))(x)[0] == pytest.approx(stats.norm.logpdf(0.9))
+
+
+def test_a_discrete_energy_is_refused():
+    with pm.Model():
+        pz.Ising("s", h=0.1, J=0.04, shape=20)
+        for run in pz.ais, pz.sample_chains:
+            with pytest.raises(pz.PymcZError, match="Leave backend= out"):
+                run(**ON_JAX)
 
 
 class Opaque(Op):

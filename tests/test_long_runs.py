@@ -26,6 +26,7 @@ from scipy import stats
 
 import pymc_z as pz
 from pymc_z.evidence import ledger
+from pymc_z.numerics.batched import Callback, evaluate
 
 QUIET = {"random_seed": 1, "progressbar": False}
 Y = np.array([0.3, -1.2, 0.8, 2.0])
@@ -59,6 +60,8 @@ class Watched(ThreadPoolExecutor):
         self.inner, self.at, self.event, self.futures = inner or super(), at, event, []
 
     def submit(self, *arguments):
+        if len(arguments) == 1:  # the check that it is open
+            return super().submit(*arguments)
         if len(self.futures) == self.at:
             self.event(self.futures)
         self.futures.append(self.inner.submit(*arguments))
@@ -145,6 +148,9 @@ def test_a_broken_executor_leaves_its_blocks_to_this_process():
 def test_what_is_no_executor_or_cannot_be_sent_is_refused(cluster):
     with pytest.raises(pz.PymcZError, match=r"got Client.*get_executor"):
         pz.ais(MODEL, executor=cluster)
+    (closed := ThreadPoolExecutor()).shutdown()
+    with pytest.raises(pz.PymcZError, match="still open"):
+        pz.ais(MODEL, executor=closed)
     locked = stats.t(3)
     locked.lock = Lock()
     with pytest.raises(pz.PymcZError, match="cannot be pickled"):
@@ -166,7 +172,23 @@ def ctrl_c(monkeypatch):
 
         monkeypatch.setattr(ledger.Run, "_keep", kept)
 
-    return arm
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
+    yield arm
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_is_not_lost_between_a_kernel_and_its_callback(ctrl_c):
+    function, x = Callback(1, 1, lambda x: (x[:, 0], x)), np.zeros((1, 8))
+
+    def interrupt():
+        with function.opened() as handle:
+            signal.raise_signal(signal.SIGINT)
+            evaluate(handle, x, x[0], x)
+
+    with pytest.raises(KeyboardInterrupt):
+        interrupt()
+    assert np.isnan(x).all()
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 @pytest.mark.parametrize("method", ["ais", "importance", "estimate_z"])
@@ -218,7 +240,7 @@ def test_a_killed_process_with_no_seed_is_resumed(tmp_path):
     resumed = pz.ais(MODEL, checkpoint=path, **options)
     assert "were read from the checkpoint" in resumed.notes[-1]
     with closing(sqlite3.connect(path, isolation_level=None)) as connection:
-        connection.execute("DELETE FROM blocks")
+        connection.execute("UPDATE blocks SET run = 'another' || run")
     assert_same(resumed, pz.ais(MODEL, checkpoint=path, **options))
 
 
@@ -248,6 +270,22 @@ def test_a_checkpoint_serves_one_call_and_harms_no_other_file(tmp_path, trace):
         assert foreign.read_bytes() == before
     with pytest.raises(pz.PymcZError, match="in a folder that exists"):
         pz.ais(MODEL, checkpoint=tmp_path / "missing" / "run", **QUIET)
+
+
+def test_a_change_far_in_a_tail_keeps_old_blocks_out(tmp_path):
+    options = QUIET | {"reference": stats.norm(0, 1.1), "target_se": 0.002, "checkpoint": tmp_path / "run"}
+    for step, mass in (0.0, 1), (-50.0, stats.norm.cdf(2.5)):
+        with pm.Model():
+            pz.Energy("x", energy=lambda x, step=step: x**2 / 2 - pt.switch(x > 2.5, step, 0))
+            evidence = pz.importance(**options)
+        assert abs(evidence.log_z - math.log(mass * math.sqrt(2 * math.pi))) < 4.5 * evidence.se
+    assert "kept but not used" in evidence.notes[-1]
+
+
+def test_a_failed_call_does_not_claim_its_checkpoint(tmp_path):
+    with pytest.raises(pz.PymcZError, match="exactly the keys"):
+        pz.ais(MODEL, reference={}, checkpoint=tmp_path / "run", target_se=0.01, **QUIET)
+    assert pz.ais(MODEL, checkpoint=tmp_path / "run", **QUIET).reliable
 
 
 def test_a_checkpoint_of_format_1_opens_whole(tmp_path):
@@ -311,6 +349,11 @@ def test_pooling_refuses_or_flags_what_does_not_belong(runs):
             pz.pool(repeated)
     with pytest.raises(pz.PymcZError, match="not of one model"):
         pz.pool([runs[0], pz.ais(hierarchy(Y + 1), **QUIET)])
+    with pm.Model() as other_prior:
+        tau = pm.Gamma("tau", 3, 2.001)
+        pm.Normal("y", pm.Normal("mu", 0, tau=tau, shape=4), tau=tau, observed=Y)
+    with pytest.warns(pz.ReliabilityWarning, match="differ in a prior"):
+        assert not pz.pool([pz.pool(runs[2:]), pz.ais(other_prior, **QUIET)]).reliable
     with pytest.raises(pz.PymcZError, match="needs a list"):
         pz.pool(runs[0])
     with pytest.warns(pz.ReliabilityWarning, match="disagree"):

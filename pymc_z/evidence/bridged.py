@@ -115,12 +115,12 @@ def bridged(
     if np.ptp(estimates) > 6 * math.sqrt(_FOLDS) * se + 0.01:
         problems.append(f"The thirds of the trace disagree by {np.ptp(estimates):.2g} in log Z. {_REMEDY}")
     progress.stage("Checking the result")
-    problems += stationarity(integrand, draws, rng)
-    problems += verdict.of_density(integrand, draws.flat, rng)
+    drifts, unseen = stationarity(integrand, draws, rng)
+    problems += drifts + verdict.of_density(integrand, draws.flat, rng)
     if found:
-        unseen = _unseen_share(density, draws, found, float(estimates.mean()), rng)
-        problems += verdict.of_coverage(unseen, se, "the trace", "Use pz.ais, which searches for every mode.")
-        se = math.hypot(se, unseen)  # a share too small to be a problem is still an error
+        unseen = max(unseen, _unseen_share(density, draws, found, float(estimates.mean()), rng))
+    problems += verdict.of_coverage(unseen, se, "the trace", "Use pz.ais, which searches for every mode.")
+    se = math.hypot(se, unseen)  # a share too small to be a problem is still an error
     if not draws.usable.all():
         notes.append(
             f"{np.sum(~draws.usable)} draws were rounded onto a bound. They count, by their number alone."

@@ -19,13 +19,14 @@ from pymc_z.errors import InputError, quoted
 
 FORMAT_VERSION = 1
 _APPLICATION = int.from_bytes(b"pm_z")
+_OPAQUE = "model or data", "random_seed"
 
 
 class Checkpoint:
-    """Blocks are filed under a digest of their run, so no other run can ever take them for its own."""
+    """Blocks are filed under a digest of their run, which takes in that of the ``model``."""
 
-    def __init__(self, connection: sqlite3.Connection, seed: list[int]) -> None:
-        self._connection, self.seed, self._resumed = connection, seed, 0
+    def __init__(self, connection: sqlite3.Connection, seed: list[int], model: str) -> None:
+        self._connection, self.seed, self.model, self._resumed = connection, seed, model, 0
         self._held = connection.execute("SELECT count(*) FROM blocks").fetchone()[0]
 
     @property
@@ -33,8 +34,8 @@ class Checkpoint:
         if self._resumed:
             return [f"{self._resumed:,} particles were read from the checkpoint."]
         unused = (
-            "The checkpoint's blocks were kept but not used, as this call led to another run. Its trace or "
-            "reference differs, or the release of pymc_z, or the processor."
+            "The checkpoint's blocks were kept but not used, as this call led to another run. Its model, "
+            "trace or reference differs, or the release of pymc_z, or the processor."
         )
         return [unused] if self._held else []
 
@@ -52,22 +53,24 @@ class Checkpoint:
 
 @contextmanager
 def opened(
-    path: Any, settings: Mapping[str, Any], seed: list[int], seed_is_given: bool
+    path: Any, settings: Mapping[str, Any], model: str, seed: list[int], seed_is_given: bool
 ) -> Iterator[Checkpoint]:
-    """A new file takes these ``settings`` and this ``seed``. An old one must agree with what was given."""
-    if not isinstance(path, str | os.PathLike) or Path(path).is_dir() or not Path(path).parent.is_dir():
+    """A file with no blocks takes these ``settings`` and this ``seed``. Any other must agree with them."""
+    place = Path(path).expanduser().absolute() if isinstance(path, str | os.PathLike) else None
+    if place is None or place.is_dir() or not place.parent.is_dir():
         raise InputError(f"checkpoint must name a file in a folder that exists; got {path!r}.")
     wanted = {**settings, "random_seed": seed}
     try:
-        with closing(sqlite3.connect(Path(path).absolute(), isolation_level=None)) as connection:
+        with closing(sqlite3.connect(place, isolation_level=None)) as connection:
             stored = _settings(connection, path, wanted)
             changed = [name for name in wanted if name not in stored or not _same(stored[name], wanted[name])]
             if changed := [name for name in changed if name != "random_seed" or seed_is_given]:
+                had = [f" It had {name}={stored.get(name)!r}." for name in changed if name not in _OPAQUE]
                 raise InputError(
-                    f"The checkpoint {path} is of a run that differs in {quoted(changed)}. Repeat that call "
-                    "to resume it, or name another file. pz.pool combines separate runs."
+                    f"The checkpoint {path} is of a run that differs in {quoted(changed)}.{''.join(had)} "
+                    "Repeat that call to resume it, or name another file. pz.pool combines separate runs."
                 )
-            yield Checkpoint(connection, stored["random_seed"])
+            yield Checkpoint(connection, stored["random_seed"], model)
     except sqlite3.DatabaseError as error:
         raise InputError(f"{path} cannot be used as a checkpoint: {error}. Name another file.") from error
 
@@ -94,4 +97,6 @@ def _settings(connection: sqlite3.Connection, path: Any, wanted: Mapping[str, An
         raise InputError(f"{path} is not a checkpoint of pymc_z. Name another file.")
     if scalar("PRAGMA user_version") > FORMAT_VERSION:
         raise InputError(f"The checkpoint {path} was written by a later release. Upgrade pymc_z.")
+    if not scalar("SELECT count(*) FROM blocks"):
+        connection.execute("UPDATE settings SET json = ?", (json.dumps(wanted),))
     return json.loads(scalar("SELECT json FROM settings"))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -24,6 +23,7 @@ from pymc_z.evidence.trace_draws import TraceDraws, read_trace
 from pymc_z.evidence.user_reference import UserReference
 from pymc_z.graph.audit import Audit, audit, with_whole_data
 from pymc_z.graph.compiling import chosen_backend, require_processor
+from pymc_z.graph.digests import digest
 from pymc_z.graph.discrete import Units, has_discrete_energies_alone, units_of
 from pymc_z.graph.energy_ops import observed_energies
 from pymc_z.graph.space import Space, model_in_use
@@ -31,9 +31,10 @@ from pymc_z.normalising.model import Normalised, normalised
 from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.blocks import threads
 from pymc_z.numerics.random import entropy
+from pymc_z.numerics.shipping import require_executor
 from pymc_z.numerics.weights import resample
 from pymc_z.results import traces
-from pymc_z.results.evidence import IMPROPER_DIMENSIONS, SHARED_SE, Evidence
+from pymc_z.results.evidence import FINGERPRINT, IMPROPER_DIMENSIONS, SEEDS, SHARED_SE, Evidence
 
 _CHAINS, _DRAWS = 4, 500
 _LARGEST_DETERMINISTIC = 1000
@@ -47,10 +48,14 @@ class Job:
     audit: Audit
     allow_improper: bool
     effort: Effort
-    rng: np.random.Generator
+    seed: list[int]
     notes: list[str]
     normalised: Normalised | None
     given_draws: xr.Dataset | None = None
+
+    @cached_property
+    def rng(self) -> np.random.Generator:
+        return np.random.default_rng(self.seed)
 
     @cached_property
     def space(self) -> Space:
@@ -125,7 +130,9 @@ class Job:
         if estimate.log_weights is not None and estimate.method != "exact":
             log_weights = estimate.log_weights[:_MOST_STORED_WEIGHTS] + shift
             groups["weights"] = traces.dataset({"log_weight": log_weights}, None, ["particle"])
-            groups["weights"].attrs[SHARED_SE] = estimate.shared_se
+            shared = math.hypot(estimate.shared_se, correction.se)
+            marks = {SEEDS: float(self.seed[0] >> 11), FINGERPRINT: self.fingerprint}
+            groups["weights"].attrs |= {SHARED_SE: shared, **marks}
         for name in groups.keys() & {"bridge", "reverse"}:
             groups[name] = groups[name] + shift
         if "observed_data" in groups:
@@ -140,7 +147,7 @@ class Job:
             )
             estimate.se, estimate.problems = math.hypot(estimate.se, gap), estimate.problems + problems
             if "weights" in groups:
-                groups["weights"].attrs[SHARED_SE] = math.hypot(estimate.shared_se, gap)
+                groups["weights"].attrs[SHARED_SE] = math.hypot(shared, gap)
         margin, ledger = 3 * correction.se, self.effort.ledger
         kept = ledger.checkpoint.notes if ledger.checkpoint else []
         evidence = Evidence(
@@ -207,11 +214,8 @@ def job_for(
     effort, seed = Effort(positive_number("target_se", target_se, 0.02), budget), entropy(random_seed)
     if not isinstance(allow_improper, bool | np.bool_):
         raise InputError(f"allow_improper must be True or False; got {allow_improper!r}.")
-    if executor is not None and not isinstance(executor, Executor):
-        raise InputError(
-            f"executor must be a concurrent.futures.Executor; got {type(executor).__name__}. For a Dask "
-            "client, pass client.get_executor()."
-        )
+    if executor is not None:
+        require_executor(executor)
     given, backend, effort.ledger.executor = model_in_use(model), chosen_backend(backend), executor
     whole = with_whole_data(given)
     notes = [] if whole is given else ["Each pm.Minibatch was replaced by the whole of its data."]
@@ -220,9 +224,7 @@ def job_for(
         progress.stage("Compiling the model")
         space = Space(summed.model if summed else whole, integrable=True, backend=backend)
         improper = bool(allow_improper)
-        job = Job(
-            space, audit(space, prior, improper), improper, effort, np.random.default_rng(seed), notes, summed
-        )
+        job = Job(space, audit(space, prior, improper), improper, effort, seed, notes, summed)
         if checkpoint is not None:
             settings = {
                 "method": method,
@@ -231,8 +233,9 @@ def job_for(
                 "max_evaluations": budget,
                 "backend": backend,
             }
+            graph = digest([space.model.logp()])
             kept = files.enter_context(
-                checkpoints.opened(checkpoint, settings, seed, random_seed is not None)
+                checkpoints.opened(checkpoint, settings, graph, seed, random_seed is not None)
             )
-            effort.ledger.checkpoint, job.rng = kept, np.random.default_rng(kept.seed)
+            effort.ledger.checkpoint, job.seed = kept, kept.seed
         yield job

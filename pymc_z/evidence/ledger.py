@@ -83,9 +83,10 @@ class Run:
         self._blocks: dict[int, Block] = {}
         self._digest = ""
         if ledger.checkpoint:
-            # Any change in the model, the settings or the arithmetic shows in the bits of a few particles.
+            # A change in the reference, the moves or the arithmetic shows in the bits of a few particles.
             x, log_weights, _ = self._work((0, 16))
-            self._digest = hashlib.sha1(x.tobytes() + log_weights.tobytes() + b"%d" % seed).hexdigest()
+            rest = f"{seed} {ledger.checkpoint.model}".encode()
+            self._digest = hashlib.sha1(x.tobytes() + log_weights.tobytes() + rest).hexdigest()
 
     @property
     def size(self) -> int:

@@ -63,7 +63,7 @@ def interrupted(method: str, ledger: Ledger) -> Estimate | None:
     runs = [run for run in ledger.runs if run.size > 1 and np.isfinite(run.log_weights).any()]
     if not runs:
         return None
-    run = min(runs, key=lambda run: standard_error(run.log_weights))
+    run = runs[-1]  # any before it was found wanting
     remedy = (
         "Repeat the call to resume it." if ledger.checkpoint else "With checkpoint= a run can be resumed."
     )

@@ -1,6 +1,5 @@
 """A user's trace as flat vectors, and the checks that it can stand for this model's posterior."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +22,7 @@ _HARMLESS_DIVERGENCES = 0.0025
 _MOST_COORDINATES_JUDGED = 24
 _PLAINLY_MIXED = 0.012  # a series of only 100 effective draws seems this even once in a million
 _MOST_UNMOVED = 0.05
+_CHANCE_ESCAPES = 12
 _LONGEST_REST = 25
 _RESAMPLE = "Sample for longer, or use pz.ais, which needs no trace."
 
@@ -96,10 +96,11 @@ def _unevenness(x: Floats) -> Floats:
 def health(draws: TraceDraws) -> tuple[list[str], list[str]]:
     """Problems and notes, from R-hat, ESS and divergences."""
     problems, notes, total = [], [], draws.usable.size
-    low, high = np.quantile(draws.flat, [0.01, 0.99], axis=0)
+    low, first, middle, third, high = np.quantile(draws.flat, [0.01, 0.1, 0.5, 0.9, 0.99], axis=0)
     x = np.clip(np.nan_to_num(draws.x), low, high)
+    tamed = np.clip(x, first, third) - middle
     # ArviZ is slow, so it sees only the coordinates whose stretches of chain differ in place or in spread.
-    scores = np.maximum(_unevenness(x), _unevenness(np.abs(x - x.mean(axis=(0, 1)))))
+    scores = np.maximum(_unevenness(tamed), _unevenness(np.abs(tamed)))
     suspects = [j for j in _most_extreme(scores) if scores[j] > _PLAINLY_MIXED]
     series = {"the log density": np.where(draws.usable, draws.log_p, draws.log_p[draws.usable].min())}
     labelled = [*series.items(), *((repr(draws.space.names[j]), x[..., j]) for j in suspects)]
@@ -122,25 +123,35 @@ def health(draws: TraceDraws) -> tuple[list[str], list[str]]:
     return problems, notes
 
 
-def stationarity(integrand: Integrand, draws: TraceDraws, rng: np.random.Generator) -> list[str]:
-    """Moves that leave this model's posterior unchanged must leave its draws' averages unchanged too."""
+@dataclass(frozen=True, eq=False)
+class _Drift:
+    """How moves changed each feature, (chain, draw, features), and two shares of the draws."""
+
+    changes: Floats
+    escaped: float
+    unmoved: float
+
+    def feature_past(self, limit: float) -> int | None:
+        """One whose mean change is over ``limit`` standard errors."""
+        effects = np.abs(self.changes.mean(axis=(0, 1))) / (self.changes.std(axis=(0, 1)) + 1e-12)
+        for j in _most_extreme(effects):
+            series, needed = self.changes[..., j], (limit / max(effects[j], 1e-12)) ** 2
+            if series.size > needed and effective_draws(series) > needed:
+                return int(j)
+        return None
+
+
+def stationarity(
+    integrand: Integrand, draws: TraceDraws, rng: np.random.Generator
+) -> tuple[list[str], float]:
+    """Moves that leave this model's posterior unchanged must leave its draws' averages unchanged too.
+
+    With the problems comes the share of draws that moves carry past the trace's range, as down a funnel.
+    """
     target, thin = integrand.target, -(-int(draws.usable.sum()) // 4000)
     x, usable = draws.x[:, ::thin], draws.usable[:, ::thin]
-    before, shape = x[usable], usable.shape
+    before, low, high = x[usable], draws.flat.min(axis=0), draws.flat.max(axis=0)
     frame = Mixture([fit_single(before, np.ones(len(before)))])
-
-    def moved(*sizes: float) -> Floats:
-        steps = target.first_step * np.array(sizes * (1 if target.has_gradient else 4))
-        mover = Annealer(target, frame, frame, np.ones(steps.size + 1), steps)
-        return Passage.join(list(mover.run(before, rng))).x
-
-    # One accepted trajectory forgets its start. Short steps cost most, and are needed only in narrow places.
-    after = moved(0.7, 0.7) if target.has_gradient and not target.discrete.any() else before
-    if (after == before).all(axis=1).mean() > _MOST_UNMOVED:
-        after = moved(0.8, 0.3, 0.1, 0.3, 0.8)
-    if not draws.usable.all():
-        # The steps read the same backwards, so undoing those that end on a rounded bound keeps the balance.
-        after = np.where(draws.storable(after)[:, None], after, before)
     centre = frame.components[0].centre
     scale = np.median(np.abs(before - centre), axis=0) * 3 + 1e-300
     extremes = np.quantile(draws.log_p[draws.usable], [0.001, 0.999]) + np.array([-5, 5])
@@ -149,18 +160,31 @@ def stationarity(integrand: Integrand, draws: TraceDraws, rng: np.random.Generat
         z = np.tanh((points - centre) / scale)
         return np.column_stack([np.clip(log_p, *extremes), z, z**2])
 
-    changes = np.zeros((usable.size, 1 + 2 * target.dim))
-    changes[usable.ravel()] = features(after, target.density.log_density(after))
-    changes[usable.ravel()] -= features(before, draws.log_p[:, ::thin][usable])
-    effects = np.abs(changes.mean(axis=0)) / (changes.std(axis=0) + 1e-12)
-    limit = 1.0 - ndtri(1e-5 / changes.shape[1])
-    possible = [j for j in _most_extreme(effects) if effects[j] * math.sqrt(usable.size) > limit]
-    for j in possible:
-        if effects[j] * math.sqrt(effective_draws(changes[:, j].reshape(shape))) > limit:
-            name = repr(integrand.names[(j - 1) % target.dim]) if j else "the log density"
-            return [
-                f"The trace does not follow this model's posterior: {name} drifts when its draws are moved "
-                "under the model. It comes from another model, other data or a biased sampler such as ULA. "
-                "Sample this model again, or use pz.ais."
-            ]
-    return []
+    def moved(*sizes: float) -> _Drift:
+        steps = target.first_step * np.array(sizes * (1 if target.has_gradient else 4))
+        mover = Annealer(target, frame, frame, np.ones(steps.size + 1), steps)
+        after = Passage.join(list(mover.run(before, rng))).x
+        if not draws.usable.all():
+            # The steps read the same backwards, so undoing those that end on a rounded bound keeps balance.
+            after = np.where(draws.storable(after)[:, None], after, before)
+        changes = np.zeros((*usable.shape, 1 + 2 * target.dim))
+        changes[usable] = features(after, target.density.log_density(after)) - at_first
+        escapes = int(np.sum([after < low, after > high], axis=1).max()) - _CHANCE_ESCAPES
+        return _Drift(changes, max(escapes, 0) / len(before), (after == before).all(axis=1).mean())
+
+    at_first = features(before, draws.log_p[:, ::thin][usable])
+    limit = 1.0 - ndtri(1e-5 / at_first.shape[1])
+    if target.has_gradient and not target.discrete.any():
+        # One accepted trajectory forgets its start. Short steps cost most, so they wait for a bad sign.
+        quick = moved(0.7, 0.7)
+        if not quick.escaped and quick.unmoved < _MOST_UNMOVED and quick.feature_past(0.55 * limit) is None:
+            return [], 0.0
+    drift = moved(0.8, 0.3, 0.1, 0.3, 0.8)
+    if (j := drift.feature_past(limit)) is None:
+        return [], drift.escaped
+    name = repr(integrand.names[(j - 1) % target.dim]) if j else "the log density"
+    return [
+        f"The trace does not follow this model's posterior: {name} drifts when its draws are moved "
+        "under the model. It comes from another model, other data or a biased sampler such as ULA. "
+        "Sample this model again, or use pz.ais."
+    ], drift.escaped

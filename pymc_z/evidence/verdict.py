@@ -22,6 +22,17 @@ def tail_is_heavy(log_weights: Floats, pareto_k: float, limit: float = _WORST_PA
     return bool(pareto_k > limit and normalised(log_weights).max() > _HARMLESS_WEIGHT)
 
 
+def share_past_the_tail(log_weights: Floats, pareto_k: float) -> float:
+    """Past the largest weight, a Pareto tail holds k / (1 - k) times that weight more than a run has seen.
+
+    Below k = ½ that is small beside the standard error. Above, it shrinks more slowly as the run grows.
+    """
+    if not pareto_k > 0.5:
+        return 0.0
+    k = min(pareto_k, 0.8)  # a larger fit is mostly noise, or else is a problem of its own
+    return float(normalised(log_weights).max()) * k / (1 - k)
+
+
 def of_weights(log_weights: Floats, pareto_k: float, remedy: str) -> list[str]:
     if (ess := effective_size(log_weights)) < _FEWEST_EFFECTIVE:
         return [

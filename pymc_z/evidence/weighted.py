@@ -19,7 +19,7 @@ from pymc_z.numerics.mixture import Mixture, Reference
 from pymc_z.numerics.schedule import profile_of, respaced
 from pymc_z.numerics.survey import Survey
 from pymc_z.numerics.weights import log_mean, resample, spread_sample, standard_error
-from pymc_z.numerics.witnesses import unseen_share
+from pymc_z.numerics.witnesses import RESOLUTION, unseen_share
 from pymc_z.results import traces
 from pymc_z.results.diagnostics import pareto_k
 
@@ -56,6 +56,9 @@ def _judged(
     draws = x[resample(log_weights[: len(x)], 2048, rng)] if alive else found.x
     problems += verdict.of_density(integrand, draws, rng)
     ess = log_weights.size / (1 + se**2 * (log_weights.size - 1))
+    unseen = math.hypot(unseen, verdict.share_past_the_tail(log_weights, k))
+    if effort.generous:  # unasked, it claims no more precision than the search for missed mass can vouch for
+        unseen = max(unseen, RESOLUTION)
     se = math.hypot(se, unseen)  # the weights' own spread cannot tell of mass that no particle reached
     return Estimate(
         method,

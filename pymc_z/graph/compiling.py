@@ -143,7 +143,7 @@ class GraphFunction(Shipped):
         """
         data = self._data(given or {})
         if backend == "jax":
-            return self._for_jax.bind(probe, outputs, data)
+            return self._on_jax(probe, outputs, data)
         try:
             return self._in_lanes(probe, outputs, data)
         except UnsupportedError as reason:
@@ -151,6 +151,16 @@ class GraphFunction(Shipped):
 
     def _data(self, given: Mapping[Any, Any]) -> dict[Any, Any]:
         return {v: given[v] if v in given else v.get_value() for v in self._shared}
+
+    def _on_jax(self, probe: Floats, outputs: int, data: dict[Any, Any]) -> Batched:
+        from pymc_z.graph.jax_graphs import unsupported
+
+        function = self._for_jax.bind(probe, outputs, data)
+        try:
+            require_agreement(self._rewritten, data | {self._x: probe}, function(probe[None]))
+        except UnsupportedError as error:
+            raise unsupported("its result differs from PyTensor's") from error
+        return function
 
     def _in_lanes(self, probe: Floats, outputs: int, data: dict[Any, Any]) -> Batched:
         program = Program(probe.size)

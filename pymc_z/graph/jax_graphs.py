@@ -9,15 +9,18 @@ import jax
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
-from pytensor.graph import FunctionGraph
+from pytensor.graph import FunctionGraph, Variable
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.rewriting.basic import in2out, node_rewriter
-from pytensor.graph.traversal import graph_inputs
+from pytensor.graph.traversal import ancestors, graph_inputs
 from pytensor.link.jax.dispatch import jax_funcify
 from pytensor.raise_op import CheckAndRaise
 
+from pymc_z import compat
 from pymc_z.errors import InputError
 from pymc_z.numerics.device.function import JaxCode, JaxFunction
+
+_TAKES = "Subtensor", "AdvancedSubtensor", "AdvancedSubtensor1"
 
 
 @node_rewriter([CheckAndRaise])
@@ -30,8 +33,27 @@ def _check_to_nan(graph: FunctionGraph, node: Any) -> list[Any] | None:
     return [x.type.filter_variable(pt.switch(holds, x, np.array(np.nan, x.dtype)))]
 
 
+def _with_checked_indices(graph: FunctionGraph) -> None:
+    """JAX moves an index that is out of range back into it, where the other routes give NaN."""
+    for node in graph.toposort():
+        if type(node.op).__name__ not in _TAKES or not node.outputs[0].dtype.startswith("float"):
+            continue
+        (x, *values), (taken,) = node.inputs, node.outputs
+        index = [entry for entry in compat.index_tuple(node.op, values) if entry is not None]
+        inside = [
+            pt.all((pt.as_tensor(entry) >= -x.shape[axis]) & (pt.as_tensor(entry) < x.shape[axis]))
+            for axis, entry in enumerate(index)
+            if isinstance(entry, Variable) and entry.dtype != "bool" and graph.inputs[0] in ancestors([entry])
+        ]
+        if inside:
+            graph.replace(
+                taken, pt.switch(pt.all(inside), node.clone().outputs[0], np.array(np.nan, taken.dtype))
+            )
+
+
 def _converted(inputs: Sequence[Any], outputs: Sequence[Any]) -> Callable[..., Any]:
     graph = FunctionGraph(list(inputs), list(outputs), clone=True)
+    _with_checked_indices(graph)
     pytensor.compile.get_mode("JAX").optimizer.rewrite(graph)
     in2out(_check_to_nan).rewrite(graph)
     return jax_funcify(graph)
@@ -52,9 +74,7 @@ class JaxGraph:
         try:
             with warnings.catch_warnings(action="ignore"), jax.enable_x64(True):
                 code, widest = self._codes[key] if known else self._code(arrays, real)
-                function = JaxFunction(
-                    probe.size, outputs, code, jax.device_put(tuple(real.values())), widest
-                )
+                function = JaxFunction.with_data(probe.size, outputs, code, real.values(), widest)
                 if not known:
                     function(probe[None])
         except (NotImplementedError, TypeError, IndexError) as error:  # as JAX's tracing raises

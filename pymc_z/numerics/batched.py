@@ -6,10 +6,12 @@ Kernels reach it through a function pointer, so they are compiled once, not once
 
 import ctypes
 import math
+import signal
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from threading import current_thread, main_thread
 from typing import Any, NamedTuple
 
 import numba
@@ -146,6 +148,22 @@ class OnDevice(Batched):
         return np.array(values), vectors.T.copy()
 
 
+@contextmanager
+def _interrupts_into(failures: list[BaseException]) -> Iterator[None]:
+    """Ctrl-C would be raised on entering a callback, where ctypes drops it and the kernel goes on."""
+    if (
+        current_thread() is not main_thread()
+        or signal.getsignal(signal.SIGINT) is not signal.default_int_handler
+    ):
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *_: failures.append(KeyboardInterrupt()))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 @dataclass(frozen=True, eq=False)
 class Callback(Batched):
     """A Python function from (particles, inputs) to (particles,) and (particles, outputs)."""
@@ -172,7 +190,8 @@ class Callback(Batched):
 
         pointer = _SIGNATURE(call)
         try:
-            yield NO_FUNCTION._replace(address=ctypes.cast(pointer, ctypes.c_void_p).value or 0)
+            with _interrupts_into(failures):
+                yield NO_FUNCTION._replace(address=ctypes.cast(pointer, ctypes.c_void_p).value or 0)
         finally:
             if failures:
                 raise failures[0]

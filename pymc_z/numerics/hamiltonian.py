@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from numba.extending import register_jitable
 
 from pymc_z.numerics.arrays import Floats, Integers, exp, inlined, kernel, leaf
 from pymc_z.numerics.batched import Handle, evaluate
@@ -35,8 +36,9 @@ class Metric(NamedTuple):
     parts: Parts
 
 
-@kernel
+@register_jitable
 def blank_state(dim: int, n: int) -> State:
+    """Plain Python outside a kernel: Numba crashes if Ctrl-C comes while it returns a named tuple."""
     return State(np.zeros((dim, n)), np.zeros(n), np.zeros((dim, n)), np.zeros(n), np.zeros((dim, n)))
 
 

@@ -57,6 +57,18 @@ def _on_a_worker(packed: bytes, task: Any) -> Any:
     return Context().run(run)  # a forked worker must not draw on its parent's progress bar
 
 
+def require_executor(executor: Any) -> None:
+    if not isinstance(executor, Executor):
+        raise InputError(
+            f"executor must be a concurrent.futures.Executor; got {type(executor).__name__}. Pass one such "
+            "as ProcessPoolExecutor() or Dask's client.get_executor(). For threads, cores= is enough."
+        )
+    try:
+        executor.submit(int).cancel()
+    except RuntimeError as error:
+        raise InputError(f"The executor takes no tasks ({error}). Pass one that is still open.") from error
+
+
 def as_finished(work: Callable[[Any], Any], tasks: Mapping[int, Any], executor: Executor | None) -> Results:
     """Each task's key with its result, in any order. Closing the iterator cancels those not yet begun."""
     window = _MOST_IN_FLIGHT

@@ -14,6 +14,7 @@ from pymc_z.numerics.survey import Survey
 from pymc_z.numerics.weights import log_mean, log_sum, resample, spread_sample
 
 _WITNESSES = 512
+RESOLUTION = 1 / _WITNESSES
 _ROUNDING = 0.01  # where the weights are all alike, a tie with the greatest is no excess
 
 

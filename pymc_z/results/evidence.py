@@ -18,6 +18,8 @@ IMPROPER_DIMENSIONS = "improper_prior_dimensions"
 
 SHARED_SE = "shared_se"
 """The attribute of ``weights`` that holds the part of the error which pooling runs does not shrink."""
+SEEDS, FINGERPRINT = "seeds", "fingerprint"
+"""Attributes by which `pool` tells that runs are independent, and of one density."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,7 +35,7 @@ class Evidence:
     problems
         One sentence or two for each failed check: the cause, then the remedy.
     method
-        ``"ais"``, ``"bridge"``, ``"importance"`` or ``"exact"``.
+        ``"ais"``, ``"bridge"``, ``"importance"`` or ``"exact"``; ``"pooled"`` for a pool of unlike methods.
     idata
         A trace with the method's diagnostics, the model's data and, except for a bridge, posterior draws.
     notes

@@ -11,7 +11,7 @@ from pymc_z import compat
 from pymc_z.errors import InputError, warn_unreliable
 from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.weights import log_sum
-from pymc_z.results.evidence import SHARED_SE, Evidence, data_digest, improper_dimensions
+from pymc_z.results.evidence import FINGERPRINT, SEEDS, SHARED_SE, Evidence, data_digest, improper_dimensions
 
 _FALSE_ALARMS = 1e-4
 
@@ -41,12 +41,12 @@ def pool(evidences: Iterable[Evidence]) -> Evidence:
     shares /= shares.sum()
     pooled, common = float(log_sum(log_z + np.log(shares))), float(shares @ shared)
     problems = list(dict.fromkeys(text for run in runs for text in run.problems))
-    problems += _of_agreement(log_z, se, pooled)
+    problems += _of_one_density(_stored(runs, FINGERPRINT)) + _of_agreement(log_z, se, pooled)
     groups = _groups(runs)
     groups["pooled"] = xr.Dataset(
         {"log_z": ("run", log_z), "se": ("run", se), "share": ("run", shares)},
         {"run": np.arange(len(runs))},
-        {SHARED_SE: common},
+        {SHARED_SE: common} | {name: held for name in (SEEDS, FINGERPRINT) if (held := _stored(runs, name))},
     )
     evidence = Evidence(
         pooled,
@@ -92,21 +92,31 @@ def _checked(evidences: Iterable[Evidence]) -> list[Evidence]:
     return runs
 
 
-def _marks(run: Evidence) -> set[float]:
-    """What a repeat of this run, a longer one from its seed, or a pool that holds it would show too."""
+def _stored(runs: Iterable[Evidence], name: str) -> list[float]:
+    """Every value of an attribute that weighted runs and pools keep."""
+    each = [compat.trace_groups(run.idata) for run in runs]
+    groups = [own.get("pooled", own.get("weights", xr.Dataset())) for own in each]
+    return [float(value) for group in groups for value in np.ravel(group.attrs.get(name, []))]
+
+
+def _marks(run: Evidence) -> list[float]:
+    """What a repeat of this run, another from its seed, or a pool that holds it would show too."""
     groups = compat.trace_groups(run.idata)
-    if "pooled" in groups:
-        return set(groups["pooled"]["log_z"].to_numpy())
-    first = groups["weights"]["log_weight"].to_numpy()[:16] if "weights" in groups else np.zeros(0)
-    first = first[np.isfinite(first)]
-    return {run.log_z, float(first.sum())} if np.unique(first.round(9)).size > 8 else {run.log_z}
+    estimates = groups["pooled"]["log_z"].to_numpy() if "pooled" in groups else [run.log_z]
+    return [*set(estimates), *_stored([run], SEEDS)]
 
 
 def _shared_se(run: Evidence) -> float:
-    if run.method in ("bridge", "exact"):
-        return run.se
-    groups = compat.trace_groups(run.idata)
-    return float(groups.get("pooled", groups.get("weights", xr.Dataset())).attrs.get(SHARED_SE, 0.0))
+    return run.se if run.method in ("bridge", "exact") else sum(_stored([run], SHARED_SE))
+
+
+def _of_one_density(fingerprints: list[float]) -> list[str]:
+    if np.allclose(fingerprints, fingerprints[:1], rtol=1e-8):
+        return []
+    return [
+        "The pooled runs' models differ in a prior, a covariate or an initial value. Pool only runs of one "
+        "model; to rank models, use pz.compare."
+    ]
 
 
 def _of_agreement(log_z: Floats, se: Floats, pooled: float) -> list[str]:

@@ -29,6 +29,7 @@ _in_double_precision = jax.enable_x64(True)
 class JaxCode(Shipped):
     """``build()`` gives ``core(x, *data) -> (value, vector)``. All that is jitted from it lives here."""
 
+    @_in_double_precision
     def __init__(self, build: Callable[[], Callable[..., Any]]) -> None:
         self._build, core = build, build()
 
@@ -97,6 +98,16 @@ class JaxFunction(OnDevice):
     code: JaxCode
     data: tuple[Any, ...]
     widest: int
+
+    @staticmethod
+    @_in_double_precision
+    def with_data(inputs: int, outputs: int, code: JaxCode, data: Any, widest: int) -> "JaxFunction":
+        return JaxFunction(inputs, outputs, code, jax.device_put(tuple(data)), widest)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # JAX would unpickle its own arrays in single precision, unless the worker had chosen otherwise.
+        data = [np.asarray(array) for array in self.data]
+        return JaxFunction.with_data, (self.inputs, self.outputs, self.code, data, self.widest)
 
     @property
     def batch(self) -> int:  # type: ignore[override]

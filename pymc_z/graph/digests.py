@@ -1,0 +1,34 @@
+"""A hash of a graph's operations and of every number in it."""
+
+import hashlib
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from pytensor.compile import SharedVariable
+from pytensor.graph.basic import Constant
+from pytensor.graph.traversal import graph_inputs, toposort
+
+
+def _hashed(*parts: Any) -> str:
+    return hashlib.sha1(pickle.dumps(parts)).hexdigest()
+
+
+def _of_input(variable: Any) -> str:
+    if not isinstance(variable, Constant | SharedVariable):
+        return _hashed(variable.name)
+    value = variable.data if isinstance(variable, Constant) else variable.get_value()
+    if isinstance(value, np.ndarray):
+        return _hashed(value.shape, value.tobytes())
+    return "" if isinstance(value, np.random.Generator) else _hashed(value)
+
+
+def digest(outputs: Sequence[Any]) -> str:
+    """The same in every process for graphs built alike. It cannot see inside the code of a user's Op."""
+    known = {variable: _of_input(variable) for variable in graph_inputs(outputs)}
+    for node in toposort(outputs):
+        inner = digest(node.op.inner_outputs) if hasattr(node.op, "inner_outputs") else ""
+        own = "".join([str(node.op), inner, *(known[variable] for variable in node.inputs)])
+        known.update({variable: _hashed(own, k) for k, variable in enumerate(node.outputs)})
+    return _hashed("".join(known[variable] for variable in outputs))
