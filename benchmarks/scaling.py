@@ -61,6 +61,13 @@ def density(name, particles=8192):
     return {"model": name, "ns": nanoseconds[0], "JAX's": nanoseconds[1], "ratio": seconds[1] / seconds[0]}
 
 
+def backends(name):
+    model, truth = built(name)
+    runs = [partial(pz.ais, model, backend=backend, **QUIET) for backend in ("numba", "jax")]
+    ours, theirs = medians(runs, 1)
+    return {"model": name, "seconds": ours, "on JAX": theirs, "its error": runs[1]().log_z - truth}
+
+
 def two_threads(name):
     model, rng = built(name)[0], np.random.default_rng(0)
     with threads(None):
@@ -166,6 +173,7 @@ def main():
     sections = {
         "growth": growth,  # first, as a child's peak memory starts from its parent's
         "density": lambda: map(density, MODELS),
+        "backends": lambda: map(backends, MODELS),
         "threads": lambda: map(two_threads, MODELS),
     }
     parser = argparse.ArgumentParser(description=__doc__)
