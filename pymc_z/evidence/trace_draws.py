@@ -96,9 +96,9 @@ def _unevenness(x: Floats) -> Floats:
 def health(draws: TraceDraws) -> tuple[list[str], list[str]]:
     """Problems and notes, from R-hat, ESS and divergences."""
     problems, notes, total = [], [], draws.usable.size
-    low, first, middle, third, high = np.quantile(draws.flat, [0.01, 0.1, 0.5, 0.9, 0.99], axis=0)
+    low, lower, middle, upper, high = np.quantile(draws.flat, [0.01, 0.1, 0.5, 0.9, 0.99], axis=0)
     x = np.clip(np.nan_to_num(draws.x), low, high)
-    tamed = np.clip(x, first, third) - middle
+    tamed = np.clip(x, lower, upper) - middle
     # ArviZ is slow, so it sees only the coordinates whose stretches of chain differ in place or in spread.
     scores = np.maximum(_unevenness(tamed), _unevenness(np.abs(tamed)))
     suspects = [j for j in _most_extreme(scores) if scores[j] > _PLAINLY_MIXED]
