@@ -22,10 +22,11 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from distributed import Client
-from scipy import stats
+from scipy import integrate, stats
 
 import pymc_z as pz
 from pymc_z.evidence import ledger
+from pymc_z.evidence.verdict import share_past_the_tail
 from pymc_z.numerics.batched import Callback, evaluate
 
 QUIET = {"random_seed": 1, "progressbar": False}
@@ -329,6 +330,21 @@ def test_pooling_skewed_runs_is_calibrated():
         scores.append(pooled.log_z / pooled.se)
     assert abs(np.mean(scores)) < 0.5
     assert abs(np.std(scores) - 1) < 4 / math.sqrt(200)
+
+
+@pytest.mark.parametrize("k", [0.55, 0.75])
+def test_the_share_past_a_pareto_tail(k):
+    tail, n = stats.pareto(1 / k), 1000
+    weights = tail.isf(np.arange(1, n + 1) / n)
+    excess = integrate.quad(lambda u: tail.isf(u) - weights[0], 0, 1 / n, epsabs=0)[0]
+    assert share_past_the_tail(np.log(weights), k) == pytest.approx(excess / weights.mean(), rel=1e-6)
+    assert share_past_the_tail(np.log(weights), 0.4) == 0
+
+
+def test_pooled_defaults_claim_no_more_than_the_checks_can_see():
+    pooled = pz.pool([pz.estimate_z(MODEL, random_seed=seed, progressbar=False) for seed in range(3)])
+    assert pooled.se > 1 / 512
+    assert abs(pooled.log_z - LOG_Z) < 4.5 * pooled.se
 
 
 def test_a_precise_run_outweighs_a_rough_one():

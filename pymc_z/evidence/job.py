@@ -87,7 +87,7 @@ class Job:
         effort = replace(self.effort, ledger=self.effort.ledger.aside())
         return correction_for(self.prior_space, self.audit, self.allow_improper, effort, self.rng)
 
-    @property
+    @cached_property
     def fingerprint(self) -> float:
         """A number that tells this density from another: its log at a few fixed points, added up."""
         space, rng = self.prior_space, np.random.default_rng(0)
