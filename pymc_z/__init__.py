@@ -18,6 +18,7 @@ from pymc_z.fitting.methods import (
     ScoreMatching,
     SlicedScoreMatching,
 )
+from pymc_z.flows.options import Flow
 from pymc_z.models.energy import Energy
 from pymc_z.models.ising import Ising
 from pymc_z.models.rbm import RBM
@@ -50,6 +51,7 @@ __all__ = [
     "Energy",
     "Evidence",
     "Fit",
+    "Flow",
     "Gibbs",
     "Ising",
     "Pseudolikelihood",

@@ -10,11 +10,12 @@ import xarray as xr
 
 from pymc_z import progress
 from pymc_z.errors import InputError
-from pymc_z.evidence import verdict
+from pymc_z.evidence import learned, verdict
 from pymc_z.evidence.estimate import Estimate
 from pymc_z.evidence.integrand import Integrand
 from pymc_z.evidence.runs import Effort
 from pymc_z.evidence.trace_draws import TraceDraws, health, stationarity
+from pymc_z.flows.options import Flow
 from pymc_z.numerics.arrays import Flags, Floats
 from pymc_z.numerics.batched import Batched
 from pymc_z.numerics.bridging import Bridge, solve_bridge
@@ -64,7 +65,7 @@ def too_short(draws: TraceDraws) -> bool:
 def bridged(
     integrand: Integrand,
     draws: TraceDraws,
-    proposal: str | Reference,
+    proposal: str | Reference | Flow,
     effort: Effort,
     found: Survey | None,
     rng: np.random.Generator,
@@ -72,9 +73,14 @@ def bridged(
     """``found``, if given, is an independent search against which the trace's coverage is checked."""
     if too_short(draws):
         raise InputError(f"A bridge needs at least {_FEWEST_DRAWS} draws in each chain. {_REMEDY}")
+    density, (problems, notes), first = integrand.target.density, health(draws), 0
+    if isinstance(proposal, Flow):
+        first = draws.x.shape[1] // 4
+        x = draws.x[:, :first][draws.usable[:, :first]]
+        trained = learned.from_draws(proposal, integrand.target, x if len(x) > 1 else draws.flat, rng)
+        proposal, notes = trained.reference, [*notes, learned.note_on(trained)]
     progress.stage("Bridging")
-    density = integrand.target.density
-    cuts = np.array_split(np.arange(draws.x.shape[1]), _FOLDS)
+    cuts = np.array_split(np.arange(first, draws.x.shape[1]), _FOLDS)
     bridges = []
     for k, judging in enumerate(cuts):
         fitting = draws.x[:, cuts[k - 1]][draws.usable[:, cuts[k - 1]]]
@@ -86,7 +92,6 @@ def bridged(
         )
         bridges.append(_bridge(fold, draws.x[:, judging], draws.usable[:, judging], rng))
     solved = [bridge for bridge in bridges if bridge]
-    problems, notes = health(draws)
     if len(solved) < _FOLDS:
         problems.append(
             f"The trace and the proposal do not overlap, so the bridge has no solution. {_REMEDY}"

@@ -21,6 +21,7 @@ from pymc_z.evidence.prior_mass import Correction, correction_for
 from pymc_z.evidence.runs import Effort, interrupted
 from pymc_z.evidence.trace_draws import TraceDraws, read_trace
 from pymc_z.evidence.user_reference import UserReference
+from pymc_z.flows.options import Flow, flow_in
 from pymc_z.graph.audit import Audit, audit, with_whole_data
 from pymc_z.graph.compiling import chosen_backend, require_processor
 from pymc_z.graph.digests import digest
@@ -112,8 +113,10 @@ class Job:
     def draws(self, idata: compat.Trace) -> Floats | None:
         return None if idata is None else self.trace(idata).seeds
 
-    def reference(self, reference: Any) -> UserReference | None:
-        return None if reference is None else UserReference(self.space, reference)
+    def reference(self, reference: Any) -> UserReference | Flow | None:
+        if reference is None:
+            return None
+        return flow_in("reference", reference, self.prior_space.dim) or UserReference(self.space, reference)
 
     def finished_or_not(self, method: str, find: Callable[[], Estimate]) -> Evidence:
         """The evidence of ``find()`` or, after Ctrl-C, of the blocks that it had finished."""

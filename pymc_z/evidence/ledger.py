@@ -78,7 +78,7 @@ class Run:
     """Particles with one set of settings. A block's seed is its place, so it is the same wherever it runs."""
 
     def __init__(self, ledger: Ledger, weigher: Weigher, dim: int, seed: int) -> None:
-        self._ledger, self._weigher, self._work = ledger, weigher, partial(_block, weigher, seed)
+        self._ledger, self.weigher, self._work = ledger, weigher, partial(_block, weigher, seed)
         self._largest = _NUMBERS_IN_A_BLOCK // (dim + weigher.evaluations)
         self._blocks: dict[int, Block] = {}
         self._digest = ""
@@ -103,7 +103,7 @@ class Run:
     def extend_to(self, wanted: int) -> None:
         ledger, done = self._ledger, self.size
         share = max(-(-(wanted - done) // (64 * _BLOCKS_IN_A_ROUND)) * 64, _SMALLEST_SHARE)
-        size = max(min(share, self._largest), self._weigher.batch)
+        size = max(min(share, self._largest), self.weigher.batch)
         progress.stage(f"Running {wanted:,} particles", wanted - done)
         tasks = {}
         for first in range(done, wanted, size):
@@ -120,5 +120,5 @@ class Run:
 
     def _keep(self, first: int, block: Block) -> None:
         self._blocks[first] = block
-        self._weigher.alarms[:] |= block.alarms
+        self.weigher.alarms[:] |= block.alarms
         progress.advance(block.log_weights.size)

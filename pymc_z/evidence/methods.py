@@ -16,7 +16,7 @@ from pymc_z.evidence.estimate import Estimate
 from pymc_z.evidence.exploration import explore
 from pymc_z.evidence.job import Job, job_for
 from pymc_z.evidence.prior_mass import best_estimate
-from pymc_z.evidence.weighted import annealed, direct
+from pymc_z.evidence.weighted import annealed, cheapest, direct
 from pymc_z.graph.discrete import count_series, has_few_values
 from pymc_z.results.evidence import Evidence
 
@@ -89,9 +89,9 @@ def _best(job: Job, idata: compat.Trace, reference: Any, any_precision: bool) ->
             return estimate
         causes = [text.split(". ")[0] + "." for text in estimate.problems]
         causes = causes or [f"Its error was {estimate.se:.2g}."]
-    job.notes.append(" ".join(["A bridge from the trace was set aside for annealing.", *causes]))
+    job.notes.append(" ".join(["A bridge from the trace was set aside.", *causes]))
     # The bounds' reverse run starts from the search's draws, which a doubted trace cannot stand in for.
-    return annealed(job.integrand, effort, job.rng, found.x, found=found.joined_by(trace.seeds))
+    return cheapest(job.integrand, effort, job.rng, found.joined_by(trace.seeds), found.x)
 
 
 def ais(
@@ -168,6 +168,7 @@ def importance(
     Examples
     --------
     >>> pz.importance(well, reference=scipy.stats.t(4))
+    >>> pz.importance(funnel, reference="flow")
     """
     with job_for(
         model,
@@ -221,7 +222,8 @@ def bridge(
     target_se
         The trace limits the error, so this only sets the point past which the result is flagged.
     reference
-        The user's own proposal, in place of a fitted one.
+        The user's own proposal, in place of a fitted one; or ``"flow"``, which is trained on the first
+        quarter of each chain and bridged to the rest.
 
     The other parameters are those of `estimate_z`.
 

@@ -12,7 +12,7 @@ from pymc_z.evidence.estimate import Estimate
 from pymc_z.evidence.exploration import InfiniteMassError, explore
 from pymc_z.evidence.integrand import Integrand, integrand_of
 from pymc_z.evidence.runs import Effort
-from pymc_z.evidence.weighted import annealed
+from pymc_z.evidence.weighted import cheapest
 from pymc_z.graph.audit import Audit, Factor, improper_prior, varying_mass
 from pymc_z.graph.discrete import has_discrete_energies_alone, units_of
 from pymc_z.graph.prior_draws import prior_draws
@@ -75,13 +75,13 @@ def correction_for(
 
 
 def best_estimate(integrand: Integrand, effort: Effort, rng: np.random.Generator) -> Estimate:
-    """Quadrature where it reaches and converges, and annealing elsewhere."""
+    """Quadrature where it reaches and converges, and weighted particles elsewhere."""
     found = explore(integrand, rng)
     if within_reach(integrand.target.dim, bool(integrand.target.discrete.any())):
         estimate = by_quadrature(integrand, rng, found)
         if not estimate.problems and estimate.se <= effort.target_se:
             return estimate
-    return annealed(integrand, effort, rng, found=found)
+    return cheapest(integrand, effort, rng, found)
 
 
 def _mass(space: Space, factor: Factor, effort: Effort, rng: np.random.Generator) -> Estimate:

@@ -10,6 +10,7 @@ from pymc_z.errors import SamplingError
 from pymc_z.evidence.estimate import Estimate
 from pymc_z.evidence.ledger import Ledger
 from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.importance import Importance
 from pymc_z.numerics.weights import effective_size, log_mean, log_sum, standard_error
 from pymc_z.numerics.witnesses import Weigher
 
@@ -73,6 +74,7 @@ def interrupted(method: str, ledger: Ledger) -> Estimate | None:
     )
     weights = run.log_weights
     found = log_mean(weights), standard_error(weights)
+    method = "importance" if isinstance(run.weigher, Importance) else method
     return Estimate(method, *found, [problem], ess=effective_size(weights), log_weights=weights)
 
 

@@ -5,17 +5,18 @@ import math
 import numpy as np
 
 from pymc_z import progress
-from pymc_z.evidence import verdict
+from pymc_z.evidence import learned, verdict
 from pymc_z.evidence.estimate import Estimate
 from pymc_z.evidence.exploration import explore
 from pymc_z.evidence.integrand import Integrand
 from pymc_z.evidence.runs import OWN_REFERENCE, Effort, bounds, run_to_target
+from pymc_z.flows.options import Flow
+from pymc_z.flows.training import Trained
 from pymc_z.numerics import pilot
 from pymc_z.numerics.annealing import Annealer, Passage
 from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.batched import Compiled
 from pymc_z.numerics.importance import Importance
-from pymc_z.numerics.mixture import Mixture, Reference
+from pymc_z.numerics.mixture import Reference
 from pymc_z.numerics.schedule import profile_of, respaced
 from pymc_z.numerics.survey import Survey
 from pymc_z.numerics.weights import log_mean, resample, spread_sample, standard_error
@@ -25,7 +26,6 @@ from pymc_z.results.diagnostics import pareto_k
 
 _FEWEST_DIRECT_DRAWS = 8192
 _SPARE_OPERATIONS, _MOST_SPARE_PARTICLES = 3e9, 2**18
-_MOVE_OPERATIONS = 32  # for each coordinate and component
 
 _MORE_ANNEALING = (
     "Raise max_evaluations, pass a trace as idata=, or make the model easier, by non-centring a hierarchy, "
@@ -78,10 +78,7 @@ def _nearly_free(annealer: Annealer) -> int:
 
     It counts operations, as a clock would make the result depend on more than the seed.
     """
-    density = annealer.target.density
-    if not isinstance(density, Compiled) or not isinstance(annealer.reference, Mixture):
-        return 0
-    each = density.operations + _MOVE_OPERATIONS * density.inputs * len(annealer.reference.components)
+    each = annealer.target.density.operations + pilot.move_operations(annealer)
     return int(min(_SPARE_OPERATIONS / each / annealer.evaluations, _MOST_SPARE_PARTICLES))
 
 
@@ -90,11 +87,53 @@ def annealed(
     effort: Effort,
     rng: np.random.Generator,
     draws: Floats | None = None,
-    reference: Reference | None = None,
+    reference: Reference | Flow | None = None,
     found: Survey | None = None,
 ) -> Estimate:
     found = found or explore(integrand, rng, draws).joined_by(draws)
-    plan = pilot.plan(integrand.target, found, reference, effort.max_evaluations, rng)
+    target, budget = integrand.target, effort.max_evaluations
+    if not isinstance(reference, Flow):
+        plan = pilot.plan(target, found, reference, budget, rng)
+        remedy = OWN_REFERENCE if reference else _MORE_ANNEALING
+        return _by_plan(integrand, plan, found, draws, effort, rng, remedy, refit=reference is None)
+    rough = learned.rough_plan(target, found, budget, rng)
+    trained = learned.from_pilot(reference, rough, found, rng)
+    effort = effort.within(budget - trained.evaluations)
+    plan = pilot.plan(target, found, trained.reference, effort.max_evaluations, rng, rough.annealer.metric)
+    estimate = _by_plan(integrand, plan, found, draws, effort, rng, _MORE_ANNEALING, refit=False)
+    estimate.notes.append(learned.note_on(trained))
+    return estimate
+
+
+def cheapest(
+    integrand: Integrand, effort: Effort, rng: np.random.Generator, found: Survey, draws: Floats | None = None
+) -> Estimate:
+    """Annealing or, where its pilot shows that this would take far longer, draws from a flow."""
+    plan, notes = pilot.plan(integrand.target, found, None, effort.max_evaluations, rng), []
+    choice = learned.Choice(plan, effort.target_se)
+    if not found.crowded and choice.is_worth_training():
+        trained = learned.from_pilot(Flow(), plan, found, rng)
+        if choice.is_worth_using(trained):
+            estimate = _from_flow(integrand, trained, plan, found, effort, rng)
+            if not estimate.problems:
+                return estimate
+        notes = ["A flow was trained, and set aside for annealing."]
+    estimate = _by_plan(integrand, plan, found, draws, effort, rng, _MORE_ANNEALING, refit=True)
+    estimate.notes += notes
+    return estimate
+
+
+def _by_plan(
+    integrand: Integrand,
+    plan: pilot.Plan,
+    found: Survey,
+    draws: Floats | None,
+    effort: Effort,
+    rng: np.random.Generator,
+    remedy: str,
+    *,
+    refit: bool,
+) -> Estimate:
     annealer, earlier, left = plan.annealer, plan.rounds, effort.max_evaluations - plan.evaluations
     expected: Floats | None = earlier[-1]
     while True:
@@ -117,10 +156,9 @@ def annealed(
             break
         if unseen < effort.target_se / 2 and not verdict.tail_is_heavy(run[1], pareto_k(run[1]), 0.5):
             break
-        if not (reference or found.crowded):
+        if refit and not found.crowded:
             annealer = pilot.refitted(annealer, found.joined_by(witnesses[1].x), *run, rng)
         annealer, earlier, expected = respaced(annealer, profile, steps), [*earlier, run[1]], None
-    remedy = OWN_REFERENCE if reference else _MORE_ANNEALING
     estimate = _judged("ais", integrand, found, run, unseen, earlier, effort, remedy, rng)
     starts = rng.permutation(spread_sample(found.x if draws is None else draws, 512))
     estimate.bounds = bounds(run[1], annealer.backward(starts, rng))
@@ -142,10 +180,15 @@ def direct(
     effort: Effort,
     rng: np.random.Generator,
     draws: Floats | None = None,
-    reference: Reference | None = None,
+    reference: Reference | Flow | None = None,
     found: Survey | None = None,
 ) -> Estimate:
     found = found or explore(integrand, rng, draws).joined_by(draws)
+    if isinstance(reference, Flow):
+        plan = learned.rough_plan(integrand.target, found, effort.max_evaluations, rng)
+        return _from_flow(
+            integrand, learned.from_pilot(reference, plan, found, rng), plan, found, effort, rng
+        )
     remedy = (
         f"{OWN_REFERENCE} Or use pz.ais." if reference else "Use pz.ais, which copes with a poor reference."
     )
@@ -155,9 +198,37 @@ def direct(
         reference, left = plan.annealer.reference, left - plan.evaluations
         earlier = plan.rounds
     weigher = Importance(integrand.target.density, reference)
-    earlier = [*earlier, weigher.forward(pilot.FEWEST_PARTICLES, rng)[1]]
-    # Past this many draws, annealing is both quicker and safer.
-    limited = effort.within(min(left, max(int(400 / effort.target_se**2), 2**20)))
-    run = run_to_target(weigher, integrand.target.dim, _FEWEST_DIRECT_DRAWS, earlier[-1], limited, rng)
+    run, earlier = _drawn(weigher, earlier, effort.within(left), rng)
     unseen = unseen_share(weigher, found, run[1], rng)
     return _judged("importance", integrand, found, run, unseen, earlier, effort, remedy, rng)
+
+
+def _drawn(
+    weigher: Importance, earlier: list[Floats], effort: Effort, rng: np.random.Generator
+) -> tuple[tuple[Floats, Floats], list[Floats]]:
+    """The final run, and the earlier ones with the trial that sized it."""
+    trial = weigher.forward(pilot.FEWEST_PARTICLES, rng)[1]
+    # Past this many draws, annealing is both quicker and safer.
+    limited = effort.within(min(effort.max_evaluations, max(int(400 / effort.target_se**2), 2**20)))
+    run = run_to_target(weigher, weigher.target.inputs, _FEWEST_DIRECT_DRAWS, trial, limited, rng)
+    return run, [*earlier, trial]
+
+
+def _from_flow(
+    integrand: Integrand,
+    trained: Trained,
+    plan: pilot.Plan,
+    found: Survey,
+    effort: Effort,
+    rng: np.random.Generator,
+) -> Estimate:
+    weigher = Importance(integrand.target.density, trained.reference)
+    run, earlier = _drawn(
+        weigher, plan.rounds, effort.within(effort.max_evaluations - trained.evaluations), rng
+    )
+    # The flow was trained on the survey's particles, so they alone would be partial witnesses.
+    witnesses = found, pilot.wandered(plan.annealer, found, *run, rng)
+    unseen = max(unseen_share(weigher, witness, run[1], rng) for witness in witnesses)
+    estimate = _judged("importance", integrand, found, run, unseen, earlier, effort, learned.REMEDY, rng)
+    estimate.notes.append(learned.note_on(trained))
+    return estimate

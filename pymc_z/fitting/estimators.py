@@ -10,7 +10,7 @@ from pymc_z.fitting import maximum_likelihood, methods, nce, score, smoothness
 from pymc_z.fitting.chains import Chains
 from pymc_z.fitting.contrastive import Persistent, Restarted
 from pymc_z.fitting.maximum_likelihood import Grid, ModelDraws
-from pymc_z.fitting.noise import GivenNoise, Noise, default_noise
+from pymc_z.fitting.noise import Noise, chosen_noise, default_noise
 from pymc_z.fitting.objective import CaseObjective, Objective
 from pymc_z.fitting.optimiser import Optimiser
 from pymc_z.fitting.problem import Problem
@@ -146,7 +146,7 @@ class Estimators:
         return theta if nce.too_easy(ranking, rough, 1.0) else rough
 
     def _nce(self, method: methods.NCE, theta: Floats) -> Outcome:
-        noise = self.noise if method.noise is None else GivenNoise(self.problem, method.noise)
+        noise = self.noise if method.noise is None else chosen_noise(self.problem, method.noise, self.rng)
         ratio = float(method.noise_ratio or self._replicates(100 if self.optimiser.dense else 4, 2))
         objective: nce.Binary | nce.Ranking
         if self.problem.parameters.by_row:

@@ -66,7 +66,7 @@ class RowNodes(CaseObjective):
         count: int,
         nodes: Nodes,
         rng: np.random.Generator,
-        own_weight: Callable[[Floats], Floats] | None = None,
+        own_weight: Callable[[Any, Floats], Floats] | None = None,
     ) -> None:
         super().__init__(problem, rng)
         self.replicates, self._nodes, self._own_weight = count + 1, nodes, own_weight
@@ -76,7 +76,7 @@ class RowNodes(CaseObjective):
 
     def fill(self, rows: Any, u: Floats, extra: Floats, rng: np.random.Generator) -> None:
         nodes, extra[1, 1:] = self._nodes(rows, rng)
-        extra[0], extra[1, 0] = 1.0, self._own_weight(u[:, 0].T) if self._own_weight else -np.inf
+        extra[0], extra[1, 0] = 1.0, self._own_weight(rows, u[:, 0].T) if self._own_weight else -np.inf
         u[:, 1:] = np.moveaxis(nodes, -1, 0)
 
     def run(self, function: CaseFunction, settings: Floats, columns: Floats) -> tuple[Floats, Floats, Floats]:

@@ -80,8 +80,9 @@ class NCE:
     Parameters
     ----------
     noise
-        A frozen SciPy distribution or a PyMC ``.dist()``, for one row or for each of its elements. By
-        default a mixture fitted to the data, within the support.
+        A frozen SciPy distribution or a PyMC ``.dist()``, for one row or for each of its elements; or
+        ``"flow"`` or a `Flow`, to be trained on the data. By default a mixture fitted to the data,
+        within the support.
     noise_ratio
         ν, the noise for each row: any positive number. As it grows, NCE tends to maximum likelihood. By
         default up to 100, and less for large data.

@@ -7,11 +7,11 @@ import numpy as np
 from scipy.special import expit
 
 from pymc_z.fitting.likelihood import RowNodes, log_terms
-from pymc_z.fitting.noise import Noise
+from pymc_z.fitting.noise import RowNoise
 from pymc_z.fitting.objective import CaseObjective
 from pymc_z.fitting.problem import Case, Problem
 from pymc_z.graph.case_functions import CaseFunction
-from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.arrays import Floats, Integers
 from pymc_z.objectives._contrast import nce_point
 
 _FEWEST_CONFUSED, _LEAST_CONFUSION = 10, 0.02
@@ -25,14 +25,22 @@ def _loss(case: Case) -> Any:
     return case.extra[2] * nce_point(case.energy(case.u), case.log_z, case.extra[0], case.extra[1])
 
 
+def _indices(rows: Any, n: int) -> Integers:
+    return np.arange(*rows.indices(n)) if isinstance(rows, slice) else rows
+
+
 def _noise_cases(
-    problem: Problem, noise: Noise, count: int, rng: np.random.Generator
+    problem: Problem, noise: RowNoise, rows: Any, count: int, rng: np.random.Generator
 ) -> tuple[Floats, Floats]:
-    """Draws and their log density. One outside the support gives way to a row, with a density of infinity."""
-    u = noise.draw(count, rng)
+    """``count`` draws for each row, and their log density.
+
+    One outside the support gives way to a row, with a density of infinity.
+    """
+    rows = np.tile(_indices(rows, problem.n), count)
+    u = noise.draw_for(rows, rng)
     outside = ~np.all((u > problem.limits[0]) & (u < problem.limits[1]), axis=1)
     u[outside] = problem.u[0]
-    return u, np.where(outside, np.inf, noise.log_density(u))
+    return u, np.where(outside, np.inf, noise.log_density_for(rows, u))
 
 
 class Binary(CaseObjective):
@@ -40,7 +48,7 @@ class Binary(CaseObjective):
 
     own, extras = 1, 3
 
-    def __init__(self, problem: Problem, noise: Noise, ratio: float, rng: np.random.Generator) -> None:
+    def __init__(self, problem: Problem, noise: RowNoise, ratio: float, rng: np.random.Generator) -> None:
         super().__init__(problem, rng)
         self._noise, self._ratio, self.replicates = noise, ratio, 1 + math.ceil(ratio)
         # With little noise the loss shrinks as ν does, and a prior would take over.
@@ -51,10 +59,10 @@ class Binary(CaseObjective):
 
     def fill(self, rows: Any, u: Floats, extra: Floats, rng: np.random.Generator) -> None:
         shape = u[0, 1:].shape
-        draws, log_q = _noise_cases(self.problem, self._noise, math.prod(shape), rng)
+        draws, log_q = _noise_cases(self.problem, self._noise, rows, shape[0], rng)
         inside = (log_q < np.inf).reshape(shape)
         extra[0, 0], extra[0, 1:] = (
-            self._noise.log_density(u[:, 0].T),
+            self._noise.log_density_for(_indices(rows, self.problem.n), u[:, 0].T),
             np.where(inside, log_q.reshape(shape), 0.0),
         )
         extra[0] += math.log(self._ratio)
@@ -63,9 +71,10 @@ class Binary(CaseObjective):
 
     def log_ratios(self, theta: Floats) -> Floats:
         """log(exp(-E) / q) at some of the rows."""
-        u = self.problem.u[self.problem.some_rows(2**14)]
+        rows = self.problem.some_rows(2**14)
+        u = self.problem.u[rows]
         return log_terms(
-            -self._noise.log_density(u), self.problem.energies(self.problem.parameters.at(theta), u)
+            -self._noise.log_density_for(rows, u), self.problem.energies(self.problem.parameters.at(theta), u)
         )
 
     def confusion(self, theta: Floats) -> float:
@@ -76,19 +85,22 @@ class Binary(CaseObjective):
 class Ranking(RowNodes):
     """Pick the row out from among its ⌈ν⌉ draws of noise. Z cancels, so it may differ from row to row."""
 
-    def __init__(self, problem: Problem, noise: Noise, ratio: float, rng: np.random.Generator) -> None:
+    def __init__(self, problem: Problem, noise: RowNoise, ratio: float, rng: np.random.Generator) -> None:
         count = math.ceil(ratio)
 
         def nodes(rows: Any, rng: np.random.Generator) -> tuple[Floats, Floats]:
-            u, log_q = _noise_cases(problem, noise, count * len(problem.u[rows]), rng)
+            u, log_q = _noise_cases(problem, noise, rows, count, rng)
             return u.reshape(count, -1, problem.dim), -log_q.reshape(count, -1)
 
-        super().__init__(problem, count, nodes, rng, lambda u: -noise.log_density(u))
+        def own_weight(rows: Any, u: Floats) -> Floats:
+            return -noise.log_density_for(_indices(rows, problem.n), u)
+
+        super().__init__(problem, count, nodes, rng, own_weight)
         self._noise = noise
 
     def confusion(self, theta: Floats) -> float:
         surprise = self.losses(theta) + np.concatenate(
-            [self._noise.log_density(self.problem.u[i : i + 2**16]) for i in range(0, self.problem.n, 2**16)]
+            [self._noise.log_density_for(rows, self.problem.u[rows]) for rows in self.problem.all_rows(1)]
         )
         return float(-np.expm1(-surprise).mean())
 

@@ -8,26 +8,49 @@ from typing import Any
 import numpy as np
 from scipy.special import i0e
 
+from pymc_z import progress
 from pymc_z.errors import InputError
 from pymc_z.fitting.problem import Problem
+from pymc_z.flows.options import Flow, flow_in
+from pymc_z.flows.training import on_rows
 from pymc_z.graph.given_distributions import given_distribution
 from pymc_z.models.rows import first_of
-from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.arrays import Floats, Integers
 from pymc_z.numerics.mixture import Mixture
 from pymc_z.numerics.mixture_fit import fit_mixture, fit_moments
 
 _WIDE_SHARE = 0.25
 _ROWS_FITTED = 2048
 _MOST_DIMENSIONS_MIXED = 20
+_FEWEST_FOR_A_FLOW, _MOST_FOR_A_FLOW = 100, 2**16
 
 
-class Noise(ABC):
+class RowNoise(ABC):
+    """It may differ from row to row."""
+
+    @abstractmethod
+    def draw_for(self, rows: Integers, rng: np.random.Generator) -> Floats:
+        """A draw for each entry of ``rows``. One outside the support is NaN."""
+
+    @abstractmethod
+    def log_density_for(self, rows: Integers, u: Floats) -> Floats: ...
+
+
+class Noise(RowNoise):
+    """The same for every row."""
+
     @abstractmethod
     def draw(self, count: int, rng: np.random.Generator) -> Floats:
         """(count, dim). A draw outside the support is NaN."""
 
     @abstractmethod
     def log_density(self, u: Floats) -> Floats: ...
+
+    def draw_for(self, rows: Integers, rng: np.random.Generator) -> Floats:
+        return self.draw(rows.size, rng)
+
+    def log_density_for(self, rows: Integers, u: Floats) -> Floats:
+        return self.log_density(u)
 
 
 class FittedNoise(Noise):
@@ -44,13 +67,13 @@ class FittedNoise(Noise):
         close = [replace(wide, dof=30.0 + problem.dim)]
         self.close = fit_mixture(u, weights, rng) if problem.dim <= _MOST_DIMENSIONS_MIXED else Mixture(close)
         wide = replace(wide, weight=_WIDE_SHARE, scale=wide.scale * (1 + 0.3 / problem.dim))
-        self._mixture = Mixture([*self.close.with_share(1 - _WIDE_SHARE), wide])
+        self.mixture = Mixture([*self.close.with_share(1 - _WIDE_SHARE), wide])
 
     def draw(self, count: int, rng: np.random.Generator) -> Floats:
-        return self._mixture.draw(count, rng)
+        return self.mixture.draw(count, rng)
 
     def log_density(self, u: Floats) -> Floats:
-        return self._mixture.on_columns(u.T)[0]
+        return self.mixture.on_columns(u.T)[0]
 
 
 class CircularNoise(Noise):
@@ -100,3 +123,45 @@ class GivenNoise(Noise):
         x = (u - self._low) % math.tau + self._low if self._support.periodic else self._support.from_real(u)
         log_q = np.reshape(self._given.log_density(x), (len(u), -1)).sum(axis=1)
         return log_q + self._support.log_slope(u).sum(axis=1)
+
+
+class FlowNoise(RowNoise):
+    """Two flows, each trained on half of the rows and serving the other half.
+
+    A flow is too high at the rows that it has seen, which would bias the fit and its log Z.
+    """
+
+    def __init__(self, problem: Problem, flow: Flow, rng: np.random.Generator) -> None:
+        if problem.n < _FEWEST_FOR_A_FLOW:
+            raise InputError(
+                f"A flow needs at least {_FEWEST_FOR_A_FLOW} rows to learn from; got {problem.n}. Leave "
+                "noise= out."
+            )
+        progress.stage("Training the noise")
+        mixture, order = FittedNoise(problem, rng).mixture, rng.permutation(problem.n)
+        self._half, self._bound = np.argsort(order) % 2, math.pi if problem.support.periodic else math.inf
+        u = problem.u[order[:_MOST_FOR_A_FLOW]]
+        # Rounded values are spread over their step, or the flow would shrink onto them.
+        steps = [np.median(np.diff(values)) if values.size > 1 else 1.0 for values in map(np.unique, u.T)]
+        u = u + steps * rng.uniform(-0.5, 0.5, u.shape)
+        self._flows = [on_rows(flow, u[1 - half :: 2], mixture, _WIDE_SHARE, rng) for half in (0, 1)]
+        self._dim = problem.dim
+
+    def draw_for(self, rows: Integers, rng: np.random.Generator) -> Floats:
+        u = np.empty((rows.size, self._dim))
+        for half, flow in enumerate(self._flows):
+            served = self._half[rows] == half
+            u[served] = flow.draw(int(served.sum()), rng)
+        return np.where(np.abs(u) <= self._bound, u, np.nan)
+
+    def log_density_for(self, rows: Integers, u: Floats) -> Floats:
+        log_q = np.empty(rows.size)
+        for half, flow in enumerate(self._flows):
+            served = self._half[rows] == half
+            log_q[served] = flow.log_density(u[served])
+        return log_q
+
+
+def chosen_noise(problem: Problem, noise: Any, rng: np.random.Generator) -> RowNoise:
+    flow = flow_in("noise", noise, problem.dim)
+    return FlowNoise(problem, flow, rng) if flow else GivenNoise(problem, noise)

@@ -204,7 +204,7 @@ def _softmax_gradient(program: Program, node: Any, cotangent: Any, softmax: Any)
     return program.map(lambda w, t, s: w - t * s, weighted, total, softmax)
 
 
-@_rule("Dot")
+@_rule("Dot", "BatchedDot")
 def _dot(program: Program, node: Any, a: Any, b: Any) -> Array:
     a, b = program.array(a), program.array(b)
     product = linalg.matmul(program, a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b)

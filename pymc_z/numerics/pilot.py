@@ -28,6 +28,7 @@ _CLOUD_MOVES, _WALK = 4, 32
 _WORTHWHILE_GAIN = 0.02
 _CHANCES = 2  # refits in a row that may gain nothing
 _DEFENSIVE_SHARE = 0.05
+_MOVE_OPERATIONS = 32  # for each coordinate and component
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +81,13 @@ def affordable_steps(annealer: Annealer, evaluations: float) -> int:
     return int(np.clip(evaluations / FEWEST_PARTICLES / each, _FEWEST_STEPS, _MOST_STEPS))
 
 
+def move_operations(annealer: Annealer) -> float:
+    """What a move adds to each evaluation of the target. A flow's or a user's reference has no count."""
+    reference = annealer.reference
+    components = len(reference.components) if isinstance(reference, Mixture) else math.inf
+    return _MOVE_OPERATIONS * annealer.target.dim * components
+
+
 def _moved(annealer: Annealer, x: Floats, moves: int, rng: np.random.Generator) -> Floats:
     """After moves that leave the target unchanged."""
     moves *= 1 if annealer.target.has_gradient else 4
@@ -97,14 +105,20 @@ def wandered(
     return replace(found, x=_moved(annealer, starts, _WALK, rng), modes=no_modes(x.shape[1]))
 
 
+def clouds(
+    annealer: Annealer, x: Floats, log_weights: Floats, count: int, rng: np.random.Generator
+) -> Floats:
+    """Resampled and moved, a lone heavy particle becomes a cloud that a reference can be fitted to."""
+    own = log_weights[: len(x)]
+    flattened = own * power_for_size(own, np.isfinite(own).sum() / 32)
+    return _moved(annealer, x[resample(flattened, count, rng)], _CLOUD_MOVES, rng)
+
+
 def refitted(
     annealer: Annealer, found: Survey, x: Floats, log_weights: Floats, rng: np.random.Generator
 ) -> Annealer:
     """With a reference fitted to a run's particles, and to the survey's too if the run missed some."""
-    own = log_weights[: len(x)]
-    # Resampled and moved, a lone heavy particle becomes a cloud that a component can be fitted to.
-    flattened = own * power_for_size(own, np.isfinite(own).sum() / 32)
-    cloud = _moved(annealer, x[resample(flattened, 2 * PARTICLES, rng)], _CLOUD_MOVES, rng)
+    cloud = clouds(annealer, x, log_weights, 2 * PARTICLES, rng)
     if log_weight_variance(log_weights) > 2 or unseen_share(annealer, found, log_weights, rng) > 0.01:
         cloud = np.concatenate([cloud, found.x])
     weights = np.full(len(cloud), 1 / len(cloud))
@@ -121,18 +135,26 @@ def _gain(new: Reference, old: Reference, x: Floats, log_weights: Floats) -> flo
 
 
 def plan(
-    target: Target, found: Survey, given: Reference | None, budget: int, rng: np.random.Generator
+    target: Target,
+    found: Survey,
+    given: Reference | None,
+    budget: int,
+    rng: np.random.Generator,
+    metric: Mixture | None = None,
 ) -> Plan:
     """Alternate short runs with refitting, until one run's settings need no change.
 
     Refitting goes on for as long as it pays, which lets the reference creep along a curved ridge or down a
     funnel. Only then is the path made as long as it needs to be.
     """
-    weights = np.full(len(found.x), 1 / len(found.x))
-    fitted, metric = covering_reference(target, found, found.x, weights, found.log_z, rng)
+    reference = given
+    if reference is None or metric is None:
+        weights = np.full(len(found.x), 1 / len(found.x))
+        fitted, metric = covering_reference(target, found, found.x, weights, found.log_z, rng)
+        reference = given or fitted
     refitting = not (given or found.crowded)
     betas = np.linspace(0, 1, 9) ** (1.5 if refitting else 4)
-    annealer = Annealer(target, given or fitted, metric, betas, np.full(8, 0.7 * target.first_step))
+    annealer = Annealer(target, reference, metric, betas, np.full(8, 0.7 * target.first_step))
     rounds, spent, chances = [], 0, _CHANCES if refitting else 0
     before: Annealer | None = None
     for turn in range(1, _MOST_ROUNDS + 1):

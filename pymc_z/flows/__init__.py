@@ -1,0 +1,1 @@
+"""Normalising flows, trained on draws, as references and as noise."""
