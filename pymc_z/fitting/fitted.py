@@ -1,4 +1,4 @@
-"""An energy at its fitted parameters: as a model of its own, and as a likelihood for new rows."""
+"""An energy at its fitted parameters: as a model of its own, and as a likelihood or denoiser for new rows."""
 
 import math
 from collections.abc import Mapping
@@ -11,6 +11,8 @@ import pytensor.tensor as pt
 
 from pymc_z.errors import InputError, quoted, warn_unreliable
 from pymc_z.evidence.methods import estimate_z
+from pymc_z.fitting.denoising import Denoiser, noise_levels, require_unbounded
+from pymc_z.fitting.held_rows import arranged, axes_of, is_labelled, like, over_a_row, shape_of
 from pymc_z.fitting.likelihood import RowNodes
 from pymc_z.fitting.maximum_likelihood import Grid, quadrature_problems
 from pymc_z.fitting.noise import default_noise
@@ -94,11 +96,7 @@ class Fitted:
     @np.errstate(all="ignore")
     def log_likelihood(self, data: Any, given: Any, random_seed: Any, progressbar: bool) -> LogLikelihood:
         if given or self.problem.parameters.by_row:
-            if given is None and not np.array_equal(self.problem.rows_of(data), self.problem.x):
-                raise InputError(
-                    "The parameters vary by row, and these are not the rows that were fitted. Pass their own "
-                    'covariates, as in given={"name of a pm.Data": values}, or given={} if they are the same.'
-                )
+            self._require_covariates(data, given)
             with threads(None):
                 pointwise, se, problems = self._row_by_row(data, given or {}, generator(random_seed))
         else:
@@ -117,6 +115,53 @@ class Fitted:
             f"impute fills in the units of a discrete energy, and {self.problem.name!r} is continuous."
         )
 
+    @cached_property
+    def _denoiser(self) -> Denoiser:
+        return Denoiser(self.problem, self.theta)
+
+    def _denoiser_with(self, rows: Floats, given: Any) -> Denoiser:
+        data = self._data_with(given)
+        try:
+            problem = Problem(self.problem.model, rows, data)
+        except InputError:
+            raise
+        except (ValueError, IndexError, AssertionError) as error:  # PyTensor's, from the parameters' graph
+            raise InputError(
+                f"The values given for {quoted(given)} do not suit the model: {error}. Give each the shape "
+                "that it was fitted with, but for the number of rows."
+            ) from error
+        return Denoiser(problem, self.theta)
+
+    @np.errstate(all="ignore")
+    def denoise(self, x: Any, sigma: Any, given: Any) -> tuple[Any, list[str]]:
+        """The denoised rows, held as ``x`` is, and their problems."""
+        problem = self.problem
+        require_unbounded(problem)
+        axes = axes_of(problem, x)
+        ordered, levels = arranged(x, axes), noise_levels(over_a_row(sigma, axes), problem.shape)
+        if ordered is not x and np.ptp(levels) and not is_labelled(sigma):
+            raise InputError(
+                "x is labelled in another order than the model, so it is unclear which order sigma is in. "
+                "Give sigma the same labels, as a Series or a DataArray."
+            )
+        alone = shape_of(ordered) == problem.shape
+        data = np.ma.asarray(ordered)[None] if alone else ordered
+        rows = problem.rows_of(data)
+        if problem.parameters.by_row:
+            self._require_covariates(rows, given)
+        with threads(None):
+            denoiser = self._denoiser if given is None else self._denoiser_with(rows, given)
+            clean, problems = denoiser.denoised(problem.unconstrained(rows), levels, data)
+            problems = self._denoiser.problems_with(levels) or problems
+        return like(x, ordered, clean.reshape(problem.shape if alone else rows.shape)[()]), problems
+
+    def _require_covariates(self, data: Any, given: Any) -> None:
+        if given is None and not np.array_equal(self.problem.rows_of(data), self.problem.x):
+            raise InputError(
+                "The parameters vary by row, and these are not the rows that were fitted. Pass their own "
+                'covariates, as in given={"name of a pm.Data": values}, or given={} if they are the same.'
+            )
+
     def _data_with(self, given: Any) -> dict[Any, Any]:
         model = self.problem.model
         known = {variable.name: variable for variable in model.data_vars}
@@ -124,7 +169,7 @@ class Fitted:
             raise InputError(
                 f"given must be a dict of new values for some of the model's pm.Data: {quoted(known)}."
             )
-        new = {known[name]: np.asarray(value, known[name].dtype) for name, value in given.items()}
+        new = {known[name]: _as_data(known[name], value) for name, value in given.items()}
         return self.problem.parameters.data | new
 
     def _row_by_row(self, data: Any, given: Any, rng: np.random.Generator) -> tuple[Floats, float, list[str]]:
@@ -170,3 +215,19 @@ class Fitted:
             se,
             [] if variance < _WORST_VARIANCE else [problem_text],
         )
+
+
+def _as_data(variable: Any, value: Any) -> Any:
+    """``value`` in the type of a `pm.Data`, which must hold it without rounding to whole numbers."""
+    array = np.asarray(value, variable.dtype)
+    if array.ndim != variable.ndim:
+        raise InputError(
+            f"given[{variable.name!r}] has {array.ndim} axes, and that pm.Data has {variable.ndim}. Keep the "
+            "axis of rows, even for one row."
+        )
+    if array.dtype.kind != "f" and not np.array_equal(array, value):
+        raise InputError(
+            f"The pm.Data {variable.name!r} holds {array.dtype}, which would round the values given for it. "
+            "Build the model with that data as floats."
+        )
+    return array

@@ -15,7 +15,7 @@ import pymc as pm
 import xarray as xr
 
 from pymc_z import compat
-from pymc_z.errors import InputError
+from pymc_z.errors import InputError, warn_unreliable
 from pymc_z.numerics.arrays import Floats
 from pymc_z.results import storage
 from pymc_z.results.evidence import with_error
@@ -161,6 +161,38 @@ class Fit:
         >>> fit.impute([[1, np.nan, 0, 1]], fill="mean")
         """
         return energy_of(self).impute(data, fill, given, random_seed)
+
+    def denoise(self, x: Any, sigma: Any, *, given: Mapping[str, Any] | None = None) -> Any:
+        """The mean of each clean row given its noisy one, by Tweedie's formula: x - σ² ∇E(x).
+
+        E must have been fitted to noisy rows: clean ones plus independent normal noise of this ``sigma``. Its
+        support must be the real line, or the circle, where the step is wrapped into [-π, π).
+
+        A fit by ``DenoisingScoreMatching(sigma=s)`` learns its rows blurred by a further s. It suits an ``x``
+        with noise √(σ² + s²), where σ is that of the rows fitted, and removes too little from rows like them.
+
+        A `ReliabilityWarning` says if the fit is not reliable, or is too sharp to hold this much noise.
+
+        Parameters
+        ----------
+        x
+            Noisy rows, (rows, *shape), or one alone. The result has the same shape and any labels, in floats.
+        sigma
+            The noise's standard deviation: a positive number, or an array that broadcasts to one row.
+        given
+            New values for the model's `pm.Data`, as in `log_likelihood`.
+
+        Examples
+        --------
+        >>> fit = pz.fit("score_matching", model=model_of_noisy_rows)
+        >>> fit.denoise(noisy, 0.5)
+        """
+        clean, problems = energy_of(self).denoise(x, sigma, given)
+        if self.problems:
+            problems = [*problems, "They rest on a fit that is not reliable.", *self.problems]
+        if problems:
+            warn_unreliable(" ".join(["These denoised rows are not reliable.", *problems]))
+        return clean
 
     def summary(self) -> pd.DataFrame:
         """A row for each element of each parameter: its ``estimate``, ``se``, and 95% normal interval."""

@@ -3,13 +3,13 @@
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from pymc_z.errors import InputError, one_of, warn_unreliable
 from pymc_z.evidence import discrete
 from pymc_z.evidence.runs import Effort
 from pymc_z.fitting.discrete.problem import DiscreteProblem, problem_for
 from pymc_z.fitting.fitted import Fitted
+from pymc_z.fitting.held_rows import like
 from pymc_z.fitting.problem import Problem
 from pymc_z.models.rows import first_of, in_order, read_rows
 from pymc_z.numerics.arrays import Floats
@@ -50,6 +50,12 @@ class DiscreteFitted(Fitted):
         pointwise = -problem.energies(values, problem.u, np.arange(problem.n)) - log_z[which]
         return pointwise, float(np.linalg.norm(se * np.bincount(which)) / problem.n), problems
 
+    def denoise(self, x: Any, sigma: Any, given: Any) -> tuple[Any, list[str]]:
+        raise InputError(
+            f"denoise removes normal noise by the energy's gradient, and {self.problem.name!r} is discrete. "
+            "Fit the noisy rows as real numbers; or set doubtful entries to NaN, and call fit.impute."
+        )
+
     def impute(self, data: Any, fill: str, given: Any, random_seed: Any) -> Any:
         one_of("fill", fill, ("mode", "mean", "draw"))
         problem, rng, ordered = self.problem, generator(random_seed), in_order(data, self.problem.labels)
@@ -80,7 +86,7 @@ class DiscreteFitted(Fitted):
                 f"The draws that fill {first_of(doubted, data)} rest on few particles, as so many entries "
                 "are missing. Treat them as rough."
             )
-        return _like(data, ordered, (u if fill == "mean" else u.astype(np.int64)).reshape(rows.shape))
+        return like(data, ordered, (u if fill == "mean" else u.astype(np.int64)).reshape(rows.shape))
 
 
 def _weighted_states(field: Field, rng: np.random.Generator) -> tuple[States, Floats, bool]:
@@ -100,12 +106,3 @@ def _summary(x: States, weights: Floats, fill: str, rng: np.random.Generator) ->
     if fill == "mode":
         return np.array([np.argmax(np.bincount(unit, weights)) for unit in x.T])
     return weights @ x if fill == "mean" else x[rng.choice(len(x), p=weights)].astype(int)
-
-
-def _like(data: Any, ordered: Any, filled: Any) -> Any:
-    if isinstance(data, pd.DataFrame):
-        table = pd.DataFrame(filled, data.index, ordered.columns)
-        return table if ordered is data else table[data.columns]
-    if isinstance(data, pd.Series):
-        return pd.Series(filled, data.index, name=data.name)
-    return data.copy(data=filled) if hasattr(data, "coords") else filled
