@@ -196,6 +196,15 @@ def test_tables_keep_their_labels_and_are_read_by_them(correlated):
         result.denoise(table.rename(columns={"a": "z"}), SIGMA)
 
 
+def test_the_columns_that_were_fitted_are_remembered():
+    table = pd.DataFrame(np.random.default_rng(0).normal(0, [1, 3], (500, 2)), columns=["near", "far"])
+    with pm.Model() as model:
+        pz.Energy("x", pm.HalfFlat("a", shape=2), energy=lambda x, a: (a * x**2).sum() / 2, observed=table)
+    result, swapped = fit("score_matching", model), table[["far", "near"]]
+    pd.testing.assert_frame_equal(result.denoise(swapped, 0.5), result.denoise(table, 0.5)[["far", "near"]])
+    assert result.log_likelihood(swapped).value == result.log_likelihood(table).value
+
+
 def test_scalar_rows(scalar):
     _, result, _ = scalar
     x = pd.Series([0, 3, -40], ["p", "q", "p"], name="height")  # far out, a normal's long step is right

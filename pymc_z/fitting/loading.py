@@ -22,7 +22,7 @@ def load(path: str | PathLike[str], *, model: pm.Model | None = None) -> Evidenc
     """Read a result saved by ``to_netcdf``, under either PyMC 5 or 6.
 
     An energy is code, and is not stored. So a `Fit` needs the ``model`` that was fitted for whatever
-    evaluates it: its own ``model``, `Fit.log_likelihood` and `plot_energy`.
+    evaluates it: its own ``model``, `Fit.log_likelihood`, `Fit.denoise` and `plot_energy`.
 
     Examples
     --------

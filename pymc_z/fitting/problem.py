@@ -94,11 +94,9 @@ class Problem:
 
     @property
     def labels(self) -> tuple[Any, ...] | None:
-        """Those of a discrete vector's units."""
+        """Those of a vector's elements."""
         dims = self.model.named_vars_to_dims.get(self.name)
-        return (
-            self.model.coords.get(dims[-1]) if dims and self.support.step and len(self.shape) == 1 else None
-        )
+        return self.model.coords.get(dims[-1]) if dims and len(self.shape) == 1 else None
 
     def rows_of(self, data: Any) -> Floats:
         return read_rows(self.name, in_order(data, self.labels), self.op.support, self.shape)

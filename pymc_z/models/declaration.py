@@ -100,7 +100,7 @@ def add_energy(
     model, kind = pm.modelcontext(None), energy_ops.DiscreteEnergy if domain.step else energy_ops.Energy
     dtype, dims = kind.rv_op.dtype.replace("floatX", pytensor.config.floatX), convert_dims(dims)
     if observed is not None:
-        if domain.step and isinstance(observed, pd.DataFrame):
+        if isinstance(observed, pd.DataFrame):
             observed = in_order(observed, labels or (dims and model.coords.get(dims[-1])))
             named = not observed.columns.equals(pd.RangeIndex(observed.shape[1]))
             labels = list(observed.columns) if named else labels

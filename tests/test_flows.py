@@ -1,0 +1,255 @@
+"""A flow is a density that matches its draws, and gives the right Z as a reference or as noise."""
+
+import math
+import pickle
+from dataclasses import replace
+
+import hard_shapes
+import known_models
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from fits import fit
+from scipy import special, stats
+
+import pymc_z as pz
+from pymc_z.evidence import bridged, learned
+from pymc_z.flows.inverse import inverted
+from pymc_z.flows.network import network_for
+from pymc_z.flows.reference import FlowReference, whitening_of
+from pymc_z.graph.space import Space
+from pymc_z.numerics.batched import Compiled
+from pymc_z.numerics.mixture import Component, Mixture
+from pymc_z.numerics.weights import effective_size
+
+QUIET = {"random_seed": 1, "progressbar": False}
+SIZES = [("neural", 1), ("neural", 2), ("affine", 2)]
+
+
+def untrained(transformer, dim, spread=0.08):
+    """Far from the identity, with no training to hide a fault behind."""
+    rng, network = np.random.default_rng(0), network_for(pz.Flow(transformer=transformer), dim)
+    theta = network.start(rng) + rng.normal(0, spread, network.size) * network.mask
+    whitening = whitening_of(rng.gamma(3, size=(500, dim)) @ rng.normal(size=(dim, dim)))
+    wide = Mixture([Component(1.0, 3.0, whitening.centre, np.full(dim, 2.0))])
+    return FlowReference(network, theta, whitening, 0.1, wide, 0.1)
+
+
+def on_a_grid(flow, points):
+    """The mass of each cell of a grid that reaches far out, and the grid's edges in whitened coordinates."""
+    edges = np.linspace(-9, 9, points + 1)
+    t = np.stack(np.meshgrid(*[(edges[1:] + edges[:-1]) / 2] * flow.inputs, indexing="ij"), axis=-1)
+    x = flow.whitening.centre + np.sinh(t).reshape(-1, flow.inputs) @ flow.whitening.backward
+    volumes = np.prod(np.cosh(t) * (edges[1] - edges[0]), axis=-1) * abs(
+        np.linalg.det(flow.whitening.backward)
+    )
+    return np.exp(flow.log_density(x)).reshape(volumes.shape) * volumes, np.sinh(edges)
+
+
+@pytest.mark.parametrize(("transformer", "dim"), SIZES)
+def test_the_density_integrates_to_one_and_matches_the_draws(transformer, dim):
+    flow = untrained(transformer, dim)
+    masses, edges = on_a_grid(flow, 1200)
+    assert masses.sum() == pytest.approx(1, abs=1e-4)
+
+    draws = 200_000
+    z = flow.whitening(flow.draw(draws, np.random.default_rng(1)))
+    counts = np.histogramdd(z, [edges[::20]] * dim)[0]
+    expected = draws * masses.reshape((60, 20) * dim).sum(axis=tuple(range(1, 2 * dim, 2)))
+    common = expected > 10
+    counts, expected = (np.append(a[common], draws - a[common].sum()) for a in (counts, expected))
+    assert stats.chisquare(counts, expected).pvalue > 1e-4
+
+
+@pytest.mark.parametrize("size", [1, 30])
+def test_the_density_is_that_of_the_inverse_map_in_ten_dimensions_and_far_out(size):
+    flow = replace(untrained("neural", 10, 0.03), heavy=0.0, share=0.0)
+    steps = 1e-5 * np.eye(10)
+    for y in size * np.random.default_rng(2).normal(size=(5, 10, 1)):
+        z, ahead, behind = (inverted(flow.network, flow.theta, y + s) for s in (0 * y, steps, -steps))
+        log_volume = np.linalg.slogdet((ahead - behind).T / 2e-5 @ flow.whitening.backward)[1]
+        log_q = flow.log_density(flow.whitening.centre + z.T @ flow.whitening.backward)
+        assert log_q == pytest.approx(stats.norm.logpdf(y).sum() - log_volume, abs=1e-4)
+
+
+def test_the_gradient_is_the_densitys():
+    flow = untrained("neural", 2)
+    x = flow.draw(20, np.random.default_rng(3))
+    values, gradients = flow(x)
+    differences = [(flow.log_density(x + h) - flow.log_density(x - h)) / 2e-6 for h in 1e-6 * np.eye(2)]
+    np.testing.assert_allclose(values, flow.log_density(x), atol=1e-10)
+    np.testing.assert_allclose(gradients, np.transpose(differences), rtol=1e-4, atol=1e-6)
+    assert isinstance(flow.network.density.at(np.append(flow.theta, 0.1)), Compiled)
+
+
+def test_a_flow_can_be_sent_to_a_worker():
+    flow = untrained("neural", 2)
+    x = flow.draw(20, np.random.default_rng(3))
+    log_q = flow.log_density(x)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(flow)).log_density(x), log_q)
+
+
+def assert_right(evidence, truth):
+    assert evidence.reliable
+    assert abs(evidence.log_z - truth) < min(4.5 * evidence.se, 0.05)
+    assert "is a flow" in " ".join(evidence.notes)
+
+
+@pytest.mark.parametrize("name", ["funnel", "banana", "ring", "modes"])
+def test_hard_shapes_in_ten_dimensions(name):
+    model, truth = known_models.build(getattr(hard_shapes, name))
+    evidence = pz.importance(model, reference="flow", **QUIET)
+    assert_right(evidence, truth)
+
+    draws = evidence.idata["posterior"]["x"].to_numpy().reshape(-1, 10)
+    normal = stats.multivariate_normal(draws.mean(axis=0), np.cov(draws.T))
+    x = normal.rvs(evidence.idata["weights"].sizes["particle"], np.random.default_rng(0))
+    density = Space(model, integrable=True).target().density
+    assert evidence.ess > 10 * effective_size(density.log_density(x) - normal.logpdf(x))
+
+
+def skewed_and_bounded():
+    y = np.array([0.9, -0.4, 2.1])
+    sigma = pt.sqrt(pm.InverseGamma("variance", 3, 2))
+    pm.Normal("y", pm.Normal("mu", 0, 2 * sigma), sigma, observed=y)
+    return stats.multivariate_t(shape=2 / 3 * (np.eye(3) + 4), df=6).logpdf(y)
+
+
+def with_an_integer():
+    pm.Normal("y", pm.Normal("x", pm.Binomial("k", 3, 0.4), 1), 1, observed=2.5)
+    return special.logsumexp(stats.binom.logpmf(range(4), 3, 0.4) + stats.norm.logpdf(2.5, range(4), 2**0.5))
+
+
+@pytest.mark.parametrize("method", [pz.importance, pz.ais, pz.estimate_z])
+@pytest.mark.parametrize("recipe", [known_models.rosenbrock, skewed_and_bounded, with_an_integer])
+def test_each_weighted_method_takes_a_flow(recipe, method):
+    model, truth = known_models.build(recipe)
+    assert_right(method(model, reference="flow", target_se=0.01, **QUIET), truth)
+
+
+def test_the_affine_transformer():
+    model, truth = known_models.build(known_models.rosenbrock)
+    assert_right(
+        pz.importance(model, reference=pz.Flow(transformer="affine"), target_se=0.01, **QUIET), truth
+    )
+
+
+def test_a_bridge_leaves_out_the_draws_that_trained_its_flow(monkeypatch):
+    model, truth = known_models.build(known_models.rosenbrock)
+    rng = np.random.default_rng(0)
+    first = rng.normal(1, 10**0.5, (4, 1000))
+    trace = pz.compat.make_trace(
+        {
+            "posterior": pz.results.traces.dataset(
+                {"x": np.stack([first, rng.normal(first**2, 0.1**0.5)], 2)}, None
+            )
+        }
+    )
+    trained_on, bridged_from, train, bridge = set(), set(), learned.from_draws, bridged._bridge
+    monkeypatch.setattr(learned, "from_draws", lambda *a: trained_on.update(a[2][:, 0]) or train(*a))
+    monkeypatch.setattr(bridged, "_bridge", lambda *a: bridged_from.update(a[1][..., 0].flat) or bridge(*a))
+    evidence = pz.bridge(model, idata=trace, reference="flow", **QUIET)
+    assert_right(evidence, truth)
+    assert (len(trained_on), len(bridged_from), len(trained_on & bridged_from)) == (1000, 3000, 0)
+
+
+def test_a_seed_gives_the_same_flow_on_any_cores():
+    model, _ = known_models.build(hard_shapes.modes)
+    one, two = (pz.importance(model, reference=pz.Flow(steps=100), cores=n, **QUIET) for n in (1, 2))
+    assert one.log_z == two.log_z
+
+
+def thin_circle():
+    pz.Energy("x", energy=lambda x: (pt.sqrt((x**2).sum()) - 5) ** 2 / 0.02, shape=2)
+    pm.Normal("others", shape=8)
+    return math.log(2 * math.pi * 5 * math.sqrt(0.02 * math.pi))
+
+
+def test_estimate_z_trains_a_flow_only_where_that_pays():
+    model, truth = known_models.build(thin_circle)
+    assert not pz.estimate_z(model, **QUIET).notes
+    assert_right(pz.estimate_z(model, target_se=0.001, **QUIET), truth)
+    assert not pz.estimate_z(known_models.build(known_models.regression)[0], target_se=0.001, **QUIET).notes
+
+
+def test_a_flow_that_fails_is_set_aside(monkeypatch):
+    model, truth = known_models.build(known_models.unequal_modes)
+    monkeypatch.setattr(learned.Choice, "is_worth_training", lambda _: True)
+    monkeypatch.setattr(learned, "from_pilot", lambda *_: learned.Trained(None, 0.001, 0))
+    evidence = pz.estimate_z(model, **QUIET)
+    assert (evidence.method, evidence.notes) == ("ais", ("A flow was trained, and set aside for annealing.",))
+    assert abs(evidence.log_z - truth) < 4.5 * evidence.se
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"transformer": "spline"}, "'neural', 'affine'"),
+        ({"layers": 0}, "layers must be an integer"),
+        ({"hidden": 1000}, "at most 8 layers and 64 hidden"),
+        ({"steps": 0.5}, "steps must be an integer"),
+    ],
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises(pz.PymcZError, match=message):
+        pz.Flow(**options)
+
+
+def test_a_misspelt_reference_and_a_large_model_are_refused():
+    with pm.Model():
+        pm.Normal("x", shape=101)
+        with pytest.raises(pz.PymcZError, match="only string that reference= takes is 'flow'"):
+            pz.ais(reference="flows", **QUIET)
+        with pytest.raises(pz.PymcZError, match="up to 100 dimensions, and this model has 101"):
+            pz.importance(reference="flow", **QUIET)
+
+
+def bent_model(rows):
+    """A banana whose log Z is log(2π / √(a b)), with a = 1, b = 25 and a bend of 1."""
+    rng = np.random.default_rng(0)
+    first = rng.normal(size=rows)
+    with pm.Model() as model:
+        pz.Energy(
+            "x",
+            pm.HalfFlat("a"),
+            pm.HalfFlat("b"),
+            pm.Flat("bend"),
+            energy=lambda x, a, b, bend: a * x[0] ** 2 / 2 + b * (x[1] - bend * x[0] ** 2) ** 2 / 2,
+            observed=np.column_stack([first, rng.normal(first**2, 0.2)]),
+        )
+    return model
+
+
+def test_nce_with_a_flow_for_noise():
+    model = bent_model(2000)
+    result = fit(pz.NCE(noise="flow", noise_ratio=1), model)
+    assert result.reliable
+    for name, truth in {"a": 1, "b": 25, "bend": 1}.items():
+        assert abs(result.params[name] - truth) < 4 * result.se[name]
+    assert abs(result.log_z - math.log(2 * math.pi / 5)) < 4 * result.log_z_se
+    assert result.se["b"] < fit(pz.NCE(noise=stats.norm(0, 3), noise_ratio=1), model).se["b"]
+
+
+def test_a_flow_for_noise_on_a_circle_and_with_parameters_by_row():
+    rng = np.random.default_rng(0)
+    with pm.Model() as circle:
+        angles = rng.vonmises(3, 2, 1000)
+        energy = lambda a, k: -k * pt.cos(a - 3)  # noqa: E731
+        pz.Energy("a", pm.Flat("k"), energy=energy, support="circle", observed=angles)
+    result = fit(pz.NCE(noise="flow", noise_ratio=5), circle)
+    assert abs(result.params["k"] - 2) < 4 * result.se["k"]
+    assert abs(result.log_z - math.log(2 * math.pi * special.i0(2))) < 4 * result.log_z_se
+
+    dose = rng.normal(size=1000)
+    with pm.Model() as by_row:
+        rounded = np.round(rng.normal(2 * dose), 1)
+        mean = pm.Flat("slope") * dose
+        pz.Energy("y", mean, energy=lambda y, m: (y - m) ** 2 / 2, signature="()->()", observed=rounded)
+    result = fit(pz.NCE(noise="flow", noise_ratio=5), by_row)
+    assert abs(result.params["slope"] - 2) < 4 * result.se["slope"]
+
+
+def test_too_few_rows_for_a_flow_are_refused():
+    with pytest.raises(pz.PymcZError, match="at least 100 rows"):
+        fit(pz.NCE(noise="flow"), bent_model(99))
