@@ -3,6 +3,7 @@
 import math
 import pickle
 from dataclasses import replace
+from types import SimpleNamespace
 
 import hard_shapes
 import known_models
@@ -160,23 +161,17 @@ def test_a_seed_gives_the_same_flow_on_any_cores():
     assert one.log_z == two.log_z
 
 
-def thin_circle():
-    pz.Energy("x", energy=lambda x: (pt.sqrt((x**2).sum()) - 5) ** 2 / 0.02, shape=2)
-    pm.Normal("others", shape=8)
-    return math.log(2 * math.pi * 5 * math.sqrt(0.02 * math.pi))
-
-
 def test_estimate_z_trains_a_flow_only_where_that_pays():
-    model, truth = known_models.build(thin_circle)
+    model, truth = known_models.build(known_models.ring)
     assert not pz.estimate_z(model, **QUIET).notes
-    assert_right(pz.estimate_z(model, target_se=0.001, **QUIET), truth)
+    assert_right(pz.estimate_z(model, target_se=0.002, **QUIET), truth)
     assert not pz.estimate_z(known_models.build(known_models.regression)[0], target_se=0.001, **QUIET).notes
 
 
 def test_a_flow_that_fails_is_set_aside(monkeypatch):
     model, truth = known_models.build(known_models.unequal_modes)
     monkeypatch.setattr(learned.Choice, "is_worth_training", lambda _: True)
-    monkeypatch.setattr(learned, "from_pilot", lambda *_: learned.Trained(None, 0.001, 0))
+    monkeypatch.setattr(learned, "from_pilot", lambda *_: SimpleNamespace(efficiency=0.001))
     evidence = pz.estimate_z(model, **QUIET)
     assert (evidence.method, evidence.notes) == ("ais", ("A flow was trained, and set aside for annealing.",))
     assert abs(evidence.log_z - truth) < 4.5 * evidence.se

@@ -77,8 +77,8 @@ def bridged(
     if isinstance(proposal, Flow):
         first = draws.x.shape[1] // 4
         x = draws.x[:, :first][draws.usable[:, :first]]
-        trained = learned.from_draws(proposal, integrand.target, x if len(x) > 1 else draws.flat, rng)
-        proposal, notes = trained.reference, [*notes, learned.note_on(trained)]
+        pupil = learned.from_draws(proposal, integrand.target, x if len(x) > 1 else draws.flat, rng)
+        proposal, notes = pupil.reference, [*notes, learned.note_on(pupil)]
     progress.stage("Bridging")
     cuts = np.array_split(np.arange(first, draws.x.shape[1]), _FOLDS)
     bridges = []

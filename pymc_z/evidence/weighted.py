@@ -11,14 +11,14 @@ from pymc_z.evidence.exploration import explore
 from pymc_z.evidence.integrand import Integrand
 from pymc_z.evidence.runs import OWN_REFERENCE, Effort, bounds, run_to_target
 from pymc_z.flows.options import Flow
-from pymc_z.flows.training import Trained
+from pymc_z.flows.training import Pupil
 from pymc_z.numerics import pilot
 from pymc_z.numerics.annealing import Annealer, Passage
 from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.importance import Importance
 from pymc_z.numerics.mixture import Reference
 from pymc_z.numerics.schedule import profile_of, respaced
-from pymc_z.numerics.survey import Survey
+from pymc_z.numerics.survey import PARTICLES, Survey
 from pymc_z.numerics.weights import log_mean, resample, spread_sample, standard_error
 from pymc_z.numerics.witnesses import RESOLUTION, unseen_share
 from pymc_z.results import traces
@@ -78,7 +78,7 @@ def _nearly_free(annealer: Annealer) -> int:
 
     It counts operations, as a clock would make the result depend on more than the seed.
     """
-    each = annealer.target.density.operations + pilot.move_operations(annealer)
+    each = annealer.target.density.operations + pilot.move_operations(annealer.reference)
     return int(min(_SPARE_OPERATIONS / each / annealer.evaluations, _MOST_SPARE_PARTICLES))
 
 
@@ -97,11 +97,11 @@ def annealed(
         remedy = OWN_REFERENCE if reference else _MORE_ANNEALING
         return _by_plan(integrand, plan, found, draws, effort, rng, remedy, refit=reference is None)
     rough = learned.rough_plan(target, found, budget, rng)
-    trained = learned.from_pilot(reference, rough, found, rng)
-    effort = effort.within(budget - trained.evaluations)
-    plan = pilot.plan(target, found, trained.reference, effort.max_evaluations, rng, rough.annealer.metric)
+    pupil = learned.from_pilot(reference, rough, found, effort.target_se, rng)
+    effort = effort.within(budget - pupil.evaluations)
+    plan = pilot.plan(target, found, pupil.reference, effort.max_evaluations, rng, rough.annealer.metric)
     estimate = _by_plan(integrand, plan, found, draws, effort, rng, _MORE_ANNEALING, refit=False)
-    estimate.notes.append(learned.note_on(trained))
+    estimate.notes.append(learned.note_on(pupil))
     return estimate
 
 
@@ -111,10 +111,10 @@ def cheapest(
     """Annealing or, where its pilot shows that this would take far longer, draws from a flow."""
     plan, notes = pilot.plan(integrand.target, found, None, effort.max_evaluations, rng), []
     choice = learned.Choice(plan, effort.target_se)
-    if not found.crowded and choice.is_worth_training():
-        trained = learned.from_pilot(Flow(), plan, found, rng)
-        if choice.is_worth_using(trained):
-            estimate = _from_flow(integrand, trained, plan, found, effort, rng)
+    if choice.is_worth_training():
+        pupil = learned.from_pilot(Flow(), plan, found, effort.target_se, rng)
+        if choice.is_worth_using(pupil):
+            estimate = _from_flow(integrand, pupil, plan, found, effort, rng)
             if not estimate.problems:
                 return estimate
         notes = ["A flow was trained, and set aside for annealing."]
@@ -187,7 +187,12 @@ def direct(
     if isinstance(reference, Flow):
         plan = learned.rough_plan(integrand.target, found, effort.max_evaluations, rng)
         return _from_flow(
-            integrand, learned.from_pilot(reference, plan, found, rng), plan, found, effort, rng
+            integrand,
+            learned.from_pilot(reference, plan, found, effort.target_se, rng),
+            plan,
+            found,
+            effort,
+            rng,
         )
     remedy = (
         f"{OWN_REFERENCE} Or use pz.ais." if reference else "Use pz.ais, which copes with a poor reference."
@@ -216,19 +221,33 @@ def _drawn(
 
 def _from_flow(
     integrand: Integrand,
-    trained: Trained,
+    pupil: Pupil,
     plan: pilot.Plan,
     found: Survey,
     effort: Effort,
     rng: np.random.Generator,
 ) -> Estimate:
-    weigher = Importance(integrand.target.density, trained.reference)
-    run, earlier = _drawn(
-        weigher, plan.rounds, effort.within(effort.max_evaluations - trained.evaluations), rng
-    )
-    # The flow was trained on the survey's particles, so they alone would be partial witnesses.
-    witnesses = found, pilot.wandered(plan.annealer, found, *run, rng)
-    unseen = max(unseen_share(weigher, witness, run[1], rng) for witness in witnesses)
-    estimate = _judged("importance", integrand, found, run, unseen, earlier, effort, learned.REMEDY, rng)
-    estimate.notes.append(learned.note_on(trained))
+    earlier, left = plan.rounds, effort.max_evaluations - pupil.evaluations
+    for last in (False, True):
+        weigher = Importance(integrand.target.density, pupil.reference)
+        run, earlier = _drawn(weigher, earlier, effort.within(left), rng)
+        witnesses = [
+            found,
+            pilot.wandered(plan.annealer, found, *run, rng),
+            learned.strangers(plan, found, rng),
+        ]
+        unseen = max(unseen_share(weigher, witness, run[1], rng) for witness in witnesses)
+        # Its weights can be so even that their spread is less than the mass in tails that no draw reaches.
+        unseen = max(unseen, min(2 * RESOLUTION, effort.target_se / 2))
+        estimate = _judged("importance", integrand, found, run, unseen, earlier, effort, learned.REMEDY, rng)
+        earlier, left = [*earlier, run[1]], left - run[1].size
+        # Setting a run aside for its largest weights biases the next one low, so only a failure does that.
+        if last or not estimate.problems or left < 2 * run[1].size or estimate.x is None:
+            break
+        missed = [
+            pilot.clouds(plan.annealer, *run, PARTICLES, rng),
+            *(witness.x for witness in witnesses[1:]),
+        ]
+        pupil.revise(np.concatenate(missed))
+    estimate.notes.append(learned.note_on(pupil))
     return estimate

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
@@ -10,10 +11,11 @@ from pymc_z import progress
 from pymc_z.flows.network import network_for
 from pymc_z.flows.options import Flow
 from pymc_z.flows.reference import FlowReference, blend, whitening_of
+from pymc_z.numerics.annealing import Annealer
 from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.batched import Batched
 from pymc_z.numerics.blocks import even_slices, in_parallel
 from pymc_z.numerics.mixture import Mixture
+from pymc_z.numerics.pilot import moved
 from pymc_z.numerics.weights import effective_size, log_mean, log_sum, resample
 
 BATCH = 128
@@ -22,8 +24,11 @@ _RATE, _MOMENTUM, _MEMORY = 0.02, 0.9, 0.99
 _LONGEST_GRADIENT = 3.0  # times the typical one
 _HEAVY, _HEAVY_IN_TRAINING = 0.05, 0.02
 _SHARES = 0.05, 0.1, 0.2, 0.35, 0.5
-_FRESH, _FRESH_SHARE = 4096, 0.25
-_GOOD_ENOUGH, _WORTHWHILE_GAIN = 0.75, 1.1
+
+_FRESH, _FRESH_SHARE, _FRESH_HEAVY = 4096, 0.2, 0.3
+_OUTLYING, _SETTLING_MOVES = 1024, 3
+_GOOD_ENOUGH, _AT_BEST = 1 / 3, 0.05  # relative variances
+_WORTHWHILE_GAIN = 0.15
 _NO_CEILING = 1e6
 _PATIENCE = 4
 
@@ -49,6 +54,7 @@ class _Trainer:
             parts = [batch[:, cut] for cut in even_slices(BATCH, max(loss.block, BATCH // 4))]
             gradient = np.sum([sums[2] for sums in in_parallel(self._loss, parts)], axis=0)[:-1]
             self._step(gradient * network.mask, rate)
+            progress.advance(1)
 
     def _loss(self, cases: Floats) -> tuple[Floats, Floats, Floats]:
         return self._first.network.loss(self._settings, cases)
@@ -65,67 +71,92 @@ class _Trainer:
         self._settings[:-1] -= rate * self._momentum / (np.sqrt(self._energy) + 1e-6)
 
 
-def _stages(steps: int) -> Iterator[Floats]:
-    """The rates of each. They rise briefly and fall to nothing, so every stage ends in a usable flow."""
+def _lengths(steps: int) -> Iterator[int]:
     length = _FIRST_STAGE
     while length := min(length, steps):
-        step = np.arange(length)
-        yield _RATE * np.minimum((step + 1) / _WARM_UP, 1) * (1 - step / length)
+        yield length
         steps, length = steps - length, 2 * length
 
 
-@dataclass(frozen=True, eq=False)
-class Trained:
-    """``efficiency`` is a rough ESS for each draw, and ``evaluations`` counts those of the target."""
-
-    reference: FlowReference
-    efficiency: float
-    evaluations: int
+def _rates(length: int, highest: float) -> Floats:
+    """They rise briefly and fall to nothing, so every stage ends in a usable flow."""
+    step = np.arange(length)
+    return highest * np.minimum((step + 1) / _WARM_UP, 1) * (1 - step / length)
 
 
-def _best_share(drawn_from: FlowReference, x: Floats, log_p: Floats, log_z: float) -> tuple[float, float]:
-    """The efficiency Z² / ∫ p²/q at the mixture's best share, and that share."""
-    own, other = drawn_from.log_densities(x)
-    blends = np.array([blend(own, other, share) for share in (drawn_from.share, *_SHARES)])
-    squares = log_sum(2 * (log_p - log_z) - blends[0] - blends[1:]) - math.log(_FRESH)
-    return math.exp(-max(squares.min(), 0.0)), _SHARES[int(np.argmin(squares))]
+class Pupil:
+    """A flow that learns the target of ``mover``, whose reference is the mixture to blend it with.
 
-
-def towards_density(
-    flow: Flow, density: Batched, x: Floats, log_weights: Floats, mixture: Mixture, rng: np.random.Generator
-) -> Trained:
-    """Start from ``x``, rough draws of the density, and from the Z of some earlier run's ``log_weights``.
-
-    After each stage the flow's own draws join ``x``, most often where they show that it is too thin.
+    It starts from ``x``, rough draws of the target, and from the Z of some earlier run's ``log_weights``.
+    ``efficiency`` is the ESS that ``reference`` should have for each draw, and ``evaluations`` counts the
+    target's.
     """
-    progress.stage("Compiling the flow")
-    log_p = density.log_density(x)
-    trainer, spent = _Trainer(flow, x[log_p > -np.inf], mixture, rng), len(x)
-    x, log_p = x[log_p > -np.inf], log_p[log_p > -np.inf]
-    best = Trained(replace(trainer.reference, share=_SHARES[-1]), 0.0, spent)
-    for stage, rates in enumerate(_stages(flow.steps), 1):
+
+    def __init__(
+        self, flow: Flow, mover: Annealer, x: Floats, log_weights: Floats, rng: np.random.Generator
+    ) -> None:
+        progress.stage("Compiling the flow")
+        self._flow, self._mover, self._log_weights, self._rng = flow, mover, log_weights, rng
+        self._x, self._log_p, self.evaluations = x[:0], np.zeros(0), 0
+        self._remember(x)
+        self._trainer = _Trainer(flow, self._x, cast(Mixture, mover.reference), rng)
+        self.reference, self.efficiency = replace(self._trainer.reference, share=_SHARES[-1]), 0.0
+
+    def _log_density(self, x: Floats) -> Floats:
+        self.evaluations += len(x)
+        return self._mover.target.density.log_density(x)
+
+    def _remember(self, x: Floats) -> None:
+        inside = (log_p := self._log_density(x)) > -np.inf
+        self._x, self._log_p = np.concatenate([self._x, x[inside]]), np.append(self._log_p, log_p[inside])
+
+    def train(self, patience: float) -> None:
+        """A relative variance of 1 in the weights is worth as much as ``patience`` steps."""
+        for stage, length in enumerate(_lengths(self._flow.steps), 1):
+            before = self.efficiency
+            self._stage(length)
+            excess = 1 / max(self.efficiency, 1e-9) - 1
+            stalled = stage > 2 and self.efficiency < before + _WORTHWHILE_GAIN * before * (1 - before)
+            if stalled or (stage > 1 and excess < max(min(_GOOD_ENOUGH, 4 * length / patience), _AT_BEST)):
+                break
+
+    def revise(self, x: Floats) -> None:
+        """One more stage, with these draws of the target, which the flow has been found to miss."""
+        self._remember(x)
+        self.efficiency = 0.0
+        self._stage(min(4 * _FIRST_STAGE, self._flow.steps))
+
+    def _stage(self, length: int) -> None:
+        progress.stage("Training the flow", length)
         # With no Z to go by, the loss is the likelihood's.
-        log_z = max(log_mean(log_weights), log_p.min() - _NO_CEILING)
-        trainer.descend(x, log_p - log_z, rates)
-        progress.stage(f"Training the flow, stage {stage + 1}")
-        trial = replace(trainer.reference, share=_FRESH_SHARE)
-        fresh = trial.draw(_FRESH, rng)
-        heights, spent = density.log_density(fresh), spent + _FRESH
-        fresh, heights = fresh[heights > -np.inf], heights[heights > -np.inf]
-        if not len(fresh):
-            continue
-        ratios = np.append(heights - trial.log_density(fresh), np.full(_FRESH - len(fresh), -np.inf))
-        log_weights = max(log_weights, ratios, key=effective_size)
-        efficiency, share = _best_share(trial, fresh, heights, max(log_mean(ratios), log_mean(log_weights)))
-        efficiency = min(efficiency, 2 * effective_size(ratios) / _FRESH)
-        stalled = stage > 2 and efficiency < _WORTHWHILE_GAIN * best.efficiency
-        if efficiency >= best.efficiency:
-            best = Trained(replace(trial, share=share), efficiency, spent)
-        if efficiency > _GOOD_ENOUGH or stalled:
-            break
-        kept = np.unique(resample(np.minimum(ratios - log_mean(ratios), 2.0) / 2, 2 * _FRESH, rng))
-        x, log_p = np.concatenate([x, fresh[kept]]), np.concatenate([log_p, heights[kept]])
-    return replace(best, evaluations=spent)
+        log_z = max(log_mean(self._log_weights), self._log_p.min() - _NO_CEILING)
+        self._trainer.descend(self._x, self._log_p - log_z, _rates(length, _RATE))
+        trial = replace(self._trainer.reference, heavy=_FRESH_HEAVY, share=_FRESH_SHARE)
+        x = trial.draw(_FRESH, self._rng)
+        inside = (log_p := self._log_density(x)) > -np.inf
+        if not inside.any():
+            return
+        x, log_p = x[inside], log_p[inside]
+        log_q = trial.log_density(x)
+        log_weights = np.append(log_p - log_q, np.full(_FRESH - len(x), -np.inf))
+        self._log_weights = max(self._log_weights, log_weights, key=effective_size)
+        # Z² / ∫ p²/q, for each share of the mixture. A run that has missed some of Z gets no credit for it.
+        own, other = self._trainer.reference.log_densities(x)
+        squares = [log_sum(2 * log_p - log_q - blend(own, other, share)) for share in _SHARES]
+        log_z, known = log_mean(log_weights), log_mean(self._log_weights)
+        efficiency = _FRESH * math.exp(2 * log_z - min(squares) + 2 * min(log_z - known + 0.05, 0.0))
+        if efficiency >= self.efficiency:
+            self.reference = replace(self._trainer.reference, share=_SHARES[int(np.argmin(squares))])
+            self.efficiency = min(efficiency, 1.0)
+        # Learn where the flow is too thin; and, from draws that have settled onto the target, past its ends.
+        kept = np.unique(resample(np.minimum(log_p - log_q - log_z, 2.0) / 2, _FRESH, self._rng))
+        self._x, self._log_p = np.concatenate([self._x, x[kept]]), np.append(self._log_p, log_p[kept])
+        outlying = x[np.argsort(log_q)[len(x) // 100 : len(x) // 100 + _OUTLYING]]
+        settled = moved(self._mover, outlying, _SETTLING_MOVES, self._rng)
+        self.evaluations += len(outlying) * _SETTLING_MOVES * int(self._mover.leapfrogs[-1])
+        log_p = self._log_density(settled)
+        near = log_p - self._trainer.reference.log_density(settled) > log_z - 2
+        self._x, self._log_p = np.concatenate([self._x, settled[near]]), np.append(self._log_p, log_p[near])
 
 
 def on_rows(flow: Flow, x: Floats, mixture: Mixture, share: float, rng: np.random.Generator) -> FlowReference:
@@ -134,7 +165,7 @@ def on_rows(flow: Flow, x: Floats, mixture: Mixture, share: float, rng: np.rando
     trainer, ceilings = _Trainer(flow, x, mixture, rng), np.full(len(x), _NO_CEILING)
     # Few rows are soon overfitted, so they are checked often, and learned slowly.
     length = int(np.clip(len(x) // 16, _WARM_UP // 2, _FIRST_STAGE))
-    rates = _RATE * min(1.0, length / (5 * _WARM_UP)) ** 0.5 * np.sin(np.linspace(0, np.pi, length + 2)[1:-1])
+    rates = _rates(length, _RATE)
     best, score, misses = trainer.reference, -math.inf, 0
     for _ in range(max(flow.steps // length, 1)):
         trainer.descend(x, ceilings, rates / 2**misses)

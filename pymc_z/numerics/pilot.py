@@ -81,14 +81,13 @@ def affordable_steps(annealer: Annealer, evaluations: float) -> int:
     return int(np.clip(evaluations / FEWEST_PARTICLES / each, _FEWEST_STEPS, _MOST_STEPS))
 
 
-def move_operations(annealer: Annealer) -> float:
+def move_operations(reference: Reference) -> float:
     """What a move adds to each evaluation of the target. A flow's or a user's reference has no count."""
-    reference = annealer.reference
     components = len(reference.components) if isinstance(reference, Mixture) else math.inf
-    return _MOVE_OPERATIONS * annealer.target.dim * components
+    return _MOVE_OPERATIONS * reference.inputs * components
 
 
-def _moved(annealer: Annealer, x: Floats, moves: int, rng: np.random.Generator) -> Floats:
+def moved(annealer: Annealer, x: Floats, moves: int, rng: np.random.Generator) -> Floats:
     """After moves that leave the target unchanged."""
     moves *= 1 if annealer.target.has_gradient else 4
     mover = replace(annealer, betas=np.ones(moves + 1), steps=np.full(moves, annealer.steps[-1]))
@@ -102,7 +101,7 @@ def wandered(
     if not np.isfinite(log_weights[: len(x)]).any():
         return found
     starts = x[resample(log_weights[: len(x)], PARTICLES // 2, rng)]
-    return replace(found, x=_moved(annealer, starts, _WALK, rng), modes=no_modes(x.shape[1]))
+    return replace(found, x=moved(annealer, starts, _WALK, rng), modes=no_modes(x.shape[1]))
 
 
 def clouds(
@@ -111,7 +110,7 @@ def clouds(
     """Resampled and moved, a lone heavy particle becomes a cloud that a reference can be fitted to."""
     own = log_weights[: len(x)]
     flattened = own * power_for_size(own, np.isfinite(own).sum() / 32)
-    return _moved(annealer, x[resample(flattened, count, rng)], _CLOUD_MOVES, rng)
+    return moved(annealer, x[resample(flattened, count, rng)], _CLOUD_MOVES, rng)
 
 
 def refitted(

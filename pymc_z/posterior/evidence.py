@@ -50,7 +50,8 @@ def estimate_z(
 
     With a trace this is `bridge`, unless any check on it fails; then `ais`, with the reason in ``notes``.
     Without one it is `exact` in one or two continuous dimensions, and `ais` otherwise. For a discrete
-    energy it is `exact` where that takes about a second, and `ais` otherwise.
+    energy it is `exact` where that takes about a second, and `ais` otherwise. Where annealing would take
+    far longer than training a `Flow`, it is `importance` from that flow.
 
     An observed energy's own Z(θ) is part of the likelihood. It is summed in the graph, as by
     `normalised_model`, where that is quick. Otherwise it is estimated, and n rows bring n times its error.
@@ -69,7 +70,8 @@ def estimate_z(
         The budget for annealing, in evaluations of the density. A run that it cuts short says so.
     reference
         A normalised distribution to anneal from, in the variables' own coordinates: a frozen SciPy
-        distribution, a PyMC ``.dist()``, or a dict with one for each free variable. By default one is fitted.
+        distribution, a PyMC ``.dist()``, or a dict with one for each free variable. Or a `pm.fit`
+        approximation; or ``"flow"`` or a `Flow`, to train one. By default a mixture is fitted.
     prior
         Names of potentials that belong to the prior, not the likelihood. Each is normalised together with
         the variables it depends on. Naming a free variable normalises it together with its ancestors.
