@@ -39,7 +39,7 @@ def on_a_grid(log_prior, log_likelihood):
 
 def assert_right(curve, exact):
     assert curve.reliable
-    assert curve.table["log_z_se"].max() < 0.04
+    assert curve.table["log_z_se"].max() <= 0.05
     for beta, row in curve.table.iterrows():
         rate, distortion = exact(beta)
         for name, truth in {

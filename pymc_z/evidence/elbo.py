@@ -27,6 +27,7 @@ from pymc_z.results.bound import Elbo
 from pymc_z.results.evidence import FINGERPRINT, Evidence, data_digest
 
 _FEWEST_DRAWS, _FEWEST_GROUPS = 100, 64
+_USUAL_DRAWS, _MANY_DIMENSIONS = 16_384, 512
 _NUMBERS_AT_A_TIME = 2**20
 _MASS_SE = 0.01  # the masses of the priors get a third of this
 _SIGNIFICANT = 4.0
@@ -37,7 +38,7 @@ def elbo(
     *,
     reference: Any = None,
     evidence: Evidence | None = None,
-    draws: int = 16_384,
+    draws: int | None = None,
     prior: Any = None,
     allow_improper: bool = False,
     random_seed: Any = None,
@@ -64,7 +65,8 @@ def elbo(
     evidence
         An `Evidence` of the same model, from which to measure the gap.
     draws
-        The number of draws from q. ``tightened`` has each power of two up to k = draws / 64.
+        The number of draws from q: by default 16,384, or 4,096 past 512 dimensions.
+        ``tightened`` has each power of two up to k = draws / 64.
 
     The other parameters are those of `estimate_z`.
 
@@ -74,7 +76,7 @@ def elbo(
     >>> pz.elbo(model, reference=pm.Normal.dist(mu, sd)).rate
     """
     model, reference = _model_and_reference(model, reference)
-    count = whole_number("draws", draws, _FEWEST_DRAWS)
+    count = None if draws is None else whole_number("draws", draws, _FEWEST_DRAWS)
     if not isinstance(evidence, Evidence | None):
         raise InputError(
             f"evidence must be an Evidence, as pz.estimate_z(model) returns; got {type(evidence).__name__}."
@@ -89,6 +91,8 @@ def elbo(
         cores=cores,
         progressbar=progressbar,
     ) as job:
+        # A sum over many dimensions is near normal, so fewer draws show its tail.
+        count = count or _USUAL_DRAWS // (4 if job.prior_space.dim > _MANY_DIMENSIONS else 1)
         bound = _bound(job, *_reference_and_density(job, reference), count)
         bound = bound if evidence is None else _with_gap(job, bound, evidence)
     if not bound.reliable:
@@ -177,18 +181,21 @@ def _log_ratio(above: Floats, below: Floats) -> Floats:
     return np.where((above > -np.inf) & (below > -np.inf), above - below, -np.inf)
 
 
-def _mean(draws: Floats, shared_se: float) -> tuple[float, float]:
+def _mean(draws: Floats, shared_se: float, with_tail: bool = True) -> tuple[float, float]:
     """With its error. One infinite draw settles that the mean is infinite."""
     if math.isinf(mean := float(draws.mean())):
         return mean, 0.0
     se = float(draws.std(ddof=1)) / math.sqrt(draws.size)
-    return mean, math.hypot(se, tail_of(draws - np.median(draws)).error, shared_se)
+    return mean, math.hypot(se, tail_of(draws - np.median(draws)).error if with_tail else 0.0, shared_se)
 
 
 def _tightened(log_weights: Floats, shared_se: float) -> pd.DataFrame:
     sizes = [2**power for power in range((log_weights.size // _FEWEST_GROUPS).bit_length())]
     groups = [log_weights[: log_weights.size // k * k].reshape(-1, k) for k in sizes]
-    rows = [_mean(log_sum(group) - math.log(group.shape[1]), shared_se) for group in groups]
+    # A mean of several weights is low only if all are, so its tail is light.
+    rows = [
+        _mean(log_sum(group) - math.log(k), shared_se, k == 1) for k, group in zip(sizes, groups, strict=True)
+    ]
     return pd.DataFrame(rows, index=pd.Index(sizes, name="k"), columns=["value", "se"])
 
 

@@ -38,7 +38,7 @@ def rate_distortion(
     model: pm.Model | None = None,
     *,
     betas: Any = None,
-    target_se: float = 0.02,
+    target_se: float = 0.05,
     max_evaluations: int = MAX_EVALUATIONS,
     prior: Any = None,
     random_seed: Any = None,
