@@ -21,7 +21,7 @@ from pymc_z.graph.curve_densities import Tempered
 from pymc_z.graph.prior_draws import prior_draws
 from pymc_z.numerics import pilot
 from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.curve_pilot import no_likelihood, plan_curve
+from pymc_z.numerics.curve_pilot import no_likelihood, plan_curve, plan_opening
 from pymc_z.numerics.curve_run import CurveRun, Readings
 from pymc_z.numerics.weights import power_for_size, standard_error
 from pymc_z.results.curve import RateDistortion
@@ -161,9 +161,9 @@ def _curve(job: Job, split: Split, family: Tempered, betas: Floats, first: Searc
     first = first or _searched(job, family, marks[0])
     later = {beta: _searched(job, family, beta) for beta in marks[1:] if beta in (1, marks[-1])}
     allowed = int(_OPENING_SHARE * effort.max_evaluations)
-    opening = pilot.plan(first.integrand.target, first.found, None, allowed, rng)
-    left = effort.max_evaluations - opening.evaluations
-    run, spent = plan_curve(family, opening.annealer, marks, left, rng)
+    opening, spent = plan_opening(first.integrand.target, first.found, allowed, rng)
+    left = effort.max_evaluations - spent
+    run, spent = plan_curve(family, opening, marks, left, rng)
     readings = _read(run, effort.target_se, left := left - spent, rng)
     # A heavy tail that the pilots were too small to show calls for a longer path, and a fresh run.
     left, longer = left - run.evaluations * readings.log_weights.shape[1], run.refined(3)

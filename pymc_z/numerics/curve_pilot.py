@@ -7,12 +7,14 @@ import numpy as np
 
 from pymc_z import progress
 from pymc_z.errors import SamplingError
-from pymc_z.numerics.annealing import Annealer, Passage
+from pymc_z.numerics import pilot
+from pymc_z.numerics.annealing import Annealer, Passage, Target, log_weights_of
 from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.curve_run import CurveRun, Family, Leg
 from pymc_z.numerics.mixture_fit import fit_mixture
 from pymc_z.numerics.pilot import FEWEST_PARTICLES, log_weight_variance
-from pymc_z.numerics.survey import PARTICLES
+from pymc_z.numerics.schedule import profile_of, respaced
+from pymc_z.numerics.survey import PARTICLES, Survey
 from pymc_z.numerics.weights import power_for_size, resample
 
 _KEPT_SHARE = 0.7  # of the effective particles, in one stage
@@ -86,6 +88,28 @@ def _scout(family: Family, x: Floats, start: float, end: float, rng: np.random.G
         x, start = family.carried(x, start, betas[-1]), betas[-1]
         x = x[np.isfinite(x).all(axis=1)]
     return scouted
+
+
+def plan_opening(
+    target: Target, found: Survey, budget: int, rng: np.random.Generator
+) -> tuple[Annealer, int]:
+    """The way to the first β, and the evaluations that its pilots cost.
+
+    Every row inherits what it misses of a prior's long tails, and it is cheap beside the legs. So it is made
+    as `ais` makes its second attempt: with a reference that reaches further, and more steps.
+    """
+    first = pilot.plan(target, found, None, budget, rng)
+    annealer, spent = first.annealer, first.evaluations + 2 * PARTICLES * first.annealer.evaluations
+    passage = Passage.join(list(annealer.run(annealer.reference.draw(2 * PARTICLES, rng), rng)))
+    run = passage.x, log_weights_of(annealer.betas, passage.log_ratios)
+    if not np.isfinite(run[1]).any():
+        return annealer, spent
+    if not found.crowded:
+        annealer = pilot.refitted(
+            annealer, found.joined_by(pilot.wandered(annealer, found, *run, rng).x), *run, rng
+        )
+    steps = max(min(4 * annealer.steps.size, pilot.affordable_steps(annealer, budget)), annealer.steps.size)
+    return respaced(annealer, profile_of(annealer.betas, passage), steps), spent
 
 
 def plan_curve(
