@@ -125,6 +125,10 @@ def test_a_bare_energy_has_a_bound_and_no_rate():
     assert best - 4 * fitted.se < fitted.value < 0.68
 
 
+def test_a_quartic_well_is_not_mistaken_for_a_heavy_tail():
+    assert all(pz.elbo(WELL, random_seed=seed, progressbar=False).reliable for seed in range(5))
+
+
 def test_a_flat_prior_needs_its_flag_and_has_no_rate():
     with pm.Model() as model:
         pm.Normal("y", pm.Flat("x"), observed=1.0)

@@ -12,6 +12,7 @@ ROUNDING = 1e-6
 _HARMLESS_PULL = 0.01  # on the mean, in nats, by the furthest draw
 # Pareto shapes. The variance is infinite from ½, but a quartic of a normal is fitted that high as well.
 _WORST_SHAPE, _NEARLY_INFINITE_MEAN = 0.7, 0.9
+_ENOUGH_DRAWS = 1000  # to tell those two apart
 _LONE_SHARE = 0.85
 
 
@@ -23,13 +24,16 @@ class Tail(NamedTuple):
     lone: bool = False
 
 
-def tail_of(deviations: Floats) -> Tail:
-    """Of draws that lie so far from their centre. Past the last, a Pareto tail adds k / (1 - k) of its pull.
+def tail_of(draws: Floats) -> Tail:
+    """Past the furthest draw, a Pareto tail adds k / (1 - k) of that draw's pull on the mean.
 
     The runs that understate their error are those whose furthest draws fell short. So that term is doubled,
     and takes k one error higher, and the last draw no nearer than that k expects.
     """
-    sizes = np.sort(np.abs(deviations[deviations != 0]))
+    deviations = draws - np.median(draws)
+    # On the side of the furthest alone, as a bounded other side piles its draws up and misleads the fit.
+    outwards = deviations * np.sign(deviations[np.argmax(np.abs(deviations))])
+    sizes = np.sort(outwards[outwards > 0])
     if sizes.size < 4 or not ROUNDING < sizes[-1] < np.inf:
         return Tail()
     # Hill's estimate errs upwards on a light tail, but is not misled by a pile of draws at one value.
@@ -39,5 +43,6 @@ def tail_of(deviations: Floats) -> Tail:
     last = max(float(sizes[-1]), math.exp(top[0]) * top.size**upper)
     matters = sizes[-1] / deviations.size > _HARMLESS_PULL
     lone = matters and bool(np.sum((sizes / sizes[-1]) ** 2) < 1 / _LONE_SHARE)
-    heavy = lone or k > (_WORST_SHAPE if matters else _NEARLY_INFINITE_MEAN)
+    worst = _WORST_SHAPE if draws.size >= _ENOUGH_DRAWS else 0.5
+    heavy = lone or k > (worst if matters else _NEARLY_INFINITE_MEAN)
     return Tail(2 * last / deviations.size * upper / (1 - upper), bool(heavy), bool(lone))

@@ -186,7 +186,7 @@ def _mean(draws: Floats, shared_se: float, with_tail: bool = True) -> tuple[floa
     if math.isinf(mean := float(draws.mean())):
         return mean, 0.0
     se = float(draws.std(ddof=1)) / math.sqrt(draws.size)
-    return mean, math.hypot(se, tail_of(draws - np.median(draws)).error if with_tail else 0.0, shared_se)
+    return mean, math.hypot(se, tail_of(draws).error if with_tail else 0.0, shared_se)
 
 
 def _tightened(log_weights: Floats, shared_se: float) -> pd.DataFrame:
@@ -207,7 +207,7 @@ def _of_draws(series: list[Floats]) -> list[str]:
             "model's density is zero or NaN, or round onto the edge of its support. Give a reference= that "
             "stays inside the support, or write a constraint as a transform in place of a pm.Potential."
         ]
-    if any(tail_of(draws - np.median(draws)).heavy for draws in series):
+    if any(tail_of(draws).heavy for draws in series):
         return [
             "The log weights have a heavy tail, so the error is unknown and the bound may be far lower, even "
             "-inf. Give a narrower reference or one with lighter tails, fit an approximation for longer, or "

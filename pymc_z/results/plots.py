@@ -128,6 +128,7 @@ def plot_rate_distortion(
 
     def draw(rows: Any, label: Any, reliable: bool, **style: Any) -> None:
         errors = {"xerr": 1.96 * rows.rate_se, "yerr": 1.96 * rows.distortion_se, "elinewidth": 0.8}
+        errors = errors if reliable else {}  # they would mean nothing, and can dwarf the curve
         label = str(label) + ("" if reliable else ", not reliable")
         entries.append((ax.errorbar(rows.rate, rows.distortion, label=label, **errors, **style), label))
 
@@ -152,9 +153,7 @@ def plot_rate_distortion(
             linestyle="",
         )
     if 1.0 in table.index:
-        rates = np.linspace(
-            0, max([table["rate"].max(), *(bound.rate or 0.0 for bound in bounds.values())]), 100
-        )
+        rates = np.linspace(0, table["rate"].max(), 100)
         (line,) = ax.plot(rates, -table.loc[1.0, "log_z"] - rates, "--", color="0.5", linewidth=0.8)
         entries.append((line, "ELBO = log Z"))
     _stretch_near_the_least(ax, table)
