@@ -1,0 +1,115 @@
+"""Integrate a density in every row, in batches on the threads, and judge each result."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_z import progress
+from pymc_z.evidence.runs import Effort
+from pymc_z.graph.row_model import RowModel
+from pymc_z.numerics.arrays import Flags, Floats
+from pymc_z.numerics.blocks import even_slices, in_parallel
+from pymc_z.numerics.row_annealing import HEAVIEST_WITNESS, Outcome, anneal_rows, witnesses_for
+from pymc_z.numerics.row_kernels import Cloud, RowTarget
+from pymc_z.numerics.row_references import Shapes
+from pymc_z.numerics.weights import log_sum
+
+_NUMBERS_IN_A_BATCH, _MOST_IN_A_BATCH, _FEWEST_BATCHES = 2**17, 128, 8
+_FEWEST_EFFECTIVE = 100
+_NEGLIGIBLE = 20.0  # a discrete state this far below the row's log Z cannot matter, however rough
+_PROBES = 64
+
+HARDER = (
+    "Raise max_evaluations, or make the rows easier, as by non-centring a hierarchy or ordering the "
+    "components of a mixture."
+)
+CHECKS = (
+    f"the weights rest on few particles, so the error is unknown and log Z is probably too low. {HARDER}",
+    "a separate search found mass where the particles seldom or never went, such as in another mode, so log "
+    f"Z is probably too low. {HARDER}",
+    "the density is NaN or infinite near its mass, and was counted as zero there. If that is meant, make it "
+    "explicit with pm.math.switch and -inf; if not, look for a log or a root of a negative number.",
+    "the mass reaches the limits of floating point, where it is cut off. Use a prior with lighter tails, or "
+    "model the variable's logarithm.",
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Integrals:
+    """For each row. ``failed``, (rows, checks), follows `CHECKS`."""
+
+    log_z: Floats
+    se: Floats
+    ess: Floats
+    failed: Flags
+
+
+def integrate(
+    rows: RowModel, target: RowTarget, prior: Shapes, start: Shapes, effort: Effort, rng: np.random.Generator
+) -> Integrals:
+    """Over the continuous variables at each state of the discrete ones, and then summed over the states."""
+    parts = []
+    for state in rows.states:
+        given = target.ending_in(state)
+        parts.append(_annealed(given, rows.transformed, prior, start, effort, rng) if rows.dim else _at(given))
+    if len(parts) == 1:
+        return parts[0]
+    log_z, se, ess, failed = (np.array([vars(part)[name] for part in parts]) for name in vars(parts[0]))
+    total = log_sum(log_z, axis=0)
+    with np.errstate(all="ignore"):
+        shares = np.exp(log_z - total)
+        variance, inverse_size = (np.sum(shares**2 * v, axis=0, where=shares > 0) for v in (se**2, 1 / ess))
+        failed = np.any(failed & (log_z > total - _NEGLIGIBLE)[..., None], axis=0)
+        alive = total > -np.inf
+        return Integrals(total, np.where(alive, variance**0.5, np.inf), alive / (inverse_size + ~alive), failed)
+
+
+def _at(target: RowTarget) -> Integrals:
+    """With nothing to integrate, the density itself. Its one input is a placeholder."""
+    count = len(target.data)
+    values = target.log_density(np.zeros((count, 1, 1)))[:, 0]
+    progress.advance(count)
+    log_z, failed = np.where(values < np.inf, values, -np.inf), np.zeros((count, len(CHECKS)), bool)
+    return Integrals(log_z, np.zeros(count), np.full(count, np.inf), failed)
+
+
+def _annealed(
+    target: RowTarget, transformed: Flags, prior: Shapes, start: Shapes, effort: Effort, rng: np.random.Generator
+) -> Integrals:
+    """The batches depend on the problem alone, so a seed gives the same result on any number of cores."""
+    count, dim = prior.centre.shape
+    most = min(_NUMBERS_IN_A_BATCH // (dim * witnesses_for(dim)), _MOST_IN_A_BATCH, count // _FEWEST_BATCHES)
+    cuts = even_slices(count, max(most, 1))
+
+    def run(task: tuple[slice, np.random.Generator]) -> tuple[Outcome, Flags]:
+        cut, own = task
+        outcome, found = anneal_rows(
+            target.of(cut), prior.of(cut), start.of(cut), effort.target_se, effort.max_evaluations, own
+        )
+        weights = outcome.ess < _FEWEST_EFFECTIVE, outcome.unseen > HEAVIEST_WITNESS
+        failed = np.column_stack([*weights, *_faults_of_density(target.of(cut), found, transformed, own)])
+        return outcome, failed & (outcome.log_z > -np.inf)[:, None]
+
+    results = []
+    for outcome, failed in in_parallel(run, list(zip(cuts, rng.spawn(len(cuts)), strict=True))):
+        results.append((outcome.log_z, outcome.se, outcome.ess, failed))
+        progress.advance(len(failed))
+    return Integrals(*map(np.concatenate, zip(*results, strict=True)))
+
+
+@np.errstate(all="ignore")
+def _faults_of_density(
+    target: RowTarget, found: Cloud, transformed: Flags, rng: np.random.Generator
+) -> tuple[Flags, Flags]:
+    """Probe around the search's particles for NaNs, and for mass that floating point cuts off."""
+    x, log_p = found.x, found.log_p
+    typical = log_p > np.median(log_p, axis=1, keepdims=True) - 10 - x.shape[1]
+    a, b, c = rng.integers(x.shape[2], size=(3, 2 * _PROBES))
+    nearby = x[..., a] + (x[..., b] - x[..., c]) * rng.uniform(0, 0.5, a.size)
+    moderate = np.all(np.abs(nearby[:, transformed]) < 30, axis=1) & typical[:, [a, b, c]].all(axis=1)
+    undefined = np.sum(moderate & ~(target.log_density(nearby) < np.inf), axis=1) > 1
+    far = np.abs(x) > np.where(transformed, 30, 1e100)[:, None]
+    edge = far.any(axis=1) & typical
+    if edge.any():
+        edge &= ~(np.abs(target.log_density(np.where(far, 1.3 * x, x))) < np.inf)
+    return undefined, edge.any(axis=1)
