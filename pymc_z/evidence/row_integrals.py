@@ -9,13 +9,13 @@ from pymc_z.evidence.runs import Effort
 from pymc_z.graph.row_model import RowModel
 from pymc_z.numerics.arrays import Flags, Floats
 from pymc_z.numerics.blocks import even_slices, in_parallel
-from pymc_z.numerics.row_annealing import HEAVIEST_WITNESS, Outcome, anneal_rows, witnesses_for
-from pymc_z.numerics.row_kernels import Cloud, RowTarget
-from pymc_z.numerics.row_references import Shapes
+from pymc_z.numerics.row_annealing import FEWEST_EFFECTIVE, HEAVIEST_WITNESS, Start, anneal_rows
+from pymc_z.numerics.row_batch import block_size
+from pymc_z.numerics.row_kernels import Cloud
+from pymc_z.numerics.row_target import RowTarget
 from pymc_z.numerics.weights import log_sum
 
 _NUMBERS_IN_A_BATCH, _MOST_IN_A_BATCH, _FEWEST_BATCHES = 2**17, 128, 8
-_FEWEST_EFFECTIVE = 100
 _NEGLIGIBLE = 20.0  # a discrete state this far below the row's log Z cannot matter, however rough
 _PROBES = 64
 
@@ -45,13 +45,13 @@ class Integrals:
 
 
 def integrate(
-    rows: RowModel, target: RowTarget, prior: Shapes, start: Shapes, effort: Effort, rng: np.random.Generator
+    rows: RowModel, target: RowTarget, start: Start, effort: Effort, rng: np.random.Generator
 ) -> Integrals:
     """Over the continuous variables at each state of the discrete ones, and then summed over the states."""
     parts = []
     for state in rows.states:
-        given = target.ending_in(state)
-        parts.append(_annealed(given, rows.transformed, prior, start, effort, rng) if rows.dim else _at(given))
+        given = target.in_state(state)
+        parts.append(_annealed(given, rows.transformed, start, effort, rng) if rows.dim else _at(given))
     if len(parts) == 1:
         return parts[0]
     log_z, se, ess, failed = (np.array([vars(part)[name] for part in parts]) for name in vars(parts[0]))
@@ -61,7 +61,9 @@ def integrate(
         variance, inverse_size = (np.sum(shares**2 * v, axis=0, where=shares > 0) for v in (se**2, 1 / ess))
         failed = np.any(failed & (log_z > total - _NEGLIGIBLE)[..., None], axis=0)
         alive = total > -np.inf
-        return Integrals(total, np.where(alive, variance**0.5, np.inf), alive / (inverse_size + ~alive), failed)
+        return Integrals(
+            total, np.where(alive, variance**0.5, np.inf), alive / (inverse_size + ~alive), failed
+        )
 
 
 def _at(target: RowTarget) -> Integrals:
@@ -74,26 +76,25 @@ def _at(target: RowTarget) -> Integrals:
 
 
 def _annealed(
-    target: RowTarget, transformed: Flags, prior: Shapes, start: Shapes, effort: Effort, rng: np.random.Generator
+    target: RowTarget, transformed: Flags, start: Start, effort: Effort, rng: np.random.Generator
 ) -> Integrals:
     """The batches depend on the problem alone, so a seed gives the same result on any number of cores."""
-    count, dim = prior.centre.shape
-    most = min(_NUMBERS_IN_A_BATCH // (dim * witnesses_for(dim)), _MOST_IN_A_BATCH, count // _FEWEST_BATCHES)
+    count, dim = start.prior.centre.shape
+    most = min(_NUMBERS_IN_A_BATCH // (dim * block_size(dim)), _MOST_IN_A_BATCH, count // _FEWEST_BATCHES)
     cuts = even_slices(count, max(most, 1))
 
-    def run(task: tuple[slice, np.random.Generator]) -> tuple[Outcome, Flags]:
+    def run(task: tuple[slice, np.random.Generator]) -> tuple[Floats, Floats, Floats, Flags]:
         cut, own = task
-        outcome, found = anneal_rows(
-            target.of(cut), prior.of(cut), start.of(cut), effort.target_se, effort.max_evaluations, own
-        )
-        weights = outcome.ess < _FEWEST_EFFECTIVE, outcome.unseen > HEAVIEST_WITNESS
-        failed = np.column_stack([*weights, *_faults_of_density(target.of(cut), found, transformed, own)])
-        return outcome, failed & (outcome.log_z > -np.inf)[:, None]
+        outcome = anneal_rows(target.of(cut), start.of(cut), effort.target_se, effort.max_evaluations, own)
+        weights = outcome.ess < FEWEST_EFFECTIVE, outcome.unseen > HEAVIEST_WITNESS
+        density = _faults_of_density(outcome.target, outcome.found, transformed, own)
+        failed = np.column_stack([*weights, *density]) & (outcome.log_z > -np.inf)[:, None]
+        return outcome.log_z, outcome.se, outcome.ess, failed
 
     results = []
-    for outcome, failed in in_parallel(run, list(zip(cuts, rng.spawn(len(cuts)), strict=True))):
-        results.append((outcome.log_z, outcome.se, outcome.ess, failed))
-        progress.advance(len(failed))
+    for result in in_parallel(run, list(zip(cuts, rng.spawn(len(cuts)), strict=True))):
+        results.append(result)
+        progress.advance(len(result[0]))
     return Integrals(*map(np.concatenate, zip(*results, strict=True)))
 
 

@@ -11,9 +11,11 @@ from pymc_z.graph.prior_draws import prior_draws
 from pymc_z.graph.row_model import RowModel
 from pymc_z.graph.space import Space
 from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.row_annealing import Start
 from pymc_z.numerics.row_references import Shapes
 
 _DRAWS = 48
+_OUTLYING = 6  # times the scale, where a normal has no draws
 
 
 def _spread_of(draws: Floats, fallback: Shapes) -> Shapes:
@@ -28,14 +30,18 @@ def _spread_of(draws: Floats, fallback: Shapes) -> Shapes:
     return Shapes(np.where(known, centre, fallback.centre), np.where(known, (high - low) / 2, fallback.scale))
 
 
-def prior_start(space: Space, rows: RowModel) -> Shapes:
-    initial = rows.on_charts(space.initial)
-    return _spread_of(rows.on_charts(prior_draws(space)), Shapes(initial, np.full(initial.shape, 2.0)))
+def start_for(space: Space, rows: RowModel, reference: Any, rng: np.random.Generator) -> Start:
+    """A pooled coordinate is already standardised, and starts as a standard normal would."""
+    initial, draws = rows.on_charts(space.initial), rows.on_charts(prior_draws(space))
+    prior = _spread_of(draws, Shapes(initial, np.full(initial.shape, 2.0)))
+    outlying = np.mean(np.abs(draws - prior.centre) > _OUTLYING * prior.scale, axis=(0, 1))
+    guess = prior if reference is None else _guess(space, rows, reference, prior, rng)
+    for shapes in (prior, guess):
+        shapes.centre[:, rows.pooled], shapes.scale[:, rows.pooled] = 0.0, 1.0
+    return Start(prior, guess, (outlying > 1e-3) & ~rows.transformed)
 
 
-def given_start(
-    space: Space, rows: RowModel, reference: Any, prior: Shapes, rng: np.random.Generator
-) -> Shapes:
+def _guess(space: Space, rows: RowModel, reference: Any, prior: Shapes, rng: np.random.Generator) -> Shapes:
     """Only the centre and the spread of its draws are used, so a poor one costs time and adds no bias."""
     names = [slot.name for slot in rows.slots]
     if not isinstance(reference, Mapping) and len(names) != 1:

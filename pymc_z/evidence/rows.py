@@ -10,7 +10,7 @@ import pymc as pm
 from pymc_z import progress
 from pymc_z.errors import InputError, positive_number, quoted, warn_unreliable
 from pymc_z.evidence.row_integrals import CHECKS, HARDER, Integrals, integrate
-from pymc_z.evidence.row_starts import given_start, prior_start
+from pymc_z.evidence.row_starts import start_for
 from pymc_z.evidence.runs import Effort
 from pymc_z.graph import prior_kinds
 from pymc_z.graph.audit import Audit, audit, with_whole_data
@@ -82,11 +82,10 @@ def estimate_rows(
         space = Space(model, integrable=False)
         rows = RowModel(space)
         target = rows.target(model.basic_RVs + model.potentials)
-        masses, prior = _audited(space), prior_start(space, rows)
-        start = prior if reference is None else given_start(space, rows, reference, prior, rng)
+        masses, start = _audited(space), start_for(space, rows, reference, rng)
         share = math.sqrt(0.5) if masses.factors else 1.0  # of the error, for each integral
         progress.stage("Annealing the rows", rows.count * len(rows.states))
-        found = integrate(rows, target, prior, start, effort.aiming_at(share * effort.target_se), rng)
+        found = integrate(rows, target, start, effort.aiming_at(share * effort.target_se), rng)
         known = {name: log_mass / rows.count for name, log_mass in masses.log_masses.items()}
         notes = [
             f"The density of {name!r} has log mass {log_mass:.4f} in each row, which was subtracted."
@@ -96,7 +95,7 @@ def estimate_rows(
         if masses.factors:
             target = rows.target(model.free_RVs)
             progress.stage("Normalising the rows' priors", rows.count * len(rows.states))
-            mass = integrate(rows, target, prior, prior, effort.aiming_at(share * effort.target_se), rng)
+            mass = integrate(rows, target, start, effort.aiming_at(share * effort.target_se), rng)
             left = mass.log_z - sum(known.get(rv.name, 0.0) for rv in model.free_RVs)
             log_z = np.subtract(log_z, left, out=log_z, where=np.isfinite(left))
             se, failed = np.hypot(se, mass.se), failed | mass.failed
@@ -105,7 +104,9 @@ def estimate_rows(
                 f"The log mass of the prior of {labels} was estimated in each row, as {left.mean():.3f} on "
                 "average, and subtracted."
             )
-    return _judged(Integrals(log_z, se, found.ess, failed), effort.target_se, _labels(model, rows.count), notes)
+    return _judged(
+        Integrals(log_z, se, found.ess, failed), effort.target_se, _labels(model, rows.count), notes
+    )
 
 
 def _audited(space: Space) -> Audit:
@@ -146,7 +147,9 @@ def _judged(found: Integrals, target_se: float, labels: pd.Index, notes: list[st
     }
     problems = tuple(f"In {_which(rows, labels)}, {text}" for text, rows in checks.items() if rows.any())
     sound = ~np.any(list(checks.values()), axis=0)
-    result = RowEvidence(found.log_z, found.se, found.ess, problems, tuple(notes), _sound=sound, _labels=labels)
+    result = RowEvidence(
+        found.log_z, found.se, found.ess, problems, tuple(notes), _sound=sound, _labels=labels
+    )
     if problems:
         warn_unreliable(" ".join(["Some rows' estimates of log Z are not reliable.", *problems]))
     return result

@@ -195,7 +195,9 @@ class RowCutter:
                 (axis,) = np.flatnonzero(np.not_equal(np.shape(result), np.shape(whole)))
                 wanted = self._by_row(whole, axis)[row]
                 tolerance = 1e-3 if whole.dtype == np.float32 else 1e-9
-                if wanted.shape != result.shape or not np.allclose(result, wanted, tolerance, tolerance, True):
+                if wanted.shape != result.shape or not np.allclose(
+                    result, wanted, tolerance, tolerance, True
+                ):
                     return []
                 axes.append(int(axis))
         return axes

@@ -1,22 +1,16 @@
 """Kernels that anneal many small problems in turn: one row's particles at a time, with that row's settings.
 
-A row's data are written at the start of the density's own, so one compiled function serves every row. Its
-reference is a packed `Mixture`, whose first component also shapes its moves.
+A row's reference is a packed `Mixture`, and its metric is another, of one component.
 """
 
-from __future__ import annotations
-
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from pymc_z.numerics.annealing import LONGEST_STEP
 from pymc_z.numerics.arrays import Floats, Integers, exp, inlined, kernel, leaf, log
-from pymc_z.numerics.batched import Handle, evaluate
+from pymc_z.numerics.batched import Handle
 from pymc_z.numerics.hamiltonian import (
     Metric,
     Path,
@@ -27,36 +21,12 @@ from pymc_z.numerics.hamiltonian import (
     refresh,
     trajectory,
 )
-from pymc_z.numerics.mixture import Parts, add_outer, project, unpack
+from pymc_z.numerics.mixture import add_outer, project, unpack
 from pymc_z.numerics.random import Streams, fill_normal, fill_uniform
+from pymc_z.numerics.row_target import load
 
 _TRAJECTORY_LENGTH, _MOST_LEAPFROGS = 1.4, 4
 _LONGEST_TYPICAL_STEP = 1.5
-
-
-@dataclass(frozen=True, eq=False)
-class RowTarget:
-    """An unnormalised density for each row of ``data``. ``opened`` gives a handle for one thread's use."""
-
-    opened: Callable[[], AbstractContextManager[Handle]]
-    data: Floats
-    has_gradient: bool
-
-    def of(self, rows: slice | Integers) -> RowTarget:
-        return replace(self, data=self.data[rows])
-
-    def ending_in(self, state: Floats) -> RowTarget:
-        """With these numbers in place of the last of every row's data."""
-        data = self.data.copy()
-        data[:, data.shape[1] - state.size :] = state
-        return replace(self, data=data)
-
-    def log_density(self, x: Floats) -> Floats:
-        """(rows, particles) at ``x``, (rows, dim, particles)."""
-        values = np.empty((len(x), x.shape[2]))
-        with self.opened() as handle:
-            _evaluate(handle, self.data, np.ascontiguousarray(x), values)
-        return values
 
 
 class Rows(NamedTuple):
@@ -72,6 +42,8 @@ class Rows(NamedTuple):
     chosen: Integers
     data: Floats
     references: Floats
+    shares: Floats
+    metrics: Floats
     betas: Floats
     steps: Floats
     lengths: Integers
@@ -80,40 +52,36 @@ class Rows(NamedTuple):
 
 
 class Cloud(NamedTuple):
-    """Particles, (rows, dim, particles), with the target's gradients; and its logs and their log weights."""
+    """Particles and the target's gradients, (rows, dim, particles); the rest are (rows, particles).
+
+    ``strides`` are the lengths of step to which the particles have adapted.
+    """
 
     x: Floats
     gradients: Floats
     log_p: Floats
     log_weights: Floats
-
-
-@leaf
-def _load(target: Handle, row: Floats) -> None:
-    for j in range(row.size):
-        target.data[j] = row[j]
-
-
-@kernel
-def _evaluate(target: Handle, data: Floats, x: Floats, values: Floats) -> None:
-    unused = np.empty((x.shape[1], x.shape[2]))
-    for r in range(len(x)):
-        _load(target, data[r])
-        evaluate(target, x[r], values[r], unused)
+    strides: Floats
 
 
 @inlined
 def _begin(rows: Rows, r: int, dim: int, n: int) -> tuple[Path, Metric]:
-    _load(rows.target, rows.data[r])
-    parts, scale = unpack(rows.references[r]), np.empty((dim, n))
+    load(rows.target, rows.data[r])
+    parts, scale = unpack(rows.metrics[r]), np.empty((dim, n))
     for j in range(dim):
         for i in range(n):
             scale[j, i] = parts.scale[0, j]
-    first = Parts(
-        parts.log_peak, parts.dof, parts.rank[:1], parts.centre, parts.scale, parts.stretch, parts.basis
-    )
     reference = Handle(rows.mixture_address, rows.target.work, rows.references[r])
-    return Path(rows.target, reference), Metric(scale, np.zeros(n, np.int64), first)
+    return Path(rows.target, reference), Metric(scale, np.zeros(n, np.int64), parts)
+
+
+@leaf
+def _width(metric: Metric) -> float:
+    """The geometric mean of its axes."""
+    parts, total = metric.parts, 0.0
+    for j in range(len(metric.scale)):
+        total += log(parts.scale[0, j] * parts.stretch[0, j])
+    return exp(total / len(metric.scale))
 
 
 @kernel
@@ -124,11 +92,11 @@ def _draw(packed: Floats, shares: Floats, random: Streams, x: Floats) -> None:
     fill_uniform(random, choice)
     for i in range(n):
         k, left = 0, choice[i] - shares[0]
-        while left > 0.0 and k + 1 < shares.size:
+        while left > 0.0 and k + 1 < parts.dof.size:
             k += 1
             left -= shares[k]
         counts[k] += 1
-    for k in range(shares.size):
+    for k in range(parts.dof.size):
         m, dof = counts[k], int(parts.dof[k])
         z, along, chi_square = np.empty((dim, m)), np.empty(m), np.zeros(m)
         fill_normal(random, z.reshape(-1))
@@ -171,8 +139,10 @@ def _move(
     fill_uniform(random, step)
     for i in range(n):
         step[i] = typical[i] * LONGEST_STEP * math.sqrt(step[i])
-        total += typical[i]
-    leapfrogs = math.ceil(min(_TRAJECTORY_LENGTH * n / total, _MOST_LEAPFROGS)) if has_gradient else 1
+        total += min(typical[i], _LONGEST_TYPICAL_STEP)
+    leapfrogs = (
+        math.ceil(min(_TRAJECTORY_LENGTH * n / (total + 1e-300), _MOST_LEAPFROGS)) if has_gradient else 1
+    )
     fill_normal(random, momentum.reshape(-1))
     trajectory(path, beta, metric, step, leapfrogs, momentum, state, proposal, log_ratio)
     accept(random, log_ratio, state, proposal, chance)
@@ -208,11 +178,11 @@ def _next_change(state: State, longest: float, shortest: float, barrier: float) 
 
 @kernel
 def tune(
-    rows: Rows, shares: Floats, barriers: Floats, most: Integers, settling: int, apart: bool, cloud: Cloud
+    rows: Rows, fresh: bool, barriers: Floats, most: Integers, settling: int, apart: bool, cloud: Cloud
 ) -> None:
-    """Anneal fresh particles, choosing up to ``most`` temperatures and their steps on the way.
+    """Anneal ``fresh`` particles, choosing up to ``most`` temperatures and their steps on the way.
 
-    ``settling`` moves at β = 1 follow. With no ``shares`` only those are made, from the cloud as it is.
+    ``settling`` moves at β = 1 follow. If not ``fresh``, only those are made, from the cloud as it is.
     Particles that adapt their steps ``apart`` can each enter a mode of any width.
     """
     _, dim, n = cloud.x.shape
@@ -220,14 +190,16 @@ def tune(
     wanted = 0.72 if rows.has_gradient else 0.35
     for place, r in enumerate(rows.chosen):
         path, metric = _begin(rows, r, dim, n)
-        if shares.size:
-            _draw(rows.references[r], shares, rows.random, state.x)
+        if fresh:
+            _draw(rows.references[r], rows.shares[r], rows.random, state.x)
         else:
             copy_into(state.x, cloud.x[place])
         refresh(path, state)
         rows.spent[r] += n
-        typical[:] = (0.9 if rows.has_gradient else dim**-0.25) * dim**-0.25
-        beta, change, t, left = 0.0 if shares.size else 1.0, 1.0, 0, settling
+        width, first = _width(metric), (0.9 if rows.has_gradient else dim**-0.25) * dim**-0.25
+        for i in range(n):
+            typical[i] = first if fresh else cloud.strides[place, i] / width
+        beta, change, t, left = 0.0 if fresh else 1.0, 1.0, 0, settling
         while beta < 1.0 or left:
             if beta < 1.0:
                 # However hard the path, β can still reach 1 in the temperatures that are left.
@@ -237,6 +209,8 @@ def tune(
                 beta, t = 1.0 if change >= 1.0 - beta else beta + change, t + 1
                 rows.betas[r, t], rows.steps[r, t], rows.lengths[r] = beta, typical[0], t
             if beta == 1.0:
+                if not left:
+                    break
                 left -= 1
             rows.spent[r] += _move(
                 path, metric, beta, typical, rows.has_gradient, state, proposal, rows.random, chance
@@ -246,19 +220,22 @@ def tune(
                 if abs(state.log_p[i]) < np.inf:
                     total, alive = total + chance[i], alive + 1.0
             for i in range(n):
-                excess = (chance[i] if apart else total / alive) - wanted
-                typical[i] = min(max(typical[i] * exp(1.5 * excess), 1e-12), _LONGEST_TYPICAL_STEP)
+                if apart:
+                    typical[i] *= exp(2.0 * (chance[i] - wanted))
+                else:
+                    typical[i] = min(typical[i] * exp(1.5 * (total / alive - wanted)), _LONGEST_TYPICAL_STEP)
         copy_into(cloud.x[place], state.x)
         copy_into(cloud.gradients[place], state.grad_p)
         for i in range(n):
+            cloud.strides[place, i] = typical[i] * width
             cloud.log_p[place, i] = state.log_p[i] if abs(state.log_p[i]) < np.inf else -np.inf
 
 
 @kernel
-def follow(rows: Rows, shares: Floats, blocks: Integers, starts: Floats, log_weights: Floats) -> None:
-    """Anneal with every setting fixed: ``blocks`` of fresh particles for each row, their weights in a line.
+def follow(rows: Rows, fresh: bool, blocks: Integers, starts: Floats, log_weights: Floats) -> None:
+    """Anneal with every setting fixed: ``blocks`` of ``fresh`` particles for each row, one block after another.
 
-    With no ``shares``, the same moves are made in the opposite order, from ``starts`` to the reference.
+    If not ``fresh``, the same moves are made in the opposite order, from ``starts`` to the reference.
     """
     _, dim, n = starts.shape
     state, proposal, typical, chance = blank_state(dim, n), blank_state(dim, n), np.empty(n), np.empty(n)
@@ -267,19 +244,27 @@ def follow(rows: Rows, shares: Floats, blocks: Integers, starts: Floats, log_wei
         path, metric = _begin(rows, r, dim, n)
         betas, length = rows.betas[r], rows.lengths[r]
         for _ in range(blocks[place]):
-            if shares.size:
-                _draw(rows.references[r], shares, rows.random, state.x)
+            if fresh:
+                _draw(rows.references[r], rows.shares[r], rows.random, state.x)
             else:
                 copy_into(state.x, starts[place])
             refresh(path, state)
             rows.spent[r] += n
             for turn in range(length):
-                t = turn if shares.size else length - turn
+                t = turn if fresh else length - turn
                 if turn:
                     typical[:] = rows.steps[r, t]
                     rows.spent[r] += _move(
-                        path, metric, betas[t], typical, rows.has_gradient, state, proposal, rows.random, chance
+                        path,
+                        metric,
+                        betas[t],
+                        typical,
+                        rows.has_gradient,
+                        state,
+                        proposal,
+                        rows.random,
+                        chance,
                     )
-                change = betas[t + 1] - betas[t] if shares.size else betas[t] - betas[t - 1]
+                change = betas[t + 1] - betas[t] if fresh else betas[t] - betas[t - 1]
                 _weigh(state, change, log_weights[done])
             done += 1

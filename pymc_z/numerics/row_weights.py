@@ -57,3 +57,24 @@ class Tally:
         """
         spread = np.maximum(self.count / self.ess - 1, 0.0) / (self.count - 1)
         return np.sqrt(spread + self.missed(witnessed).mean(axis=1))
+
+
+def flattened(log_weights: Floats, size: float) -> Floats:
+    """Weights that sum to 1, raised to a power low enough to give each row this effective size if it can."""
+    relative = np.where(np.isfinite(log_weights), log_weights, -1e300)
+    relative = relative - relative.max(axis=1, keepdims=True)
+    weights, rough = np.exp(relative), np.arange(len(relative))
+    for power in 0.5 ** np.arange(1, 40):
+        rough = rough[weights[rough].sum(axis=1) ** 2 < size * np.sum(weights[rough] ** 2, axis=1)]
+        if not rough.size:
+            break
+        weights[rough] = np.exp(power * relative[rough])
+    return weights / weights.sum(axis=1, keepdims=True)
+
+
+def resampled(weights: Floats, count: int, rng: np.random.Generator) -> Integers:
+    """Systematic resampling in each row: indices, (rows, count), in which copies are adjacent."""
+    (rows, size), edges = weights.shape, np.cumsum(weights, axis=1)
+    row = np.arange(rows)[:, None]
+    points = row + (np.arange(count) + rng.random((rows, 1))) / count
+    return np.clip(np.searchsorted(np.ravel(row + edges / edges[:, -1:]), points) - row * size, 0, size - 1)
