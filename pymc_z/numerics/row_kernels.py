@@ -98,17 +98,19 @@ def _draw(packed: Floats, shares: Floats, random: Streams, x: Floats) -> None:
         counts[k] += 1
     for k in range(parts.dof.size):
         m, dof = counts[k], int(parts.dof[k])
-        z, along, chi_square = np.empty((dim, m)), np.empty(m), np.zeros(m)
+        z, along, chi_square = np.empty((dim, m)), np.empty(m), np.ones(m)
         fill_normal(random, z.reshape(-1))
         for r in range(int(parts.rank[k])):
             project(parts.basis[k, r], z, along)
             for i in range(m):
                 along[i] *= parts.stretch[k, r] - 1.0
             add_outer(z, parts.basis[k, r], along)
-        for _ in range(dof // 2):
+        for _ in range(dof // 2):  # -2 log u has two degrees of freedom
             fill_uniform(random, along)
             for i in range(m):
-                chi_square[i] -= 2.0 * log(along[i])
+                chi_square[i] *= along[i]
+        for i in range(m):
+            chi_square[i] = -2.0 * log(chi_square[i])
         if dof % 2:
             fill_normal(random, along)
             for i in range(m):
