@@ -14,6 +14,7 @@ import pymc_z as pz
 from pymc_z.errors import InputError
 from pymc_z.numerics.mixture import Component, Mixture
 from pymc_z.numerics.row_references import by_moments, packed
+from pymc_z.numerics.row_weights import Tally
 
 ROWS = 40
 X = np.random.default_rng(0).normal(0, 2, ROWS)
@@ -334,6 +335,26 @@ def test_a_refusal_names_its_cause(message, latent):
 def test_a_bad_option_is_refused(fixed, options):
     with pytest.raises(InputError, match=next(iter(options))):
         estimate(model=fixed, **options)
+
+
+def test_an_op_with_no_gradient_and_no_compiled_form_is_called_for_each_row():
+    with pm.Model():
+        doubled = pytensor.wrap_py([pt.dvector], [pt.dvector])(lambda z: 2 * z)
+        pm.Normal("x", doubled(pm.Normal("z", shape=2)), observed=X[:2])
+        assert_matches(estimate(), stats.norm.logpdf(X[:2], 0, 5**0.5))
+
+
+def test_witnesses_that_outweigh_a_whole_run_enter_its_error():
+    run, witnessed = Tally.of(np.zeros((2, 1000))), np.zeros((2, 100))
+    witnessed[1, :25] = 50.0
+    assert run.se(witnessed) == pytest.approx([0, 0.5], abs=1e-6)
+
+
+def test_too_many_rows_are_refused():
+    with pm.Model():
+        pm.Normal("x", pm.Normal("z", shape=600_000), observed=np.zeros(600_000))
+        with pytest.raises(InputError, match="several batches"):
+            estimate()
 
 
 def test_references_are_packed_as_a_mixture_packs_itself():

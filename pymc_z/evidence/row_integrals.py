@@ -17,7 +17,8 @@ from pymc_z.numerics.weights import log_sum
 
 _NUMBERS_IN_A_BATCH, _MOST_IN_A_BATCH, _FEWEST_BATCHES = 2**17, 128, 8
 _NEGLIGIBLE = 20.0  # a discrete state this far below the row's log Z cannot matter, however rough
-_PROBES = 64
+_PROBES = 128
+_ROUNDING = 1e-14  # of a log density, relative to its size
 
 HARDER = (
     "Raise max_evaluations, or make the rows easier, as by non-centring a hierarchy or ordering the "
@@ -89,7 +90,7 @@ def _annealed(
         weights = outcome.ess < FEWEST_EFFECTIVE, outcome.unseen > HEAVIEST_WITNESS
         density = _faults_of_density(outcome.target, outcome.found, transformed, own)
         failed = np.column_stack([*weights, *density]) & (outcome.log_z > -np.inf)[:, None]
-        return outcome.log_z, outcome.se, outcome.ess, failed
+        return outcome.log_z, np.hypot(outcome.se, _ROUNDING * outcome.log_z), outcome.ess, failed
 
     results = []
     for result in in_parallel(run, list(zip(cuts, rng.spawn(len(cuts)), strict=True))):
@@ -105,7 +106,7 @@ def _faults_of_density(
     """Probe around the search's particles for NaNs, and for mass that floating point cuts off."""
     x, log_p = found.x, found.log_p
     typical = log_p > np.median(log_p, axis=1, keepdims=True) - 10 - x.shape[1]
-    a, b, c = rng.integers(x.shape[2], size=(3, 2 * _PROBES))
+    a, b, c = rng.integers(x.shape[2], size=(3, _PROBES))
     nearby = x[..., a] + (x[..., b] - x[..., c]) * rng.uniform(0, 0.5, a.size)
     moderate = np.all(np.abs(nearby[:, transformed]) < 30, axis=1) & typical[:, [a, b, c]].all(axis=1)
     undefined = np.sum(moderate & ~(target.log_density(nearby) < np.inf), axis=1) > 1

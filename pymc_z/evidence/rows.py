@@ -52,7 +52,7 @@ def estimate_rows(
         A row may have up to 128 continuous latent values, and discrete ones with up to 64 joint states.
     reference
         A guess at the posteriors, such as an encoder's ``pm.Normal.dist(mu, sd)``, or a dict of them by
-        variable. Part of the search starts there.
+        variable. Part of the search starts there, unless the variable's prior scale is itself latent.
     target_se
         The standard error wanted of each row's log Z.
     max_evaluations

@@ -134,7 +134,8 @@ class RowCutter:
         yield _Way(value)
         if not isinstance(value, np.ndarray | np.number):
             return
-        integers, numbers_the_rows = value.dtype.kind in "iu", False
+        value = np.asarray(value)
+        integers = value.dtype.kind in "iu"
         if integers and value.ndim < 2 and value.size <= _LONGEST_SHAPE:  # it may be a shape
             for place in np.flatnonzero((value > 0) & (value.astype(np.int64) % self.rows == 0)):
                 shorter = np.array(value)
@@ -142,7 +143,7 @@ class RowCutter:
                 yield _Way(shorter)
         for axis in (axis for axis, n in enumerate(value.shape) if n and n % self.rows == 0):
             parts = self._by_row(value, axis)
-            if numbers_the_rows := integers and bool(np.all(parts.T == np.arange(self.rows))):
+            if numbers_the_rows := integers and bool(np.all(np.equal(parts.T, np.arange(self.rows)))):
                 yield _Way(np.zeros_like(parts[0]))
             yield _Way(value, axis, last_resort=numbers_the_rows)
 
@@ -160,7 +161,9 @@ class RowCutter:
         trial = [self._random(value, square) if isinstance(value, Cut) else value for value in inputs]
         given = dict(zip(node.inputs, trial, strict=True))
         wholes = interpret(node.outputs, given)
-        options = [[value] if isinstance(value, Cut) else list(self._ways(value)) for value in inputs]
+        options: list[list[Any]] = [
+            [value] if isinstance(value, Cut) else list(self._ways(value)) for value in inputs
+        ]
         choices = sorted(
             itertools.islice(itertools.product(*options), _MOST_WAYS),
             key=lambda ways: sum(isinstance(way, _Way) and way.last_resort for way in ways),
@@ -188,18 +191,19 @@ class RowCutter:
                 values = self._by_row(given[original], way.axis)
                 inputs.append(pt.tensor(dtype=original.dtype, shape=values.shape[1:]))
                 parts[inputs[-1]] = values
-        outputs, axes = node.op.make_node(*inputs).outputs, []
+        outputs = node.op.make_node(*inputs).outputs
+        axes: list[int] = []
         for row in {0, 1, self.rows // 2, self.rows - 1}:
             results, axes = interpret(outputs, {v: values[row] for v, values in parts.items()}), []
             for result, whole in zip(results, wholes, strict=True):
-                (axis,) = np.flatnonzero(np.not_equal(np.shape(result), np.shape(whole)))
+                (axis,) = np.flatnonzero(np.not_equal(np.shape(result), np.shape(whole))).tolist()
                 wanted = self._by_row(whole, axis)[row]
                 tolerance = 1e-3 if whole.dtype == np.float32 else 1e-9
                 if wanted.shape != result.shape or not np.allclose(
                     result, wanted, tolerance, tolerance, True
                 ):
                     return []
-                axes.append(int(axis))
+                axes.append(axis)
         return axes
 
     def _shaped(self, variable: Any, whole: tuple[int, ...], axis: int) -> Cut:

@@ -103,13 +103,8 @@ class RowModel:
         self, given: dict[Any, Cut], cutter: RowCutter, x: Any, pooling: Any
     ) -> tuple[Any, list[Any]]:
         """Add PyMC's values as graphs of ``x``. Gives what `RowTarget.charts` computes."""
-        model, log_jacobian, values, locations, scales = (
-            self._space.model,
-            pt.zeros((), "float64"),
-            [],
-            [],
-            [],
-        )
+        model, log_jacobian = self._space.model, pt.zeros((), "float64")
+        values, locations, scales = [], [], []
         for slot in self.slots:  # parents come before their children
             rv, piece = slot.variable, pt.specify_shape(slot.cut_from(x), slot.shape)
             if is_angle(rv, model):
@@ -123,7 +118,8 @@ class RowModel:
                     location, scale, *(own[i].reshape(slot.shape) for i in (0, 1))
                 )
                 piece, log_jacobian = centre + width * piece, log_jacobian + pt.log(width).sum()
-                locations, scales = [*locations, location], [*scales, scale]
+                locations.append(location)
+                scales.append(scale)
             value = model.rvs_to_values[rv]
             given[value] = Cut(piece.astype(value.dtype), self._whole[rv].shape, 0)
             values.append(piece)
@@ -184,8 +180,8 @@ def _row_of(cutter: RowCutter, term: Any, whole: Any, given: dict[Any, Cut]) -> 
         ) from error
     if isinstance(cut, Cut) and cut.axis != 0:
         raise InputError(
-            f"The density of {term.name!r} gives every row the latent values of all the rows, so they are not "
-            f"independent. If a free variable is shared by the rows, fix it with pm.do. {WHOLE}"
+            f"The density of {term.name!r} gives every row the latent values of all the rows, so they are "
+            f"not independent. If a free variable is shared by the rows, fix it with pm.do. {WHOLE}"
         )
     if cut.shape[0] != cutter.rows:
         raise no_rows

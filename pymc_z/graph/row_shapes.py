@@ -11,6 +11,7 @@ from pymc_z.errors import InputError, quoted
 from pymc_z.graph.charts import chart_for
 from pymc_z.graph.layout import Slot
 from pymc_z.graph.lowering import interpret
+from pymc_z.graph.prior_kinds import is_energy
 from pymc_z.graph.space import Space
 from pymc_z.numerics.arrays import Floats
 
@@ -21,6 +22,17 @@ WHOLE = "For the evidence of all the rows together, use pz.estimate_z."
 def count_rows(space: Space) -> int:
     """The length of the first axis, which every variable must share."""
     model = space.model
+    for rv in model.free_RVs:
+        if rv.name.endswith("_unobserved"):  # PyMC's name for what it imputes
+            raise InputError(
+                f"{rv.name!r} holds the missing values of all the rows in one vector. Fill them with any "
+                "valid value, and write the likelihood as pm.Potential(name, pm.logp(dist, data) * known)."
+            )
+        if is_energy(rv):
+            raise InputError(
+                f"The energy {rv.name!r} is one density over all its elements. Write it as a pm.CustomDist "
+                f"with a logp for each row. {WHOLE}"
+            )
     shapes = {rv: np.shape(space.example[rv]) for rv in model.observed_RVs + model.free_RVs}
     rows = next((shape[0] for shape in shapes.values() if shape), None)
     for rv, shape in shapes.items():
@@ -31,15 +43,11 @@ def count_rows(space: Space) -> int:
                 f"The observed {rv.name!r} has shape {shape}, and every variable must have the same rows on "
                 f"its first axis. Reshape the data to one row for each unit. {WHOLE}"
             )
-        if rv.name.endswith("_unobserved"):
-            raise InputError(
-                f"{rv.name!r} holds the missing values of all the rows in one vector. Fill them with any "
-                "valid value, and write the likelihood as pm.Potential(name, pm.logp(dist, data) * is_known)."
-            )
         raise InputError(
             f"The free variable {rv.name!r} has shape {shape}, with no first axis of {rows or 'the'} rows, "
             f"so the rows share it and have no evidence of their own. Fix it, as in pm.do(model, "
-            f"{{{rv.name!r}: value}}), or give each row its own. {WHOLE}"
+            f"{{{rv.name!r}: value}}), or give each row its own. If it has a value for each group of "
+            f"observations, reshape the data to one row a group. {WHOLE}"
         )
     if not rows or not space.dim:
         raise InputError("The model has no rows, or no latent value in them. Give it some data.")
@@ -64,7 +72,8 @@ def joint_states(space: Space, discrete: Sequence[Slot]) -> Floats:
         chart = chart_for(slot.variable, space.model, space.example)
         if chart is None or chart.low is None or chart.high is None:
             raise InputError(
-                f"The discrete {slot.name!r} has no fixed, finite set of values. Sum it out, as with pm.Mixture."
+                f"The discrete {slot.name!r} has no fixed, finite set of values. Sum it out, as with "
+                "pm.Mixture."
             )
         low, high = interpret([pt.as_tensor(chart.low), pt.as_tensor(chart.high)])
         levels += [range(int(np.min(low)), int(np.max(high)), chart.step)] * slot.size

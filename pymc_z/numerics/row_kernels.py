@@ -235,7 +235,7 @@ def tune(
 
 @kernel
 def follow(rows: Rows, fresh: bool, blocks: Integers, starts: Floats, log_weights: Floats) -> None:
-    """Anneal with every setting fixed: ``blocks`` of ``fresh`` particles for each row, one block after another.
+    """Anneal ``blocks`` of ``fresh`` particles for each row in turn, with every setting fixed.
 
     If not ``fresh``, the same moves are made in the opposite order, from ``starts`` to the reference.
     """

@@ -1,4 +1,4 @@
-"""Search each row's density from a broad start. Nothing is resampled, so every mode entered keeps particles."""
+"""Search each row's density from a broad start. Nothing is resampled, so no mode that is entered is lost."""
 
 import math
 

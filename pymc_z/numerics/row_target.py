@@ -1,4 +1,4 @@
-"""One compiled density that serves many rows, each of which writes its data at the start of the function's."""
+"""One compiled density for many rows, each of which writes its data at the start of the function's own."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class RowFunction:
 
 @dataclass(frozen=True, eq=False)
 class RowTarget:
-    """An unnormalised ``density`` for each row of ``data``, which begin with a `Pooling` and end with a state.
+    """An unnormalised ``density`` for each row of ``data``, which hold a `Pooling` first and a state last.
 
     The vector of ``charts`` holds every coordinate's value as PyMC has it, and then the prior location and
     scale of those that are ``pooled``. Its number is the log Jacobian.

@@ -51,7 +51,7 @@ class Tally:
         return np.nan_to_num(np.clip(np.exp(witnessed - total) - np.exp(self.log_top[:, None] - total), 0, 1))
 
     def se(self, witnessed: Floats) -> Floats:
-        """Of the log mean. Its square is Σw² / (Σw)² - 1/n, and the first term is the posterior mean of w / Σw.
+        """Of the log mean. Its square is Σw² / (Σw)² - 1/n, whose first term is a posterior mean of w / Σw.
 
         The witnesses stand for the posterior, and add the part of that mean which lies past the largest w.
         """

@@ -59,9 +59,14 @@ class RowEvidence:
 
     @property
     def mean_se(self) -> float:
-        """The log of an unbiased estimate is low by about se² / 2 in every row, which no mean takes away."""
-        variance = float(np.mean(self.se**2))
-        return math.sqrt(variance / self.se.size) + variance / 2
+        """Two errors make every row low, and no mean over rows takes them away.
+
+        The log of an unbiased estimate is low by about se² / 2, and a run cannot see mass that is less than
+        one of its effective draws.
+        """
+        with np.errstate(divide="ignore"):
+            bias = np.mean(self.se**2 / 2 + 1 / self.ess)
+        return math.sqrt(np.mean(self.se**2) / self.se.size) + float(bias)
 
     def summary(self) -> pd.DataFrame:
         """``log_z``, ``se``, ``ess`` and ``reliable`` for each row, labelled by the rows' coordinate."""
