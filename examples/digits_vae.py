@@ -40,7 +40,7 @@ def decode(z, weights, math=pt):
 
 
 def gradient_function():
-    """β is an input, so one function trains every model. The graph is small enough to run in NumPy."""
+    """β is an input, so one compiled function trains every model."""
     x, noise, beta = pt.matrix("x"), pt.matrix("noise"), pt.scalar("beta")
     weights = [pt.matrix(shape=shape) for shape in LAYERS]
     mu, sd = encode(x, weights)
@@ -48,7 +48,7 @@ def gradient_function():
     distortion = (pt.softplus(logits) - x * logits).sum()
     rate = ((mu**2 + sd**2 - 1) / 2 - pt.log(sd)).sum()
     gradients = pt.grad((distortion + beta * rate) / BATCH, weights)
-    return pytensor.function([x, noise, beta, *weights], gradients, mode="FAST_COMPILE")
+    return pytensor.function([x, noise, beta, *weights], gradients, mode="NUMBA")
 
 
 def trained(gradients, digits, beta):

@@ -8,6 +8,7 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from pytensor.compile.ops import FromFunctionOp
 from scipy import special, stats
 
 import pymc_z as pz
@@ -339,8 +340,8 @@ def test_a_bad_option_is_refused(fixed, options):
 
 def test_an_op_with_no_gradient_and_no_compiled_form_is_called_for_each_row():
     with pm.Model():
-        doubled = pytensor.wrap_py([pt.dvector], [pt.dvector])(lambda z: 2 * z)
-        pm.Normal("x", doubled(pm.Normal("z", shape=2)), observed=X[:2])
+        copied = FromFunctionOp(np.positive, [pt.dvector], [pt.dvector], None)
+        pm.Normal("x", 2 * copied(pm.Normal("z", shape=2)), observed=X[:2])
         assert_matches(estimate(), stats.norm.logpdf(X[:2], 0, 5**0.5))
 
 
