@@ -4,7 +4,10 @@ from importlib.metadata import version as _version
 
 from pymc_z import objectives
 from pymc_z.errors import PymcZError, ReliabilityWarning
+from pymc_z.evidence.elbo import elbo
 from pymc_z.evidence.methods import ais, bridge, exact, importance
+from pymc_z.evidence.rate_distortion import rate_distortion
+from pymc_z.evidence.rows import estimate_rows
 from pymc_z.fitting.api import fit
 from pymc_z.fitting.loading import load
 from pymc_z.fitting.methods import (
@@ -29,7 +32,7 @@ from pymc_z.results.comparison import bayes_factor, compare
 from pymc_z.results.evidence import Evidence
 from pymc_z.results.fit import Fit
 from pymc_z.results.fit_plots import plot_energy, plot_loss
-from pymc_z.results.plots import plot_annealing, plot_compare
+from pymc_z.results.plots import plot_annealing, plot_compare, plot_rate_distortion
 from pymc_z.results.pooling import pool
 from pymc_z.sampling.gibbs import Gibbs
 from pymc_z.sampling.many_chains import sample_chains
@@ -64,6 +67,8 @@ __all__ = [
     "bayes_factor",
     "bridge",
     "compare",
+    "elbo",
+    "estimate_rows",
     "estimate_z",
     "exact",
     "fit",
@@ -75,7 +80,9 @@ __all__ = [
     "plot_compare",
     "plot_energy",
     "plot_loss",
+    "plot_rate_distortion",
     "pool",
+    "rate_distortion",
     "sample_chains",
     "sample_posterior",
 ]

@@ -155,6 +155,13 @@ def test_a_bridge_leaves_out_the_draws_that_trained_its_flow(monkeypatch):
     assert (len(trained_on), len(bridged_from), len(trained_on & bridged_from)) == (1000, 3000, 0)
 
 
+def test_a_flow_closes_most_of_the_gap_that_a_normal_leaves():
+    model, truth = known_models.build(hard_shapes.banana)
+    normal, flow = (pz.elbo(model, reference=reference, **QUIET) for reference in (None, "flow"))
+    assert flow.reliable
+    assert -4 * flow.se < truth - flow.value < (truth - normal.value) / 4
+
+
 def test_a_seed_gives_the_same_flow_on_any_cores():
     model, _ = known_models.build(hard_shapes.modes)
     one, two = (pz.importance(model, reference=pz.Flow(steps=100), cores=n, **QUIET) for n in (1, 2))

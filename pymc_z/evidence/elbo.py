@@ -10,11 +10,14 @@ import pymc as pm
 
 from pymc_z import compat, progress
 from pymc_z.errors import InputError, quoted, warn_unreliable, whole_number
+from pymc_z.evidence import learned
 from pymc_z.evidence.bound_parts import split_of, without_a_prior
 from pymc_z.evidence.bound_tails import ROUNDING, tail_of
 from pymc_z.evidence.exploration import explore
 from pymc_z.evidence.job import Job, job_for
 from pymc_z.evidence.methods import MAX_EVALUATIONS
+from pymc_z.evidence.user_reference import UserReference
+from pymc_z.flows.options import flow_in
 from pymc_z.graph.approximation import is_approximation, model_of
 from pymc_z.graph.space import Space
 from pymc_z.numerics.approximation import best_normal
@@ -114,19 +117,25 @@ def _model_and_reference(model: Any, reference: Any) -> tuple[Any, Any]:
 
 
 def _reference_and_density(job: Job, reference: Any) -> tuple[Reference, Batched]:
-    if reference is not None:
+    flow = flow_in("reference", reference, job.prior_space.dim)
+    if reference is not None and not flow:
         # The bound is the same in any coordinates, so no search for good ones is needed.
         job.space = job.prior_space
-    if (given := job.reference(reference)) is not None:
-        return given, _values_of(job.space, None)
-    found, density = explore(job.integrand, job.rng), job.integrand.target.density
-    progress.stage("Fitting a normal")
-    job.notes.append("The reference is a normal in unconstrained coordinates, fitted to the posterior.")
+        return UserReference(job.space, reference), _values_of(job.space, None)
+    found, target = explore(job.integrand, job.rng), job.integrand.target
+    kind = "flow" if flow else "normal"
+    job.notes.append(f"The reference is a {kind} in unconstrained coordinates, fitted to the posterior.")
     if job.space.discrete.any():
         job.notes.append(
             "It gives each integer an interval, which loosens the bound. A discrete reference= does not."
         )
-    return best_normal(density, found, job.rng), density
+    if flow:
+        plan = learned.rough_plan(target, found, MAX_EVALUATIONS, job.rng)
+        trained = learned.from_pilot(flow, plan, found, _MASS_SE, job.rng).reference
+        # The heavy tails that keep weights tame would make the mean of their logarithm -inf.
+        return replace(trained, heavy=0.0, share=0.0), target.density
+    progress.stage("Fitting a normal")
+    return best_normal(target.density, found, job.rng), target.density
 
 
 def _values_of(space: Space, terms: list[Any] | None) -> Batched:

@@ -95,7 +95,7 @@ def _angles(space: Space) -> Flags:
     return space.coordinates([rv for rv in space.model.free_RVs if is_angle(rv, space.model)])
 
 
-def _log_density(block: NormalBlock, values: Any, angles: Flags) -> Any:
+def log_density(block: NormalBlock, values: Any, angles: Flags) -> Any:
     """PyMC's value for an angle lies on a line, so its density on the circle is a sum over the turns."""
     whole = np.array_equal(block.places, np.arange(angles.size))
     offsets, angles = (values if whole else values[block.places]) - block.mean, angles[block.places]
@@ -123,6 +123,6 @@ def flat_density(normal: BlockNormal, space: Space) -> Batched:
     """The log density of the flat vector, and its gradient, when PyMC's transformed values are ``normal``."""
     graphs, angles = space.graphs, _angles(space)
     values = flatten(graphs.of_x([space.model.rvs_to_values[slot.variable] for slot in space.slots]))
-    log_q = sum(_log_density(block, values, angles) for block in normal.blocks)
-    log_q += sum(graphs._log_jacobians.values())
-    return space._bind(GraphFunction(graphs.x, log_q, pt.grad(log_q, graphs.x)), space.dim)
+    log_q = sum(log_density(block, values, angles) for block in normal.blocks)
+    log_q += sum(graphs.chart_jacobians.values())
+    return space.bound(GraphFunction(graphs.x, log_q, pt.grad(log_q, graphs.x)), space.dim)

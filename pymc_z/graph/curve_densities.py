@@ -30,10 +30,10 @@ class Tempered:
     def __init__(self, posterior: Space, prior: Sequence[Any], likelihood: Sequence[Any]) -> None:
         self._posterior, self._prior, self._likelihood = posterior, tuple(prior), tuple(likelihood)
         self._pooled = cache(self._pooled_at)
-        self._bound = cache(self._bind)
+        self._bound = cache(self.bound)
 
     def _pooled_at(self, weight: float) -> Space:
-        precision, observation = self._posterior._pooling_data()
+        precision, observation = self._posterior.pooling_data()
         if weight == 1 or not precision.any():
             return self._posterior
         pooling = self._posterior.kept(("tempered", weight), lambda: Pooling(weight * precision, observation))
@@ -46,14 +46,14 @@ class Tempered:
         """prior × likelihood^``power``, in the coordinates of ``beta``."""
         return self._bound(power, self.space(beta))
 
-    def _bind(self, power: float, space: Space) -> Target:
+    def bound(self, power: float, space: Space) -> Target:
         if power in (0, 1):
             return space.target(None if power else self._prior)
         whole = space.target()
 
         def build() -> tuple[GraphFunction, Any]:
             graphs, model, weight = space.graphs, space.model, pytensor.shared(np.ones(()))
-            log_p = graphs._log_density(model, self._prior) + weight * graphs._log_density(
+            log_p = graphs.log_density(model, self._prior) + weight * graphs.log_density(
                 model, self._likelihood
             )
             slope = (
@@ -61,11 +61,11 @@ class Tempered:
                 if whole.has_gradient
                 else pt.zeros(space.dim)
             )
-            return GraphFunction(graphs.x, graphs._guarded(model, None, log_p), slope), weight
+            return GraphFunction(graphs.x, graphs.guarded(model, None, log_p), slope), weight
 
         function, weight = space.graph(("tempered", self._prior), build)
         probe = space.initial + np.random.default_rng(0).uniform(0, 0.1, space.dim) * ~space.discrete
-        given = space._pooling_inputs() | {weight: np.array(power)}
+        given = space.pooling_inputs() | {weight: np.array(power)}
         return replace(whole, density=function.bind(probe, space.dim, given))
 
     def log_likelihoods(self, x: Floats, beta: float) -> Floats:
@@ -86,4 +86,4 @@ def _values(space: Space) -> Batched:
         values = space.graphs.of_x([space.model.rvs_to_values[slot.variable] for slot in space.slots])
         return GraphFunction(space.graphs.x, pt.zeros(()), flatten(values))
 
-    return space.kept("values", lambda: space._bind(space.graph("values", build), space.dim))
+    return space.kept("values", lambda: space.bound(space.graph("values", build), space.dim))

@@ -31,7 +31,7 @@ def is_random(graph: Any) -> bool:
     return any(isinstance(shared.type, RandomType) for shared in shared_inputs([graph]))
 
 
-def _never_raising(log_p: Any) -> Any:
+def never_raising(log_p: Any) -> Any:
     """A failed parameter check must give one particle -inf, not raise for all."""
     graph = FunctionGraph(outputs=[log_p], clone=True, copy_inputs=False)
     in2out(local_check_parameter_to_ninf_switch).rewrite(graph)
@@ -53,17 +53,17 @@ class FlatGraphs:
         size = sum(slot.size for slot in self.pooled)
         self.precision, self.observation = (pytensor.shared(np.zeros(size), shape=(size,)) for _ in range(2))
         self._values: dict[Any, Any] = {}
-        self._log_jacobians: dict[Any, Any] = {}
+        self.chart_jacobians: dict[Any, Any] = {}
         own = dict(zip(self._priors, self.pooled, strict=True))
         for slot, chart in zip(slots, charts, strict=True):  # parents come before their children
             piece = slot.cut_from(self.x)
             if chart:
-                piece, self._log_jacobians[slot.variable] = chart.backward(piece)
+                piece, self.chart_jacobians[slot.variable] = chart.backward(piece)
             elif slot in own:
                 data = own[slot].cut_from(self.precision), own[slot].cut_from(self.observation)
                 location, scale = self.of_x(self._priors[slot])
                 centre, width = centre_and_width(location, scale, *data)
-                piece, self._log_jacobians[slot.variable] = centre + width * piece, pt.log(width).sum()
+                piece, self.chart_jacobians[slot.variable] = centre + width * piece, pt.log(width).sum()
             value = model.rvs_to_values[slot.variable]
             self._values[value] = as_type_of(value, piece)
 
@@ -71,9 +71,9 @@ class FlatGraphs:
         """Graphs of PyMC's value variables, as graphs of ``x``."""
         return clone_replace(list(graphs), self._values)
 
-    def _log_density(self, model: pm.Model, terms: Sequence[Any] | None) -> Any:
+    def log_density(self, model: pm.Model, terms: Sequence[Any] | None) -> Any:
         (log_p,) = self.of_x([model.logp(terms and list(terms))])
-        log_p += sum(term for rv, term in self._log_jacobians.items() if terms is None or rv in terms)
+        log_p += sum(term for rv, term in self.chart_jacobians.items() if terms is None or rv in terms)
         if is_random(log_p):
             raise InputError(
                 "The model's density is random, as with pm.Minibatch or pm.Simulator. Use the whole data "
@@ -81,24 +81,24 @@ class FlatGraphs:
             )
         if all(value.dtype != "float32" for value in model.value_vars):
             log_p = in_double_precision(log_p)
-        return _never_raising(log_p)
+        return never_raising(log_p)
 
-    def _guarded(self, model: pm.Model, terms: Sequence[Any] | None, log_p: Any) -> Any:
+    def guarded(self, model: pm.Model, terms: Sequence[Any] | None, log_p: Any) -> Any:
         """An integer outside its own support may index out of range: the density is zero, not undefined."""
         integers = [rv for rv in model.free_RVs if np.dtype(rv.dtype).kind != "f"]
         if not (integers := [rv for rv in integers if terms is None or rv in terms]):
             return log_p
-        own = _never_raising(*self.of_x([model.logp(integers)]))
+        own = never_raising(*self.of_x([model.logp(integers)]))
         return pt.switch(pt.eq(own, -np.inf), own, log_p)
 
     def density(self, model: pm.Model, terms: Sequence[Any] | None) -> tuple[GraphFunction, bool]:
         """The log density with its gradient, and whether that gradient exists."""
-        log_p = self._log_density(model, terms)
+        log_p = self.log_density(model, terms)
         try:
             gradient, has_gradient = pt.grad(log_p, self.x, disconnected_inputs="ignore"), True
         except (NotImplementedError, NullTypeGradError):
             gradient, has_gradient = pt.zeros(self.x.type.shape), False
-        return GraphFunction(self.x, self._guarded(model, terms, log_p), gradient), has_gradient
+        return GraphFunction(self.x, self.guarded(model, terms, log_p), gradient), has_gradient
 
     def heights(self, model: pm.Model, terms: Sequence[Any] | None) -> GraphFunction:
         """The log density alone, at integers within their ranges, which energies then need not check."""
@@ -106,9 +106,7 @@ class FlatGraphs:
         for rv in (energies := [t for t in terms if isinstance(t.owner.op, DiscreteEnergyRV)]):
             require_fixed_parameters(energy_node(rv.owner.inputs[-1]))
         terms = [term for term in terms if term not in energies]
-        return GraphFunction(
-            self.x, self._guarded(model, terms, self._log_density(model, terms)), pt.zeros(1)
-        )
+        return GraphFunction(self.x, self.guarded(model, terms, self.log_density(model, terms)), pt.zeros(1))
 
     def log_prior(self, model: pm.Model) -> Any:
         """Of the free variables, in their own coordinates, and the potentials: what `pm.find_MAP` adds."""
@@ -120,7 +118,7 @@ class FlatGraphs:
             model.free_RVs, rvs_to_values=values, rvs_to_transforms=transforms, jacobian=False
         )
         terms = self.of_x([*terms, *model.replace_rvs_by_values(model.potentials)])
-        return _never_raising(pt.cast(sum(term.sum() for term in terms), "float64"))
+        return never_raising(pt.cast(sum(term.sum() for term in terms), "float64"))
 
     def log_rest(self, model: pm.Model, left_out: Any) -> Any:
         """The density that PyMC samples, but for one observed variable."""
@@ -134,7 +132,7 @@ class FlatGraphs:
             )
         terms = transformed_conditional_logp(rvs, rvs_to_values=values, rvs_to_transforms=transforms)
         terms = self.of_x([*terms, *model.replace_rvs_by_values(model.potentials)])
-        return _never_raising(pt.cast(sum(term.sum() for term in terms), "float64"))
+        return never_raising(pt.cast(sum(term.sum() for term in terms), "float64"))
 
     def natural(self, model: pm.Model, variables: Sequence[Any]) -> GraphFunction:
         return _vector_function(self.x, self.of_x(model.replace_rvs_by_values(list(variables))))
@@ -148,7 +146,7 @@ class FlatGraphs:
                 (transform.log_jac_det(value, *rv.owner.inputs) if transform else pt.zeros(())).sum()
             )
         own = zip(model.free_RVs, self.of_x(model.replace_rvs_by_values(terms)), strict=True)
-        return _vector_function(self.x, [term + self._log_jacobians.get(rv, 0.0) for rv, term in own])
+        return _vector_function(self.x, [term + self.chart_jacobians.get(rv, 0.0) for rv, term in own])
 
     def pooled_priors(self) -> GraphFunction:
         """All locations, then all scales, as a function of PyMC's transformed values."""

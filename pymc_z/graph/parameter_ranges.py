@@ -14,7 +14,7 @@ from pymc_z.graph.cache import shelf_for
 from pymc_z.graph.prior_draws import prior_draws
 from pymc_z.graph.space import Space
 
-_POINTS = 2048
+_POINTS, _MOST_NUMBERS = 2048, 2**22
 _CONJUNCTIONS = {"All", "AND", "MakeVector", "DimShuffle", "ScalarFromTensor"}
 _STRICT_OPPOSITES = {"GT": pt.lt, "GE": pt.lt, "LT": pt.gt, "LE": pt.gt}
 
@@ -60,7 +60,8 @@ def out_of_range(space: Space, candidates: list[Any]) -> list[Any]:
         return []
     with warnings.catch_warnings(action="ignore"):  # a variable with no draws is all NaN
         low, high = np.nanquantile(prior_draws(space), [0.1, 0.9], axis=0)
-    known, noise = high > low, np.random.default_rng(0).normal(size=(_POINTS, space.dim))
+    points = int(np.clip(_MOST_NUMBERS // space.dim, 16, _POINTS))
+    known, noise = high > low, np.random.default_rng(0).normal(size=(points, space.dim))
     x = np.where(known, (low + high) / 2, space.initial) + np.where(known, high - low, 1.0) * noise
     failures = space.natural_function([failed for _, failed in checks])[0](x)[1]
     return [rv for (rv, _), column in zip(checks, failures.T, strict=True) if (column == 1).any()]

@@ -18,7 +18,7 @@ from pymc_z.errors import InputError
 from pymc_z.graph.case_functions import CaseFunction, CaseGraph
 from pymc_z.graph.charts import Chart, is_angle
 from pymc_z.graph.compiling import shared_inputs
-from pymc_z.graph.flat_graphs import _never_raising, is_random
+from pymc_z.graph.flat_graphs import is_random, never_raising
 from pymc_z.graph.hierarchy import location_and_scale
 from pymc_z.graph.layout import Slot, as_type_of, flatten, lay_out
 from pymc_z.graph.lowering import interpret
@@ -191,7 +191,7 @@ def _row_of(cutter: RowCutter, term: Any, whole: Any, given: dict[Any, Cut]) -> 
 def _only_row(whole: Any, given: dict[Any, Cut]) -> Any:
     values = {value: as_type_of(value, cut.variable) for value, cut in given.items()}
     data = {v: as_type_of(v, pt.constant(v.get_value())) for v in shared_inputs([whole])}
-    return _never_raising(clone_replace(whole, values | data))
+    return never_raising(clone_replace(whole, values | data))
 
 
 def _compiled(

@@ -126,19 +126,19 @@ class Space:
         """``build()``, remembered through changes of data that keep every shape."""
         return self._shelf.for_structure((key, self._layout), build)
 
-    def _pooling_data(self) -> tuple[Floats, Floats]:
+    def pooling_data(self) -> tuple[Floats, Floats]:
         none = np.zeros(self.pooled.sum())
         return (self._pooling.precision, self._pooling.observation) if self._pooling else (none, none)
 
-    def _pooling_inputs(self) -> dict[Any, Floats]:
+    def pooling_inputs(self) -> dict[Any, Floats]:
         """The graphs serve every pooling of the model, so its values are passed in and never stored."""
-        precision, observation = self._pooling_data()
+        precision, observation = self.pooling_data()
         return {self.graphs.precision: precision, self.graphs.observation: observation}
 
-    def _bind(self, function: GraphFunction, outputs: int, backend: str = "numba") -> Batched:
+    def bound(self, function: GraphFunction, outputs: int, backend: str = "numba") -> Batched:
         # Near the initial point, but off the zeros and ties that could hide a fault.
         probe = self.initial + np.random.default_rng(0).uniform(0, 0.1, self.dim) * ~self.discrete
-        return function.bind(probe, outputs, self._pooling_inputs(), backend)
+        return function.bind(probe, outputs, self.pooling_inputs(), backend)
 
     def _cells(self) -> Cells:
         levels = np.where(self.discrete, -np.inf, 0.0)
@@ -155,7 +155,7 @@ class Space:
         def bind() -> Target:
             progress.stage("Compiling the model")
             function, has_gradient = self.graph(key, lambda: self.graphs.density(self.model, terms))
-            return Target(self._bind(function, self.dim, self.backend), self._cells(), has_gradient)
+            return Target(self.bound(function, self.dim, self.backend), self._cells(), has_gradient)
 
         return self.kept(key, bind)
 
@@ -163,19 +163,19 @@ class Space:
         """As `target`, with no gradient."""
         key = "heights", terms and tuple(terms)
         return self.kept(
-            key, lambda: self._bind(self.graph(key, lambda: self.graphs.heights(self.model, terms)), 1)
+            key, lambda: self.bound(self.graph(key, lambda: self.graphs.heights(self.model, terms)), 1)
         )
 
     def explain_failure(self) -> None:
         """Evaluate the density in Python, so that an Op that fails on every particle raises its own error."""
-        given = self._pooling_inputs() | {self.graphs.x: self.initial}
+        given = self.pooling_inputs() | {self.graphs.x: self.initial}
         with suppress(ParameterValueError):
             interpret(self.graphs.of_x([self.model.logp()]), given)
 
     def log_jacobians(self) -> Batched:
         """A function whose vector holds, for each free variable, log |d natural / d flat|."""
         function = self.graph("jacobians", lambda: self.graphs.log_jacobians(self.model))
-        return self.kept("jacobians", lambda: self._bind(function, len(self.slots)))
+        return self.kept("jacobians", lambda: self.bound(function, len(self.slots)))
 
     def natural_function(self, variables: Sequence[Any]) -> tuple[Batched, list[Slot]]:
         """A function whose vector holds these variables or deterministics, and where each lies in it."""
@@ -184,7 +184,7 @@ class Space:
         def bind() -> tuple[Batched, list[Slot]]:
             slots = _slots(variables, interpret(variables, self.example))
             function = self.graph(key, lambda: self.graphs.natural(self.model, variables))
-            return self._bind(function, slots[-1].span.stop), slots
+            return self.bound(function, slots[-1].span.stop), slots
 
         return self.kept(key, bind)
 
@@ -207,7 +207,7 @@ class Space:
         """The free variables at one flat vector, with nothing compiled."""
         model = self.model
         graphs = self.graph("point", lambda: self.graphs.of_x(model.replace_rvs_by_values(model.free_RVs)))
-        values = interpret(graphs, self._pooling_inputs() | {self.graphs.x: x})
+        values = interpret(graphs, self.pooling_inputs() | {self.graphs.x: x})
         return {rv.name: np.array(value, rv.dtype) for rv, value in zip(model.free_RVs, values, strict=True)}
 
     def from_natural(self, draws: Mapping[str, Any], rng: np.random.Generator | None) -> Floats:
@@ -243,7 +243,7 @@ class Space:
         x = np.array(values, dtype=float)
         if self.pooled.any():
             location, scale = self.pooled_priors(values)
-            centre, width = centre_and_width(location, scale, *self._pooling_data())
+            centre, width = centre_and_width(location, scale, *self.pooling_data())
             x[:, self.pooled] = (x[:, self.pooled] - centre) / width
         for slot, chart in zip(self.slots, self._charts, strict=True):
             if chart:
