@@ -3,6 +3,7 @@
 import argparse
 import time
 import warnings
+from functools import partial
 
 import hard_shapes
 import known_models
@@ -13,6 +14,7 @@ import pymc_z as pz
 
 SHAPES = {recipe.__name__: recipe for recipe in hard_shapes.SHAPES}
 SHAPES |= {"ring, 3 dimensions": known_models.ring, "Student-t, 20 dimensions": known_models.student_tails}
+PRECISE = ["funnel", "banana", "ring", "shell", "modes", "ring, 3 dimensions"]
 
 
 def fitted_normal(model):
@@ -49,6 +51,23 @@ def report(name, label, errors, scores, reliable, efficiencies, seconds):
     )
 
 
+def precise_runs():
+    """One warm run of each to a standard error of 0.002, with what estimate_z chose."""
+    print("| Shape | pz.ais | flow | estimate_z | which used |")
+    for name in PRECISE:
+        model, truth = known_models.build(SHAPES[name])
+        pz.importance(model, reference=pz.Flow(steps=250), target_se=0.5, progressbar=False)  # compiles
+        cells = []
+        for call in pz.ais, partial(pz.importance, reference="flow"), pz.estimate_z:
+            start = time.perf_counter()
+            evidence = call(model, target_se=0.002, max_evaluations=10**9, random_seed=0, progressbar=False)
+            error = (
+                f"{evidence.log_z - truth:+.4f} ± {evidence.se:.4f}{'' if evidence.reliable else ', flagged'}"
+            )
+            cells.append(f"{time.perf_counter() - start:.1f} s, {error}")
+        print("|", " | ".join([name, *cells, evidence.method]), "|", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=10)
@@ -65,6 +84,7 @@ def main():
         }
         for label, call in calls.items():
             report(name, label, *measured(call, model, truth, seeds))
+    precise_runs()
 
 
 if __name__ == "__main__":

@@ -23,7 +23,9 @@ from pymc_z.graph.space import Space
 from pymc_z.numerics.approximation import best_normal
 from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.batched import Batched
+from pymc_z.numerics.importance import Importance
 from pymc_z.numerics.mixture import Reference
+from pymc_z.numerics.screening import Screened
 from pymc_z.numerics.weights import log_sum
 from pymc_z.results import traces
 from pymc_z.results.bound import Elbo
@@ -132,8 +134,8 @@ def _reference_and_density(job: Job, reference: Any) -> tuple[Reference, Batched
     if flow:
         plan = learned.rough_plan(target, found, MAX_EVALUATIONS, job.rng)
         trained = learned.from_pilot(flow, plan, found, _MASS_SE, job.rng).reference
-        # The heavy tails that keep weights tame would make the mean of their logarithm -inf.
-        return replace(trained, heavy=0.0, share=0.0), target.density
+        alone = replace(trained, heavy=0.0, share=0.0)
+        return Screened(Importance(target.density, alone), job.rng), target.density
     progress.stage("Fitting a normal")
     return best_normal(target.density, found, job.rng), target.density
 
@@ -166,14 +168,15 @@ def _bound(job: Job, reference: Reference, density: Batched, count: int) -> Elbo
     log_q, log_p, *log_prior = _log_densities(reference, [density, *priors], count, job.rng)
     log_weights = _log_ratio(log_p, log_q) + correction.value
     nodes_se, problems = _of_nodes(job, reference)
-    shared_se, series, parts = math.hypot(correction.se, nodes_se), [log_weights], {}
+    masses_se = math.hypot(correction.se, reference.se if isinstance(reference, Screened) else 0.0)
+    shared_se, series, parts = math.hypot(masses_se, nodes_se), [log_weights], {}
     if loose:
         job.notes.append(f"There is no rate or distortion, as {quoted(loose)} has no prior of mass 1.")
     else:
         rates = -_log_ratio(log_prior[0], log_q) - split.prior_shift
         distortions = -_log_ratio(log_p, log_prior[0]) - split.likelihood_shift
         series += [rates, distortions]
-        parts["rate"], parts["rate_se"] = _mean(rates, correction.se)
+        parts["rate"], parts["rate_se"] = _mean(rates, masses_se)
         parts["distortion"], parts["distortion_se"] = _mean(distortions, nodes_se)
     value, se = _mean(log_weights, shared_se)
     return Elbo(

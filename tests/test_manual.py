@@ -1,0 +1,40 @@
+"""The API reference lists what the package exports, and the manual's links lead somewhere."""
+
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+import pymc_z as pz
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SHARED = {"model", "random_seed", "cores", "progressbar"}
+
+
+def test_the_reference_gives_every_name_with_its_arguments():
+    text = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    entries = dict(re.findall(r"^\| `(\w+)(\(.*?\))?` \|", text, re.MULTILINE))
+    assert set(pz.__all__) <= set(entries)
+    for name, listed in entries.items():
+        if listed:
+            parameters = [p for p in inspect.signature(getattr(pz, name)).parameters if p not in SHARED]
+            assert re.findall(r"\w+", listed) == parameters, name
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8"))
+    targets = [(page.parent / path if path else page, anchor) for path, anchor in links]
+    assert [t for t, anchor in targets if not t.exists() or (anchor and anchor not in anchors(t))] == []
+
+
+def test_the_readme_lists_every_page_and_example():
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    assert [path.name for path in [*PAGES[1:], *ROOT.glob("examples/*.py")] if path.name not in readme] == []
