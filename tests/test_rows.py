@@ -268,6 +268,16 @@ def test_an_undefined_density_is_reported():
             estimate()
 
 
+@pytest.mark.parametrize("continuous", [False, True])
+def test_a_state_with_an_undefined_density_is_reported_and_an_impossible_one_is_not(continuous):
+    with pm.Model():
+        c, z = pm.Bernoulli("c", 0.5, shape=3), pm.Normal("z", shape=3) if continuous else 0
+        pm.Normal("x", z + pt.sqrt(c - np.array([0, 0.5, 0])), observed=np.zeros(3))
+        pm.Bernoulli("y", c, observed=[1, 1, 0])
+        with pytest.warns(pz.ReliabilityWarning, match="row 1, the density is NaN"):
+            assert list(estimate().summary()["reliable"]) == [True, False, True]
+
+
 def swap_two(z):
     order = np.arange(ROWS)
     order[[5, 6]] = 6, 5

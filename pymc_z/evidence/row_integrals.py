@@ -33,6 +33,7 @@ CHECKS = (
     "the mass reaches the limits of floating point, where it is cut off. Use a prior with lighter tails, or "
     "model the variable's logarithm.",
 )
+_UNDEFINED = 2  # its place among the checks
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +61,9 @@ def integrate(
     with np.errstate(all="ignore"):
         shares = np.exp(log_z - total)
         variance, inverse_size = (np.sum(shares**2 * v, axis=0, where=shares > 0) for v in (se**2, 1 / ess))
-        failed = np.any(failed & (log_z > total - _NEGLIGIBLE)[..., None], axis=0)
+        # A state with no density fails only by being undefined, and then its share is unknown.
+        matters = (log_z > total - _NEGLIGIBLE) | (log_z == -np.inf)
+        failed = np.any(failed & matters[..., None], axis=0)
         alive = total > -np.inf
         return Integrals(
             total, np.where(alive, variance**0.5, np.inf), alive / (inverse_size + ~alive), failed
@@ -73,6 +76,7 @@ def _at(target: RowTarget) -> Integrals:
     values = target.log_density(np.zeros((count, 1, 1)))[:, 0]
     progress.advance(count)
     log_z, failed = np.where(values < np.inf, values, -np.inf), np.zeros((count, len(CHECKS)), bool)
+    failed[:, _UNDEFINED] = ~(values < np.inf)
     return Integrals(log_z, np.zeros(count), np.full(count, np.inf), failed)
 
 
@@ -90,6 +94,9 @@ def _annealed(
         weights = outcome.ess < FEWEST_EFFECTIVE, outcome.unseen > HEAVIEST_WITNESS
         density = _faults_of_density(outcome.target, outcome.found, transformed, own)
         failed = np.column_stack([*weights, *density]) & (outcome.log_z > -np.inf)[:, None]
+        if (empty := outcome.log_z == -np.inf).any():
+            nowhere_defined = ~np.any(outcome.target.log_density(outcome.found.x) < np.inf, axis=1)
+            failed[:, _UNDEFINED] |= empty & nowhere_defined
         return outcome.log_z, np.hypot(outcome.se, _ROUNDING * outcome.log_z), outcome.ess, failed
 
     results = []
