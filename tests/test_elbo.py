@@ -299,3 +299,14 @@ def test_an_approximation_reaches_the_workers():
 def test_bad_input_is_refused(mean_field, call, cause):
     with pytest.raises(InputError, match=cause):
         call(mean_field)
+
+
+def test_missing_values_of_a_multivariate_likelihood_have_no_rate():
+    with pm.Model():
+        with pytest.warns(pm.exceptions.ImputationWarning):
+            pm.MvNormal("y", np.zeros(2), [[1, 0.5], [0.5, 2]], observed=np.array([1, np.nan]))
+        bound = pz.elbo(reference=stats.norm(0.5, 1.75**0.5), random_seed=1, progressbar=False)
+        with pytest.raises(InputError, match=r"missing values 'y_unobserved'.*marginal"):
+            pz.rate_distortion(progressbar=False)
+    assert bound.value == pytest.approx(stats.norm.logpdf(1))
+    assert (bound.rate, bound.distortion) == (None, None)

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from pymc.distributions.distribution import PartialObservedRV
+
 from pymc_z.evidence.job import Job
 from pymc_z.graph import prior_kinds
 
@@ -18,8 +20,16 @@ class Split:
     likelihood_shift: float
 
 
+def imputed_jointly(job: Job) -> list[str]:
+    """The missing values of multivariate data, whose whole density PyMC puts in the observed part's term."""
+    ops = {rv.name: rv.owner.op for rv in job.prior_space.model.free_RVs}
+    return [name for name, op in ops.items() if isinstance(op, PartialObservedRV) and op.ndim_supp]
+
+
 def without_a_prior(job: Job) -> list[str]:
     """The free variables that have no prior of mass 1: flat ones, and energies that keep their own mass."""
+    if imputed := imputed_jointly(job):
+        return imputed
     model, example = job.prior_space.model, job.prior_space.example
     normalised = {rv for factor in job.audit.factors for rv in factor.variables}
 

@@ -10,7 +10,7 @@ import pymc as pm
 
 from pymc_z import progress
 from pymc_z.errors import InputError, quoted, warn_unreliable
-from pymc_z.evidence.bound_parts import Split, split_of, without_a_prior
+from pymc_z.evidence.bound_parts import Split, imputed_jointly, split_of, without_a_prior
 from pymc_z.evidence.curve_verdict import Point, Search, judge, point_at
 from pymc_z.evidence.exploration import explore
 from pymc_z.evidence.integrand import integrand_of
@@ -100,6 +100,11 @@ def _checked(betas: Any) -> Floats:
 
 
 def _required_split(job: Job) -> Split:
+    if imputed := imputed_jointly(job):
+        raise InputError(
+            f"A rate is measured from the prior, and the missing values {quoted(imputed)} have none apart "
+            "from the likelihood. Give the observed values their marginal distribution."
+        )
     if loose := without_a_prior(job):
         raise InputError(
             f"A rate is measured from the prior, and {quoted(loose)} has no proper one. Give it one; or, if "
