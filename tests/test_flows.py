@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import warnings
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -15,6 +16,7 @@ from fits import fit
 from scipy import special, stats
 
 import pymc_z as pz
+from pymc_z import compat
 from pymc_z.evidence import bridged, learned
 from pymc_z.flows.inverse import inverted
 from pymc_z.flows.network import network_for
@@ -23,6 +25,7 @@ from pymc_z.graph.space import Space
 from pymc_z.numerics.batched import Compiled
 from pymc_z.numerics.mixture import Component, Mixture
 from pymc_z.numerics.weights import effective_size
+from pymc_z.results import traces
 
 QUIET = {"random_seed": 1, "progressbar": False}
 SIZES = [("neural", 1), ("neural", 2), ("affine", 2)]
@@ -136,23 +139,39 @@ def test_the_affine_transformer():
     )
 
 
+def trace_of(x):
+    return compat.make_trace({"posterior": traces.dataset({"x": x}, None)})
+
+
 def test_a_bridge_leaves_out_the_draws_that_trained_its_flow(monkeypatch):
     model, truth = known_models.build(known_models.rosenbrock)
     rng = np.random.default_rng(0)
     first = rng.normal(1, 10**0.5, (4, 1000))
-    trace = pz.compat.make_trace(
-        {
-            "posterior": pz.results.traces.dataset(
-                {"x": np.stack([first, rng.normal(first**2, 0.1**0.5)], 2)}, None
-            )
-        }
-    )
+    trace = trace_of(np.stack([first, rng.normal(first**2, 0.1**0.5)], 2))
     trained_on, bridged_from, train, bridge = set(), set(), learned.from_draws, bridged._bridge
     monkeypatch.setattr(learned, "from_draws", lambda *a: trained_on.update(a[2][:, 0]) or train(*a))
     monkeypatch.setattr(bridged, "_bridge", lambda *a: bridged_from.update(a[1][..., 0].flat) or bridge(*a))
     evidence = pz.bridge(model, idata=trace, reference="flow", **QUIET)
     assert_right(evidence, truth)
     assert (len(trained_on), len(bridged_from), len(trained_on & bridged_from)) == (1000, 3000, 0)
+
+
+@pytest.mark.parametrize("lowest", [-np.inf, -4.0])
+def test_a_bridge_sees_that_a_trace_missed_the_neck_of_a_slanted_funnel(lowest):
+    rng, rotation = np.random.default_rng(0), stats.ortho_group.rvs(10, random_state=0)
+
+    def energy(x):
+        y = rotation @ x
+        return y[0] ** 2 / 18 + 4.5 * y[0] + (y[1:] ** 2).sum() * pt.exp(-y[0]) / 2
+
+    v = stats.truncnorm(lowest / 3, np.inf, scale=3).rvs((4, 1000, 1), rng)
+    x = np.concatenate([v, np.exp(v / 2) * rng.normal(size=(4, 1000, 9))], axis=2) @ rotation
+    with pm.Model(), warnings.catch_warnings(action="ignore", category=pz.ReliabilityWarning):
+        pz.Energy("x", energy=energy, shape=10)
+        evidence = pz.bridge(idata=trace_of(x), reference="flow", **QUIET)
+    assert evidence.reliable == (lowest == -np.inf)
+    if evidence.reliable:
+        assert_right(evidence, 5 * math.log(2 * math.pi) + math.log(3))
 
 
 def test_a_flow_closes_most_of_the_gap_that_a_normal_leaves():

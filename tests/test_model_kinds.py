@@ -192,6 +192,14 @@ def test_imputed_data():
     assert_log_z(pz.estimate_z(model, **QUIET), common_mean(Y[Y <= 1.2]))
 
 
+def test_imputed_data_in_a_multivariate_likelihood():
+    cov = np.array([[1, 0.5], [0.5, 1]])
+    with pm.Model() as model, warnings.catch_warnings(action="ignore"):
+        pm.MvNormal("y", pm.Normal("m") * np.ones(2), cov, observed=np.array([[1, np.nan], [0.3, 0.2]]))
+    seen = (np.kron(np.eye(2), cov) + 1)[np.ix_([0, 2, 3], [0, 2, 3])]
+    assert_log_z(pz.estimate_z(model, **QUIET), stats.multivariate_normal(cov=seen).logpdf([1, 0.3, 0.2]))
+
+
 def test_bambi():
     import bambi
 

@@ -16,6 +16,7 @@ from pymc_z.evidence.integrand import Integrand
 from pymc_z.evidence.runs import Effort
 from pymc_z.evidence.trace_draws import TraceDraws, health, stationarity
 from pymc_z.flows.options import Flow
+from pymc_z.flows.reference import FlowReference
 from pymc_z.numerics.arrays import Flags, Floats
 from pymc_z.numerics.batched import Batched
 from pymc_z.numerics.bridging import Bridge, solve_bridge
@@ -77,7 +78,7 @@ def bridged(
     if isinstance(proposal, Flow):
         first = draws.x.shape[1] // 4
         x = draws.x[:, :first][draws.usable[:, :first]]
-        pupil = learned.from_draws(proposal, integrand.target, x if len(x) > 1 else draws.flat, rng)
+        pupil = learned.from_draws(proposal, integrand.target, x if len(x) > 1 else draws.flat, found, rng)
         proposal, notes = pupil.reference, [*notes, learned.note_on(pupil)]
     progress.stage("Bridging")
     cuts = np.array_split(np.arange(first, draws.x.shape[1]), _FOLDS)
@@ -122,6 +123,10 @@ def bridged(
     progress.stage("Checking the result")
     drifts, unseen = stationarity(integrand, draws, rng)
     problems += drifts + verdict.of_density(integrand, draws.flat, rng)
+    if isinstance(proposal, FlowReference):
+        weigher, log_p = Importance(density, proposal), draws.log_p[draws.usable]
+        missed = learned.beyond_trace(weigher, log_p, float(estimates.mean()), rng)
+        unseen = max(unseen, min(learned.unseen_error(missed, effort.target_se), 1.0))
     if found:
         unseen = max(unseen, _unseen_share(density, draws, found, float(estimates.mean()), rng))
     problems += verdict.of_coverage(unseen, se, "the trace", "Use pz.ais, which searches for every mode.")

@@ -15,7 +15,8 @@ from pymc_z.numerics.batched import OnDevice
 from pymc_z.numerics.importance import Importance
 from pymc_z.numerics.modes import no_modes
 from pymc_z.numerics.survey import PARTICLES, Survey
-from pymc_z.numerics.weights import resample, spread_sample
+from pymc_z.numerics.weights import log_mean, normalised, resample, spread_sample, standard_error
+from pymc_z.numerics.witnesses import RESOLUTION
 
 _PILOT_BUDGET = 2**21  # a flow goes on to learn from its own draws, so a rough pilot is enough
 _TRAINING_DRAWS = 4096
@@ -27,7 +28,8 @@ _DRAWING = 5000  # for each coordinate
 _HOPED_EFFICIENCY, _LEAST_SAVING = 0.75, 2.0
 _MOST_DIMENSIONS_UNASKED = 32
 
-REMEDY = "Train for longer, with reference=pz.Flow(steps=10000), or use pz.ais with no reference."
+REMEDY = "Raise max_evaluations if it is small, give pz.Flow more layers, or use pz.ais with no reference."
+_UNDERCOUNT = 2.0  # witnesses reach a thin tail little better than the flow does
 
 
 def note_on(pupil: Pupil) -> str:
@@ -60,7 +62,7 @@ def from_pilot(
         draws = np.concatenate([draws, pilot.clouds(annealer, x, log_weights, _TRAINING_DRAWS, rng)])
     pupil = Pupil(flow, annealer, draws, log_weights, rng)
     pupil.evaluations += plan.evaluations + PARTICLES * annealer.evaluations
-    pupil.train(_drawing(target) / target_se**2 / _step(flow, target))
+    pupil.train(1.0 + _drawing(target) / target_se**2 / _step(flow, target))
     return pupil
 
 
@@ -72,8 +74,30 @@ def strangers(plan: pilot.Plan, found: Survey, rng: np.random.Generator) -> Surv
     return replace(found, x=x[resample(log_weights, len(x), rng)], modes=no_modes(x.shape[1]))
 
 
-def from_draws(flow: Flow, target: Target, x: Floats, rng: np.random.Generator) -> Pupil:
-    """From draws of the density, such as part of a trace."""
+def unseen_error(share: float, target_se: float) -> float:
+    """A flow's weights can be so even that their spread is less than the mass which no draw reaches."""
+    return max(_UNDERCOUNT * share, min(2 * RESOLUTION, target_se / 2))
+
+
+def beyond_trace(weigher: Importance, log_p: Floats, log_z: float, rng: np.random.Generator) -> float:
+    """The share of Z that a flow finds and a trace missed, given the trace's ``log_p`` and bridged log Z.
+
+    It is the weight outside the trace's range of log p, or else what the flow's own estimate has in excess.
+    """
+    x, log_weights = weigher.forward(2 * _TRAINING_DRAWS, rng)
+    heights = weigher.target.log_density(x)
+    outside = (heights > log_p.max()) | (heights < log_p.min())
+    share = float(normalised(log_weights) @ outside) if np.isfinite(log_weights).any() else 0.0
+    return max(share, -math.expm1(min(log_z - log_mean(log_weights) + 2 * standard_error(log_weights), 0.0)))
+
+
+def from_draws(
+    flow: Flow, target: Target, x: Floats, found: Survey | None, rng: np.random.Generator
+) -> Pupil:
+    """From part of a trace and, if there was a search, from a pilot, which reaches what the trace may not."""
+    if found:
+        found = found.joined_by(x)
+        return from_pilot(flow, rough_plan(target, found, 4 * _PILOT_BUDGET, rng), found, math.inf, rng)
     x = spread_sample(x, _TRAINING_DRAWS)
     found, weights = Survey(x, math.nan, no_modes(target.dim), crowded=False), np.full(len(x), 1 / len(x))
     mixture, metric = pilot.covering_reference(target, found, x, weights, found.log_z, rng)

@@ -237,8 +237,7 @@ def _from_flow(
             learned.strangers(plan, found, rng),
         ]
         unseen = max(unseen_share(weigher, witness, run[1], rng) for witness in witnesses)
-        # Its weights can be so even that their spread is less than the mass in tails that no draw reaches.
-        unseen = max(unseen, min(2 * RESOLUTION, effort.target_se / 2))
+        unseen = learned.unseen_error(unseen, effort.target_se)
         estimate = _judged("importance", integrand, found, run, unseen, earlier, effort, learned.REMEDY, rng)
         earlier, left = [*earlier, run[1]], left - run[1].size
         # Setting a run aside for its largest weights biases the next one low, so only a failure does that.

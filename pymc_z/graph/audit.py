@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
+from pymc.distributions.distribution import PartialObservedRV
 from pymc.model.transform.basic import remove_minibatched_nodes
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.graph.traversal import ancestors
@@ -156,6 +157,8 @@ def _cut_by_parents(space: Space) -> list[Any]:
     model = space.model
 
     def qualifies(rv: Any) -> bool:
+        if isinstance(rv.owner.op, PartialObservedRV):  # missing values, which belong to a likelihood
+            return False
         lineage = _free_ancestors(model, rv)
         unbounded = any(prior_kinds.is_improper(v, model) or prior_kinds.is_energy(v) for v in lineage)
         return len(lineage) > 1 and not unbounded and prior_kinds.is_pymcs_own(rv, model)
