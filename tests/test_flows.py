@@ -156,8 +156,8 @@ def test_a_bridge_leaves_out_the_draws_that_trained_its_flow(monkeypatch):
     assert (len(trained_on), len(bridged_from), len(trained_on & bridged_from)) == (1000, 3000, 0)
 
 
-@pytest.mark.parametrize("lowest", [-np.inf, -4.0])
-def test_a_bridge_sees_that_a_trace_missed_the_neck_of_a_slanted_funnel(lowest):
+@pytest.mark.parametrize(("reference", "lowest"), [("flow", -np.inf), ("flow", -4.0), (None, -3.0)])
+def test_a_bridge_sees_that_a_trace_missed_the_neck_of_a_slanted_funnel(reference, lowest):
     rng, rotation = np.random.default_rng(0), stats.ortho_group.rvs(10, random_state=0)
 
     def energy(x):
@@ -168,9 +168,9 @@ def test_a_bridge_sees_that_a_trace_missed_the_neck_of_a_slanted_funnel(lowest):
     x = np.concatenate([v, np.exp(v / 2) * rng.normal(size=(4, 1000, 9))], axis=2) @ rotation
     with pm.Model(), warnings.catch_warnings(action="ignore", category=pz.ReliabilityWarning):
         pz.Energy("x", energy=energy, shape=10)
-        evidence = pz.bridge(idata=trace_of(x), reference="flow", **QUIET)
-    assert evidence.reliable == (lowest == -np.inf)
-    if evidence.reliable:
+        evidence = pz.bridge(idata=trace_of(x), reference=reference, target_se=0.1, **QUIET)
+    assert ("never went" in " ".join(evidence.problems)) == (lowest > -np.inf)
+    if lowest == -np.inf:
         assert_right(evidence, 5 * math.log(2 * math.pi) + math.log(3))
 
 

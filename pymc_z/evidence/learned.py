@@ -36,8 +36,8 @@ def note_on(pupil: Pupil) -> str:
     return f"The reference is a flow, with {pupil.reference.share:.0%} of its mass in a Student-t mixture."
 
 
-def rough_plan(target: Target, found: Survey, budget: int, rng: np.random.Generator) -> pilot.Plan:
-    return pilot.plan(target, found, None, min(budget // 4, _PILOT_BUDGET), rng)
+def rough_plan(target: Target, found: Survey, budget: float, rng: np.random.Generator) -> pilot.Plan:
+    return pilot.plan(target, found, None, int(min(budget / 4, _PILOT_BUDGET)), rng)
 
 
 def _evaluating(target: Target) -> float:
@@ -97,7 +97,7 @@ def from_draws(
     """From part of a trace and, if there was a search, from a pilot, which reaches what the trace may not."""
     if found:
         found = found.joined_by(x)
-        return from_pilot(flow, rough_plan(target, found, 4 * _PILOT_BUDGET, rng), found, math.inf, rng)
+        return from_pilot(flow, rough_plan(target, found, math.inf, rng), found, math.inf, rng)
     x = spread_sample(x, _TRAINING_DRAWS)
     found, weights = Survey(x, math.nan, no_modes(target.dim), crowded=False), np.full(len(x), 1 / len(x))
     mixture, metric = pilot.covering_reference(target, found, x, weights, found.log_z, rng)
