@@ -190,7 +190,7 @@ def test_a_seed_gives_the_same_flow_on_any_cores():
 def test_estimate_z_trains_a_flow_only_where_that_pays():
     model, truth = known_models.build(known_models.ring)
     assert not pz.estimate_z(model, **QUIET).notes
-    assert_right(pz.estimate_z(model, target_se=0.002, **QUIET), truth)
+    assert_right(pz.estimate_z(model, target_se=0.001, **QUIET), truth)
     assert not pz.estimate_z(known_models.build(known_models.regression)[0], target_se=0.001, **QUIET).notes
 
 
