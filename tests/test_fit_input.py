@@ -118,7 +118,8 @@ def test_nothing_else_leaves_z_out_in_silence(normal, call):
         (pz.NCE(noise=pm.Uniform.dist(-1, 1)), {}, "no density where there are data"),
         (pz.NCE(noise=stats.poisson(1)), {}, "must be continuous"),
         (pz.NCE(noise=stats.Binomial(n=3, p=0.5)), {}, "must be continuous"),
-        (pz.NCE(noise="normal"), {}, "noise for 'x'"),
+        (pz.NCE(noise="normal"), {}, "noise= takes is 'flow'"),
+        (pz.NCE(noise=3), {}, "noise for 'x'"),
     ],
 )
 def test_bad_options(normal, method, options, cause):
