@@ -192,12 +192,34 @@ def test_imputed_data():
     assert_log_z(pz.estimate_z(model, **QUIET), common_mean(Y[Y <= 1.2]))
 
 
-def test_imputed_data_in_a_multivariate_likelihood():
+def test_a_missing_value_does_not_restore_the_volume_that_a_likelihood_loses():
+    with pm.Model() as model, warnings.catch_warnings(action="ignore"):
+        pm.Normal("y", 0, pm.Normal("s", 0.5), observed=np.append(Y, np.nan))
+    z, _ = integrate.quad(lambda s: stats.norm.pdf(s, 0.5) * stats.norm.pdf(Y, 0, s).prod() * 1e6, 0, 12)
+    assert_log_z(pz.estimate_z(model, **QUIET), np.log(z / 1e6))
+
+
+def custom_normal(name, mu, cov, observed):
+    def logp(value, mu):
+        return pm.logp(pm.MvNormal.dist(mu, cov), value)
+
+    pm.CustomDist(name, mu, logp=logp, signature="(n)->(n)", observed=observed)
+
+
+@pytest.mark.parametrize("normal", [pm.MvNormal, custom_normal])
+def test_imputed_data_in_a_multivariate_likelihood(normal):
     cov = np.array([[1, 0.5], [0.5, 1]])
     with pm.Model() as model, warnings.catch_warnings(action="ignore"):
-        pm.MvNormal("y", pm.Normal("m") * np.ones(2), cov, observed=np.array([[1, np.nan], [0.3, 0.2]]))
+        normal("y", pm.Normal("m") * np.ones(2), cov, observed=np.array([[1, np.nan], [0.3, 0.2]]))
     seen = (np.kron(np.eye(2), cov) + 1)[np.ix_([0, 2, 3], [0, 2, 3])]
     assert_log_z(pz.estimate_z(model, **QUIET), stats.multivariate_normal(cov=seen).logpdf([1, 0.3, 0.2]))
+
+
+def test_missing_parts_of_a_simplex_are_refused():
+    with pm.Model() as model, warnings.catch_warnings(action="ignore"):
+        pm.Dirichlet("y", [2.0, 3, 4], observed=np.array([[0.2, np.nan, np.nan], [0.3, 0.3, 0.4]]))
+    with pytest.raises(pz.PymcZError, match=r"'y_unobserved' lies on a constrained set.*Drop the rows"):
+        pz.estimate_z(model, **QUIET)
 
 
 def test_bambi():

@@ -4,8 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from pymc.distributions.distribution import PartialObservedRV
-
 from pymc_z.evidence.job import Job
 from pymc_z.graph import prior_kinds
 
@@ -21,9 +19,7 @@ class Split:
 
 
 def imputed_jointly(job: Job) -> list[str]:
-    """The missing values of multivariate data, whose whole density PyMC puts in the observed part's term."""
-    ops = {rv.name: rv.owner.op for rv in job.prior_space.model.free_RVs}
-    return [name for name, op in ops.items() if isinstance(op, PartialObservedRV) and op.ndim_supp]
+    return [rv.name for rv in job.prior_space.model.free_RVs if prior_kinds.is_imputed_jointly(rv)]
 
 
 def without_a_prior(job: Job) -> list[str]:

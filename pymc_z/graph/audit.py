@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
-from pymc.distributions.distribution import PartialObservedRV
 from pymc.model.transform.basic import remove_minibatched_nodes
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.graph.traversal import ancestors
@@ -77,7 +76,7 @@ def audit(space: Space, prior: Any, allow_improper: bool) -> Audit:
     result.notes = _notes_on_potentials(model, covered)
     examples = _examples(space)
     for rv in model.free_RVs:
-        if rv in covered or prior_kinds.is_energy(rv):
+        if rv in covered or prior_kinds.is_energy(rv) or prior_kinds.is_imputed_jointly(rv):
             continue
         factor = Factor([rv], [rv], [parent for parent in _free_ancestors(model, rv) if parent is not rv])
         log_masses = prior_kinds.icar_log_masses(rv, model, examples)
@@ -131,9 +130,12 @@ def _require_a_density(rv: Any, model: pm.Model) -> None:
             "in a pm.Deterministic."
         )
     if prior_kinds.lacks_its_transform(rv, model):
+        remedy = "Leave default_transform as it is; for a covariance, use pm.LKJCholeskyCov."
+        if prior_kinds.is_imputed(rv, model):
+            remedy = "Drop the rows with missing values, or give what they hold its marginal distribution."
         raise InputError(
             f"{rv.name!r} lies on a constrained set, and has no transform onto it, so its density cannot be "
-            "integrated. Leave default_transform as it is; for a covariance, use pm.LKJCholeskyCov."
+            f"integrated. {remedy}"
         )
     if prior_kinds.wraps_without_end(rv, model):
         raise InputError(
@@ -157,7 +159,7 @@ def _cut_by_parents(space: Space) -> list[Any]:
     model = space.model
 
     def qualifies(rv: Any) -> bool:
-        if isinstance(rv.owner.op, PartialObservedRV):  # missing values, which belong to a likelihood
+        if prior_kinds.is_imputed(rv, model):  # part of a likelihood, which is not corrected
             return False
         lineage = _free_ancestors(model, rv)
         unbounded = any(prior_kinds.is_improper(v, model) or prior_kinds.is_energy(v) for v in lineage)

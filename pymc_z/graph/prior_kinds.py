@@ -8,7 +8,7 @@ import numpy as np
 import pymc as pm
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pymc.distributions.distribution import SymbolicRandomVariable
+from pymc.distributions.distribution import PartialObservedRV, SymbolicRandomVariable
 from pymc.distributions.transforms import Ordered, _default_transform
 from pymc.logprob.transforms import CircularTransform
 from pytensor.graph.basic import equal_computations
@@ -122,11 +122,23 @@ def _is_default(links: list[Any], rv: Any) -> bool:
     return all(a is b for a, b in zip(links, default, strict=True)) or equal_computations(*maps)
 
 
+def is_imputed(rv: Any, model: pm.Model) -> bool:
+    """Whether it holds a likelihood's missing values. Only the names tie PyMC's two halves together."""
+    stem, _, suffix = rv.name.rpartition("_")
+    return suffix == "unobserved" and any(seen.name == f"{stem}_observed" for seen in model.observed_RVs)
+
+
+def is_imputed_jointly(rv: Any) -> bool:
+    """Missing values of multivariate data, whose whole density PyMC puts in the observed part's term."""
+    return isinstance(rv.owner.op, PartialObservedRV) and rv.owner.op.ndim_supp > 0
+
+
 def lacks_its_transform(rv: Any, model: pm.Model) -> bool:
     """A simplex or the like, laid out in more dimensions than it has."""
-    default = transforms_of(_default_transform(rv.owner.op, rv))
+    whole = rv.owner.inputs[0] if is_imputed_jointly(rv) else rv
+    default = transforms_of(_default_transform(whole.owner.op, whole))
     links = transforms_of(model.rvs_to_transforms[rv])
-    return (bool(default) or "WishartRV" in _kinds(rv)) and rv.owner.op.ndim_supp > 0 and not links
+    return (bool(default) or "WishartRV" in _kinds(whole)) and rv.owner.op.ndim_supp > 0 and not links
 
 
 def wraps_without_end(rv: Any, model: pm.Model) -> bool:
