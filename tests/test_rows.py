@@ -278,6 +278,16 @@ def test_a_state_with_an_undefined_density_is_reported_and_an_impossible_one_is_
             assert list(estimate().summary()["reliable"]) == [True, False, True]
 
 
+@pytest.mark.parametrize("states", [False, True])
+def test_a_density_that_is_undefined_under_most_of_the_prior_is_reported(states):
+    with pm.Model():
+        least = pt.switch(pm.Bernoulli("c", 0.5, shape=8), -100, 5) if states else 2
+        z = pm.Normal("z", shape=8)
+        pm.Normal("x", z + 1e-3 * pt.sqrt(z - least), observed=np.zeros(8))
+        with pytest.warns(pz.ReliabilityWarning, match="NaN"):
+            assert not estimate().summary()["reliable"].any()
+
+
 def swap_two(z):
     order = np.arange(ROWS)
     order[[5, 6]] = 6, 5

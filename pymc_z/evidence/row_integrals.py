@@ -61,9 +61,9 @@ def integrate(
     with np.errstate(all="ignore"):
         shares = np.exp(log_z - total)
         variance, inverse_size = (np.sum(shares**2 * v, axis=0, where=shares > 0) for v in (se**2, 1 / ess))
-        # A state with no density fails only by being undefined, and then its share is unknown.
-        matters = (log_z > total - _NEGLIGIBLE) | (log_z == -np.inf)
-        failed = np.any(failed & matters[..., None], axis=0)
+        # Where a state's density is undefined, its share is unknown, however small it came out.
+        matters = (log_z > total - _NEGLIGIBLE)[..., None] | (np.arange(len(CHECKS)) == _UNDEFINED)
+        failed = np.any(failed & matters, axis=0)
         alive = total > -np.inf
         return Integrals(
             total, np.where(alive, variance**0.5, np.inf), alive / (inverse_size + ~alive), failed
@@ -94,9 +94,7 @@ def _annealed(
         weights = outcome.ess < FEWEST_EFFECTIVE, outcome.unseen > HEAVIEST_WITNESS
         density = _faults_of_density(outcome.target, outcome.found, transformed, own)
         failed = np.column_stack([*weights, *density]) & (outcome.log_z > -np.inf)[:, None]
-        if (empty := outcome.log_z == -np.inf).any():
-            nowhere_defined = ~np.any(outcome.target.log_density(outcome.found.x) < np.inf, axis=1)
-            failed[:, _UNDEFINED] |= empty & nowhere_defined
+        failed[:, _UNDEFINED] |= _stranded(outcome.target, outcome.found.x, transformed)
         return outcome.log_z, np.hypot(outcome.se, _ROUNDING * outcome.log_z), outcome.ess, failed
 
     results = []
@@ -104,6 +102,12 @@ def _annealed(
         results.append(result)
         progress.advance(len(result[0]))
     return Integrals(*map(np.concatenate, zip(*results, strict=True)))
+
+
+def _stranded(target: RowTarget, x: Floats, transformed: Flags) -> Flags:
+    """Whether the search's particles stayed where the density is undefined, so that no probe starts there."""
+    moderate = np.all(np.abs(x[:, transformed]) < 30, axis=1)
+    return np.sum(moderate & ~(target.log_density(x) < np.inf), axis=1) > 1
 
 
 @np.errstate(all="ignore")
