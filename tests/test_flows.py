@@ -156,22 +156,42 @@ def test_a_bridge_leaves_out_the_draws_that_trained_its_flow(monkeypatch):
     assert (len(trained_on), len(bridged_from), len(trained_on & bridged_from)) == (1000, 3000, 0)
 
 
-@pytest.mark.parametrize(("reference", "lowest"), [("flow", -np.inf), ("flow", -4.0), (None, -3.0)])
-def test_a_bridge_sees_that_a_trace_missed_the_neck_of_a_slanted_funnel(reference, lowest):
+@pytest.mark.parametrize(
+    ("reference", "lowest", "draws"),
+    [("flow", -np.inf, 1000), ("flow", -4.0, 1000), (None, -3.0, 1000), (None, -3.0, 20_000)],
+)
+def test_a_bridge_sees_that_a_trace_missed_the_neck_of_a_slanted_funnel(reference, lowest, draws):
     rng, rotation = np.random.default_rng(0), stats.ortho_group.rvs(10, random_state=0)
 
     def energy(x):
         y = rotation @ x
         return y[0] ** 2 / 18 + 4.5 * y[0] + (y[1:] ** 2).sum() * pt.exp(-y[0]) / 2
 
-    v = stats.truncnorm(lowest / 3, np.inf, scale=3).rvs((4, 1000, 1), rng)
-    x = np.concatenate([v, np.exp(v / 2) * rng.normal(size=(4, 1000, 9))], axis=2) @ rotation
+    v = stats.truncnorm(lowest / 3, np.inf, scale=3).rvs((4, draws, 1), rng)
+    x = np.concatenate([v, np.exp(v / 2) * rng.normal(size=(4, draws, 9))], axis=2) @ rotation
     with pm.Model(), warnings.catch_warnings(action="ignore", category=pz.ReliabilityWarning):
         pz.Energy("x", energy=energy, shape=10)
         evidence = pz.bridge(idata=trace_of(x), reference=reference, target_se=0.1, **QUIET)
     assert ("never went" in " ".join(evidence.problems)) == (lowest > -np.inf)
     if lowest == -np.inf:
         assert_right(evidence, 5 * math.log(2 * math.pi) + math.log(3))
+
+
+def test_a_bridge_does_not_blame_a_short_trace_for_its_unvisited_tails():
+    rng = np.random.default_rng(0)
+    with pm.Model():
+        pm.Normal("x", shape=2)
+        for _ in range(5):
+            assert_right(
+                pz.bridge(idata=trace_of(rng.normal(size=(2, 200, 2))), reference="flow", **QUIET), 0
+            )
+
+
+def test_a_flows_elbo_reports_an_undefined_density():
+    with pm.Model():
+        pm.Normal("y", pt.sqrt(pm.Normal("x", shape=2)), observed=np.ones(2))
+        with pytest.warns(pz.ReliabilityWarning, match="NaN"):
+            assert not pz.elbo(reference="flow", **QUIET).reliable
 
 
 def test_a_flow_closes_most_of_the_gap_that_a_normal_leaves():

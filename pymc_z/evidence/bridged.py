@@ -37,6 +37,7 @@ _NORMAL_DOF = 1e6  # a Student-t that no sample can tell from a normal, with its
 _FEWEST_OVERLAPPING = 50
 _LEAST_DISTINCT = 0.4
 _FAR_FROM_NORMAL = 0.015  # a bridge's error, past which the posterior's shape earns a closer look
+_USUAL_DRAWS = 4000  # at which that error is judged: a longer trace lowers it, but not a bias
 _REMEDY = "Sample for longer, or use pz.ais."
 
 
@@ -124,12 +125,14 @@ def bridged(
     progress.stage("Checking the result")
     drifts, unseen = stationarity(integrand, draws, rng)
     problems += drifts + verdict.of_density(integrand, draws.flat, rng)
+    usual_se = se * math.sqrt(max(draws.usable.size / _USUAL_DRAWS, 1))
     if isinstance(proposal, FlowReference):
         weigher, log_p = Importance(density, proposal), draws.log_p[draws.usable]
         missed = learned.beyond_trace(weigher, log_p, float(estimates.mean()), rng)
         unseen = max(unseen, min(learned.unseen_error(missed, effort.target_se), 1.0))
-    elif found and se > _FAR_FROM_NORMAL and not problems and draws.usable.all():
-        unseen = max(unseen, _share_above(integrand, draws, found, rng))
+    elif found and usual_se > _FAR_FROM_NORMAL and not problems and draws.usable.all():
+        missed = _share_above(integrand, draws, found, rng)
+        unseen = max(unseen, min(learned.UNDERCOUNT * missed, 1.0))
     if found:
         unseen = max(unseen, _unseen_share(density, draws, found, float(estimates.mean()), rng))
     problems += verdict.of_coverage(unseen, se, "the trace", "Use pz.ais, which searches for every mode.")

@@ -10,7 +10,7 @@ import pymc as pm
 
 from pymc_z import compat, progress
 from pymc_z.errors import InputError, quoted, warn_unreliable, whole_number
-from pymc_z.evidence import learned
+from pymc_z.evidence import learned, verdict
 from pymc_z.evidence.bound_parts import split_of, without_a_prior
 from pymc_z.evidence.bound_tails import ROUNDING, tail_of
 from pymc_z.evidence.exploration import explore
@@ -168,7 +168,10 @@ def _bound(job: Job, reference: Reference, density: Batched, count: int) -> Elbo
     log_q, log_p, *log_prior = _log_densities(reference, [density, *priors], count, job.rng)
     log_weights = _log_ratio(log_p, log_q) + correction.value
     nodes_se, problems = _of_nodes(job, reference)
-    masses_se = math.hypot(correction.se, reference.se if isinstance(reference, Screened) else 0.0)
+    masses_se = correction.se
+    if isinstance(reference, Screened):  # it never draws where the density is NaN, which would hide that
+        masses_se = math.hypot(masses_se, reference.se)
+        problems += verdict.of_density(job.integrand, reference.draw(2048, job.rng), job.rng)
     shared_se, series, parts = math.hypot(masses_se, nodes_se), [log_weights], {}
     if loose:
         job.notes.append(f"There is no rate or distortion, as {quoted(loose)} has no prior of mass 1.")
