@@ -51,7 +51,10 @@ class Flow:
 def flow_in(name: str, value: Any, dim: int) -> Flow | None:
     """The flow that the argument ``name`` asks for, if any."""
     if isinstance(value, str) and value != "flow":
-        raise InputError(f"The only string that {name}= takes is 'flow'; got {value!r}.")
+        raise InputError(
+            f"The only string that {name}= takes is 'flow'; got {value!r}. For a fixed distribution, pass a "
+            "frozen SciPy distribution or a PyMC .dist()."
+        )
     flow = Flow() if isinstance(value, str) or value is Flow else value
     if not isinstance(flow, Flow):
         return None
