@@ -94,7 +94,8 @@ def _annealed(
         weights = outcome.ess < FEWEST_EFFECTIVE, outcome.unseen > HEAVIEST_WITNESS
         density = _faults_of_density(outcome.target, outcome.found, transformed, own)
         failed = np.column_stack([*weights, *density]) & (outcome.log_z > -np.inf)[:, None]
-        failed[:, _UNDEFINED] |= _stranded(outcome.target, outcome.found.x, transformed)
+        # No probe starts from the particles that stayed where the density is undefined.
+        failed[:, _UNDEFINED] |= _is_undefined(outcome.target, outcome.found.x, transformed)
         return outcome.log_z, np.hypot(outcome.se, _ROUNDING * outcome.log_z), outcome.ess, failed
 
     results = []
@@ -104,9 +105,9 @@ def _annealed(
     return Integrals(*map(np.concatenate, zip(*results, strict=True)))
 
 
-def _stranded(target: RowTarget, x: Floats, transformed: Flags) -> Flags:
-    """Whether the search's particles stayed where the density is undefined, so that no probe starts there."""
-    moderate = np.all(np.abs(x[:, transformed]) < 30, axis=1)
+def _is_undefined(target: RowTarget, x: Floats, transformed: Flags, counted: Flags | bool = True) -> Flags:
+    """For each row, at more than one of the ``counted`` points that are too moderate to overflow."""
+    moderate = np.all(np.abs(x[:, transformed]) < 30, axis=1) & counted
     return np.sum(moderate & ~(target.log_density(x) < np.inf), axis=1) > 1
 
 
@@ -119,8 +120,7 @@ def _faults_of_density(
     typical = log_p > np.median(log_p, axis=1, keepdims=True) - 10 - x.shape[1]
     a, b, c = rng.integers(x.shape[2], size=(3, _PROBES))
     nearby = x[..., a] + (x[..., b] - x[..., c]) * rng.uniform(0, 0.5, a.size)
-    moderate = np.all(np.abs(nearby[:, transformed]) < 30, axis=1) & typical[:, [a, b, c]].all(axis=1)
-    undefined = np.sum(moderate & ~(target.log_density(nearby) < np.inf), axis=1) > 1
+    undefined = _is_undefined(target, nearby, transformed, typical[:, [a, b, c]].all(axis=1))
     far = np.abs(x) > np.where(transformed, 30, 1e100)[:, None]
     edge = far.any(axis=1) & typical
     if edge.any():
