@@ -205,6 +205,28 @@ def test_a_trace_that_misses_a_funnels_neck_is_flagged(seed):
     assert_flagged(FUNNEL, trace_of(x=x), "never went|does not follow", check_modes=False)
 
 
+@pytest.mark.parametrize(("dim", "bend"), [(2, 0.0), (2, 0.5), (3, 0.0)])
+def test_a_missed_neck_is_measured_whichever_way_the_funnel_points(dim, bend):
+    rng, rotation = np.random.default_rng(0), stats.ortho_group.rvs(dim, random_state=0)
+
+    def energy(x):
+        v, rest = (rotation @ x)[0], (rotation @ x)[1:]
+        return (v**2 / 2.25 + (dim - 1) * v + ((rest - bend * v**2) ** 2).sum() * pm.math.exp(-v)) / 2
+
+    def trace_without(share):
+        v = 1.5 * stats.norm.ppf(rng.uniform(share, 1, (4, 1000, 1)))
+        rest = bend * v**2 + np.exp(v / 2) * rng.normal(size=(4, 1000, dim - 1))
+        return trace_of(x=np.concatenate([v, rest], axis=2) @ rotation)
+
+    with pm.Model() as model:
+        pz.Energy("x", energy=energy, shape=dim)
+    truth = dim / 2 * math.log(2 * math.pi) + math.log(1.5)
+    assert_right(bridge(model, trace_without(0.0), check_modes=False), truth)
+    with pytest.warns(pz.ReliabilityWarning, match="never went"):
+        evidence = bridge(model, trace_without(0.1), check_modes=False)
+    assert abs(evidence.log_z - truth) < 4 * evidence.se
+
+
 def test_a_trace_of_other_data_is_refused():
     with pytest.raises(pz.PymcZError, match="other data: its 'y'"):
         bridge(rates(COUNTS + 1), sampled("pymc"))

@@ -10,7 +10,7 @@ import xarray as xr
 
 from pymc_z import progress
 from pymc_z.errors import InputError
-from pymc_z.evidence import learned, verdict
+from pymc_z.evidence import learned, necks, verdict
 from pymc_z.evidence.estimate import Estimate
 from pymc_z.evidence.integrand import Integrand
 from pymc_z.evidence.runs import Effort
@@ -23,8 +23,8 @@ from pymc_z.numerics.bridging import Bridge, solve_bridge
 from pymc_z.numerics.importance import Importance
 from pymc_z.numerics.mixture import Mixture, Reference
 from pymc_z.numerics.mixture_fit import fit_moments
-from pymc_z.numerics.survey import PARTICLES, Survey
-from pymc_z.numerics.weights import effective_size, normalised
+from pymc_z.numerics.survey import Survey
+from pymc_z.numerics.weights import effective_size
 from pymc_z.numerics.witnesses import share_beyond
 from pymc_z.results.diagnostics import effective_draws
 
@@ -36,8 +36,6 @@ _PROPOSALS_A_DRAW = 2
 _NORMAL_DOF = 1e6  # a Student-t that no sample can tell from a normal, with its own exact density
 _FEWEST_OVERLAPPING = 50
 _LEAST_DISTINCT = 0.4
-_FAR_FROM_NORMAL = 0.015  # a bridge's error, past which the posterior's shape earns a closer look
-_USUAL_DRAWS = 4000  # at which that error is judged: a longer trace lowers it, but not a bias
 _REMEDY = "Sample for longer, or use pz.ais."
 
 
@@ -125,14 +123,11 @@ def bridged(
     progress.stage("Checking the result")
     drifts, unseen = stationarity(integrand, draws, rng)
     problems += drifts + verdict.of_density(integrand, draws.flat, rng)
-    usual_se = se * math.sqrt(max(draws.usable.size / _USUAL_DRAWS, 1))
+    unseen = max(unseen, necks.share_past(integrand.target, draws, rng))
     if isinstance(proposal, FlowReference):
         weigher, log_p = Importance(density, proposal), draws.log_p[draws.usable]
         missed = learned.beyond_trace(weigher, log_p, float(estimates.mean()), rng)
         unseen = max(unseen, min(learned.unseen_error(missed, effort.target_se), 1.0))
-    elif found and usual_se > _FAR_FROM_NORMAL and not problems and draws.usable.all():
-        missed = _share_above(integrand, draws, found, rng)
-        unseen = max(unseen, min(learned.UNDERCOUNT * missed, 1.0))
     if found:
         unseen = max(unseen, _unseen_share(density, draws, found, float(estimates.mean()), rng))
     problems += verdict.of_coverage(unseen, se, "the trace", "Use pz.ais, which searches for every mode.")
@@ -187,16 +182,6 @@ def _unseen_share(
     witnesses = found, *[replace(found, modes=found.modes.trimmed())] * 2
     shares = [share_beyond(weigher, w, top, log_z, rng) for w, top in zip(witnesses, tops, strict=True)]
     return float(np.max(np.subtract(shares, [0, 0.05, 0.2])))
-
-
-def _share_above(integrand: Integrand, draws: TraceDraws, found: Survey, rng: np.random.Generator) -> float:
-    """A slanted funnel's neck lies within each coordinate's range, and only a pilot creeps down it."""
-    annealer = learned.rough_plan(integrand.target, found, math.inf, rng).annealer
-    x, log_weights = annealer.forward(PARTICLES, rng)
-    above = integrand.target.density.log_density(x) > draws.log_p.max()
-    return (
-        float(normalised(log_weights) @ above) if effective_size(log_weights) > _FEWEST_OVERLAPPING else 0.0
-    )
 
 
 def _distinct_share(x: Floats) -> float:

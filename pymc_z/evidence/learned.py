@@ -16,7 +16,7 @@ from pymc_z.numerics.importance import Importance
 from pymc_z.numerics.modes import no_modes
 from pymc_z.numerics.survey import PARTICLES, Survey
 from pymc_z.numerics.weights import log_mean, normalised, resample, spread_sample, standard_error
-from pymc_z.numerics.witnesses import RESOLUTION
+from pymc_z.numerics.witnesses import BY_CHANCE, RESOLUTION
 
 _PILOT_BUDGET = 2**21  # a flow goes on to learn from its own draws, so a rough pilot is enough
 _TRAINING_DRAWS = 4096
@@ -29,8 +29,7 @@ _HOPED_EFFICIENCY, _LEAST_SAVING = 0.75, 2.0
 _MOST_DIMENSIONS_UNASKED = 32
 
 REMEDY = "Raise max_evaluations if it is small, give pz.Flow more layers, or use pz.ais with no reference."
-_BY_CHANCE = 5.0  # n true draws leave about 2/n of the mass outside their range, and seldom over 5/n
-UNDERCOUNT = 2.0  # witnesses reach a thin tail little better than what they check
+_UNDERCOUNT = 2.0  # witnesses reach a thin tail little better than what they check
 
 
 def note_on(pupil: Pupil) -> str:
@@ -77,7 +76,7 @@ def strangers(plan: pilot.Plan, found: Survey, rng: np.random.Generator) -> Surv
 
 def unseen_error(share: float, target_se: float) -> float:
     """A flow's weights can be so even that their spread is less than the mass which no draw reaches."""
-    return max(UNDERCOUNT * share, min(2 * RESOLUTION, target_se / 2))
+    return max(_UNDERCOUNT * share, min(2 * RESOLUTION, target_se / 2))
 
 
 def beyond_trace(weigher: Importance, log_p: Floats, log_z: float, rng: np.random.Generator) -> float:
@@ -89,7 +88,7 @@ def beyond_trace(weigher: Importance, log_p: Floats, log_z: float, rng: np.rando
     heights = weigher.target.log_density(x)
     outside = (heights > log_p.max()) | (heights < log_p.min())
     share = float(normalised(log_weights) @ outside) if np.isfinite(log_weights).any() else 0.0
-    share -= _BY_CHANCE / log_p.size
+    share -= BY_CHANCE / log_p.size
     return max(share, -math.expm1(min(log_z - log_mean(log_weights) + 2 * standard_error(log_weights), 0.0)))
 
 

@@ -72,7 +72,7 @@ def of_coverage(share: float, se: float, what: str, remedy: str) -> list[str]:
         return []
     return [
         f"A separate search found about {share:.0%} of the density's mass where {what} never went, such as "
-        f"in another mode, so log Z is too low. {remedy}"
+        f"in another mode or a funnel's neck, so log Z is too low. {remedy}"
     ]
 
 

@@ -15,6 +15,7 @@ from pymc_z.numerics.weights import log_mean, log_sum, resample, spread_sample
 
 _WITNESSES = 512
 RESOLUTION = 1 / _WITNESSES
+BY_CHANCE = 5.0  # n true draws leave about 2/n of the mass outside their range, and seldom over 5/n
 _ROUNDING = 0.01  # where the weights are all alike, a tie with the greatest is no excess
 
 
