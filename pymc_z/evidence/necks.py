@@ -5,6 +5,7 @@ deepest draws are moved on their own, with steps of their own size.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from scipy.stats import rankdata
@@ -17,65 +18,102 @@ from pymc_z.numerics.mixture_fit import fit_moments
 from pymc_z.numerics.weights import spread_sample
 from pymc_z.numerics.witnesses import BY_CHANCE
 
-_PROBES, _NUDGE = 2048, 1e-3
+_FIRST_PROBES, _PROBES, _NUDGES, _NUDGE = 1024, 4096, 4, 1e-3
+_STIFFEST_AXES, _MOST_NECKS = 8, 3
 _LEAST_CORRELATION = 0.15  # between depth and curvature
+_PARALLEL = 0.8  # the correlation past which two depths measure one neck
 _DEEP_SHARE, _WALKERS, _FEWEST_WALKERS = 0.2, 512, 16
 _STEPS = (0.7, 0.2, 0.7)  # the same backwards, so that undoing a round keeps balance
-_FIRST_ROUNDS, _ROUNDS = 2, 32
+_FIRST_ROUNDS, _ROUNDS = 2, 96
 _DOF = 10.0
 
-Gauge = Callable[[Floats], Floats]
+Depth = Callable[[Floats], Floats]
 
 
 def share_past(target: Target, draws: TraceDraws, rng: np.random.Generator) -> float:
-    """The share of Z that lies deeper than the trace's deepest draw."""
+    """The share of Z that lies deeper than the trace's deepest draws."""
     if _DEEP_SHARE * len(draws.flat) < _FEWEST_WALKERS:
         return 0.0
-    return max((_walked(target, draws, depth, rng) for depth in _gauges(target, draws, rng)), default=0.0)
+    x = spread_sample(draws.flat, _FIRST_PROBES)
+    frame, half = _frame(x), len(x) // 2
+    z, curvatures = frame.whiten(x), _curvature_ranks(target, frame, x, 1, rng)
+    unseen_depths = z[half:] @ (z[:half].T @ curvatures[:half])
+    share = 0.0
+    if _correlations(unseen_depths, curvatures[half:]).max() > _LEAST_CORRELATION:
+        necks = _straight_necks(target, frame, spread_sample(draws.flat, _PROBES), rng)
+        share = 1 - float(np.prod([1 - _walked(target, draws, depth, rng) for depth in necks]))
+    # The density's height follows a neck that bends.
+    heights = spread_sample(draws.log_p[draws.usable], _FIRST_PROBES)
+    if _correlations(heights[:, None], curvatures).max() > _LEAST_CORRELATION:
+        share = max(share, _walked(target, draws, target.density.log_density, rng))
+    return share
 
 
 def _frame(x: Floats) -> Component:
     return fit_moments(x, np.ones(len(x)), _DOF, size=len(x) / 2)
 
 
-def _gauges(target: Target, draws: TraceDraws, rng: np.random.Generator) -> list[Gauge]:
-    """Those that rise with the curvature, of the best linear one and log p, which follows a bent neck."""
-    x, log_p = spread_sample(draws.flat, _PROBES), spread_sample(draws.log_p[draws.usable], _PROBES)
-    frame, height = _frame(x), target.density.log_density
-    z, nudges = frame.whiten(x), _NUDGE * rng.standard_normal(x.shape)
-    bends = height(frame.colour(z + nudges)) + height(frame.colour(z - nudges)) - 2 * log_p
-    # Ranks, as a wall or a level stretch makes a curvature infinite or zero.
-    curvature = rankdata(np.nan_to_num(np.abs(bends))) - (len(x) + 1) / 2
-    half = len(x) // 2
-    direction = curvature[:half] @ z[:half]
-    gauges: list[tuple[Gauge, Floats]] = [
-        (lambda points: frame.whiten(points) @ direction, z @ direction),
-        (height, log_p),
-    ]
-    with np.errstate(invalid="ignore", divide="ignore"):
-        return [
-            gauge
-            for gauge, depths in gauges
-            if np.corrcoef(depths[half:], curvature[half:])[0, 1] > _LEAST_CORRELATION
-        ]
+def _correlations(a: Floats, b: Floats) -> Floats:
+    """Column by column; zero where one is constant."""
+    a, b = a - a.mean(axis=0), b - b.mean(axis=0)
+    return (a * b).mean(axis=0) / (a.std(axis=0) * b.std(axis=0) + 1e-300)
 
 
-def _walked(target: Target, draws: TraceDraws, depth: Gauge, rng: np.random.Generator) -> float:
+def _curvature_ranks(
+    target: Target, frame: Component, x: Floats, nudges: int, rng: np.random.Generator
+) -> Floats:
+    """Centred ranks, (n, columns), of the whole curvature and of that along each of the stiffest axes.
+
+    The axes keep a sharply curved part of a model from hiding a neck in another. The whole needs no gradient.
+    """
+    shifts = frame.colour(_NUDGE * rng.standard_normal((nudges * len(x), target.dim))) - frame.centre
+    points = np.tile(x, (nudges, 1))
+    (ahead, slope_ahead), (behind, slope_behind) = (target.density(points + s) for s in (shifts, -shifts))
+    with np.errstate(invalid="ignore", over="ignore"):  # at a wall
+        bends = (ahead + behind).reshape(nudges, -1) - 2 * target.density.log_density(x)
+        turns = np.nan_to_num(frame.whiten_slope(slope_ahead - slope_behind)).clip(-1e50, 1e50)
+    axes = np.linalg.eigh(turns.T @ turns)[1][:, -_STIFFEST_AXES:]
+    along = np.square(turns @ axes).reshape(nudges, len(x), -1).sum(axis=0)
+    sizes = np.column_stack([np.nan_to_num(np.abs(bends).sum(axis=0)), along])
+    return rankdata(sizes, axis=0) - (len(x) + 1) / 2
+
+
+def _straight_necks(target: Target, frame: Component, x: Floats, rng: np.random.Generator) -> list[Depth]:
+    """Distinct linear functions that predict a curvature, the best first."""
+    z, curvatures = frame.whiten(x), _curvature_ranks(target, frame, x, _NUDGES, rng)
+    directions = np.linalg.lstsq(z - z.mean(axis=0), curvatures, rcond=None)[0]
+    depths = z @ directions
+    fits, chosen = _correlations(depths, curvatures), list[int]()
+    while len(chosen) < _MOST_NECKS and fits.max() > _LEAST_CORRELATION:
+        chosen.append(int(fits.argmax()))
+        fits[np.abs(_correlations(depths, depths[:, chosen[-1:]])) > _PARALLEL] = 0.0
+    return [partial(_along, frame, directions[:, j]) for j in chosen]
+
+
+def _along(frame: Component, direction: Floats, x: Floats) -> Floats:
+    return frame.whiten(x) @ direction
+
+
+def _walked(target: Target, draws: TraceDraws, depth: Depth, rng: np.random.Generator) -> float:
     """Kept below the depth that they start from, walkers spread in proportion to the mass on each side."""
     depths = depth(draws.flat)
     rim, lower, deepest = np.quantile(depths, [1 - _DEEP_SHARE, 1 - _DEEP_SHARE / 2, 1])
-    x = spread_sample(draws.flat[depths >= rim], _WALKERS)
+    if lower == deepest:  # a level top, or a stuck chain, which R-hat reports
+        return 0.0
+    x, deep = spread_sample(draws.flat[depths >= rim], _WALKERS), np.mean(depths >= rim)
     frame = Mixture([_frame(spread_sample(draws.flat[depths >= lower], _PROBES))])
     steps = target.first_step * np.array(_STEPS * (1 if target.has_gradient else 4))
-    mover, share = Annealer(target, frame, frame, np.ones(steps.size + 1), steps), 0.0
-    for turn in range(1, _ROUNDS + 1):
-        after = Passage.join(list(mover.run(x, rng))).x
-        kept = depth(after) >= rim
+    by_chance, share, good_rounds = BY_CHANCE / np.unique(depths).size, 0.0, 0
+    for _ in range(_ROUNDS):
+        moved = Passage.join(list(Annealer(target, frame, frame, np.ones(steps.size + 1), steps).run(x, rng)))
+        kept = depth(moved.x) >= rim
         if not draws.usable.all():
-            kept &= draws.storable(after)
-        x = np.where(kept[:, None], after, x)
+            kept &= draws.storable(moved.x)
+        x = np.where(kept[:, None], moved.x, x)
         past = np.mean(depth(x) > deepest)
-        share = _DEEP_SHARE * past / (1 - past + _DEEP_SHARE * past) - BY_CHANCE / len(depths)
-        if turn >= _FIRST_ROUNDS and share <= 0:
-            return 0.0
-    return float(share)
+        share = deep * past / (1 - past + deep * past) - by_chance
+        if moved.acceptance.mean() < target.target_accept / 2:
+            steps = steps / 2
+        elif (good_rounds := good_rounds + 1) >= _FIRST_ROUNDS and share <= 0:
+            break
+    return max(float(share), 0.0)
