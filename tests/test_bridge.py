@@ -13,6 +13,9 @@ from scipy import integrate, signal, special, stats
 
 import pymc_z as pz
 from pymc_z.compat import make_trace, trace_groups
+from pymc_z.evidence.necks import share_past
+from pymc_z.evidence.trace_draws import read_trace
+from pymc_z.graph.space import Space
 from pymc_z.numerics.bridging import solve_bridge
 
 COUNTS = np.array([0, 2, 1, 0])
@@ -225,6 +228,36 @@ def test_a_missed_neck_is_measured_whichever_way_the_funnel_points(dim, bend):
     with pytest.warns(pz.ReliabilityWarning, match="never went"):
         evidence = bridge(model, trace_without(0.1), check_modes=False)
     assert abs(evidence.log_z - truth) < 4 * evidence.se
+
+
+@pytest.mark.parametrize(("normals", "banana"), [(20, False), (0, True)])
+def test_the_rest_of_a_model_does_not_hide_a_missed_neck(normals, banana):
+    dim = 4 + normals
+    rng, rotation = np.random.default_rng(0), stats.ortho_group.rvs(dim, random_state=0)
+    bend, width = (1.0, 0.1) if banana else (0.0, 1.0)
+
+    def energy(x):
+        v, mouth, along, across, rest = *((rotation @ x)[i] for i in range(4)), (rotation @ x)[4:]
+        funnel = v**2 / 2.25 + v + mouth**2 * pm.math.exp(-v)
+        return (funnel + along**2 + ((across - bend * along**2) / width) ** 2 + (rest**2).sum()) / 2
+
+    x = rng.normal(size=(4, 1000, dim))
+    x[..., 0] = 1.5 * stats.norm.ppf(rng.uniform(0.1, 1, (4, 1000)))
+    x[..., 1] *= np.exp(x[..., 0] / 2)
+    x[..., 3] = bend * x[..., 2] ** 2 + width * x[..., 3]
+    with pm.Model() as model:
+        pz.Energy("x", energy=energy, shape=dim)
+    with pytest.warns(pz.ReliabilityWarning, match="never went"):
+        evidence = bridge(model, trace_of(x=x @ rotation), check_modes=False)
+    assert abs(evidence.log_z - dim / 2 * math.log(2 * math.pi) - math.log(1.5 * width)) < 4 * evidence.se
+
+
+def test_a_stuck_chain_is_not_taken_for_a_neck():
+    draws = rate_draws()
+    draws[0] = 8.0
+    trace, space, rng = trace_of(rate=draws), Space(RATES, integrable=True), np.random.default_rng(0)
+    assert share_past(space.target(), read_trace(space, trace, rng), rng) == 0
+    assert_flagged(RATES, trace, "R-hat", check_modes=False)
 
 
 def test_a_trace_of_other_data_is_refused():
