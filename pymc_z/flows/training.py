@@ -141,7 +141,8 @@ class Pupil:
         self._log_weights = max(self._log_weights, log_weights, key=effective_size)
         # Z² / ∫ p²/q, for each share of the mixture. A run that has missed some of Z gets no credit for it.
         own, other = self._trainer.reference.log_densities(x)
-        squares = [log_sum(2 * log_p - log_q - blend(own, other, share)) for share in _SHARES]
+        with np.errstate(over="ignore"):  # a log density near the least float doubles to -inf
+            squares = [log_sum(2 * log_p - log_q - blend(own, other, share)) for share in _SHARES]
         log_z, known = log_mean(log_weights), log_mean(self._log_weights)
         efficiency = _FRESH * math.exp(2 * log_z - min(squares) + 2 * min(log_z - known + 0.05, 0.0))
         if efficiency >= self.efficiency:

@@ -19,6 +19,7 @@ class Profile:
     ess_share: Floats
 
 
+@np.errstate(over="ignore")  # a log weight near the least float doubles to -inf
 def profile_of(betas: Floats, passage: Passage) -> Profile:
     """A step's barrier is √log(E g² / (E g)²) for its weight factor g (Syed et al., arXiv 2408.12057)."""
     total = passage.log_ratios.shape[1]
