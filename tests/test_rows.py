@@ -200,6 +200,17 @@ def test_a_shared_variable_is_refused_until_it_is_fixed(shifted, fixed):
     assert_matches(estimate(model=fixed), stats.norm.logpdf(X, 0.5, 2**0.5))
 
 
+def test_imputed_values_are_refused_but_a_name_like_theirs_is_not():
+    with pm.Model():
+        with pytest.warns(pm.exceptions.ImputationWarning):
+            pm.Normal("x", pm.Normal("z", shape=3), observed=[0.5, np.nan, 1.0])
+        with pytest.raises(InputError, match=r"'x_unobserved' holds the missing values"):
+            estimate()
+    with pm.Model():
+        pm.Normal("x", pm.Normal("z_unobserved", shape=ROWS), observed=X)
+        assert_matches(estimate(), stats.norm.logpdf(X, 0, 2**0.5))
+
+
 def test_new_data_are_used(shifted):
     model = pm.do(shifted, {"mu": 0.0})
     estimate(model=model)

@@ -11,7 +11,7 @@ from pymc_z.errors import InputError, quoted
 from pymc_z.graph.charts import chart_for
 from pymc_z.graph.layout import Slot
 from pymc_z.graph.lowering import interpret
-from pymc_z.graph.prior_kinds import is_energy
+from pymc_z.graph.prior_kinds import is_energy, is_imputed
 from pymc_z.graph.space import Space
 from pymc_z.numerics.arrays import Floats
 
@@ -23,7 +23,7 @@ def count_rows(space: Space) -> int:
     """The length of the first axis, which every variable must share."""
     model = space.model
     for rv in model.free_RVs:
-        if rv.name.endswith("_unobserved"):  # PyMC's name for what it imputes
+        if is_imputed(rv, model):
             raise InputError(
                 f"{rv.name!r} holds the missing values of all the rows in one vector. Fill them with any "
                 "valid value, and write the likelihood as pm.Potential(name, pm.logp(dist, data) * known)."
