@@ -194,6 +194,26 @@ def test_draws_rounded_onto_a_bound_still_count(proposal):
     assert "rounded onto a bound" in evidence.notes[0]
 
 
+def test_draws_saved_with_few_digits_are_flagged():
+    with pm.Model() as model:
+        pm.Beta("p", 4, 0.2)
+    draws = np.random.default_rng(0).beta(4, 0.2, (4, 1000)).round(6)
+    assert_flagged(model, trace_of(p=draws), "all their digits")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_last_share_found_by_subtraction_is_flagged(seed):
+    """Stick-breaking rounds a share to 0 near 1e-16, far above the least float."""
+    with pm.Model() as model:
+        pm.Dirichlet("p", np.full(3, 0.05))
+    rng = np.random.default_rng(seed)
+    first, second = rng.beta(0.05, 0.1, (4, 1000)), rng.beta(0.05, 0.05, (4, 1000))
+    draws = np.stack([first, (1 - first) * second, (1 - first) * (1 - second)], axis=-1)
+    with pytest.warns(pz.ReliabilityWarning, match="all their digits"):
+        evidence = bridge(model, trace_of(p=draws))
+    assert abs(evidence.log_z) < 4 * evidence.se
+
+
 def test_a_rounded_draw_does_not_hide_a_trace_of_another_model():
     draws = np.random.default_rng(0).gamma(SHAPE + 1, 1 / RATE, (4, 1000, 4))
     draws[0, 0, 0] = 0

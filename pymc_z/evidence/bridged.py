@@ -36,6 +36,7 @@ _PROPOSALS_A_DRAW = 2
 _NORMAL_DOF = 1e6  # a Student-t that no sample can tell from a normal, with its own exact density
 _FEWEST_OVERLAPPING = 50
 _LEAST_DISTINCT = 0.4
+_MOST_COARSE = 0.015
 _REMEDY = "Sample for longer, or use pz.ais."
 
 
@@ -121,7 +122,7 @@ def bridged(
     if np.ptp(estimates) > 6 * math.sqrt(_FOLDS) * se + 0.01:
         problems.append(f"The thirds of the trace disagree by {np.ptp(estimates):.2g} in log Z. {_REMEDY}")
     progress.stage("Checking the result")
-    drifts, unseen = stationarity(integrand, draws, rng)
+    drifts, unseen, coarse = stationarity(integrand, draws, rng)
     problems += drifts + verdict.of_density(integrand, draws.flat, rng)
     unseen = max(unseen, necks.share_past(integrand.target, draws, rng))
     if isinstance(proposal, FlowReference):
@@ -130,8 +131,14 @@ def bridged(
         unseen = max(unseen, min(learned.unseen_error(missed, effort.target_se), 1.0))
     if found:
         unseen = max(unseen, _unseen_share(density, draws, found, float(estimates.mean()), rng))
-    problems += verdict.of_coverage(unseen, se, "the trace", "Use pz.ais, which searches for every mode.")
-    se = math.hypot(se, unseen)  # a share too small to be a problem is still an error
+    if coarse > _MOST_COARSE:  # the mass that was rounded away would also pass for mass that was missed
+        problems.append(
+            f"{coarse:.0%} of the trace's draws lie on a bound, far more than floating point explains, so "
+            "they were rounded, as in a text file. Pass the draws with all their digits, or use pz.ais."
+        )
+    else:
+        problems += verdict.of_coverage(unseen, se, "the trace", "Use pz.ais, which searches for every mode.")
+    se = math.hypot(se, max(unseen, coarse))  # a share too small to be a problem is still an error
     if not draws.usable.all():
         notes.append(
             f"{np.sum(~draws.usable)} draws were rounded onto a bound. They count, by their number alone."

@@ -23,6 +23,7 @@ _MOST_COORDINATES_JUDGED = 24
 _PLAINLY_MIXED = 0.012  # a series of only 100 effective draws seems this even once in a million
 _MOST_UNMOVED = 0.05
 _CHANCE_ESCAPES = 12
+_LEAST_LANDING = 0.1  # where floating point did the rounding, moves land at 0.3 to 1 times the trace's rate
 _LONGEST_REST = 25
 _RESAMPLE = "Sample for longer, or use pz.ais, which needs no trace."
 
@@ -125,11 +126,12 @@ def health(draws: TraceDraws) -> tuple[list[str], list[str]]:
 
 @dataclass(frozen=True, eq=False)
 class _Drift:
-    """How moves changed each feature, (chain, draw, features), and two shares of the draws."""
+    """How moves changed each feature, (chain, draw, features), and three shares of the draws."""
 
     changes: Floats
     escaped: float
     unmoved: float
+    on_a_bound: float
 
     def feature_past(self, limit: float) -> int | None:
         """One whose mean change is over ``limit`` standard errors."""
@@ -143,10 +145,11 @@ class _Drift:
 
 def stationarity(
     integrand: Integrand, draws: TraceDraws, rng: np.random.Generator
-) -> tuple[list[str], float]:
+) -> tuple[list[str], float, float]:
     """Moves that leave this model's posterior unchanged must leave its draws' averages unchanged too.
 
-    With the problems comes the share of draws that moves carry past the trace's range, as down a funnel.
+    With the problems come two shares of the draws: those that moves carry past the trace's range, as down a
+    funnel, and those that lie on a bound where moves seldom land, so that something else rounded them.
     """
     target, thin = integrand.target, -(-int(draws.usable.sum()) // 4000)
     x, usable = draws.x[:, ::thin], draws.usable[:, ::thin]
@@ -164,27 +167,35 @@ def stationarity(
         steps = target.first_step * np.array(sizes * (1 if target.has_gradient else 4))
         mover = Annealer(target, frame, frame, np.ones(steps.size + 1), steps)
         after = Passage.join(list(mover.run(before, rng))).x
-        if not draws.usable.all():
-            # The steps read the same backwards, so undoing those that end on a rounded bound keeps balance.
-            after = np.where(draws.storable(after)[:, None], after, before)
+        kept = draws.storable(after) if rounded else np.ones(len(after), bool)
+        # The steps read the same backwards, so undoing those that end on a rounded bound keeps balance.
+        after = np.where(kept[:, None], after, before)
         changes = np.zeros((*usable.shape, 1 + 2 * target.dim))
         changes[usable] = features(after, target.density.log_density(after)) - at_first
         escapes = int(np.sum([after < low, after > high], axis=1).max()) - _CHANCE_ESCAPES
-        return _Drift(changes, max(escapes, 0) / len(before), (after == before).all(axis=1).mean())
+        return _Drift(
+            changes, max(escapes, 0) / len(before), (after == before).all(axis=1).mean(), 1 - kept.mean()
+        )
 
+    def coarse(drift: _Drift) -> float:
+        return rounded if drift.on_a_bound < _LEAST_LANDING * rounded else 0.0
+
+    rounded = float(np.mean(~draws.usable))
     at_first = features(before, draws.log_p[:, ::thin][usable])
     limit = 1.0 - ndtri(1e-5 / at_first.shape[1])
     if target.has_gradient and not target.discrete.any():
         # One accepted trajectory forgets its start. Short steps cost most, so they wait for a bad sign.
         quick = moved(0.7, 0.7)
-        if not quick.escaped and quick.unmoved < _MOST_UNMOVED and quick.feature_past(0.55 * limit) is None:
-            return [], 0.0
+        bad_sign = quick.escaped or coarse(quick) or quick.unmoved >= _MOST_UNMOVED
+        if not bad_sign and quick.feature_past(0.55 * limit) is None:
+            return [], 0.0, 0.0
     drift = moved(0.8, 0.3, 0.1, 0.3, 0.8)
     if (j := drift.feature_past(limit)) is None:
-        return [], drift.escaped
+        return [], drift.escaped, coarse(drift)
     name = repr(integrand.names[(j - 1) % target.dim]) if j else "the log density"
-    return [
+    problem = (
         f"The trace does not follow this model's posterior: {name} drifts when its draws are moved "
         "under the model. It comes from another model, other data or a biased sampler such as ULA. "
         "Sample this model again, or use pz.ais."
-    ], drift.escaped
+    )
+    return [problem], drift.escaped, coarse(drift)
