@@ -25,7 +25,7 @@ from pymc_z.numerics.device import mixtures
 from pymc_z.numerics.mixture import Component, Mixture
 
 ON_JAX = {"backend": "jax", "random_seed": 1, "progressbar": False}
-QUICK = "logistic", "hierarchy", "mixture", "discrete_latents"
+QUICK = "logistic", "hierarchy", "mixture", "discrete_latents", "constraints"
 
 
 @pytest.fixture

@@ -15,12 +15,19 @@ from pytensor.graph.rewriting.basic import in2out, node_rewriter
 from pytensor.graph.traversal import ancestors, graph_inputs
 from pytensor.link.jax.dispatch import jax_funcify
 from pytensor.raise_op import CheckAndRaise
+from pytensor.scalar.math import Erfcx
 
 from pymc_z import compat
 from pymc_z.errors import InputError
 from pymc_z.numerics.device.function import JaxCode, JaxFunction
 
 _TAKES = "Subtensor", "AdvancedSubtensor", "AdvancedSubtensor1"
+
+
+@jax_funcify.register(Erfcx)
+def _erfcx(op: Erfcx, **_: Any) -> Callable[..., Any]:
+    """A normal's log CDF needs it, and PyMC 5's PyTensor looks for it only in TensorFlow Probability."""
+    return jax.scipy.special.erfcx
 
 
 @node_rewriter([CheckAndRaise])
