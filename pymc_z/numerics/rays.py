@@ -6,6 +6,7 @@ from pymc_z.numerics.arrays import Flags, Floats
 from pymc_z.numerics.batched import Batched
 
 _RADII: Floats = np.geomspace(2.0**-40, 2.0**40, 81)
+_FEWEST_DOUBLINGS = 8
 
 
 def _along(density: Batched, origin: Floats, direction: Floats, radii: Floats) -> Floats:
@@ -28,12 +29,14 @@ def extents(density: Batched, origin: Floats, coordinates: Flags) -> Floats:
 def flattest_direction(density: Batched, x: Floats, scale: Floats) -> Floats:
     """The direction, in units of ``scale``, most nearly at right angles to the gradient at each of ``x``.
 
-    A density that ignores a common shift of its variables gives that shift here, to rounding error.
+    Only the gradients' differences count. A density that ignores a common shift of its variables, or whose
+    logarithm is linear in it, gives that shift here, to rounding error.
     """
     free, direction = scale > 0, np.zeros(scale.size)
     slopes = (density(x)[1] * scale)[:, free]
     slopes = slopes[np.isfinite(slopes).all(axis=1)]
-    if len(slopes) > free.sum():
+    if len(slopes) > free.sum() + 1:
+        slopes = slopes - slopes[np.abs(slopes).max(axis=1).argmin()]
         slopes /= np.abs(slopes).max(axis=1, keepdims=True) + 1e-300
         direction[free] = np.linalg.svd(slopes, full_matrices=False)[2][-1]
     return direction
@@ -55,6 +58,11 @@ def escapes(density: Batched, origin: Floats, direction: Floats, dimensions: int
         overflow = np.flatnonzero(masses == np.inf)
         if overflow.size and overflow[0] > 2:
             masses = masses[: overflow[0]]
+        # Along a flat direction of a quadratic, large terms cancel, and their rounding soon drowns the rest.
+        nudged = [_along(density, origin, direction, radii * (1 + k * 1e-13)) for k in range(4)]
+        drowned = np.flatnonzero(np.ptp(nudged, axis=0) > 0.01 + 1e-6 * np.abs(nudged[0] - nudged[0][0]))
+        if drowned.size and drowned[0] > _FEWEST_DOUBLINGS:
+            masses = masses[: drowned[0]]
         later = masses[masses.size // 2 :]
         # The first test keeps rounding noise, far beyond where the mass has ended, from counting.
         return bool(np.all(masses > masses[0] - 30) and np.all(later > later[0] - 0.1))
