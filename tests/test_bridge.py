@@ -272,6 +272,26 @@ def test_the_rest_of_a_model_does_not_hide_a_missed_neck(normals, banana):
     assert abs(evidence.log_z - dim / 2 * math.log(2 * math.pi) - math.log(1.5 * width)) < 4 * evidence.se
 
 
+@pytest.mark.parametrize(("count", "mouth", "bend"), [(5, 1, 0.0), (4, 2, 1.0)])
+def test_several_slanted_necks_are_measured_together(count, mouth, bend):
+    dim = count * (mouth + 1)
+    rng, rotation = np.random.default_rng(0), stats.ortho_group.rvs(dim, random_state=0)
+
+    def energy(x):
+        z = (rotation @ x).reshape((count, mouth + 1))
+        v, rest = z[:, 0], z[:, 1:] - bend * pm.math.sin(z[:, :1])
+        return (v**2 / 2.25 + mouth * v + (rest**2).sum(axis=1) * pm.math.exp(-v)).sum() / 2
+
+    v = 1.5 * stats.norm.ppf(rng.uniform(0.04, 1, (4, 1000, count, 1)))
+    rest = bend * np.sin(v) + np.exp(v / 2) * rng.normal(size=(4, 1000, count, mouth))
+    x = np.concatenate([v, rest], axis=-1).reshape(4, 1000, dim) @ rotation
+    with pm.Model() as model:
+        pz.Energy("x", energy=energy, shape=dim)
+    with pytest.warns(pz.ReliabilityWarning, match="never went"):
+        evidence = bridge(model, trace_of(x=x), check_modes=False)
+    assert abs(evidence.log_z - dim / 2 * math.log(2 * math.pi) - count * math.log(1.5)) < 4 * evidence.se
+
+
 def test_a_stuck_chain_is_not_taken_for_a_neck():
     draws = rate_draws()
     draws[0] = 8.0

@@ -26,6 +26,8 @@ _DEEP_SHARE, _WALKERS, _FEWEST_WALKERS = 0.2, 512, 16
 _STEPS = (0.7, 0.2, 0.7)  # the same backwards, so that undoing a round keeps balance
 _FIRST_ROUNDS, _ROUNDS = 2, 96
 _DOF = 10.0
+_POWER_STEPS = 6
+_UNEVEN = 2.0  # the sharpest curvatures over the typical one; below this, one step size serves everywhere
 
 Depth = Callable[[Floats], Floats]
 
@@ -46,7 +48,24 @@ def share_past(target: Target, draws: TraceDraws, rng: np.random.Generator) -> f
     heights = spread_sample(draws.log_p[draws.usable], _FIRST_PROBES)
     if _correlations(heights[:, None], curvatures).max() > _LEAST_CORRELATION:
         share = max(share, _walked(target, draws, target.density.log_density, rng))
+    # The sharpest curvature rises down every neck, however many there are and however they bend.
+    if target.has_gradient:
+        sharpest = partial(_sharpest_curvature, target, frame, rng.standard_normal(target.dim))
+        typical, high = np.quantile(sharpest(x[::4]), [0.5, 0.98])
+        if high > _UNEVEN * typical:
+            share = max(share, _walked(target, draws, sharpest, rng))
     return share
+
+
+@np.errstate(invalid="ignore", over="ignore")  # at a wall
+def _sharpest_curvature(target: Target, frame: Component, first: Floats, x: Floats) -> Floats:
+    """The largest eigenvalue, in size, of the whitened Hessian at each of ``x``, by power iteration."""
+    slopes, turns = target.density(x)[1], np.tile(first, (len(x), 1))
+    for _ in range(_POWER_STEPS):
+        nudges = _NUDGE * turns / (np.linalg.norm(turns, axis=1, keepdims=True) + 1e-300)
+        turns = frame.whiten_slope(target.density(x + frame.colour(nudges) - frame.centre)[1] - slopes)
+        turns = np.nan_to_num(turns).clip(-1e50, 1e50)
+    return np.linalg.norm(turns, axis=1) / _NUDGE
 
 
 def _frame(x: Floats) -> Component:
@@ -103,16 +122,18 @@ def _walked(target: Target, draws: TraceDraws, depth: Depth, rng: np.random.Gene
     x, deep = spread_sample(draws.flat[depths >= rim], _WALKERS), np.mean(depths >= rim)
     frame = Mixture([_frame(spread_sample(draws.flat[depths >= lower], _PROBES))])
     steps = target.first_step * np.array(_STEPS * (1 if target.has_gradient else 4))
-    by_chance, share, good_rounds = BY_CHANCE / np.unique(depths).size, 0.0, 0
+    by_chance, share, good_rounds, now = BY_CHANCE / np.unique(depths).size, 0.0, 0, depth(x)
     for _ in range(_ROUNDS):
         moved = Passage.join(list(Annealer(target, frame, frame, np.ones(steps.size + 1), steps).run(x, rng)))
-        kept = depth(moved.x) >= rim
+        # The steps must suit the walkers that are furthest down, as it is they that go further.
+        acceptance, reached = moved.acceptance[:, now >= np.quantile(now, 0.9)].mean(), depth(moved.x)
+        kept = reached >= rim
         if not draws.usable.all():
             kept &= draws.storable(moved.x)
-        x = np.where(kept[:, None], moved.x, x)
-        past = np.mean(depth(x) > deepest)
+        x, now = np.where(kept[:, None], moved.x, x), np.where(kept, reached, now)
+        past = np.mean(now > deepest)
         share = deep * past / (1 - past + deep * past) - by_chance
-        if moved.acceptance.mean() < target.target_accept / 2:
+        if acceptance < target.target_accept / 2:
             steps = steps / 2
         elif (good_rounds := good_rounds + 1) >= _FIRST_ROUNDS and share <= 0:
             break
