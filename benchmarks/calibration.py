@@ -8,6 +8,7 @@ from pathlib import Path
 import known_fields
 import numpy as np
 import pandas as pd
+import treacherous_models
 from known_models import MODELS, build
 
 import pymc_z as pz
@@ -22,7 +23,7 @@ def run(asked, model, seed):
         options["idata"] = pz.sample_chains(1000, chains=4, tune=1000, **options)
     start = time.perf_counter()
     with warnings.catch_warnings(action="ignore", category=pz.ReliabilityWarning):
-        evidence = getattr(pz, asked.removesuffix("+trace"))(**options)
+        evidence = getattr(pz, asked.removesuffix("+trace"))(allow_improper=True, **options)
     return evidence, time.perf_counter() - start
 
 
@@ -64,18 +65,28 @@ def summary(runs):
 
 
 def main():
-    known = {recipe.__name__: recipe for recipe in MODELS} | known_fields.FIELDS
+    sets = {
+        "usual": {recipe.__name__: recipe for recipe in MODELS},
+        "fields": known_fields.FIELDS,
+        "treacherous": {recipe.__name__: recipe for recipe in treacherous_models.MODELS},
+    }
+    known = {name: recipe for recipes in sets.values() for name, recipe in recipes.items()}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--method", default="ais", choices=["ais", "estimate_z", "importance", *WITH_TRACE])
     parser.add_argument("--models", nargs="+", choices=list(known), metavar="NAME")
-    parser.add_argument(
-        "--fields", action="store_true", help="the discrete energies, in place of the other models"
-    )
+    for name, meaning in ("fields", "the discrete energies"), ("treacherous", "the models that mislead"):
+        parser.add_argument(
+            f"--{name}",
+            action="store_const",
+            dest="set",
+            const=name,
+            help=f"{meaning}, in place of the usual",
+        )
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--results", type=Path, default="calibration.csv", help="delete it to start afresh")
     arguments = parser.parse_args()
-    names = arguments.models or [name for name in known if (name in known_fields.FIELDS) == arguments.fields]
+    names = arguments.models or list(sets[arguments.set or "usual"])
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
     runs = measure(arguments.method, [known[name] for name in names], seeds, arguments.results)
     table = runs.groupby("model", sort=False).apply(summary, include_groups=False)

@@ -131,6 +131,7 @@ def bridged(
         unseen = max(unseen, min(learned.unseen_error(missed, effort.target_se), 1.0))
     if found:
         unseen = max(unseen, _unseen_share(density, draws, found, float(estimates.mean()), rng))
+        problems += verdict.of_search(integrand, found)
     if coarse > _MOST_COARSE:  # the mass that was rounded away would also pass for mass that was missed
         problems.append(
             f"{coarse:.0%} of the trace's draws lie on a bound, far more than floating point explains, so "
@@ -182,7 +183,7 @@ def _unseen_share(
     x = draws.flat
     weigher = Importance(density, _normal_fit(x))
     if not draws.usable.all():
-        found = Survey(found.x[draws.storable(found.x)], found.log_z, found.modes, found.crowded)
+        found = replace(found, x=found.x[draws.storable(found.x)])
     # One draw far out in a heavy tail can top a whole missed mode, so lower marks are tried as well. Of what
     # lies beyond such a mark, the trace's own share and a margin for chance are no news.
     tops = np.quantile(weigher.backward(x, rng), [1, 0.99, 0.9], method="higher") + 0.5

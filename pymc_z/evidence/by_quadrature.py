@@ -16,6 +16,7 @@ from pymc_z.numerics.pilot import covering_reference
 from pymc_z.numerics.quadrature import integrate
 from pymc_z.numerics.survey import Survey
 from pymc_z.numerics.weights import log_mean, normalised, resample, standard_error
+from pymc_z.numerics.witnesses import unseen_after_walk
 
 _MOST_DIMENSIONS = 2
 _MOST_PEAKS = {1: 64, 2: 12}
@@ -42,7 +43,8 @@ def by_quadrature(integrand: Integrand, rng: np.random.Generator, found: Survey 
     progress.stage("Integrating")
     weights = np.full(len(found.x), 1 / len(found.x))
     reference, metric = covering_reference(target, found, found.x, weights, found.log_z, rng)
-    x, log_weights = Importance(target.density, reference).forward(16384, rng)
+    weigher = Importance(target.density, reference)
+    x, log_weights = weigher.forward(16384, rng)
     sampled = log_mean(log_weights)
     heaviest = np.argsort(-found.modes.log_masses)[: _MOST_PEAKS[target.dim]]
     peaks = [found.modes.peaks[k] for k in heaviest] or metric.components
@@ -62,6 +64,10 @@ def by_quadrature(integrand: Integrand, rng: np.random.Generator, found: Survey 
         )
     elif found.crowded:
         problems.append(f"The density has more modes than could be listed. {_REMEDY}")
+    else:  # nodes and draws can agree because both miss the same part, such as the thin end of a ridge
+        unseen = unseen_after_walk(weigher, target, found, x, log_weights, rng)
+        problems += verdict.of_coverage(unseen, standard_error(log_weights), "the nodes", _REMEDY)
+        problems += verdict.of_search(integrand, found)
     problems += verdict.of_density(integrand, x[resample(log_weights, 2048, rng)], rng)
     # What lies just inside the reach of floating point is a measure of what lies beyond it.
     se += float(normalised(log_weights) @ verdict.near_cut_off(integrand, x).any(axis=1))

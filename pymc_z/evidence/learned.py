@@ -23,7 +23,6 @@ _TRAINING_DRAWS = 4096
 
 # Costs are counted in the lanes' operations, as a clock would make a result depend on more than its seed.
 _COMPILING, _TYPICAL_STEPS = 2e10, 1750
-_IN_A_LOOP = 5e4  # for a density outside the lanes, whose own count is unknown
 _DRAWING = 5000  # for each coordinate
 _HOPED_EFFICIENCY, _LEAST_SAVING = 0.75, 2.0
 _MOST_DIMENSIONS_UNASKED = 32
@@ -40,12 +39,8 @@ def rough_plan(target: Target, found: Survey, budget: float, rng: np.random.Gene
     return pilot.plan(target, found, None, int(min(budget / 4, _PILOT_BUDGET)), rng)
 
 
-def _evaluating(target: Target) -> float:
-    return target.density.operations if target.density.operations < math.inf else _IN_A_LOOP
-
-
 def _drawing(target: Target) -> float:
-    return _evaluating(target) + _DRAWING * target.dim
+    return target.density.cost + _DRAWING * target.dim
 
 
 def _step(flow: Flow, target: Target) -> float:
@@ -123,7 +118,7 @@ class Choice:
         annealer, variance = self.plan.annealer, pilot.log_weight_variance(self.plan.rounds[-1])
         # Where modes are crowded, the reference has one component and the metric many.
         moving = pilot.move_operations(annealer.reference) + pilot.move_operations(annealer.metric)
-        each = annealer.evaluations * (_evaluating(annealer.target) + moving / 2)
+        each = annealer.evaluations * (annealer.target.density.cost + moving / 2)
         return self._particles(math.exp(-variance), pilot.FEWEST_PARTICLES) * each
 
     def _drawing(self, efficiency: float) -> float:
@@ -138,7 +133,7 @@ class Choice:
         ):
             return False
         training = _COMPILING + _TYPICAL_STEPS * _step(Flow(), target)
-        training += (self.plan.annealer.evaluations + 32) * PARTICLES * _evaluating(target)
+        training += (self.plan.annealer.evaluations + 32) * PARTICLES * target.density.cost
         return _LEAST_SAVING * (training + self._drawing(_HOPED_EFFICIENCY)) < self._annealing
 
     def is_worth_using(self, pupil: Pupil) -> bool:

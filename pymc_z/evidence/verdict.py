@@ -7,6 +7,7 @@ import numpy as np
 from pymc_z.errors import quoted
 from pymc_z.evidence.integrand import Integrand
 from pymc_z.numerics.arrays import Flags, Floats
+from pymc_z.numerics.survey import Survey
 from pymc_z.numerics.weights import effective_size, log_mean, normalised, standard_error
 
 _FEWEST_EFFECTIVE = 100
@@ -73,6 +74,17 @@ def of_coverage(share: float, se: float, what: str, remedy: str) -> list[str]:
     return [
         f"A separate search found about {share:.0%} of the density's mass where {what} never went, such as "
         f"in another mode or a funnel's neck, so log Z is too low. {remedy}"
+    ]
+
+
+def of_search(integrand: Integrand, found: Survey) -> list[str]:
+    if not found.unfinished:
+        return []
+    names = quoted(dict.fromkeys(integrand.names[j] for j in found.unfinished))
+    return [
+        f"The search did not finish: it was still finding new peaks along {names}, so a higher one may have "
+        "been missed, and log Z may be too low. Narrow that prior; or cut its range into parts, estimate "
+        "each, and add their Zs; or, if the variable is discrete, sum it out."
     ]
 
 

@@ -20,7 +20,7 @@ from pymc_z.numerics.mixture import Reference
 from pymc_z.numerics.schedule import profile_of, respaced
 from pymc_z.numerics.survey import PARTICLES, Survey
 from pymc_z.numerics.weights import log_mean, resample, spread_sample, standard_error
-from pymc_z.numerics.witnesses import RESOLUTION, unseen_share
+from pymc_z.numerics.witnesses import RESOLUTION, unseen_after_walk, unseen_share
 from pymc_z.results import traces
 from pymc_z.results.diagnostics import pareto_k
 
@@ -51,7 +51,7 @@ def _judged(
         se, effort.target_se, remedy
     )
     problems += verdict.of_replicates(log_weights, earlier, remedy)
-    problems += verdict.of_coverage(unseen, se, "the particles", remedy)
+    problems += verdict.of_coverage(unseen, se, "the particles", remedy) + verdict.of_search(integrand, found)
     alive = np.isfinite(log_weights[: len(x)]).any()
     draws = x[resample(log_weights[: len(x)], 2048, rng)] if alive else found.x
     problems += verdict.of_density(integrand, draws, rng)
@@ -204,7 +204,7 @@ def direct(
         earlier = plan.rounds
     weigher = Importance(integrand.target.density, reference)
     run, earlier = _drawn(weigher, earlier, effort.within(left), rng)
-    unseen = unseen_share(weigher, found, run[1], rng)
+    unseen = unseen_after_walk(weigher, integrand.target, found, *run, rng)
     return _judged("importance", integrand, found, run, unseen, earlier, effort, remedy, rng)
 
 

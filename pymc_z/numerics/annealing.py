@@ -27,7 +27,6 @@ from pymc_z.numerics.mixture import Mixture, Parts, Reference, component_density
 from pymc_z.numerics.random import Streams, fill_normal, fill_uniform, streams
 
 _TRAJECTORY_LENGTH = 1.4  # near a quarter period of a standard normal, where the end forgets the start
-_MOST_LEAPFROGS = 16
 LONGEST_STEP = 1.3  # times the typical one
 COORDINATE_JUMP = 2.4  # times the coordinate's scale
 
@@ -77,6 +76,7 @@ class Annealer:
     metric: Mixture
     betas: Floats
     steps: Floats
+    most_leapfrogs: int = 16
     alarms = NO_ALARMS
 
     @property
@@ -87,7 +87,7 @@ class Annealer:
     def leapfrogs(self) -> Integers:
         if not self.target.has_gradient:
             return np.ones(self.steps.size, np.int64)
-        return np.ceil(np.minimum(_TRAJECTORY_LENGTH / self.steps, _MOST_LEAPFROGS)).astype(np.int64)
+        return np.ceil(np.minimum(_TRAJECTORY_LENGTH / self.steps, self.most_leapfrogs)).astype(np.int64)
 
     @property
     def evaluations(self) -> int:

@@ -19,6 +19,7 @@ class Differenced(Batched):
 
     def __init__(self, density: Batched, steps: Floats) -> None:
         self._density, self._steps, self.inputs, self.outputs = density, steps, density.inputs, density.inputs
+        self.operations = density.operations
 
     def opened(self) -> Any:
         raise NotImplementedError("compiled kernels cannot take differences")
@@ -102,7 +103,7 @@ def climb_and_hop(
     for _ in range(_DISCRETE_ROUNDS if cells.discrete.any() else 0):
         heights, hopped = np.where(np.isfinite(heights), heights, -np.inf), np.zeros(len(ends), bool)
         for j, step in itertools.product(np.flatnonzero(cells.discrete), (1, -1)):
-            own, before = Cells(cells.levels[j : j + 1]), ends[:, j].copy()
+            own, before = cells.of([j]), ends[:, j].copy()
             ends[:, j] = own.middle(before, step)
             trial = density.log_density(ends)
             gains = trial + np.log(own.widths(ends[:, j]) / own.widths(before)) > heights + 1e-6
@@ -111,4 +112,4 @@ def climb_and_hop(
         if not hopped.any():
             break
         ends[hopped], heights[hopped], settled[hopped] = climb(density, ends[hopped], scale)
-    return ends, heights + np.log(cells.widths(ends)).sum(axis=1), settled
+    return ends, heights + cells.log_volume(ends), settled

@@ -27,6 +27,7 @@ from pymc_z.simd.lanes import INDEX, WIDTH
 _DOUBLES = ctypes.POINTER(ctypes.c_double)
 _SIGNATURE = ctypes.CFUNCTYPE(None, _DOUBLES, _DOUBLES, _DOUBLES, ctypes.c_int64, _DOUBLES, _DOUBLES)
 _OPERATIONS_IN_A_TASK = 2**23  # about a millisecond; on less, threads mostly wait for Python's lock
+_IN_A_LOOP = 5e4
 
 
 class Handle(NamedTuple):
@@ -107,6 +108,15 @@ class Batched(ABC):
         together = 1 + int(_OPERATIONS_IN_A_TASK / (size * self.operations + 1))
         list(in_parallel(fill, even_slices(len(cuts), together)))
         return values, vectors
+
+    def affordable(self, operations: float, most: int) -> int:
+        """The evaluations, up to ``most``, that so many operations buy. A clock would not repeat."""
+        return int(min(operations / self.cost, most))
+
+    @property
+    def cost(self) -> float:
+        """``operations`` or, outside the lanes, a typical figure."""
+        return max(self.operations, 1.0) if self.operations < math.inf else _IN_A_LOOP
 
     def log_density(self, x: Floats) -> Floats:
         """The values alone. NaN and +inf, which no density can be, count as zero density."""

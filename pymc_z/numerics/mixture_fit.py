@@ -52,6 +52,13 @@ def fit_moments(x: Floats, weights: Floats, dof: float, size: float | None = Non
     return from_covariance(centre, rooted.T @ rooted, size or 1 / np.sum(weights**2), dof)
 
 
+def fit_clipped(x: Floats) -> Component:
+    """The shape of equally weighted draws, which a few far ones cannot distort."""
+    low, high = np.quantile(x, [0.02, 0.98], axis=0)
+    reach = (high - low) / 2
+    return fit_moments(np.clip(x, low - reach, high + reach), np.ones(len(x)), 5.0)
+
+
 def _log_density(component: Component, distance: Floats) -> Floats:
     return component.log_peak - (component.dof + component.centre.size) / 2 * np.log1p(
         distance / component.dof

@@ -13,6 +13,7 @@ from pymc_z.numerics.mixture_fit import fit_mixture, fit_moments
 from pymc_z.numerics.modes import no_modes
 from pymc_z.numerics.schedule import Profile, profile_of, respaced
 from pymc_z.numerics.survey import PARTICLES, Survey, missing_peaks
+from pymc_z.numerics.walks import far_walk
 from pymc_z.numerics.weights import effective_size, log_mean, normalised, power_for_size, resample
 from pymc_z.numerics.witnesses import unseen_share
 
@@ -97,11 +98,17 @@ def moved(annealer: Annealer, x: Floats, moves: int, rng: np.random.Generator) -
 def wandered(
     annealer: Annealer, found: Survey, x: Floats, log_weights: Floats, rng: np.random.Generator
 ) -> Survey:
-    """A run's own particles after a long walk, which takes some of them past the reference's reach."""
+    """A run's own particles after a long walk, which takes some of them past the reference's reach.
+
+    The run's own moves get into funnels and between modes; long trajectories then follow ridges.
+    """
     if not np.isfinite(log_weights[: len(x)]).any():
         return found
-    starts = x[resample(log_weights[: len(x)], PARTICLES // 2, rng)]
-    return replace(found, x=moved(annealer, starts, _WALK, rng), modes=no_modes(x.shape[1]))
+    walkers = moved(annealer, x[resample(log_weights[: len(x)], PARTICLES // 2, rng)], _WALK, rng)
+    walkers = far_walk(
+        annealer.target, found.modes.peaks, walkers, FEWEST_PARTICLES * annealer.evaluations / 2, rng
+    )
+    return replace(found, x=walkers, modes=no_modes(x.shape[1]))
 
 
 def clouds(

@@ -2,6 +2,7 @@
 
 Two searches run, as each finds what the other misses. Sequential Monte Carlo reaches wide regions and
 funnels but can lose a narrow mode in resampling; climbing finds every basin that a start falls in.
+Where the peaks are too many for that, whole coordinate lines are scanned as well.
 """
 
 from __future__ import annotations
@@ -12,17 +13,21 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pymc_z import progress
+from pymc_z.numerics import rugged
 from pymc_z.numerics.annealing import Annealer, Passage, Target
 from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.ascent import Differenced
 from pymc_z.numerics.mixture import Component, Mixture
-from pymc_z.numerics.mixture_fit import fit_moments
-from pymc_z.numerics.modes import MOST_MODES, Modes, find_modes, weighed
+from pymc_z.numerics.mixture_fit import fit_clipped
+from pymc_z.numerics.modes import MOST_MODES, ModeFinder, Modes, no_modes, weighed
+from pymc_z.numerics.scans import Scanner
 from pymc_z.numerics.weights import log_mean, log_sum, power_for_size, resample, spread_sample
 
 PARTICLES = 1024
 _MOST_TEMPERATURES = 400
 _MOST_STARTS = 4096
+_BASES = 8
+_MOSTLY = 0.5
 _LOST = 15.0  # so far below the modes' log Z, tempering has ended in the wrong place
 NEGLIGIBLE = 0.002
 """A mode with less than this share of Z is not worth a component."""
@@ -32,13 +37,15 @@ NEGLIGIBLE = 0.002
 class Survey:
     """Rough draws from the density, a rough log Z, and its modes.
 
-    It is ``crowded`` if there seem to be more modes that matter than were found.
+    It is ``crowded`` if there seem to be more modes that matter than were found. It is ``unfinished`` in the
+    coordinates, if any, along which it was still turning up new peaks when its budget ended.
     """
 
     x: Floats
     log_z: float
     modes: Modes
     crowded: bool
+    unfinished: tuple[int, ...] = ()
 
     def joined_by(self, draws: Floats | None) -> Survey:
         """With a trace's draws as well. They add to what was found, and never replace it."""
@@ -68,12 +75,6 @@ def draws_near(target: Target, start: Mixture, point: Floats, rng: np.random.Gen
     return x[~outside]
 
 
-def _shape_of(x: Floats) -> Mixture:
-    low, high = np.quantile(x, [0.02, 0.98], axis=0)
-    reach = (high - low) / 2
-    return Mixture([fit_moments(np.clip(x, low - reach, high + reach), np.ones(len(x)), 5.0)])
-
-
 def temper(target: Target, start: Mixture, x: Floats, rng: np.random.Generator) -> tuple[Floats, float]:
     """Adaptive sequential Monte Carlo from ``x``, draws of ``start``: final particles and a rough log Z."""
     log_ratios = target.density.log_density(x) - start.log_density(x)
@@ -84,7 +85,7 @@ def temper(target: Target, start: Mixture, x: Floats, rng: np.random.Generator) 
         increments = power * (1 - beta) * log_ratios
         beta, log_z = beta + power * (1 - beta), log_z + log_mean(increments)
         parents = x[resample(increments, PARTICLES, rng)]
-        metric = _shape_of(parents if len(x) == PARTICLES else x)
+        metric = Mixture([fit_clipped(parents if len(x) == PARTICLES else x)])
         if len(x) < 8:
             metric = Mixture([replace(start.components[0], scale=start.components[0].scale / 100)])
         x = parents
@@ -101,33 +102,77 @@ def temper(target: Target, start: Mixture, x: Floats, rng: np.random.Generator) 
 
 def survey(target: Target, start: Mixture, x: Floats, log_share: float, rng: np.random.Generator) -> Survey:
     """Search from ``x``: draws of ``start`` within the support, which holds exp(``log_share``) of it."""
-    x, log_z = temper(target, start, x, rng)
-    log_z += log_share
+    broad, (tempered, log_z) = start.components[0], temper(target, start, x, rng)
+    found = Survey(tempered, log_z + log_share, no_modes(target.dim), crowded=False)
     # Climbing is quickest in the density's own scales.
-    scale = np.minimum(_shape_of(x).components[0].scale, start.components[0].scale)
-    count = int(np.clip(_MOST_STARTS // target.dim, 32, 512 if target.has_gradient else 64))
-    density = (
-        target.density
-        if target.has_gradient
-        else Differenced(target.density, 1e-6 * scale * ~target.discrete)
+    scale, nowhere = np.minimum(fit_clipped(tempered).scale, broad.scale), np.zeros(target.dim, bool)
+    density = target.density
+    if not target.has_gradient:
+        density = Differenced(density, 1e-6 * scale * ~target.discrete)
+    scanner = Scanner(density, target.cells, broad.centre, broad.scale)
+    finder = ModeFinder(scanner, scale, nowhere)
+    # Lines through the bulk show its fine structure, and lines through the prior what the bulk has shed.
+    bases = np.stack([rng.choice(points, _BASES) for points in (x, tempered)], axis=1).reshape(-1, target.dim)
+    (leads, all_states), axes = rugged.enumerated(scanner, bases), scanner.rugged_axes(bases, rng)
+    if not axes.any():
+        found, many_heights = _with_modes(found, target, finder, start, leads, rng)
+        if not many_heights:
+            return found
+        # Each line has few peaks, but their combinations are many. The lines must reach all that was seen.
+        seen = np.concatenate([tempered, found.modes.x])
+        reach = np.quantile(np.abs(seen - broad.centre), 0.98, axis=0)
+        axes, scanner = ~nowhere, replace(scanner, scale=np.maximum(broad.scale, reach / 2))
+    scan = rugged.scanned(scanner, start, axes, scale, all_states and target.discrete[axes].all(), rng)
+    finder, leads = (
+        replace(finder, scale=scan.scale, stepped=scan.stepped),
+        np.concatenate([leads, scan.ends]),
     )
+    found = _with_modes(found, target, finder, start, leads, rng)[0]
+    return found if scan.finished else replace(found, unfinished=tuple(np.flatnonzero(axes)))
+
+
+def _with_modes(
+    found: Survey, target: Target, finder: ModeFinder, start: Mixture, leads: Floats, rng: np.random.Generator
+) -> tuple[Survey, bool]:
+    """With the modes that local climbs reach, and whether those climbs keep ending at new heights."""
+    count = int(np.clip(_MOST_STARTS // target.dim, 32, 512 if target.has_gradient else 64))
     while True:
-        starts = np.concatenate([start.draw(count, rng), x[:: 4 * PARTICLES // count]])
-        modes = find_modes(density, start, starts, scale, target.cells, rng)
-        shares = np.exp(modes.log_masses - max(log_z, float(log_sum(modes.log_masses))))
-        if target.discrete.any():
-            # Labels make countless peaks, and moves between them cover most. Only a heavy one is news.
-            heavy = np.flatnonzero(shares > NEGLIGIBLE)
-            modes = weighed(density, [modes.peaks[k] for k in heavy], modes.visits[heavy], rng)
-            if heavy.size and (found := float(log_sum(modes.log_weights))) > log_z + _LOST:
-                x, log_z = modes.x[rng.permutation(resample(modes.log_weights, PARTICLES, rng))], found
-            return Survey(x, log_z, modes, crowded=False)
+        starts = np.concatenate([start.draw(count, rng), spread_sample(found.x, count // 4), leads])
+        modes, heights = finder.find(start, starts, rng)
+        is_full, modes = len(modes.peaks) == MOST_MODES, finder.with_neighbours(modes, found.log_z, rng)
+        shares = np.exp(modes.log_masses - max(found.log_z, float(log_sum(modes.log_masses))))
         # By Good and Turing, what was seen only once is about as much as was never seen.
-        unseen = shares[modes.visits == 1].sum() > 5 * NEGLIGIBLE
-        many = np.sum(shares > NEGLIGIBLE / 4) > MOST_MODES * 3 // 4
-        if many or not unseen or count >= _MOST_STARTS // 2:
-            return Survey(x, log_z, modes, crowded=bool(many or unseen))
+        unseen, last = shares[modes.visits == 1].sum(), count >= _MOST_STARTS // 2
+        if target.discrete.any() or finder.stepped.any():
+            # Labels make countless peaks, and moves between them cover most. Only a heavy one is news.
+            if last or unseen <= _MOSTLY:
+                heavy = np.flatnonzero(shares > NEGLIGIBLE)
+                modes = weighed(finder.density, [modes.peaks[k] for k in heavy], modes.visits[heavy], rng)
+                held = np.flatnonzero((target.discrete | finder.stepped) & (unseen > _MOSTLY))
+                return _led_by(replace(found, modes=modes, unfinished=tuple(held)), rng), False
+        else:
+            many, is_open = np.sum(shares > NEGLIGIBLE / 4) > MOST_MODES * 3 // 4, unseen > 5 * NEGLIGIBLE
+            if many or last or not is_open:
+                found, alone = (
+                    replace(found, modes=modes, crowded=bool(many or is_open)),
+                    rugged.untied(heights),
+                )
+                if not (found.crowded or is_full):
+                    return found, False
+                return found, not (
+                    rugged.is_exhausted(heights, alone, 1) or rugged.is_dominated(heights, alone)
+                )
         count *= 4
+
+
+def _led_by(found: Survey, rng: np.random.Generator) -> Survey:
+    """With its modes' draws in place of its own, if tempering has ended in the wrong place."""
+    modes = found.modes
+    if not (log_z := float(log_sum(modes.log_weights))) > found.log_z + _LOST:
+        return found
+    return replace(
+        found, x=modes.x[rng.permutation(resample(modes.log_weights, PARTICLES, rng))], log_z=log_z
+    )
 
 
 def missing_peaks(reference: Mixture, target: Target, modes: Modes, log_z: float) -> list[Component]:
@@ -140,6 +185,9 @@ def missing_peaks(reference: Mixture, target: Target, modes: Modes, log_z: float
     missed_masses = np.array([log_sum(missed[modes.labels == k]) for k in range(masses.size)])
     # In many dimensions every mode's mass is underestimated, so modes are also measured against each other.
     least = min(log_z, float(log_sum(masses))) + math.log(NEGLIGIBLE / 4)
-    wanted = (missed_masses > least) & (missed_masses > masses + math.log(0.1))
+    # Many light modes add up, so it is their sum that must be negligible.
+    order = np.argsort(missed_masses)
+    with_lighter = np.logaddexp.accumulate(missed_masses[order])[np.argsort(order)]
+    wanted = (with_lighter > least) & (missed_masses > masses + math.log(0.1))
     shares = np.clip(np.exp(np.minimum(missed_masses - log_z, 0.0)), 0.01, 1.0)
     return [replace(modes.peaks[k], weight=float(shares[k])) for k in np.flatnonzero(wanted)]

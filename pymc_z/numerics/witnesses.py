@@ -5,12 +5,16 @@ end there. The draws for which this exceeds every weight seen stand for the part
 """
 
 import math
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
 
+from pymc_z.numerics.annealing import Target
 from pymc_z.numerics.arrays import Floats, Integers
+from pymc_z.numerics.modes import no_modes
 from pymc_z.numerics.survey import Survey
+from pymc_z.numerics.walks import far_walk
 from pymc_z.numerics.weights import log_mean, log_sum, resample, spread_sample
 
 _WITNESSES = 512
@@ -57,3 +61,15 @@ def share_beyond(
 
 def unseen_share(weigher: Weigher, found: Survey, log_weights: Floats, rng: np.random.Generator) -> float:
     return share_beyond(weigher, found, log_weights.max() + _ROUNDING, log_mean(log_weights), rng)
+
+
+def unseen_after_walk(
+    weigher: Weigher, target: Target, found: Survey, x: Floats, log_weights: Floats, rng: np.random.Generator
+) -> float:
+    """As `unseen_share`, for a run that has no moves: its own particles, once walked, judge it too."""
+    share = unseen_share(weigher, found, log_weights, rng)
+    if not np.isfinite(own := log_weights[: len(x)]).any():
+        return share
+    walkers = far_walk(target, found.modes.peaks, x[resample(own, _WITNESSES, rng)], log_weights.size, rng)
+    walked = replace(found, x=walkers, modes=no_modes(target.dim))
+    return max(share, unseen_share(weigher, walked, log_weights, rng))
