@@ -31,7 +31,7 @@ def without_a_prior(job: Job) -> list[str]:
 
     def is_loose(rv: Any) -> bool:
         in_parts = prior_kinds.icar_log_masses(rv, model, [example]) == [math.inf]
-        return in_parts or prior_kinds.is_energy(rv) or prior_kinds.is_improper(rv, model)
+        return in_parts or prior_kinds.is_energy(rv) or prior_kinds.is_improper(rv)
 
     if loose := [rv.name for rv in model.free_RVs if rv not in normalised and is_loose(rv)]:
         return loose

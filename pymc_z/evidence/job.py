@@ -11,7 +11,7 @@ import numpy as np
 import xarray as xr
 
 from pymc_z import compat, progress
-from pymc_z.errors import InputError, positive_number, warn_unreliable
+from pymc_z.errors import InputError, positive_number, quoted, warn_unreliable
 from pymc_z.evidence import checkpoints
 from pymc_z.evidence.discrete_bridge import read_states
 from pymc_z.evidence.estimate import Estimate
@@ -27,6 +27,7 @@ from pymc_z.graph.compiling import chosen_backend, require_processor
 from pymc_z.graph.digests import digest
 from pymc_z.graph.discrete import Units, has_discrete_energies_alone, units_of
 from pymc_z.graph.energy_ops import observed_energies
+from pymc_z.graph.repairs import repaired
 from pymc_z.graph.space import Space, model_in_use
 from pymc_z.normalising.model import Normalised, normalised
 from pymc_z.numerics.arrays import Floats
@@ -52,6 +53,7 @@ class Job:
     seed: list[int]
     notes: list[str]
     normalised: Normalised | None
+    unsampled: list[str]
     given_draws: xr.Dataset | None = None
 
     @cached_property
@@ -81,7 +83,16 @@ class Job:
 
     def states(self, idata: compat.Trace) -> Any:
         """A discrete model's trace as levels, (chain, draw, units)."""
-        return None if idata is None else read_states(self.plain_space, self.units, idata)
+        return None if idata is None else read_states(self.plain_space, self.units, self._usable(idata))
+
+    def _usable(self, idata: compat.Trace) -> compat.Trace:
+        if self.unsampled:
+            raise InputError(
+                f"PyMC samples {quoted(self.unsampled)} with a float dtype, fractional bounds or no "
+                "transform, which its distribution does not allow, so the trace is not of this posterior. "
+                "Call pz.estimate_z or pz.ais without idata=."
+            )
+        return idata
 
     @cached_property
     def correction(self) -> Correction:
@@ -108,7 +119,7 @@ class Job:
 
     def trace(self, idata: compat.Trace) -> TraceDraws:
         self.given_draws = compat.trace_groups(idata).get("posterior")
-        return read_trace(self.space, idata, self.rng)
+        return read_trace(self.space, self._usable(idata), self.rng)
 
     def draws(self, idata: compat.Trace) -> Floats | None:
         return None if idata is None else self.trace(idata).seeds
@@ -222,12 +233,16 @@ def job_for(
     given, backend, effort.ledger.executor = model_in_use(model), chosen_backend(backend), executor
     whole = with_whole_data(given)
     notes = [] if whole is given else ["Each pm.Minibatch was replaced by the whole of its data."]
+    repair = repaired(whole)
+    whole, notes = repair.model, notes + repair.notes
     with threads(cores), progress.showing(progressbar), ExitStack() as files:
         summed = normalised(whole)[0] if observed_energies(whole) else None
         progress.stage("Compiling the model")
         space = Space(summed.model if summed else whole, integrable=True, backend=backend)
         improper = bool(allow_improper)
-        job = Job(space, audit(space, prior, improper), improper, effort, seed, notes, summed)
+        job = Job(
+            space, audit(space, prior, improper), improper, effort, seed, notes, summed, repair.unsampled
+        )
         if checkpoint is not None:
             settings = {
                 "method": method,

@@ -93,14 +93,17 @@ def _mass(space: Space, factor: Factor, effort: Effort, rng: np.random.Generator
         return Estimate("exact", float(whole.target.density(space.initial[None])[0][0]), 0.0)
     if not factor.parents:
         return best_estimate(whole.restricted(free, space.initial), effort, rng)
-    masses = []
+    masses, empty = [], False
     for point in [*_parent_values(space, whole, rng), *_discrete_states(space, factor)]:
         try:
             masses.append(best_estimate(whole.restricted(free, point), effort, rng))
         except InfiniteMassError:
             raise
         except SamplingError:
-            continue  # these parents are outside the distribution's own range
+            # With no density at parents that their own priors allow, the mass there is 0.
+            empty |= bool(np.isfinite(space.target(factor.parents).density.log_density(point[None])[0]))
+    if empty and masses:
+        raise varying_mass(factor, [-math.inf, *(mass.log_z for mass in masses)])
     sound = [mass for mass in masses if not mass.problems]
     if len(sound) < 2:
         unchecked = "It could not be checked that this mass is the same at all values of its parents."

@@ -14,6 +14,7 @@ from pymc_z.evidence.row_starts import start_for
 from pymc_z.evidence.runs import Effort
 from pymc_z.graph import prior_kinds
 from pymc_z.graph.audit import Audit, audit, with_whole_data
+from pymc_z.graph.repairs import repaired
 from pymc_z.graph.row_model import RowModel
 from pymc_z.graph.space import Space, model_in_use
 from pymc_z.numerics.arrays import Flags
@@ -76,7 +77,8 @@ def estimate_rows(
     """
     budget = int(positive_number("max_evaluations", max_evaluations, 2_000_000))
     effort, rng = Effort(positive_number("target_se", target_se, 0.02), budget), generator(random_seed)
-    model = with_whole_data(model_in_use(model))
+    repair = repaired(with_whole_data(model_in_use(model)))
+    model = repair.model
     with threads(cores), progress.showing(progressbar):
         progress.stage("Compiling the model")
         space = Space(model, integrable=False)
@@ -87,7 +89,7 @@ def estimate_rows(
         progress.stage("Annealing the rows", rows.count * len(rows.states))
         found = integrate(rows, target, start, effort.aiming_at(share * effort.target_se), rng)
         known = {name: log_mass / rows.count for name, log_mass in masses.log_masses.items()}
-        notes = [
+        notes = repair.notes + [
             f"The density of {name!r} has log mass {log_mass:.4f} in each row, which was subtracted."
             for name, log_mass in known.items()
         ]
@@ -111,7 +113,7 @@ def estimate_rows(
 
 def _audited(space: Space) -> Audit:
     model = space.model
-    if improper := [rv.name for rv in model.free_RVs if prior_kinds.is_improper(rv, model)]:
+    if improper := [rv.name for rv in model.free_RVs if prior_kinds.is_improper(rv)]:
         raise InputError(
             f"The prior of {quoted(improper)} is improper, so each row's evidence is fixed only up to an "
             "arbitrary constant. Give it a proper prior."

@@ -21,6 +21,7 @@ from pymc_z.graph.lowering import interpret
 from pymc_z.graph.minibatches import minibatch_nodes
 from pymc_z.graph.parameter_ranges import out_of_range
 from pymc_z.graph.space import Space
+from pymc_z.graph.wrappers import cuts_between_integers, parts
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def audit(space: Space, prior: Any, allow_improper: bool) -> Audit:
     model, result = space.model, Audit()
     _check_likelihoods(space, result)
     for rv in model.free_RVs:
-        _require_a_density(rv, model)
+        _require_a_density(rv, space)
     _require_free_energies(model)
     terms = _named_terms(model, prior) + _energies_under_data(model) + _cut_by_parents(space)
     joint = _joint_factors(model, terms)
@@ -122,20 +123,31 @@ def _examples(space: Space) -> list[dict[Any, Any]]:
     ]
 
 
-def _require_a_density(rv: Any, model: pm.Model) -> None:
-    if prior_kinds.has_atoms(rv, model):
+def _require_a_density(rv: Any, space: Space) -> None:
+    model = space.model
+    if prior_kinds.has_atoms(rv):
         raise InputError(
-            f"The latent variable {rv.name!r} puts mass on single points, as a censored one does, and an "
-            "integral of its density would lose them. Give the uncensored variable the prior, and clip it "
-            "in a pm.Deterministic."
+            f"The latent variable {rv.name!r} puts mass on single points, as a censored one does, or one "
+            "with both discrete and continuous parts, and an integral of its density would lose them. Give "
+            "each part, or the uncensored variable, a prior of its own, and join or clip them in a "
+            "pm.Deterministic."
         )
-    if prior_kinds.lacks_its_transform(rv, model):
+    sizes = np.size(space.example[rv]), int(space.coordinates([rv]).sum())
+    if prior_kinds.lacks_its_transform(rv, model, *sizes):
         remedy = "Leave default_transform as it is; for a covariance, use pm.LKJCholeskyCov."
+        if parts(rv):
+            remedy = "Give the constrained part a variable of its own, and build on it in a pm.Deterministic."
         if prior_kinds.is_imputed(rv, model):
             remedy = "Drop the rows with missing values, or give what they hold its marginal distribution."
         raise InputError(
             f"{rv.name!r} lies on a constrained set, and has no transform onto it, so its density cannot be "
             f"integrated. {remedy}"
+        )
+    if prior_kinds.has_wrong_weights(rv):
+        raise InputError(
+            f"PyMC's densities for the components of {rv.name!r} lack their normalising constants, so its "
+            "weights are not the ones written. Give each component a variable of its own, and choose among "
+            "them with a pm.Categorical."
         )
     if prior_kinds.wraps_without_end(rv, model):
         raise InputError(
@@ -162,8 +174,8 @@ def _cut_by_parents(space: Space) -> list[Any]:
         if prior_kinds.is_imputed(rv, model):  # part of a likelihood, which is not corrected
             return False
         lineage = _free_ancestors(model, rv)
-        unbounded = any(prior_kinds.is_improper(v, model) or prior_kinds.is_energy(v) for v in lineage)
-        return len(lineage) > 1 and not unbounded and prior_kinds.is_pymcs_own(rv, model)
+        unbounded = any(prior_kinds.is_improper(v) or prior_kinds.is_energy(v) for v in lineage)
+        return len(lineage) > 1 and not unbounded
 
     return out_of_range(space, list(filter(qualifies, model.free_RVs)))
 
@@ -200,7 +212,13 @@ def _check_likelihoods(space: Space, result: Audit) -> None:
     for rv in space.model.observed_RVs:
         if (log_mass := prior_kinds.car_log_mass(rv, space.example)) is not None:
             result.log_masses[rv.name] = log_mass
-        elif prior_kinds.has_wrong_constant(rv, space.model):
+        elif cuts_between_integers(rv):
+            raise InputError(
+                f"The discrete {rv.name!r} is censored or truncated where PyMC's probabilities for it may not "
+                "add up to 1. Give it an integer dtype and whole numbers as bounds, as with pt.ceil(lower) "
+                "and pt.floor(upper)."
+            )
+        elif prior_kinds.has_wrong_constant(rv):
             raise InputError(
                 f"PyMC's density for the observed {rv.name!r} lacks its normalising constant, which belongs "
                 "in Z. Write that likelihood in full, as a pm.CustomDist or a pm.MvNormal."

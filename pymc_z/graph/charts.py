@@ -13,11 +13,15 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.logprob.transforms import CircularTransform
-from pytensor.graph.traversal import ancestors
+from pytensor.graph.basic import Constant
+from pytensor.graph.traversal import ancestors, graph_inputs
 
 from pymc_z.graph.energy_ops import DiscreteEnergyRV, energy_node
 from pymc_z.graph.lowering import interpret
+from pymc_z.graph.wrappers import op_name, parts
 from pymc_z.numerics.arrays import Floats
+
+_LARGEST = 2.0**53
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,8 @@ class Chart:
         if self.low is None:
             value, log_slope = u, pt.zeros_like(u)
         elif self.high is None:
-            value, log_slope = self.low + pt.exp(u), u
+            # Where the value stops growing, so must its cell, or any density at all would grow without end.
+            value, log_slope = self.low + pt.exp(u), pt.minimum(u, math.log(_LARGEST))
         else:
             width = self.high - self.low
             value, log_slope = (
@@ -43,7 +48,7 @@ class Chart:
                 pt.log(width) - pt.softplus(u) - pt.softplus(-u),
             )
         if self.integer:
-            value = pt.clip(pt.floor(value), -(2.0**53), 2.0**53 if self.high is None else self.high - 1)
+            value = pt.clip(pt.floor(value), -_LARGEST, _LARGEST if self.high is None else self.high - 1)
             value = value if self.step == 1 else self.low + self.step * (value - self.low)
         return value, log_slope.sum()
 
@@ -69,7 +74,11 @@ def _integer_bounds(rv: Any, example: Mapping[Any, Any]) -> tuple[Any, Any]:
         bound = op.dist_params(rv.owner)[index]
         return None if random.intersection(ancestors([bound])) else bound.astype("float64") + offset
 
-    if isinstance(op, pm.Bernoulli):
+    if op_name(rv) in ("IntegerRV", "TruncatedRV", "MixtureRV", "_HurdleRV"):
+        return _bounds_of_wrapper(rv, example)
+    if isinstance(op, pm.DiracDelta):
+        return fixed(0, 0), fixed(0, 1)
+    if isinstance(op, pm.Bernoulli) or rv.dtype == "bool":
         return 0.0, 2.0
     if isinstance(op, pm.Categorical):
         return 0.0, float(interpret([op.dist_params(rv.owner)[0]], example)[0].shape[-1])
@@ -81,6 +90,24 @@ def _integer_bounds(rv: Any, example: Mapping[Any, Any]) -> tuple[Any, Any]:
     if isinstance(op, pm.Poisson | pm.NegativeBinomial | pm.Geometric):
         return 0.0, None
     return None, None
+
+
+def _bounds_of_wrapper(rv: Any, example: Mapping[Any, Any]) -> tuple[float | None, float | None]:
+    """One range for all its elements."""
+
+    def extreme(bound: Any, pick: Any, otherwise: float) -> float:
+        """Code is kept through `pm.set_data`, so only constants count."""
+        if bound is None or not all(isinstance(v, Constant) for v in graph_inputs([pt.as_tensor(bound)])):
+            return otherwise
+        return float(pick(interpret([pt.as_tensor(bound)])[0]))
+
+    ranges = [_integer_bounds(part, example) for part in parts(rv)]
+    low = min(extreme(bound, np.min, -math.inf) for bound, _ in ranges)
+    high = max(extreme(bound, np.max, math.inf) for _, bound in ranges)
+    if op_name(rv) == "TruncatedRV":
+        lower, upper = rv.owner.inputs[-2:]
+        low, high = max(low, extreme(lower, np.min, low)), min(high, extreme(upper, np.max, high) + 1)
+    return (None, None) if low == -math.inf else (low, None if high == math.inf else high)
 
 
 def is_angle(rv: Any, model: pm.Model) -> bool:

@@ -13,6 +13,7 @@ from pymc.pytensorf import rvs_in_graph
 from pymc_z.errors import InputError
 from pymc_z.graph.lowering import drawn, interpret
 from pymc_z.graph.prior_kinds import has_atoms, has_wrong_constant, is_improper
+from pymc_z.graph.wrappers import is_discrete
 from pymc_z.numerics.arrays import Floats
 
 
@@ -57,9 +58,9 @@ def _from_pymc(dist: Any, shape: tuple[int, ...]) -> Given:
     )
 
 
-def _require_a_density(dist: Any, label: str, model: pm.Model) -> None:
+def _require_a_density(dist: Any, label: str) -> None:
     """Its logp must be the density of its draws, or every weight is wrong."""
-    if is_improper(dist, model) or has_atoms(dist, model) or has_wrong_constant(dist, model):
+    if is_improper(dist) or has_atoms(dist) or has_wrong_constant(dist):
         raise InputError(f"PyMC's density for the {label} is not normalised. Use another distribution.")
     if rvs_in_graph(pm.logp(dist, dist.type(), warn_rvs=False)):
         raise InputError(f"The {label} has random parameters. Give it fixed numbers.")
@@ -75,10 +76,10 @@ def given_distribution(
         raise InputError(
             f"The {label} must be a frozen SciPy distribution or a PyMC .dist(); got {type(dist).__name__}."
         )
-    if discrete != (np.dtype(dist.dtype).kind != "f" if symbolic else _is_discrete(dist)):
+    if discrete != (is_discrete(dist) if symbolic else _is_discrete(dist)):
         raise InputError(f"The {label} must be {'discrete' if discrete else 'continuous'}, as it is.")
     if symbolic:
-        _require_a_density(dist, label, model)
+        _require_a_density(dist, label)
     try:
         part = (_from_pymc if symbolic else _from_scipy)(dist, shape)
         for count in (2, 3):  # one count alone could match the length of a parameter

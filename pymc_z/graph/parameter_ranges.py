@@ -1,6 +1,5 @@
 """Find priors whose parents can put a parameter out of its range, where the density has no mass at all."""
 
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,41 +10,34 @@ from pymc.logprob.utils import CheckParameterValue
 from pytensor.graph.traversal import ancestors
 
 from pymc_z.graph.cache import shelf_for
-from pymc_z.graph.prior_draws import prior_draws
+from pymc_z.graph.prior_draws import wide_draws
 from pymc_z.graph.space import Space
+from pymc_z.graph.wrappers import op_name
 
-_POINTS, _MOST_NUMBERS = 2048, 2**22
 _CONJUNCTIONS = {"All", "AND", "MakeVector", "DimShuffle", "ScalarFromTensor"}
 _STRICT_OPPOSITES = {"GT": pt.lt, "GE": pt.lt, "LT": pt.gt, "LE": pt.gt}
 
 
-def _kind(variable: Any) -> str:
-    op = variable.owner and variable.owner.op
-    return type(op.scalar_op if isinstance(op, pt.elemwise.Elemwise) else op).__name__
-
-
 def _comparisons(condition: Any) -> Iterator[Any]:
-    if _kind(condition) in _STRICT_OPPOSITES:
+    if op_name(condition) in _STRICT_OPPOSITES:
         yield condition
-    elif _kind(condition) in _CONJUNCTIONS:
+    elif op_name(condition) in _CONJUNCTIONS:
         for part in condition.owner.inputs:
             yield from _comparisons(part)
 
 
 def _violations(rv: Any, model: pm.Model) -> Iterator[Any]:
     """A scalar for each of PyMC's checks on the parameters that other variables could make fail."""
-    value = rv.type()
-    with warnings.catch_warnings(action="ignore"):  # of the parents in the graph, which are meant
-        log_p = pm.logp(rv, value)
-    for variable in ancestors([log_p], blockers=model.basic_RVs):
+    # pm.logp would copy the parents of a wrapper, such as a random walk, and so lose sight of them.
+    value, log_p = model.rvs_to_values[rv], model.logp(rv, jacobian=False, sum=False)
+    for variable in ancestors(log_p):
         if variable.owner and isinstance(variable.owner.op, CheckParameterValue):
-            for check in _comparisons(variable.owner.inputs[1]):
-                sources = set(ancestors([check], blockers=model.basic_RVs))
-                parents = sources.intersection(model.free_RVs)
-                if parents and value not in sources:
+            for check in (c for condition in variable.owner.inputs[1:] for c in _comparisons(condition)):
+                parents = set(ancestors([check])).intersection(model.value_vars)
+                if parents and value not in parents:
                     # A continuous parent meets a bound only by underflow, which loses no real mass.
                     continuous = all(np.dtype(parent.dtype).kind == "f" for parent in parents)
-                    failed = _STRICT_OPPOSITES[_kind(check)](*check.owner.inputs) if continuous else ~check
+                    failed = _STRICT_OPPOSITES[op_name(check)](*check.owner.inputs) if continuous else ~check
                     yield failed.any()
 
 
@@ -58,10 +50,9 @@ def out_of_range(space: Space, candidates: list[Any]) -> list[Any]:
     )
     if not checks:
         return []
-    with warnings.catch_warnings(action="ignore"):  # a variable with no draws is all NaN
-        low, high = np.nanquantile(prior_draws(space), [0.1, 0.9], axis=0)
-    points = int(np.clip(_MOST_NUMBERS // space.dim, 16, _POINTS))
-    known, noise = high > low, np.random.default_rng(0).normal(size=(points, space.dim))
-    x = np.where(known, (low + high) / 2, space.initial) + np.where(known, high - low, 1.0) * noise
-    failures = space.natural_function([failed for _, failed in checks])[0](x)[1]
+    x = wide_draws(space)
+    function = space.graph(
+        ("range failures", *candidates), lambda: space.graphs.natural(model, [failed for _, failed in checks])
+    )
+    failures = space.kept(("range failures", *candidates), lambda: space.bound(function, len(checks)))(x)[1]
     return [rv for (rv, _), column in zip(checks, failures.T, strict=True) if (column == 1).any()]

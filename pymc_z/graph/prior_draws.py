@@ -11,6 +11,7 @@ from pymc_z.graph.space import Space
 from pymc_z.numerics.arrays import Floats
 
 _DRAWS = 48
+_WIDE_DRAWS, _MOST_NUMBERS = 2048, 2**22
 
 
 def transforms_of(transform: Any) -> list[Any]:
@@ -26,6 +27,19 @@ def prior_draws(space: Space) -> Floats:
     A variable that cannot be drawn is NaN, and its children see its initial value.
     """
     return space.kept("prior draws", lambda: _draw(space))
+
+
+def wide_draws(space: Space, widths: Any = 1.0) -> Floats:
+    """Flat vectors from a normal whose standard deviation is the prior's central 80%, times ``widths``.
+
+    The draws take each of ``widths`` in turn.
+    """
+    with warnings.catch_warnings(action="ignore"):  # a variable with no draws is all NaN
+        low, high = np.nanquantile(prior_draws(space), [0.1, 0.9], axis=0)
+    points = int(np.clip(_MOST_NUMBERS // space.dim, 16, _WIDE_DRAWS))
+    noise = np.random.default_rng(0).normal(size=(points, space.dim)) * np.resize(widths, (points, 1))
+    known = high > low
+    return np.where(known, (low + high) / 2, space.initial) + np.where(known, high - low, 1.0) * noise
 
 
 def _draw(space: Space) -> Floats:

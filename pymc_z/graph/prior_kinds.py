@@ -1,18 +1,16 @@
 """What can be told of one prior's mass from its graph alone."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pymc as pm
-import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pymc.distributions.distribution import PartialObservedRV, SymbolicRandomVariable
+from pymc.distributions.distribution import PartialObservedRV
+from pymc.distributions.multivariate import LKJCorrRV, WishartRV
 from pymc.distributions.transforms import Ordered, _default_transform
 from pymc.logprob.transforms import CircularTransform
 from pytensor.graph.basic import equal_computations
-from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.op import RandomVariable
 from scipy.sparse.csgraph import connected_components, laplacian
@@ -21,86 +19,80 @@ from pymc_z import compat
 from pymc_z.graph.energy_ops import EnergyRV
 from pymc_z.graph.lowering import interpret
 from pymc_z.graph.prior_draws import transforms_of
+from pymc_z.graph.wrappers import (
+    Support,
+    components,
+    cuts_between_integers,
+    is_discrete,
+    is_wrapper,
+    op_name,
+    parts,
+    supports,
+)
 
 _WRONG_CONSTANT = {"CARRV", "ICARRV"} | (
     set() if compat.LKJ_IS_NORMALISED else {"LKJCorrRV", "_LKJCholeskyCovRV"}
 )
-_WITH_ATOMS = {"CensoredRV", "_HurdleRV", "DiracDeltaRV"}
+NORMALISED = ["AsymmetricLaplace", "Beta", "Cauchy", "ExGaussian", "Exponential", "Gamma", "Gumbel", "HalfCauchy", "HalfNormal", "HalfStudentT", "Interpolated", "InverseGamma", "Kumaraswamy", "Laplace", "LogNormal", "Logistic", "Moyal", "Normal", "Pareto", "PolyaGamma", "Rice", "SkewNormal", "SkewStudentT", "StudentT", "Triangular", "TruncatedNormal", "Uniform", "VonMises", "Wald", "Weibull", "Bernoulli", "BetaBinomial", "Binomial", "Categorical", "DiracDelta", "DiscreteUniform", "DiscreteWeibull", "Geometric", "HyperGeometric", "NegativeBinomial", "Poisson", "Dirichlet", "DirichletMultinomial", "GARCH11", "KroneckerNormal", "MatrixNormal", "Multinomial", "MvNormal", "MvStudentT", "StickBreakingWeights", "ZeroSumNormal"]
+"""PyMC's distributions that wrap no other and, unless their constant is wrong, have mass 1."""
+_NORMALISED_OPS = {getattr(pm, name).rv_type for name in NORMALISED} | {LKJCorrRV, WishartRV}
 
 
-def _is_distribution(op: Any) -> bool:
-    return isinstance(op, RandomVariable | SymbolicRandomVariable)
+def has_wrong_constant(rv: Any) -> bool:
+    """Whether PyMC's density for it, or for a part, is known not to have mass 1."""
+    return cuts_between_integers(rv) or any(
+        op_name(part) in _WRONG_CONSTANT or _mixes_counts_and_reals(part) for part in components(rv)
+    )
 
 
-def _kinds(rv: Any) -> set[str]:
-    """The names of its Op's class and of that class's bases. Not all exist on both stacks."""
-    return {base.__name__ for base in type(rv.owner.op).__mro__}
+def _mixes_counts_and_reals(dist: Any) -> bool:
+    return op_name(dist) == "MixtureRV" and len(set(map(is_discrete, parts(dist)))) > 1
 
 
-def components(rv: Any, model: pm.Model) -> Iterator[Any]:
-    """``rv``, and the unnamed distributions that it is built from, as in a mixture or a random walk."""
-
-    def walk(outputs: list[Any], blockers: set[Any]) -> Iterator[Any]:
-        for variable in ancestors(outputs, blockers=blockers):
-            if variable.owner and variable not in blockers and isinstance(variable.type, pt.TensorType):
-                if _is_distribution(variable.owner.op):
-                    yield variable
-                if isinstance(variable.owner.op, HasInnerGraph):
-                    yield from walk(variable.owner.op.inner_outputs, set())
-
-    return walk([rv], set(model.basic_RVs) - {rv})
-
-
-def has_wrong_constant(rv: Any, model: pm.Model) -> bool:
-    return any(_kinds(part) & _WRONG_CONSTANT for part in components(rv, model))
+def has_wrong_weights(rv: Any) -> bool:
+    """Whether it mixes parts with wrong constants, whose shares no one correction restores."""
+    return any(op_name(part) == "MixtureRV" and has_wrong_constant(part) for part in components(rv))
 
 
 def is_flat(rv: Any) -> bool:
     return isinstance(rv.owner.op, pm.Flat | pm.HalfFlat)
 
 
-def is_improper(rv: Any, model: pm.Model) -> bool:
+def is_improper(rv: Any) -> bool:
     """Whether it is flat, or built on something flat, as a random walk from a flat start is."""
-    return any(is_flat(part) for part in components(rv, model))
+    return any(is_flat(part) for part in components(rv))
 
 
 def is_energy(rv: Any) -> bool:
     return isinstance(rv.owner.op, EnergyRV)
 
 
-def has_atoms(rv: Any, model: pm.Model) -> bool:
+def has_atoms(rv: Any) -> bool:
     """Whether a real variable puts mass on single points, which no integral over its density can see."""
-    if np.dtype(rv.dtype).kind != "f":
+    held = supports(rv)
+    return Support.ATOMS in held or (Support.INTEGERS in held and len(held) > 1)
+
+
+def _is_known_to_be_normalised(dist: Any, examples: list[dict[Any, Any]]) -> bool:
+    """A wrapper keeps the mass of 1 of its parts. A `pm.CustomDist`, or any newcomer, is not trusted."""
+    if not is_wrapper(dist):
+        return type(dist.owner.op) in _NORMALISED_OPS
+    if op_name(dist) == "_LKJCholeskyCovRV" and _allows_negative_scales(dist):
         return False
-    for part in components(rv, model):
-        kinds = _kinds(part)
-        if kinds & _WITH_ATOMS or ("CustomSymbolicDistRV" in kinds and _clips_a_draw(part.owner.op)):
-            return True
-    return False
+    if op_name(dist) == "EulerMaruyamaRV" and not _has_positive_diffusion(dist, examples):
+        return False
+    wrapped = parts(dist)
+    return bool(wrapped) and all(_is_known_to_be_normalised(part, examples) for part in wrapped)
 
 
-def _clips_a_draw(op: Any) -> bool:
-    flattening = ps.Clip, type(ps.maximum), type(ps.minimum), ps.Floor, ps.Ceil, ps.RoundHalfToEven
-    return any(
-        isinstance(getattr(variable.owner.op, "scalar_op", None), flattening)
-        and any(v.owner and _is_distribution(v.owner.op) for v in ancestors([variable]))
-        for variable in ancestors(op.inner_outputs, blockers=_draws_in(op))
-        if variable.owner
-    )
-
-
-def _draws_in(op: Any) -> list[Any]:
-    return [v for v in ancestors(op.inner_outputs) if v.owner and _is_distribution(v.owner.op)]
-
-
-def is_pymcs_own(rv: Any, model: pm.Model) -> bool:
-    for part in components(rv, model):
-        kinds, module = _kinds(part), type(part.owner.op).__module__
-        if not module.startswith(("pymc.", "pytensor.")) or any(kind.startswith("Custom") for kind in kinds):
-            return False
-        if "_LKJCholeskyCovRV" in kinds and _allows_negative_scales(part):
-            return False
-    return True
+def _has_positive_diffusion(path: Any, examples: list[dict[Any, Any]]) -> bool:
+    """A path that reaches a state where the diffusion is not positive has no density from there on."""
+    reach = np.logspace(-3, 2, 24)
+    states, parameters = pt.as_tensor(np.append(reach, -reach)), path.owner.inputs[2:-1]
+    diffusion = pt.as_tensor(path.owner.op.sde_fn(states, *(p[..., None] for p in parameters))[1])
+    if states not in set(ancestors([diffusion])):
+        return True
+    return all(np.all(interpret([diffusion], example)[0] > 0) for example in examples)
 
 
 def _allows_negative_scales(factor: Any) -> bool:
@@ -112,9 +104,9 @@ def _allows_negative_scales(factor: Any) -> bool:
 
 def _is_default(links: list[Any], rv: Any) -> bool:
     """Whether these transforms reach exactly the distribution's support, as its default does."""
+    if not links:  # with no transform, a density is zero outside its support
+        return Support.CONSTRAINED not in supports(rv)
     default = transforms_of(_default_transform(rv.owner.op, rv))
-    if not links:  # with no transform, a univariate density is zero outside its support
-        return not default or rv.owner.op.ndim_supp == 0
     if list(map(type, links)) != list(map(type, default)):
         return False
     value = links[0].forward(rv, *rv.owner.inputs).type()
@@ -133,12 +125,28 @@ def is_imputed_jointly(rv: Any) -> bool:
     return isinstance(rv.owner.op, PartialObservedRV) and rv.owner.op.ndim_supp > 0
 
 
-def lacks_its_transform(rv: Any, model: pm.Model) -> bool:
-    """A simplex or the like, laid out in more dimensions than it has."""
-    whole = rv.owner.inputs[0] if is_imputed_jointly(rv) else rv
-    default = transforms_of(_default_transform(whole.owner.op, whole))
-    links = transforms_of(model.rvs_to_transforms[rv])
-    return (bool(default) or "WishartRV" in _kinds(whole)) and rv.owner.op.ndim_supp > 0 and not links
+def lacks_its_transform(rv: Any, model: pm.Model, values: int, dimensions: int) -> bool:
+    """A simplex or the like, whose ``values`` are laid out in more ``dimensions`` than it has."""
+    if Support.CONSTRAINED not in (held := supports(rv)):
+        return False
+    if len(held) > 1 or not transforms_of(model.rvs_to_transforms[rv]):
+        return True
+    # These two hold no more numbers than they have dimensions, when they are packed in a vector.
+    packed = any(
+        op_name(part) == "_LKJCholeskyCovRV"
+        or (op_name(part) == "LKJCorrRV" and part.owner.op.ndim_supp == 1)
+        for part in components(rv)
+    )
+    return dimensions >= values > 0 and not packed
+
+
+def _has_its_components_transform(links: list[Any], rv: Any) -> bool:
+    """As `repairs` gives to a mixture."""
+    if op_name(rv) != "MixtureRV" or len(links) != 1 or supports(rv) != {Support.CONSTRAINED}:
+        return False
+    leaves = [part for part in components(rv) if op_name(part) != "MixtureRV"]
+    defaults = [_default_transform(leaf.owner.op, leaf) for leaf in leaves]
+    return all(type(default) is type(links[0]) and vars(default) == vars(links[0]) for default in defaults)
 
 
 def wraps_without_end(rv: Any, model: pm.Model) -> bool:
@@ -180,13 +188,13 @@ def known_log_mass(rv: Any, model: pm.Model, examples: list[dict[Any, Any]]) -> 
     ``examples`` hold values of all the model's random variables, at which symmetry is judged.
     """
     links = transforms_of(model.rvs_to_transforms[rv])
-    if is_improper(rv, model):
+    if is_improper(rv):
         return math.inf
     if not links and isinstance(rv.owner.op, pm.CAR):
         return car_log_mass(rv, examples[0])
-    if not is_pymcs_own(rv, model) or has_wrong_constant(rv, model):
+    if not _is_known_to_be_normalised(rv, examples) or has_wrong_constant(rv):
         return None
-    if _is_default(links, rv):
+    if _has_its_components_transform(links, rv) or _is_default(links, rv):
         return 0.0
     if links and isinstance(links[-1], Ordered) and not links[-1].positive and _is_default(links[:-1], rv):
         shape = np.shape(examples[0][rv])

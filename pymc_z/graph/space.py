@@ -22,6 +22,7 @@ from pymc_z.graph.energy_ops import observed_energies, unknown_normaliser
 from pymc_z.graph.flat_graphs import FlatGraphs, is_random, transformed_values
 from pymc_z.graph.layout import Slot, lay_out, unflatten
 from pymc_z.graph.lowering import drawn, interpret
+from pymc_z.graph.wrappers import is_mistyped, is_wrapper, op_name
 from pymc_z.numerics.annealing import Target
 from pymc_z.numerics.arrays import Flags, Floats
 from pymc_z.numerics.batched import Batched
@@ -38,6 +39,26 @@ def model_in_use(model: Any) -> pm.Model:
             "model, call its build() and pass its backend.model."
         )
     return compat.mended(pm.modelcontext(model))
+
+
+def _require_usable_variables(model: pm.Model) -> None:
+    if labelled := [rv.name for rv in model.basic_RVs if not isinstance(rv.type, pt.TensorType)]:
+        raise InputError(
+            f"{quoted(labelled)} comes from pymc.dims, which pymc_z does not support. Use the ordinary "
+            "distribution, such as pm.Normal, with dims=."
+        )
+    if mistyped := [rv.name for rv in model.free_RVs if is_mistyped(rv)]:
+        raise InputError(
+            f"{quoted(mistyped)} is discrete, but PyMC gives it a float dtype and treats it as "
+            "continuous. Write it as a pm.Categorical, or as pm.CustomDist(name, logp=lambda k: "
+            "pm.logp(dist, k), dtype='int64')."
+        )
+    for rv in model.free_RVs:
+        if op_name(rv) == "MixtureRV" and model.rvs_to_values[rv].ndim > rv.ndim:
+            raise InputError(
+                f"PyMC gives the mixture {rv.name!r} one transform for each of its components, and so has "
+                "no density for it. Pass the components as a list, or pass default_transform=None."
+            )
 
 
 def _slots(variables: Sequence[Any], values: Sequence[Any]) -> list[Slot]:
@@ -66,11 +87,7 @@ class Space:
             raise unknown_normaliser(rv.name, "is observed")
         if not model.free_RVs:
             raise InputError("The model has no free variables. Add one, such as a pz.Energy or a prior.")
-        if labelled := [rv.name for rv in model.basic_RVs if not isinstance(rv.type, pt.TensorType)]:
-            raise InputError(
-                f"{quoted(labelled)} comes from pymc.dims, which pymc_z does not support. Use the ordinary "
-                "distribution, such as pm.Normal, with dims=."
-            )
+        _require_usable_variables(model)
         self.model, self._shelf, self._pooling = model, shelf_for(model), pooling
         self._options = {"integrable": integrable, "fitting": fitting, "backend": backend}
         self.backend = backend
@@ -89,7 +106,7 @@ class Space:
         self.pooled = self.coordinates([slot.variable for slot in self.graphs.pooled])
         self._first_values = np.concatenate([np.ravel(value) for value in values], dtype=float)
         self.initial = self.from_values(self._first_values[None], None)[0]
-        self.initial[self.pooled & ~np.isfinite(self.initial)] = 0.0
+        self.initial[(self.pooled | self.discrete) & ~np.isfinite(self.initial)] = 0.0
 
     def pooled_by(self, pooling: Pooling | None) -> Space:
         return Space(self.model, pooling=pooling, **self._options)  # type: ignore[arg-type]
@@ -106,6 +123,10 @@ class Space:
             return_transformed=True,
         )
         point = drawn(graphs, {}, np.random.default_rng(0))
+        for i, rv in enumerate(model.free_RVs):
+            # PyMC starts a truncated variable at half its interval's width, which may lie outside it.
+            if is_wrapper(rv) and model.rvs_to_initial_values[rv] is None:
+                point[i] = np.where(np.isfinite(point[i]), point[i], 0).astype(point[i].dtype)
         given = {model.rvs_to_values[rv]: value for rv, value in zip(model.free_RVs, point, strict=True)}
         natural = interpret(model.replace_rvs_by_values(model.basic_RVs), given)
         return list(given.values()), dict(zip(model.basic_RVs, natural, strict=True))
