@@ -145,12 +145,13 @@ def test_a_named_potential_moves_from_the_distortion_to_the_rate():
         pm.Potential("positive", pt.switch(x > 0, 0, -np.inf))
         pm.Normal("y", x, observed=0.0)
     distortion = (1 + math.log(2 * math.pi)) / 2
-    assert_parts(pz.elbo(model, reference=stats.halfnorm(), **QUIET), math.log(2), distortion)
+    assert_parts(pz.elbo(model, reference=stats.halfnorm(), prior=[], **QUIET), math.log(2), distortion)
     assert_parts(pz.elbo(model, reference=stats.halfnorm(), prior=["positive"], **QUIET), 0, distortion)
+    evidence = pz.exact(model, prior=["positive"])
     with pytest.warns(pz.ReliabilityWarning, match="normalises its priors differently"):
-        pz.elbo(model, reference=stats.halfnorm(), evidence=pz.exact(model, prior=["positive"]), **QUIET)
+        pz.elbo(model, reference=stats.halfnorm(), evidence=evidence, prior=[], **QUIET)
     with pytest.warns(pz.ReliabilityWarning, match="density is zero"):
-        bound = pz.elbo(model, reference=stats.norm(), **QUIET)
+        bound = pz.elbo(model, reference=stats.norm(), prior=[], **QUIET)
     assert (bound.value, bound.distortion) == (-np.inf, np.inf)
     assert "ELBO = -inf, NOT RELIABLE" in repr(bound)
 

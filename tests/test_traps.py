@@ -83,7 +83,7 @@ def marginal(y):
 KEPT_POSITIVE = marginal(1) + stats.norm.logcdf(math.sqrt(0.5))
 TRAPS = [
     (ordered_normals, None, 3 * marginal(0)),
-    (kept_positive, None, KEPT_POSITIVE),
+    (kept_positive, [], KEPT_POSITIVE),
     (kept_positive, "positive", KEPT_POSITIVE + math.log(2)),
     (nested_bounds, None, 0.0),
     (simplex, None, -math.log(66)),

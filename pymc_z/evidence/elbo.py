@@ -27,9 +27,10 @@ from pymc_z.numerics.importance import Importance
 from pymc_z.numerics.mixture import Reference
 from pymc_z.numerics.screening import Screened
 from pymc_z.numerics.weights import log_sum
-from pymc_z.results import traces
+from pymc_z.results import same_data
 from pymc_z.results.bound import Elbo
-from pymc_z.results.evidence import FINGERPRINT, Evidence, data_digest
+from pymc_z.results.evidence import FINGERPRINT, Evidence
+from pymc_z.results.same_data import Match
 
 _FEWEST_DRAWS, _FEWEST_GROUPS = 100, 64
 _USUAL_DRAWS, _MANY_DIMENSIONS = 16_384, 512
@@ -247,9 +248,16 @@ def _with_gap(job: Job, bound: Elbo, evidence: Evidence) -> Elbo:
         problems.append(
             " ".join(["The evidence is not reliable, so neither is the gap.", *evidence.problems])
         )
-    own = Evidence(0.0, 0.0, idata=compat.make_trace(traces.data_groups(job.prior_space.model)))
+    own, theirs = job.data_groups(), compat.trace_groups(evidence.idata)
     margin = _SIGNIFICANT * se + ROUNDING * (1 + abs(evidence.log_z))
-    if evidence.idata is not None and data_digest(evidence) != data_digest(own):
+    same = evidence.idata is None or same_data.may_be_of_one_model(own, theirs)
+    data = Match.SAME if same else same_data.match(own, theirs)
+    if data is Match.UNCHECKED:
+        problems.append(
+            f"The potential {same_data.potentials_in(own, theirs)} is a likelihood, so it could not be "
+            "checked that the evidence is of these data. Pass that of this model."
+        )
+    elif data in (Match.DIFFERENT, Match.UNMATCHED_ROWS):
         problems.append("The evidence is of other data, so the gap means nothing. Pass that of this model.")
     elif evidence.idata is not None and abs(evidence.correction - job.correction.value) > margin:
         problems.append(

@@ -13,6 +13,7 @@ import xarray as xr
 from pymc_z import compat, progress
 from pymc_z.errors import InputError, positive_number, quoted, warn_unreliable
 from pymc_z.evidence import checkpoints
+from pymc_z.evidence.data_record import data_record
 from pymc_z.evidence.discrete_bridge import read_states
 from pymc_z.evidence.estimate import Estimate
 from pymc_z.evidence.exploration import fitted_space
@@ -24,6 +25,7 @@ from pymc_z.evidence.user_reference import UserReference
 from pymc_z.flows.options import Flow, flow_in
 from pymc_z.graph.audit import Audit, audit, with_whole_data
 from pymc_z.graph.compiling import chosen_backend, require_processor
+from pymc_z.graph.copies import RowsRV
 from pymc_z.graph.digests import digest
 from pymc_z.graph.discrete import Units, has_discrete_energies_alone, units_of
 from pymc_z.graph.energy_ops import observed_energies
@@ -112,6 +114,12 @@ class Job:
             values = space.target().density.log_density(space.initial + rng.normal(0, 0.1, (8, space.dim)))
         return float(np.sum(values, where=np.isfinite(values)))
 
+    def data_groups(self) -> dict[str, xr.Dataset]:
+        # Where an energy's Z is estimated, a potential stands in for the likelihood of data that are known.
+        observed = self.prior_space.model.observed_RVs
+        estimated = not self.normalised and any(isinstance(rv.owner.op, RowsRV) for rv in observed)
+        return data_record(self.prior_space, [] if estimated else self.audit.likelihoods)
+
     def remaining_effort(self) -> Effort:
         """What is asked of the plain integral, once the priors' masses have had their share of the error."""
         allowed = self.effort.target_se
@@ -140,7 +148,7 @@ class Job:
 
     def evidence(self, estimate: Estimate) -> Evidence:
         correction, shift = self.correction, self.correction.value
-        groups = self._posterior(estimate) | estimate.groups | traces.data_groups(self.prior_space.model)
+        groups = self._posterior(estimate) | estimate.groups | self.data_groups()
         if estimate.log_weights is not None and estimate.method != "exact":
             log_weights = estimate.log_weights[:_MOST_STORED_WEIGHTS] + shift
             groups["weights"] = traces.dataset({"log_weight": log_weights}, None, ["particle"])

@@ -52,7 +52,7 @@ class Correction:
 def correction_for(
     space: Space, audit: Audit, allow_improper: bool, effort: Effort, rng: np.random.Generator
 ) -> Correction:
-    correction = Correction(notes=list(audit.notes))
+    correction = Correction(problems=list(audit.problems), notes=list(audit.notes))
     for name, log_mass in audit.log_masses.items():
         correction.divide_by(repr(name), log_mass, 0.0)
     if audit.improper:

@@ -13,7 +13,7 @@ from pymc_z.evidence.row_integrals import CHECKS, HARDER, Integrals, integrate
 from pymc_z.evidence.row_starts import start_for
 from pymc_z.evidence.runs import Effort
 from pymc_z.graph import prior_kinds
-from pymc_z.graph.audit import Audit, audit, with_whole_data
+from pymc_z.graph.audit import Audit, audit_priors, with_whole_data
 from pymc_z.graph.repairs import repaired
 from pymc_z.graph.row_model import RowModel
 from pymc_z.graph.space import Space, model_in_use
@@ -118,7 +118,7 @@ def _audited(space: Space) -> Audit:
             f"The prior of {quoted(improper)} is improper, so each row's evidence is fixed only up to an "
             "arbitrary constant. Give it a proper prior."
         )
-    masses = audit(space, None, False)
+    masses = audit_priors(space, None, False)
     for factor in masses.factors:
         if factor.parents:
             raise InputError(

@@ -1,5 +1,6 @@
 """Decide, for each prior, what its density must be divided by so that it has mass 1."""
 
+import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from pymc_z.graph.energy_ops import is_marked, potential_name
 from pymc_z.graph.lowering import interpret
 from pymc_z.graph.minibatches import minibatch_nodes
 from pymc_z.graph.parameter_ranges import out_of_range
+from pymc_z.graph.potentials import declares_data, holds_an_array, is_constraint
 from pymc_z.graph.space import Space
 from pymc_z.graph.wrappers import cuts_between_integers, parts
 
@@ -46,6 +48,9 @@ class Audit:
     factors: list[Factor] = field(default_factory=list)
     improper: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    likelihoods: list[Any] = field(default_factory=list)
+    """The potentials that may hold data."""
 
 
 def with_whole_data(model: pm.Model) -> pm.Model:
@@ -65,6 +70,13 @@ def with_whole_data(model: pm.Model) -> pm.Model:
 
 
 def audit(space: Space, prior: Any, allow_improper: bool) -> Audit:
+    """Of the priors, and of the potentials that are left beside them."""
+    result = audit_priors(space, prior, allow_improper)
+    _read_potentials(space, prior, result)
+    return result
+
+
+def audit_priors(space: Space, prior: Any, allow_improper: bool) -> Audit:
     """Raise for what cannot be normalised, and list what must be."""
     model, result = space.model, Audit()
     _check_likelihoods(space, result)
@@ -94,6 +106,37 @@ def audit(space: Space, prior: Any, allow_improper: bool) -> Audit:
         raise improper_prior(quoted(result.improper))
     result.factors += joint
     return result
+
+
+def _read_potentials(space: Space, prior: Any, result: Audit) -> None:
+    """Sort those left in the likelihood into constraints, likelihoods, and energies, which hold no data."""
+    model, normalised = space.model, {term for factor in result.factors for term in factor.terms}
+
+    def has_priors(potential: Any) -> bool:
+        lineage = [rv for rv in _free_ancestors(model, potential) if rv not in normalised]
+        return not any(prior_kinds.is_improper(rv) or prior_kinds.is_energy(rv) for rv in lineage)
+
+    left = [p for p in model.potentials if p not in normalised and not is_marked(p)]
+    left = [p for p in left if model.observed_RVs or has_priors(p) or declares_data(model, p)]
+    constraints = [p for p in left if is_constraint(space, p)]
+    result.likelihoods = [p for p in left if p not in constraints]
+    with_data = model.observed_RVs or any(
+        declares_data(model, p) or holds_an_array(model, p) for p in result.likelihoods
+    )
+    if not (constraints and with_data):
+        return
+    names = [p.name for p in constraints]
+    if prior is None:
+        result.problems.append(
+            f"The potential {quoted(names)} is a constraint, which may belong to the prior or stand for "
+            "data, and log Z differs between the two. It was counted as data. Pass "
+            f"prior={json.dumps(names, ensure_ascii=False)} to truncate the prior and renormalise it, or "
+            "prior=[] to keep it as data."
+        )
+    elif _named_terms(model, prior):
+        result.notes.append(
+            f"The constraint {quoted(names)} was counted as data, as prior= does not name it."
+        )
 
 
 def improper_prior(label: str) -> InputError:
@@ -214,7 +257,7 @@ def _check_likelihoods(space: Space, result: Audit) -> None:
             result.log_masses[rv.name] = log_mass
         elif cuts_between_integers(rv):
             raise InputError(
-                f"The discrete {rv.name!r} is censored or truncated where PyMC's probabilities for it may not "
+                f"The discrete {rv.name!r} is censored or truncated where PyMC's probabilities may not "
                 "add up to 1. Give it an integer dtype and whole numbers as bounds, as with pt.ceil(lower) "
                 "and pt.floor(upper)."
             )

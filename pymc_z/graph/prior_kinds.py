@@ -33,9 +33,17 @@ from pymc_z.graph.wrappers import (
 _WRONG_CONSTANT = {"CARRV", "ICARRV"} | (
     set() if compat.LKJ_IS_NORMALISED else {"LKJCorrRV", "_LKJCholeskyCovRV"}
 )
-NORMALISED = ["AsymmetricLaplace", "Beta", "Cauchy", "ExGaussian", "Exponential", "Gamma", "Gumbel", "HalfCauchy", "HalfNormal", "HalfStudentT", "Interpolated", "InverseGamma", "Kumaraswamy", "Laplace", "LogNormal", "Logistic", "Moyal", "Normal", "Pareto", "PolyaGamma", "Rice", "SkewNormal", "SkewStudentT", "StudentT", "Triangular", "TruncatedNormal", "Uniform", "VonMises", "Wald", "Weibull", "Bernoulli", "BetaBinomial", "Binomial", "Categorical", "DiracDelta", "DiscreteUniform", "DiscreteWeibull", "Geometric", "HyperGeometric", "NegativeBinomial", "Poisson", "Dirichlet", "DirichletMultinomial", "GARCH11", "KroneckerNormal", "MatrixNormal", "Multinomial", "MvNormal", "MvStudentT", "StickBreakingWeights", "ZeroSumNormal"]
-"""PyMC's distributions that wrap no other and, unless their constant is wrong, have mass 1."""
-_NORMALISED_OPS = {getattr(pm, name).rv_type for name in NORMALISED} | {LKJCorrRV, WishartRV}
+# PyMC's distributions that wrap no other and, unless their constant is wrong, have mass 1.
+_NORMALISED = """
+    AsymmetricLaplace Beta Cauchy ExGaussian Exponential Gamma Gumbel HalfCauchy HalfNormal HalfStudentT
+    Interpolated InverseGamma Kumaraswamy Laplace LogNormal Logistic Moyal Normal Pareto PolyaGamma Rice
+    SkewNormal SkewStudentT StudentT Triangular TruncatedNormal Uniform VonMises Wald Weibull
+    Bernoulli BetaBinomial Binomial Categorical DiracDelta DiscreteUniform DiscreteWeibull Geometric
+    HyperGeometric NegativeBinomial Poisson
+    Dirichlet DirichletMultinomial GARCH11 KroneckerNormal MatrixNormal Multinomial MvNormal MvStudentT
+    StickBreakingWeights ZeroSumNormal
+"""
+_NORMALISED_OPS = {getattr(pm, name).rv_type for name in _NORMALISED.split()} | {LKJCorrRV, WishartRV}
 
 
 def has_wrong_constant(rv: Any) -> bool:

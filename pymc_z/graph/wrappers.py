@@ -202,10 +202,10 @@ def is_whole(variable: Any, known: Collection[Any] = ()) -> bool:
 def cuts_between_integers(dist: Any, known: Collection[Any] = ()) -> bool:
     """Whether a discrete part may be truncated or censored at a fraction, where PyMC's mass is not 1."""
     node, wrapped = dist.owner, parts(dist)
-    if op_name(dist) in ("TruncatedRV", "CensoredRV") and wrapped and is_discrete(wrapped[0]):
-        # PyMC takes a float dtype to mean that the bound itself has no mass.
-        if _is_float(wrapped[0]) or not all(is_whole(bound, known) for bound in node.inputs[-2:]):
-            return True
+    cut = op_name(dist) in ("TruncatedRV", "CensoredRV") and wrapped and is_discrete(wrapped[0])
+    # PyMC takes a float dtype to mean that the bound itself has no mass.
+    if cut and (_is_float(wrapped[0]) or not all(is_whole(bound, known) for bound in node.inputs[-2:])):
+        return True
     if _inner_output(dist) is not None:
         pairs = zip(node.op.inner_inputs, node.inputs, strict=True)
         known = [inner for inner, outer in pairs if is_whole(outer, known)]

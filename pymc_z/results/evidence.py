@@ -1,13 +1,11 @@
 """`Evidence`: an estimate of log Z with its error and its verdict."""
 
-import hashlib
 import math
 from dataclasses import dataclass, field, fields
 from html import escape
 from os import PathLike
 
 import numpy as np
-import xarray as xr
 
 from pymc_z import compat
 from pymc_z.numerics.arrays import Floats
@@ -116,11 +114,3 @@ def improper_dimensions(evidence: Evidence) -> int | None:
     """None for a model with no data."""
     observed = compat.trace_groups(evidence.idata).get("observed_data")
     return None if observed is None else int(observed.attrs.get(IMPROPER_DIMENSIONS, 0))
-
-
-@np.errstate(over="ignore")
-def data_digest(evidence: Evidence) -> str:
-    """The same for the same observed values, however they are named, ordered, split or typed."""
-    observed = compat.trace_groups(evidence.idata).get("observed_data", xr.Dataset())
-    values = [np.ravel(array).astype(np.float32) + 0.0 for array in observed.values()]
-    return hashlib.sha1(np.sort(np.concatenate([np.zeros(0, np.float32), *values])).tobytes()).hexdigest()

@@ -11,7 +11,9 @@ from pymc_z import compat
 from pymc_z.errors import InputError, warn_unreliable
 from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.weights import log_sum
-from pymc_z.results.evidence import FINGERPRINT, SEEDS, SHARED_SE, Evidence, data_digest, improper_dimensions
+from pymc_z.results.data_digests import POTENTIALS
+from pymc_z.results.evidence import FINGERPRINT, SEEDS, SHARED_SE, Evidence, improper_dimensions
+from pymc_z.results.same_data import may_be_of_one_model
 
 _FALSE_ALARMS = 1e-4
 
@@ -78,7 +80,10 @@ def _checked(evidences: Iterable[Evidence]) -> list[Evidence]:
         for groups in (compat.trace_groups(run.idata) for run in known)
         if "posterior" in groups
     }
-    if len({(data_digest(run), improper_dimensions(run)) for run in known}) > 1 or len(variables) > 1:
+    # One with potentials on record comes first, so that it is held against all the others.
+    each = sorted((compat.trace_groups(run.idata) for run in known), key=lambda own: POTENTIALS not in own)
+    same = all(may_be_of_one_model(each[0], other) for other in each[1:])
+    if not same or len(set(map(improper_dimensions, known))) > 1 or len(variables) > 1:
         raise InputError(
             "The runs differ in their data or their variables, so they are not of one model. To rank "
             "models, use pz.compare."
@@ -131,7 +136,8 @@ def _of_agreement(log_z: Floats, se: Floats, pooled: float) -> list[str]:
 def _groups(runs: list[Evidence]) -> dict[str, xr.Dataset]:
     """The model's data, and the chains of every run that has posterior draws."""
     each = [compat.trace_groups(run.idata) for run in runs]
-    groups = {name: own[name] for own in each for name in own.keys() & {"observed_data", "constant_data"}}
+    data = {"observed_data", "constant_data", POTENTIALS}
+    groups = {name: own[name] for own in each for name in own.keys() & data}
     if posteriors := [own["posterior"] for own in each if "posterior" in own]:
         joined = xr.concat(posteriors, "chain", data_vars="all", join="inner")
         groups["posterior"] = joined.assign_coords(chain=np.arange(joined.sizes["chain"]))

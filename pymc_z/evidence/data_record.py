@@ -1,0 +1,62 @@
+"""The groups of an `Evidence` that say which data it is of."""
+
+import json
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+import xarray as xr
+from pytensor.graph.traversal import ancestors
+
+from pymc_z.graph.lowering import drawn
+from pymc_z.graph.potentials import numbers_in
+from pymc_z.graph.space import Space
+from pymc_z.graph.wrappers import components, is_distribution
+from pymc_z.results import data_digests, traces
+
+
+def data_record(space: Space, likelihoods: list[Any]) -> dict[str, xr.Dataset]:
+    """The model's data, with digests of its predictors and of the potentials that are ``likelihoods``."""
+    model = space.model
+    groups = traces.data_groups(model)
+    for rv in model.observed_RVs:
+        if rv.name in groups.get("observed_data", ()):
+            groups["observed_data"][rv.name].attrs |= space.kept(
+                ("predictors", rv), partial(_rows, space, rv)
+            )
+    if likelihoods:
+        numbers = {potential.name: numbers_in(model, potential) for potential in likelihoods}
+        groups[data_digests.POTENTIALS] = data_digests.potentials_group(numbers)
+    return groups
+
+
+def _rows(space: Space, rv: Any) -> dict[str, Any]:
+    model, outcome = space.model, space.example[rv]
+    sources = set(ancestors([rv], blockers=[other for other in model.observed_RVs if other is not rv]))
+    arrays = [space.example[other] for other in model.observed_RVs if other in sources and other is not rv]
+    for term in model.basic_RVs:
+        if term is rv or (term in sources and term in model.free_RVs):
+            arrays += numbers_in(model, term)
+    # The data may stand in the graph for their shape.
+    arrays = [array for array in arrays if not np.array_equal(array, outcome)]
+    predictors = data_digests.predictors_of(outcome, arrays)
+    return {
+        data_digests.PREDICTORS: json.dumps(predictors),
+        data_digests.EXCHANGEABLE: int(not predictors and _is_exchangeable(space, rv, sources)),
+    }
+
+
+def _is_exchangeable(space: Space, rv: Any, sources: set[Any]) -> bool:
+    """Whether its rows are independent draws of one distribution."""
+    if not rv.ndim or rv.ndim == getattr(rv.owner.op, "ndim_supp", 0):
+        return False
+    # A wrapper's own inputs are draws, so it is those of the distributions in it that are read.
+    inputs = [v for part in components(rv) if part in sources for v in part.owner.inputs]
+    parameters = [
+        v
+        for v in inputs
+        if isinstance(v.type, pt.TensorType) and (v in space.example or not is_distribution(v))
+    ]
+    values = drawn(parameters, space.example, np.random.default_rng(0))
+    return not any(np.shape(value)[:1] == (len(space.example[rv]),) for value in values)
