@@ -159,6 +159,15 @@ def test_the_other_calls_know_it_as_a_count_too():
         pz.sample_chains(model=model, **QUIET)
 
 
+def test_counts_censored_at_whole_numbers_are_not_refused():
+    y = np.array([2, 5])
+    with pm.Model() as model:
+        upper = pt.switch(pm.Data("censored", [0, 1]), y, np.inf)
+        pm.Censored("y", poisson(pm.Gamma("m", 3, 1)), lower=None, upper=upper, observed=y)
+    truth = stats.nbinom.logpmf(2, 3, 1 / 2) + stats.nbinom.logsf(4, 5, 2 / 3)
+    assert_right(pz.exact(model, **QUIET), truth)
+
+
 def test_data_under_a_zero_sum_mixture():
     y = np.array([1.0, -2.0, 0.5])
     model = built(lambda: pm.Normal("y", mixture(zero_sum(), zero_sum(2)), observed=y))

@@ -23,7 +23,6 @@ from pymc_z.graph.wrappers import (
     Support,
     components,
     cuts_between_integers,
-    is_discrete,
     is_wrapper,
     op_name,
     parts,
@@ -33,6 +32,8 @@ from pymc_z.graph.wrappers import (
 _WRONG_CONSTANT = {"CARRV", "ICARRV"} | (
     set() if compat.LKJ_IS_NORMALISED else {"LKJCorrRV", "_LKJCholeskyCovRV"}
 )
+# These have fewer dimensions than values.
+_THIN = {"DirichletRV", "StickBreakingWeightsRV", "ZeroSumNormalRV", "WishartRV"}
 # PyMC's distributions that wrap no other and, unless their constant is wrong, have mass 1.
 _NORMALISED = """
     AsymmetricLaplace Beta Cauchy ExGaussian Exponential Gamma Gumbel HalfCauchy HalfNormal HalfStudentT
@@ -54,7 +55,7 @@ def has_wrong_constant(rv: Any) -> bool:
 
 
 def _mixes_counts_and_reals(dist: Any) -> bool:
-    return op_name(dist) == "MixtureRV" and len(set(map(is_discrete, parts(dist)))) > 1
+    return op_name(dist) == "MixtureRV" and {Support.INTEGERS, Support.VOLUME} <= supports(dist)
 
 
 def has_wrong_weights(rv: Any) -> bool:
@@ -139,13 +140,11 @@ def lacks_its_transform(rv: Any, model: pm.Model, values: int, dimensions: int) 
         return False
     if len(held) > 1 or not transforms_of(model.rvs_to_transforms[rv]):
         return True
-    # These two hold no more numbers than they have dimensions, when they are packed in a vector.
-    packed = any(
-        op_name(part) == "_LKJCholeskyCovRV"
-        or (op_name(part) == "LKJCorrRV" and part.owner.op.ndim_supp == 1)
+    thin = any(
+        op_name(part) in _THIN or (op_name(part) == "LKJCorrRV" and part.owner.op.ndim_supp == 2)
         for part in components(rv)
     )
-    return dimensions >= values > 0 and not packed
+    return thin and dimensions >= values > 1
 
 
 def _has_its_components_transform(links: list[Any], rv: Any) -> bool:
@@ -154,7 +153,7 @@ def _has_its_components_transform(links: list[Any], rv: Any) -> bool:
         return False
     leaves = [part for part in components(rv) if op_name(part) != "MixtureRV"]
     defaults = [_default_transform(leaf.owner.op, leaf) for leaf in leaves]
-    return all(type(default) is type(links[0]) and vars(default) == vars(links[0]) for default in defaults)
+    return all(type(default) is type(links[0]) for default in defaults)
 
 
 def wraps_without_end(rv: Any, model: pm.Model) -> bool:

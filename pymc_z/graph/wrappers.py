@@ -13,8 +13,11 @@ from pymc.logprob.abstract import _logprob
 from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Constant
 from pytensor.graph.op import HasInnerGraph
-from pytensor.graph.traversal import ancestors
+from pytensor.graph.traversal import ancestors, graph_inputs
 from pytensor.tensor.random.op import RandomVariable
+from pytensor.tensor.random.type import RandomType
+
+from pymc_z.graph.lowering import interpret
 
 
 class IntegerRV(SymbolicRandomVariable):
@@ -55,7 +58,8 @@ _WRAPPED = {
 _ROUNDING = {"Floor", "Ceil", "Trunc", "RoundHalfToEven", "RoundHalfAwayFromZero"}
 _FLATTENING = _ROUNDING | {"Clip", "Maximum", "Minimum", "ScalarMaximum", "ScalarMinimum", "Sign"}
 _REARRANGING = {"Cast", "Identity", "DimShuffle", "SpecifyShape", "Reshape", "Alloc", "Subtensor", "Join"}
-_KEEPING_WHOLE = _REARRANGING | {"AdvancedSubtensor", "AdvancedSubtensor1", "MakeVector", "Add", "Sub", "Neg"}
+_KEEPING_WHOLE = _REARRANGING | {"AdvancedSubtensor", "AdvancedSubtensor1", "MakeVector", "Switch"}
+_KEEPING_WHOLE |= {"Add", "Sub", "Neg", "Mul", "Clip", "Maximum", "Minimum"}
 
 
 class Support(Enum):
@@ -193,8 +197,9 @@ def is_whole(variable: Any, known: Collection[Any] = ()) -> bool:
     """Whether it is sure to hold only whole numbers, or infinities, as those ``known`` do."""
     if not _is_float(variable) or variable in known or op_name(variable) in _ROUNDING:
         return True
-    if isinstance(variable, Constant | SharedVariable):
-        values = variable.data if isinstance(variable, Constant) else variable.get_value(borrow=True)
+    inputs = graph_inputs([variable])
+    if all(isinstance(v, Constant | SharedVariable) and not isinstance(v.type, RandomType) for v in inputs):
+        (values,) = interpret([variable])
         return bool(np.all(values == np.floor(values)))
     return op_name(variable) in _KEEPING_WHOLE and all(is_whole(v, known) for v in variable.owner.inputs)
 
