@@ -150,7 +150,7 @@ def test_a_count_with_a_float_dtype_is_summed(method):
 def test_the_other_calls_know_it_as_a_count_too():
     model, truth = under_a_truncated_geometric([2.5, 7.0])
     np.testing.assert_allclose(pz.estimate_rows(model, **QUIET).log_z, truth, atol=1e-8)
-    bound = pz.elbo(model, reference=pm.Truncated.dist(pm.Geometric.dist(0.3), upper=10), **QUIET)
+    bound = pz.elbo(model, reference=stats.boltzmann(-math.log(0.7), 10, loc=1), **QUIET)
     assert bound.rate == pytest.approx(0, abs=1e-8)
     trace = compat.make_trace({"posterior": pz.results.traces.dataset({"k": np.full((2, 50, 2), 2.4)}, None)})
     with pytest.raises(pz.PymcZError, match="'k' with a float dtype"):

@@ -58,6 +58,11 @@ def total(parts: Hashes) -> int:
     return int(parts.sum(dtype=np.uint64))
 
 
+def distinct(parts: Hashes) -> int:
+    """By sorting, which is faster than `np.unique`'s hash table."""
+    return int(np.count_nonzero(np.diff(np.sort(parts)))) + bool(parts.size)
+
+
 def _in_order(parts: Hashes) -> Hashes:
     """One hash for each sequence along the last axis."""
     return _mixed(parts + _mixed(np.arange(parts.shape[-1], dtype=np.uint64))).sum(-1, dtype=np.uint64)
@@ -89,7 +94,7 @@ def predictors_of(outcome: Any, arrays: Iterable[Any]) -> list[Predictor]:
             total(column),
             int(_in_order(column)),
             total(_mixed(column + rows)),
-            2 * len(np.unique(column)) > max(len(column), 4),
+            2 * distinct(column) > max(len(column), 4),
         )
         for column in columns
     ]

@@ -80,7 +80,7 @@ def _holds_the_rest(part: Groups, whole: Groups) -> bool:
 
 
 def _is_varied(values: digests.Hashes) -> bool:
-    return len(np.unique(values)) >= max(3, min(values.size / 2, _MANY_VALUES))
+    return digests.distinct(values) >= max(3, min(values.size / 2, _MANY_VALUES))
 
 
 def _paired_off(mine: list[Any], theirs: list[Any], key: Callable[[Any], Any]) -> list[tuple[Any, Any]]:
