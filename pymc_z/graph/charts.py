@@ -42,7 +42,7 @@ class Chart:
             # Where the value stops growing, so must its cell, or any density at all would grow without end.
             value, log_slope = self.low + pt.exp(u), pt.minimum(u, math.log(_LARGEST))
         else:
-            width = self.high - self.low
+            width = pt.as_tensor(self.high - self.low, dtype="float64")  # 10.0 alone would be single
             value, log_slope = (
                 self.low + width * pt.sigmoid(u),
                 pt.log(width) - pt.softplus(u) - pt.softplus(-u),
