@@ -54,7 +54,7 @@ def _guess(space: Space, rows: RowModel, reference: Any, prior: Shapes, rng: np.
     for slot in space.natural:
         if slot.name in given:
             label = f"reference for {slot.name!r}"
-            part = given_distribution(given[slot.name], slot.shape, label, False, space.model)
+            part = given_distribution(given[slot.name], slot.shape, label, False)
             draws[slot.name] = part.draw(_DRAWS, rng)
         else:
             draws[slot.name] = np.broadcast_to(space.example[slot.variable], (_DRAWS, *slot.shape))

@@ -86,9 +86,7 @@ class _InOwnCoordinates(Reference):
 
         def part(dist: Any, slot: Slot) -> tuple[slice, Given]:
             discrete = np.dtype(slot.variable.dtype).kind != "f"
-            return slot.span, given_distribution(
-                dist, slot.shape, f"reference for {slot.name!r}", discrete, space.model
-            )
+            return slot.span, given_distribution(dist, slot.shape, f"reference for {slot.name!r}", discrete)
 
         if isinstance(reference, Mapping):
             given = {getattr(key, "name", key): dist for key, dist in reference.items()}
@@ -105,7 +103,7 @@ class _InOwnCoordinates(Reference):
                 f"For a model with discrete variables, reference must be a dict for {quoted(slots)}."
             )
         label = f"reference for {quoted(slots)} in one vector"
-        return [(slice(0, size), given_distribution(reference, (size,), label, False, space.model))]
+        return [(slice(0, size), given_distribution(reference, (size,), label, False))]
 
     def draw(self, count: int, rng: np.random.Generator) -> Floats:
         values = np.concatenate([np.reshape(p.draw(count, rng), (count, -1)) for _, p in self._parts], axis=1)

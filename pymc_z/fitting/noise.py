@@ -100,7 +100,7 @@ class GivenNoise(Noise):
 
     def __init__(self, problem: Problem, noise: Any) -> None:
         self._support, label = problem.support, f"noise for {problem.name!r}"
-        self._given = given_distribution(noise, problem.shape, label, False, problem.model)
+        self._given = given_distribution(noise, problem.shape, label, False)
         self._low, self._high = self._support.low, self._support.high
         if self._support.periodic and np.min(self._given.draw(2000, np.random.default_rng(0))) >= 0:
             self._low, self._high = 0.0, math.tau

@@ -66,9 +66,7 @@ def _require_a_density(dist: Any, label: str) -> None:
         raise InputError(f"The {label} has random parameters. Give it fixed numbers.")
 
 
-def given_distribution(
-    dist: Any, shape: tuple[int, ...], label: str, discrete: bool, model: pm.Model
-) -> Given:
+def given_distribution(dist: Any, shape: tuple[int, ...], label: str, discrete: bool) -> Given:
     """``label`` says what it is for, as in "noise for 'x'"."""
     symbolic = hasattr(getattr(getattr(dist, "owner", None), "op", None), "ndim_supp")
     draws = hasattr(dist, "rvs") or (hasattr(dist, "icdf") and not discrete)
