@@ -57,7 +57,8 @@ def fit(
     model
         By default, the model in context. One energy, and nothing else, must be observed in it.
     initvals
-        ``{"name": value}`` to start from, in place of the model's initial point.
+        ``{"name": value}`` to start from, in place of the model's initial point. An energy that is not linear
+        in its parameters is tried from other starts too, and the lowest minimum is kept.
     optimizer
         ``"scipy"`` is L-BFGS on all rows, with any noise held fixed. ``"adam"`` takes minibatches and fresh
         noise, and averages its last steps. ``"auto"`` is Adam for ``"cd"`` and ``"pcd"``, and for more than
@@ -109,7 +110,8 @@ def fit(
                 [] if weighs_modes or isinstance(method, methods.PCD) else verdict.of_rows(problem, spread())
             )
 
-        problems = outcome.problems + problems + (of_errors() if optimiser.small and converged else [])
+        problems = outcome.problems + problems + outcome.doubts
+        problems += of_errors() if optimiser.small and converged else []
         if check_density and not discrete:
             problems += verdict.of_fitted_energy(fitted, weighs_modes=weighs_modes, rng=rng)
 

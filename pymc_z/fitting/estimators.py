@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pymc_z.fitting import maximum_likelihood, methods, nce, score, smoothness
+from pymc_z.fitting import maximum_likelihood, methods, minima, nce, score, smoothness, stalls
 from pymc_z.fitting.chains import Chains
 from pymc_z.fitting.contrastive import Persistent, Restarted
 from pymc_z.fitting.maximum_likelihood import Grid, ModelDraws
@@ -33,6 +33,8 @@ class Outcome:
     optimizer: str = "scipy"
     lost: Flags | None = None
     """The parameters that are known to have no estimate."""
+    doubts: list[str] = field(default_factory=list)
+    """Why this may not be the lowest minimum."""
 
 
 @dataclass
@@ -46,16 +48,25 @@ class Estimators:
     def noise(self) -> Noise:
         return default_noise(self.problem, self.rng)
 
-    def run(self, method: methods.Method, starts: Floats) -> Outcome:
-        theta = starts[0]
+    def run(self, method: methods.Method, first: Floats, *, trusted: bool) -> Outcome:
+        """A ``trusted`` start is the user's."""
         needs_z = isinstance(method, methods.MLE | methods.CD | methods.PCD)
-        by_scores = not needs_z and not isinstance(method, methods.NCE)
-        if by_scores:
+        if not needs_z and not isinstance(method, methods.NCE):
             kinks = isinstance(method, methods.DenoisingScoreMatching)
-            smoothness.require_smooth(self.problem, theta, self.rng, kinks=kinks)
-        if needs_z or not self.optimiser.linear:
-            theta = self._rough_fit(starts)
-        if by_scores:
+            smoothness.require_smooth(self.problem, first, self.rng, kinks=kinks)
+        if self.optimiser.linear:
+            rough = self._rough_fit(first) if needs_z else None
+            return self._from(method, first if rough is None else rough)
+        rough = self._rough_fit(first)
+        found = minima.of_continuous(self.optimiser, lambda: self.noise, first, rough, trusted=trusted)
+        if found.theta is not None:
+            first, rough = found.theta, self._rough_fit(found.theta)
+        outcome = self._from(method, first if rough is None else rough)
+        outcome.doubts += found.problems
+        return outcome
+
+    def _from(self, method: methods.Method, theta: Floats) -> Outcome:
+        if not isinstance(method, methods.MLE | methods.CD | methods.PCD | methods.NCE):
             return self._by_scores(method, theta)
         match method:
             case methods.NCE():
@@ -114,36 +125,26 @@ class Estimators:
         return score.Exact(self.problem, widths, self.rng)
 
     def _minimised(self, objective: CaseObjective, theta: Floats) -> Outcome:
-        if self._uses_adam(objective.random):
-            return Outcome(
-                lambda: objective, *self.optimiser.by_adam(objective.minibatch, theta, falls=True), [], "adam"
-            )
-        return Outcome(lambda: objective, *self.optimiser.by_scipy(objective, theta))
+        if not self._uses_adam(objective.random):
+            return Outcome(lambda: objective, *self.optimiser.by_scipy(objective, theta))
+        theta, settled, doubts = stalls.past_stalls(self.optimiser, objective, theta)
+        return Outcome(lambda: objective, theta, settled, [], "adam", doubts=doubts)
 
-    def _rough_fit(self, starts: Floats) -> Floats:
-        """A start on the data's scale, by NCE, whose loss is tame however poor the energy."""
-        problem, theta = self.problem, starts[0]
+    def _rough_fit(self, theta: Floats) -> Floats | None:
+        """A start on the data's scale, by NCE, whose loss is tame however poor the energy; or None."""
+        problem = self.problem
         if not self.optimiser.dense or problem.dim > _MOST_DIMENSIONS_FOR_A_ROUGH_FIT:
-            return theta
+            return None
         if problem.n > _CASES_IN_A_ROUGH_FIT and not problem.parameters.by_row:
             some = problem.x[problem.some_rows(_CASES_IN_A_ROUGH_FIT)]
             problem = Problem(
                 problem.model, some, posterior_of=problem.parameters.posterior_of, backend=problem.backend
             )
-
-        def with_cases(count: int) -> nce.Ranking:
-            return nce.Ranking(problem, self.noise, int(np.clip(count // problem.n, 1, 30)), self.rng)
-
-        def descended(ranking: nce.Ranking, start: Floats, steps: int) -> Floats:
-            return replace(self.optimiser, history=[], max_steps=steps).by_scipy(ranking, start)[0]
-
-        if len(starts) > 1:
-            quick = with_cases(_CASES_IN_A_ROUGH_FIT // 8)
-            ends = [descended(quick, start, 60) for start in starts]
-            theta = ends[int(np.argmin(np.nan_to_num([quick(end)[0] for end in ends], nan=np.inf)))]
-        ranking = with_cases(_CASES_IN_A_ROUGH_FIT)
-        rough = descended(ranking, theta, int(np.clip(300 * _CASES_IN_A_ROUGH_FIT // problem.n, 20, 300)))
-        return theta if nce.too_easy(ranking, rough, 1.0) else rough
+        count = int(np.clip(_CASES_IN_A_ROUGH_FIT // problem.n, 1, 30))
+        ranking = nce.Ranking(problem, self.noise, count, self.rng)
+        steps = int(np.clip(300 * _CASES_IN_A_ROUGH_FIT // problem.n, 20, 300))
+        rough = replace(self.optimiser, history=[], max_steps=steps).by_scipy(ranking, theta)[0]
+        return None if nce.too_easy(ranking, rough, 1.0) else rough
 
     def _nce(self, method: methods.NCE, theta: Floats) -> Outcome:
         noise = self.noise if method.noise is None else chosen_noise(self.problem, method.noise, self.rng)

@@ -8,16 +8,18 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+import xarray as xr
 
 from pymc_z.errors import InputError, quoted, warn_unreliable
 from pymc_z.evidence.methods import estimate_z
 from pymc_z.fitting.denoising import Denoiser, noise_levels, require_unbounded
-from pymc_z.fitting.held_rows import arranged, axes_of, is_labelled, like, over_a_row, shape_of
+from pymc_z.fitting.held_rows import axes_for, covariates_in_order, like, shape_of
 from pymc_z.fitting.likelihood import RowNodes
 from pymc_z.fitting.maximum_likelihood import Grid, quadrature_problems
 from pymc_z.fitting.noise import default_noise
 from pymc_z.fitting.problem import Problem
 from pymc_z.models.declaration import add_energy
+from pymc_z.models.labels import as_array, broadcastable, is_labelled
 from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.blocks import threads
 from pymc_z.numerics.random import generator
@@ -95,6 +97,7 @@ class Fitted:
 
     @np.errstate(all="ignore")
     def log_likelihood(self, data: Any, given: Any, random_seed: Any, progressbar: bool) -> LogLikelihood:
+        given = self._in_order(given, data)
         if given or self.problem.parameters.by_row:
             self._require_covariates(data, given)
             with threads(None):
@@ -137,9 +140,10 @@ class Fitted:
         """The denoised rows, held as ``x`` is, and their problems."""
         problem = self.problem
         require_unbounded(problem)
-        axes = axes_of(problem, x)
-        ordered, levels = arranged(x, axes), noise_levels(over_a_row(sigma, axes), problem.shape)
-        if ordered is not x and np.ptp(levels) and not is_labelled(sigma):
+        ordered, given = problem.arranged(x), self._in_order(given, x)
+        levels = noise_levels(broadcastable(sigma, axes_for(problem, x)), problem.shape)
+        moved = ordered is not x and not (isinstance(x, xr.Dataset) and ordered.identical(as_array(x)))
+        if moved and np.ptp(levels) and not is_labelled(sigma):
             raise InputError(
                 "x is labelled in another order than the model, so it is unclear which order sigma is in. "
                 "Give sigma the same labels, as a Series or a DataArray."
@@ -161,6 +165,13 @@ class Fitted:
                 "The parameters vary by row, and these are not the rows that were fitted. Pass their own "
                 'covariates, as in given={"name of a pm.Data": values}, or given={} if they are the same.'
             )
+
+    def _in_order(self, given: Any, rows: Any) -> Any:
+        """What is no dict of the model's `pm.Data` is left for `_data_with` to refuse."""
+        known = {variable.name: variable for variable in self.problem.model.data_vars}
+        if not isinstance(given, Mapping) or not set(given) <= set(known):
+            return given
+        return {name: covariates_in_order(self.problem, known[name], given[name], rows) for name in given}
 
     def _data_with(self, given: Any) -> dict[Any, Any]:
         model = self.problem.model

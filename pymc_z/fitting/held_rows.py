@@ -1,31 +1,14 @@
 """New rows as users hold them: read in the order of the model's labels, and handed back with their own."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pymc_z.errors import InputError
 from pymc_z.fitting.problem import Problem
-from pymc_z.models.rows import in_order
-
-Axes = Mapping[Any, Sequence[Any] | None]
-"""The labels along each named axis of a row."""
-
-
-def axes_of(problem: Problem, data: Any) -> Axes:
-    """The model's or, where it has no labels, those of a table's columns."""
-    model, count = problem.model, len(problem.shape)
-    dims = tuple(model.named_vars_to_dims.get(problem.name) or ())[-count:] if count else ()
-    axes = {dim: model.coords.get(dim) for dim in dims if dim}
-    if count == 1 and not any(axes.values()) and isinstance(data, pd.Series | pd.DataFrame):
-        return {next(iter(axes), None): list(data.axes[-1])}
-    return axes if len(axes) == count else {}
-
-
-def is_labelled(data: Any) -> bool:
-    return isinstance(data, pd.Series | pd.DataFrame | xr.DataArray)
+from pymc_z.models.labels import Axis, arranged, held_axes, is_a_count, is_labelled, model_axes
 
 
 def shape_of(data: Any) -> tuple[int, ...] | None:
@@ -36,42 +19,60 @@ def shape_of(data: Any) -> tuple[int, ...] | None:
         return None
 
 
-def arranged(data: Any, axes: Axes) -> Any:
-    """With its axes and labels in this order. What is in order, or has no labels, is itself returned."""
-    if isinstance(data, xr.DataArray):
-        if set(axes) <= set(data.dims) and data.dims[data.ndim - len(axes) :] != tuple(axes):
-            data = data.transpose(..., *axes)
-        for dim in set(axes) & set(data.indexes):
-            if (order := _order(data.indexes[dim], axes[dim])) is not None:
-                data = data.isel({dim: order})
-    elif isinstance(data, pd.Series | pd.DataFrame) and len(axes) == 1:
-        order = _order(data.axes[-1], *axes.values())
-        return data if order is None else data.take(order, axis=data.ndim - 1)
-    return data
+def axes_for(problem: Problem, data: Any) -> list[Axis]:
+    """Those of a row: the model's and, where it has no labels, those of ``data``."""
+    axes = problem.axes
+    if not is_labelled(data) or not axes or (data := arranged(data, axes)).ndim < len(axes):
+        return axes
+    own = held_axes(data)[-len(axes) :]
+    return [axis if axis.labellings else axis | held for axis, held in zip(axes, own, strict=True)]
 
 
-def over_a_row(values: Any, axes: Axes) -> Any:
-    """`arranged`, and ready to broadcast to a row: by its axes' names, if it has them."""
-    if isinstance(values, xr.DataArray) and set(values.dims) < set(axes):
-        values = values.expand_dims([dim for dim in axes if dim not in values.dims])
-    return arranged(values, axes)
-
-
-def _order(held: pd.Index, labels: Any) -> Any:
-    places = pd.DataFrame([range(len(held))], columns=held)
-    ordered = in_order(places, labels)
-    return None if ordered is places else ordered.to_numpy()[0]
+def covariates_in_order(problem: Problem, variable: Any, value: Any, rows: Any) -> Any:
+    """A new value for a `pm.Data`, in the order of its dims and, if it varies by row, of the new ``rows``."""
+    if not is_labelled(value):
+        return value
+    axes = model_axes(problem.model, problem.model.named_vars_to_dims.get(variable.name), variable.ndim)
+    of_a_row = {name for axis in problem.axes for name in axis.names}
+    if (
+        not axes
+        or len(problem.parameters.data.get(variable, ())) != problem.n
+        or of_a_row & set(axes[0].names)
+    ):
+        return arranged(value, axes)
+    rows = problem.arranged(rows)
+    held = held_axes(rows)[0] if is_labelled(rows) and rows.ndim > len(problem.shape) else Axis()
+    value = arranged(value, [Axis(axes[0].names + held.names), *axes[1:]])
+    if (
+        value.ndim != variable.ndim
+        or not (own := held_axes(value)[0].labellings)
+        or not held.is_labelled_by(own[0])
+    ):
+        return value
+    if (order := held.order(own[0], strict=True)) is None:
+        return value
+    if is_a_count(own[0]) or is_a_count(held.labellings[0]):
+        raise InputError(
+            f"The rows and given[{variable.name!r}] have the same index in different orders, and one is 0, "
+            "1, 2 and so on, which may be no label at all. Put them in one order, or pass an array to go by "
+            "position."
+        )
+    return value[order] if isinstance(value, xr.DataArray) else value.take(order)
 
 
 def like(data: Any, ordered: Any, values: Any) -> Any:
     """``values``, which lie as those of ``ordered`` do, with the labels and the order of ``data``."""
     if isinstance(data, pd.DataFrame):
-        table = pd.DataFrame(values, data.index, ordered.columns)
-        return table if ordered is data else table[data.columns]
+        return pd.DataFrame(values, ordered.index, ordered.columns).reindex_like(data)
     if isinstance(data, pd.Series):
-        series = pd.Series(values, ordered.index, name=data.name)
-        return series if ordered is data else series[data.index]
+        return pd.Series(values, ordered.index, name=data.name).reindex_like(data)
     if isinstance(data, xr.DataArray):
         array = ordered.copy(data=values)
         return array if ordered is data else array.transpose(*data.dims).reindex_like(data)
+    if isinstance(data, xr.Dataset):
+        array = ordered.copy(data=values)
+        parts = array.to_dataset("variable") if "variable" in array.dims else array.to_dataset()
+        return data.assign(
+            {name: parts[name].transpose(*old.dims).reindex_like(old) for name, old in data.items()}
+        )
     return values

@@ -29,7 +29,7 @@ def _indices(rows: Any, n: int) -> Integers:
     return np.arange(*rows.indices(n)) if isinstance(rows, slice) else rows
 
 
-def _noise_cases(
+def noise_cases(
     problem: Problem, noise: RowNoise, rows: Any, count: int, rng: np.random.Generator
 ) -> tuple[Floats, Floats]:
     """``count`` draws for each row, and their log density.
@@ -59,7 +59,7 @@ class Binary(CaseObjective):
 
     def fill(self, rows: Any, u: Floats, extra: Floats, rng: np.random.Generator) -> None:
         shape = u[0, 1:].shape
-        draws, log_q = _noise_cases(self.problem, self._noise, rows, shape[0], rng)
+        draws, log_q = noise_cases(self.problem, self._noise, rows, shape[0], rng)
         inside = (log_q < np.inf).reshape(shape)
         extra[0, 0], extra[0, 1:] = (
             self._noise.log_density_for(_indices(rows, self.problem.n), u[:, 0].T),
@@ -89,7 +89,7 @@ class Ranking(RowNodes):
         count = math.ceil(ratio)
 
         def nodes(rows: Any, rng: np.random.Generator) -> tuple[Floats, Floats]:
-            u, log_q = _noise_cases(problem, noise, rows, count, rng)
+            u, log_q = noise_cases(problem, noise, rows, count, rng)
             return u.reshape(count, -1, problem.dim), -log_q.reshape(count, -1)
 
         def own_weight(rows: Any, u: Floats) -> Floats:
@@ -103,6 +103,23 @@ class Ranking(RowNodes):
             [self._noise.log_density_for(rows, self.problem.u[rows]) for rows in self.problem.all_rows(1)]
         )
         return float(-np.expm1(-surprise).mean())
+
+
+class LocalRanking(RowNodes):
+    """Pick the row out from among ``count`` points near it, which is never too easy.
+
+    All lie normally about one centre, which is drawn about the row, so the noise's density cancels.
+    """
+
+    def __init__(self, problem: Problem, widths: Floats, count: int, rng: np.random.Generator) -> None:
+        scale = widths * min(2 / math.sqrt(problem.dim), 1.0)
+
+        def nodes(rows: Any, rng: np.random.Generator) -> tuple[Floats, Floats]:
+            steps = scale * rng.standard_normal((1 + count, *problem.u[rows].shape))
+            u = problem.u[rows] + steps[0] + steps[1:]
+            return problem.support.to_real(u) if problem.support.periodic else u, np.zeros((count, 1))
+
+        super().__init__(problem, count, nodes, rng, lambda rows, u: np.zeros(len(u)))
 
 
 def too_easy(objective: Binary | Ranking, theta: Floats, ratio: float) -> list[str]:

@@ -11,6 +11,7 @@ from pymc_z.graph.case_functions import CaseFunction
 from pymc_z.graph.parameters import Values
 from pymc_z.numerics.arrays import Floats, Integers
 from pymc_z.numerics.blocks import even_slices, in_parallel
+from pymc_z.numerics.descent import Loss
 
 _NUMBERS_KEPT = 2**23
 _MOST_TASKS = 64
@@ -178,6 +179,19 @@ class CaseObjective(Objective):
         chunks = np.array_split(rows, -(-rows.size // self._rows_in_a_chunk))
         cases = {id(chunk): self._cases(chunk, rng) for chunk in chunks}
         return self._mean(theta, rows, self._each(theta, True, chunks, lambda chunk: cases[id(chunk)]))
+
+    def on_rows(self, rows: Integers, rng: np.random.Generator) -> tuple[Loss, Callable[[Floats], Floats]]:
+        """`total` and `losses` on these rows alone, with new noise that is then held fixed."""
+        chunks = np.array_split(rows, -(-rows.size // self._rows_in_a_chunk))
+        cases = {id(chunk): self._cases(chunk, rng) for chunk in chunks}
+
+        def each(theta: Floats, keep_losses: bool) -> list[tuple[Any, Floats, Floats]]:
+            return self._each(theta, True, chunks, lambda chunk: cases[id(chunk)].copy(), keep_losses)
+
+        return (
+            lambda theta: self._mean(theta, rows, each(theta, False)),
+            lambda theta: self.weight * np.concatenate([part[0] for part in each(theta, True)]),
+        )
 
     def gradient_covariance(self, theta: Floats, axes: Floats) -> Floats:
         parameters = self.problem.parameters

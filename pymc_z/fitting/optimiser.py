@@ -133,6 +133,7 @@ class Optimiser:
         theta: Floats,
         *,
         falls: bool,
+        spent: int = 0,
     ) -> tuple[Floats, bool]:
         progress.stage("Fitting by Adam")
         problem, size = self.problem, self.problem.space.dim
@@ -150,7 +151,7 @@ class Optimiser:
             axes,
             rate,
             window,
-            self.max_steps or _ADAM_STEPS,
+            max((self.max_steps or _ADAM_STEPS) - spent, 0),
             self.history,
             falls,
         )

@@ -17,7 +17,8 @@ from pymc_z.graph.layout import flatten, lay_out
 from pymc_z.graph.lowering import interpret
 from pymc_z.graph.parameters import Parameters, Values
 from pymc_z.graph.space import Space
-from pymc_z.models.rows import first_of, in_order, read_rows
+from pymc_z.models.labels import Axis, arranged, model_axes
+from pymc_z.models.rows import first_of, read_rows
 from pymc_z.numerics import grids
 from pymc_z.numerics.arrays import Floats, Integers
 from pymc_z.numerics.blocks import even_slices, in_parallel
@@ -98,8 +99,22 @@ class Problem:
         dims = self.model.named_vars_to_dims.get(self.name)
         return self.model.coords.get(dims[-1]) if dims and len(self.shape) == 1 else None
 
+    @cached_property
+    def axes(self) -> list[Axis]:
+        """Those of a row, as the energy's dims label them, and as its data did."""
+        model, count = self.model, len(self.shape)
+        declared, of_data = (
+            model_axes(model, model.named_vars_to_dims.get(variable.name), count)
+            for variable in (self.variable, model.rvs_to_values[self.variable])
+        )
+        held = getattr(self.variable.tag, "axes", of_data)
+        return [first | second for first, second in zip(declared, held, strict=True)]
+
+    def arranged(self, data: Any) -> Any:
+        return arranged(data, self.axes)
+
     def rows_of(self, data: Any) -> Floats:
-        return read_rows(self.name, in_order(data, self.labels), self.op.support, self.shape)
+        return read_rows(self.name, self.arranged(data), self.op.support, self.shape)
 
     def unconstrained(self, x: Floats, labels: Any = None) -> Floats:
         with np.errstate(divide="ignore"):

@@ -1,18 +1,21 @@
 """Where a fit begins."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from pymc_z.errors import InputError, SamplingError, quoted
+from pymc_z.fitting.discrete.labels import labelled
 from pymc_z.fitting.problem import Problem
 from pymc_z.graph.prior_draws import prior_draws
+from pymc_z.models.labels import Axis, broadcastable, held_axes, is_labelled
 from pymc_z.models.rows import first_of
 from pymc_z.numerics.arrays import Flags, Floats
+from pymc_z.results import traces
 
 _TRIES = 20
-_OTHER_STARTS, _MOST_FOR_MANY_STARTS = 11, 30
 
 
 def theta_of(problem: Problem, values: Mapping[Any, Any]) -> Floats:
@@ -25,6 +28,8 @@ def theta_of(problem: Problem, values: Mapping[Any, Any]) -> Floats:
     if unknown := [name for name in given if name not in natural]:
         raise InputError(f"initvals names {quoted(unknown)}, and takes the free variables {quoted(natural)}.")
     for name, value in given.items():
+        if is_labelled(value):
+            value = broadcastable(value, _axes_of(problem, name))
         try:
             natural[name] = np.broadcast_to(np.asarray(value, float), natural[name].shape)
         except (TypeError, ValueError) as error:
@@ -39,11 +44,16 @@ def theta_of(problem: Problem, values: Mapping[Any, Any]) -> Floats:
     return theta
 
 
-def first_thetas(problem: Problem, initvals: Any, linear: bool, rng: np.random.Generator) -> Floats:
-    """(starts, size). Where no value was given, a start that has no finite energy is jittered.
+def _axes_of(problem: Problem, name: str) -> list[Axis]:
+    """As a fit labels this variable's estimate."""
+    point = problem.space.point(problem.space.initial)
+    estimates = labelled(traces.dataset(point, problem.model, ()), problem)
+    axes = held_axes(dict(zip(point, estimates.values(), strict=True))[name])
+    return [Axis() if axis.names[0].startswith(f"{name}_dim_") else axis for axis in axes]
 
-    So is one on a symmetry, such as a mixture's. That has local minima too, so it brings other starts.
-    """
+
+def first_theta(problem: Problem, initvals: Any, linear: bool, rng: np.random.Generator) -> Floats:
+    """Where no value was given, a start with no finite energy is jittered. So is one on a symmetry."""
     space, model = problem.space, problem.model
     theta = start = space.initial if initvals is None else theta_of(problem, initvals)
     named = {getattr(key, "name", key) for key in initvals or ()}
@@ -51,27 +61,53 @@ def first_thetas(problem: Problem, initvals: Any, linear: bool, rng: np.random.G
         [rv for rv in model.free_RVs if rv.name not in named and model.rvs_to_initial_values[rv] is None]
     )
     free &= problem.parameters.moving
-    rows, symmetric = problem.some_rows(256), False
-    # Where parameters vary by row, each start is tried on all the rows, and not on a sample.
-    affordable = theta.size <= _MOST_FOR_MANY_STARTS and (not problem.parameters.by_row or problem.n <= 2**13)
+    rows = problem.some_rows(256)
     for turn in range(_TRIES):
         slopes = problem.energy_slopes(theta, problem.u[rows], rows)
         bad = ~np.isfinite(problem.energies(problem.parameters.at(theta), problem.u, np.arange(problem.n)))
         sound = (
             not bad.any() and np.isfinite(slopes).all() and np.isfinite(problem.parameters.penalty(theta)[0])
         )
-        if sound and symmetric and affordable:
-            draws = prior_draws(space)[:_OTHER_STARTS]
-            wide = start + 10 ** rng.uniform(0, 1, (len(draws), 1)) * rng.standard_normal(draws.shape)
-            return np.vstack([theta, np.where(free, np.where(np.isnan(draws), wide, draws), theta)])
-        if sound and (turn or linear or not (symmetric := _is_symmetric(slopes, free))):
-            return theta[None]
+        if sound and (turn or linear or not _is_symmetric(slopes, free)):
+            return theta
         theta = start + free * _jitter(problem) * rng.standard_normal(theta.size)
     where = f" in {first_of(bad)}" if bad.any() else ", or its gradient, or the prior"
     raise SamplingError(
         f"The energy of {problem.name!r} is not finite{where}, at any start that was tried. Give initvals= "
         "at which it is, or keep its parameters in range with priors such as pm.HalfFlat."
     )
+
+
+def other_starts(problem: Problem, first: Floats, small: bool, rng: np.random.Generator) -> Iterator[Floats]:
+    """Without end: draws of the priors or, where those are flat, points scattered about the ``first`` start.
+
+    With few parameters, every second start puts each variable that could be a location on rows of the data.
+    """
+    space, draws = problem.space, prior_draws(problem.space)
+    plain = [slot for slot in space.slots if not space.model.rvs_to_transforms[slot.variable]]
+    locations = [s for s in plain if s.shape[len(s.shape) - len(problem.shape) :] == problem.shape]
+    for turn in itertools.count():
+        near = first + _jitter(problem) * rng.standard_normal(first.size)
+        draw = draws[rng.integers(len(draws), size=len(space.slots))]
+        draw = np.concatenate([row[slot.span] for row, slot in zip(draw, space.slots, strict=True)])
+        start = np.where(np.isnan(draw), first + 10 ** rng.uniform(0, 1) * (near - first), draw)
+        if not small:  # a vague prior's draw saturates a network
+            start = first + np.clip(start - first, -8 * _jitter(problem), 8 * _jitter(problem))
+        elif locations and turn % 2 == 0:
+            start = near
+            for slot in locations:
+                start[slot.span] = problem.x[_far_apart(problem, slot.size // problem.dim, rng)].ravel()
+        yield np.where(problem.parameters.moving, start, first)
+
+
+def _far_apart(problem: Problem, count: int, rng: np.random.Generator) -> list[int]:
+    """Rows chosen as k-means++ chooses them."""
+    rows = problem.some_rows(2048)
+    u, chosen, squares = problem.u[rows] / problem.centre_and_spread[1], [], np.ones(rows.size)
+    for turn in range(count):
+        chosen.append(place := rng.choice(rows.size, p=squares / squares.sum()))
+        squares = np.minimum(squares if turn else np.inf, np.sum((u - u[place]) ** 2, axis=1) + 1e-12)
+    return list(rows[chosen])
 
 
 def _is_symmetric(slopes: Floats, free: Flags) -> bool:

@@ -95,7 +95,13 @@ def add_squares(x: Any, means: Any, precisions: Any, weight: float, gradient: An
 
 
 def lbfgs(
-    loss: Loss, start: Floats, axes: Any, steps: int, history: list[float], reach: float | None = None
+    loss: Loss,
+    start: Floats,
+    axes: Any,
+    steps: int,
+    history: list[float],
+    reach: float | None = None,
+    gtol: float = 1e-8,
 ) -> tuple[Floats, Floats]:
     """The lowest point found, and its z, each element of which stays within ``reach``."""
     first, size = loss(start)[0], axes.shape[1]
@@ -117,7 +123,7 @@ def lbfgs(
         "maxiter": steps,
         "maxfun": 4 * steps + 50,
         "ftol": 1e-15,
-        "gtol": 1e-8,
+        "gtol": gtol,
         "maxcor": 30,
         "maxls": 50,
     }

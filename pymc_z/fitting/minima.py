@@ -1,0 +1,79 @@
+"""The loss on which other minima are sought. It is the same for every method: cheap, and bounded below.
+
+A method's own would not do: CD has none, and score matching's falls without end as an energy grows rough.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pymc_z.fitting import nce
+from pymc_z.fitting.discrete.conditional import ByBlocks, log_score, read_blocks
+from pymc_z.fitting.discrete.problem import DiscreteProblem
+from pymc_z.fitting.multistart import Found, Multistart
+from pymc_z.fitting.noise import Noise
+from pymc_z.fitting.optimiser import Optimiser
+from pymc_z.fitting.samples import CaseSample, PooledRanking, Sample
+from pymc_z.fitting.starts import first_theta, other_starts
+from pymc_z.numerics import descent
+from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.discrete.structures import RbmStructure
+
+_QUICK_ROWS, _QUICK_CASES = 2048, 8192
+_CHECK_ROWS, _CHECK_CASES = 16_384, 65_536
+_MOST_DRAWS_FOR_A_ROW = 30
+_MOST_DIMENSIONS_FOR_A_NETWORK = 20
+_MOST_NUMBERS_IN_A_SAMPLE, _FEWEST_ROWS = 2**20, 256
+
+
+def of_continuous(
+    optimiser: Optimiser, noise: Callable[[], Noise], first: Floats, rough: Floats | None, *, trusted: bool
+) -> Found:
+    """By NCE's ranking loss: against the default noise if that gave a ``rough`` fit, else against local."""
+    problem, (rng,) = optimiser.problem, optimiser.rng.spawn(1)
+    if not optimiser.small and problem.dim > _MOST_DIMENSIONS_FOR_A_NETWORK:
+        return Found()
+    theta, widths = first if rough is None else rough, problem.centre_and_spread[1]
+    local = rough is None and (optimiser.small or bool(problem.parameters.by_row))
+
+    def sample(rows: int, cases: int) -> Sample:
+        count = int(np.clip(cases // min(rows, problem.n) - 1, 1, _MOST_DRAWS_FOR_A_ROW))
+        if local:
+            return CaseSample(nce.LocalRanking(problem, widths, count, rng), rows, rng)
+        if problem.parameters.by_row:
+            return CaseSample(nce.Ranking(problem, noise(), count, rng), rows, rng)
+        return PooledRanking(problem, noise(), rows, cases // 2, rng)
+
+    for _ in range(3 * local):  # only a fit knows the widths
+        theta = descent.lbfgs(
+            sample(_QUICK_ROWS, _QUICK_CASES), theta, optimiser.axes(theta, 0, 0.0), 30, []
+        )[0]
+        widths = problem.widths(theta)
+    search = Multistart(
+        optimiser, sample(_QUICK_ROWS, _QUICK_CASES), lambda: sample(_CHECK_ROWS, _CHECK_CASES), rng
+    )
+    found = search.run(theta, other_starts(problem, first, optimiser.small, rng), trusted=trusted)
+    return replace(found, theta=theta) if local and found.theta is None else found
+
+
+def of_discrete(optimiser: Optimiser, initvals: Any) -> Found:
+    """By the pseudolikelihood. An RBM is left to its own start."""
+    problem = optimiser.problem
+    assert isinstance(problem, DiscreteProblem)
+    rows = _MOST_NUMBERS_IN_A_SAMPLE // (problem.dim**2 * problem.support.count)
+    if (
+        isinstance(problem.structure, RbmStructure)
+        or rows < min(_FEWEST_ROWS, problem.n)
+        or not optimiser.small
+        or optimiser.linear
+    ):
+        return Found()
+    (rng,), loss = optimiser.rng.spawn(1), ByBlocks(problem, log_score, read_blocks(problem, None))
+    first = first_theta(problem, initvals, False, rng)
+    quick = CaseSample(
+        loss, min(rows, _QUICK_ROWS, max(2 * _QUICK_CASES // loss.replicates, _FEWEST_ROWS)), rng
+    )
+    search = Multistart(optimiser, quick, lambda: CaseSample(loss, min(4 * rows, _CHECK_ROWS), rng), rng)
+    return search.run(first, other_starts(problem, first, True, rng), trusted=bool(initvals))
