@@ -8,7 +8,8 @@ from fits import assert_within, fit, linear_model
 from scipy import special, stats
 
 import pymc_z as pz
-from pymc_z.fitting import multistart
+from pymc_z.fitting import multistart, stalls
+from pymc_z.fitting.optimiser import Optimiser
 
 slow = pytest.mark.slow
 
@@ -115,6 +116,14 @@ def test_a_convex_loss_is_not_searched(monkeypatch):
     ).reliable
 
 
+def test_nor_is_one_that_is_convex_in_a_positive_variable(monkeypatch):
+    monkeypatch.delattr(multistart.Multistart, "run")
+    data = np.random.default_rng(0).normal(size=100)
+    with pm.Model():
+        pz.Energy("x", pm.HalfFlat("precision"), energy=lambda x, p: p * x**2 / 2, observed=data)
+        assert fit("mle").params["precision"] == pytest.approx(1 / np.mean(data**2), rel=1e-6)
+
+
 def moons(count, rng):
     angle, side = rng.uniform(0, np.pi, count), rng.choice([-1, 1], (count, 1))
     arcs = side * np.column_stack([np.cos(angle) - 0.5, np.sin(angle) - 0.25])
@@ -145,3 +154,12 @@ def test_a_network_does_not_stop_on_a_plateau():
     shortfall = log_density_of_moons(test) - result.log_likelihood(test, progressbar=False).pointwise
     # Fitting k parameters to n rows costs about k / 2n in each new row.
     assert shortfall.mean() < 128 / 4000 + 4 * stats.sem(shortfall)
+
+
+def test_adam_that_only_seems_to_settle_is_reported(monkeypatch):
+    monkeypatch.setattr(multistart, "_MOST_WORK", 0)  # no search, as in many dimensions
+    monkeypatch.setattr(stalls, "_RUNS", 1)
+    monkeypatch.setattr(stalls, "_ROUNDS", 1)
+    monkeypatch.setattr(Optimiser, "by_adam", lambda self, loss, theta, **_: (theta, True))
+    with pytest.warns(pz.ReliabilityWarning, match="has stalled"):
+        fit("nce", network(moons(1000, np.random.default_rng(0))))

@@ -15,6 +15,7 @@ from pymc_z.fitting.discrete.problem import DiscreteProblem
 from pymc_z.fitting.multistart import Found, Multistart
 from pymc_z.fitting.noise import Noise
 from pymc_z.fitting.optimiser import Optimiser
+from pymc_z.fitting.problem import Problem
 from pymc_z.fitting.samples import CaseSample, PooledRanking, Sample
 from pymc_z.fitting.starts import first_theta, other_starts
 from pymc_z.numerics import descent
@@ -34,6 +35,8 @@ def of_continuous(
     """By NCE's ranking loss: against the default noise if that gave a ``rough`` fit, else against local."""
     problem, (rng,) = optimiser.problem, optimiser.rng.spawn(1)
     if not optimiser.small and problem.dim > _MOST_DIMENSIONS_FOR_A_NETWORK:
+        return Found()
+    if _is_linear_in_its_variables(problem, first, rng):
         return Found()
     theta, widths = first if rough is None else rough, problem.centre_and_spread[1]
     local = rough is None and (optimiser.small or bool(problem.parameters.by_row))
@@ -72,8 +75,23 @@ def of_discrete(optimiser: Optimiser, initvals: Any) -> Found:
         return Found()
     (rng,), loss = optimiser.rng.spawn(1), ByBlocks(problem, log_score, read_blocks(problem, None))
     first = first_theta(problem, initvals, False, rng)
+    if _is_linear_in_its_variables(problem, first, rng):
+        return Found()
     quick = CaseSample(
         loss, min(rows, _QUICK_ROWS, max(2 * _QUICK_CASES // loss.replicates, _FEWEST_ROWS)), rng
     )
     search = Multistart(optimiser, quick, lambda: CaseSample(loss, min(4 * rows, _CHECK_ROWS), rng), rng)
     return search.run(first, other_starts(problem, first, True, rng), trusted=bool(initvals))
+
+
+def _is_linear_in_its_variables(problem: Problem, theta: Floats, rng: np.random.Generator) -> bool:
+    """Then the loss is convex in them, though a transform such as a positive variable's bends it in θ."""
+    space, rows = problem.space, problem.some_rows(64)
+    ends = theta + problem.parameters.moving * rng.standard_normal((2, theta.size))
+    natural = space.to_natural(ends)
+    middle = space.from_natural({name: pair.mean(axis=0)[None] for name, pair in natural.items()}, rng)[0]
+    first, second, between = (
+        problem.energies(problem.parameters.at(point), problem.probes(rows), rows)
+        for point in (*ends, middle)
+    )
+    return bool(np.abs(first + second - 2 * between).max() < 1e-9 * np.abs(first - second).max() < np.inf)

@@ -11,7 +11,7 @@ from scipy import stats
 from pymc_z import progress
 from pymc_z.errors import quoted
 from pymc_z.fitting.line_scans import LineScans
-from pymc_z.fitting.optimiser import Optimiser
+from pymc_z.fitting.optimiser import Optimiser, prior_curvature
 from pymc_z.fitting.samples import Sample
 from pymc_z.numerics import descent
 from pymc_z.numerics.arrays import Floats
@@ -93,7 +93,8 @@ class Multistart:
         while len(ends) < _MOST_STARTS and self.quick.evaluations < self._budget:
             ends.append(self._hopped(self._descended(next(others))))
             fewest = min(1 + 2 * len(self._minima), _STARTS_IF_RUGGED)
-            if self._arrivals(ends) >= _ENOUGH_ARRIVALS and len(ends) >= fewest:
+            enough = _ENOUGH_ARRIVALS if self.quick.evaluations < self._budget / 2 else 2
+            if self._arrivals(ends) >= enough and len(ends) >= fewest:
                 break
         if not self._minima:
             return Found()
@@ -161,8 +162,12 @@ class Multistart:
         return bool(np.std(own - swapped) < 0.1)
 
     def _collapsed(self, theta: Floats) -> bool:
-        """Whether the density has a spike on a row, as a mixture's can. That is no estimate, however low."""
+        """Whether a mixture's component, or a hierarchy's scale, has shrunk to nothing: no estimate at all."""
         problem, rows, values = self.problem, self.quick.rows, self.problem.parameters.at(theta)
+        line = np.cos(np.arange(theta.size))[None]
+        now, at_first = (np.abs(prior_curvature(problem, at, line)).max() for at in (theta, self._first))
+        if now > 1e6 * (at_first + 1 / problem.n):
+            return True
         if problem.support.step:
             return False
         behind, here, ahead = (

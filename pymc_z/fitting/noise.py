@@ -25,6 +25,12 @@ _MOST_DIMENSIONS_MIXED = 20
 _FEWEST_FOR_A_FLOW, _MOST_FOR_A_FLOW = 100, 2**16
 
 
+def dequantised(u: Floats, rng: np.random.Generator) -> Floats:
+    """Rounded values are spread over their step, or a flexible density would shrink onto them."""
+    steps = [np.median(np.diff(values)) if values.size > 1 else 1.0 for values in map(np.unique, u.T)]
+    return u + steps * rng.uniform(-0.5, 0.5, u.shape)
+
+
 class RowNoise(ABC):
     """It may differ from row to row."""
 
@@ -140,10 +146,7 @@ class FlowNoise(RowNoise):
         progress.stage("Training the noise")
         mixture, order = FittedNoise(problem, rng).mixture, rng.permutation(problem.n)
         self._half, self._bound = np.argsort(order) % 2, math.pi if problem.support.periodic else math.inf
-        u = problem.u[order[:_MOST_FOR_A_FLOW]]
-        # Rounded values are spread over their step, or the flow would shrink onto them.
-        steps = [np.median(np.diff(values)) if values.size > 1 else 1.0 for values in map(np.unique, u.T)]
-        u = u + steps * rng.uniform(-0.5, 0.5, u.shape)
+        u = dequantised(problem.u[order[:_MOST_FOR_A_FLOW]], rng)
         self._flows = [on_rows(flow, u[1 - half :: 2], mixture, _WIDE_SHARE, rng) for half in (0, 1)]
         self._dim = problem.dim
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from pymc_z.fitting.likelihood import log_terms
 from pymc_z.fitting.nce import noise_cases
-from pymc_z.fitting.noise import Noise
+from pymc_z.fitting.noise import Noise, dequantised
 from pymc_z.fitting.objective import CaseObjective, penalised
 from pymc_z.fitting.problem import Problem
 from pymc_z.numerics.arrays import Floats
@@ -60,8 +60,11 @@ class PooledRanking(Sample):
     ) -> None:
         super().__init__(problem, size, rng)
         draws, log_q = noise_cases(problem, noise, self.rows[:1], count, rng)
-        self._u, self.cases = np.vstack([problem.u[self.rows], draws]), self.size + count
-        self._log_weights = -np.append(noise.log_density(problem.u[self.rows]), log_q)
+        u = problem.u[self.rows]
+        if len(np.unique(u, axis=0)) < len(u):  # no further than the rows go, as there may be a wall
+            u = np.clip(dequantised(u, rng), u.min(axis=0), u.max(axis=0))
+        self._u, self.cases = np.vstack([u, draws]), self.size + count
+        self._log_weights = -np.append(noise.log_density(u), log_q)
 
     def _losses_and_weights(self, theta: Floats) -> tuple[Floats, Floats]:
         """The weights are the mean loss's slopes in the energies."""
