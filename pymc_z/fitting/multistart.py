@@ -162,7 +162,7 @@ class Multistart:
         return bool(np.std(own - swapped) < 0.1)
 
     def _collapsed(self, theta: Floats) -> bool:
-        """Whether a mixture's component, or a hierarchy's scale, has shrunk to nothing: no estimate at all."""
+        """Whether a mixture's component, or a hierarchy's scale, has shrunk to nothing."""
         problem, rows, values = self.problem, self.quick.rows, self.problem.parameters.at(theta)
         line = np.cos(np.arange(theta.size))[None]
         now, at_first = (np.abs(prior_curvature(problem, at, line)).max() for at in (theta, self._first))
