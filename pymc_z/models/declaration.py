@@ -17,7 +17,8 @@ from pytensor.tensor.random.op import RNGConsumerOp
 from pymc_z.errors import InputError, quoted
 from pymc_z.graph import energy_ops
 from pymc_z.graph.lowering import interpret
-from pymc_z.models.rows import in_order, read_rows, rows_in_signature
+from pymc_z.models.labels import held_axes, is_labelled, observed_in_order
+from pymc_z.models.rows import read_rows, rows_in_signature
 from pymc_z.models.supports import Support, parse_support
 from pymc_z.numerics.arrays import Floats
 
@@ -61,6 +62,7 @@ def _values_of(name: str, observed: Any) -> Any:
 def declared_shape(name: str, shape: Any, dims: Any, observed: Any) -> tuple[int, ...] | None:
     """That of one configuration, where these arguments tell it."""
     if observed is not None:
+        observed = observed_in_order(observed, dims)
         rows = read_rows(name, _values_of(name, observed), parse_support("real"), gaps=True)
         if rows.ndim == 1:
             raise InputError(
@@ -100,8 +102,8 @@ def add_energy(
     model, kind = pm.modelcontext(None), energy_ops.DiscreteEnergy if domain.step else energy_ops.Energy
     dtype, dims = kind.rv_op.dtype.replace("floatX", pytensor.config.floatX), convert_dims(dims)
     if observed is not None:
+        observed = observed_in_order(observed, dims, labels)
         if isinstance(observed, pd.DataFrame):
-            observed = in_order(observed, labels or (dims and model.coords.get(dims[-1])))
             named = not observed.columns.equals(pd.RangeIndex(observed.shape[1]))
             labels = list(observed.columns) if named else labels
         rows = read_rows(name, _values_of(name, observed), domain)
@@ -118,7 +120,10 @@ def add_energy(
             dims = (f"{name}_row", *dims)
         data = observed if isinstance(observed, pt.TensorVariable) else rows
         data = data.astype(dtype) if domain.step else data
-        return kind(name, domain.low, domain.high, link, observed=data, shape=data.shape, dims=dims)
+        variable = kind(name, domain.low, domain.high, link, observed=data, shape=data.shape, dims=dims)
+        if is_labelled(observed):  # new rows are matched to these
+            variable.tag.axes = held_axes(observed)[1:]
+        return variable
     shape = _shape_of_dims(model, dims) if shape is None and dims is not None else shape
     if min(lengths := _lengths(() if shape is None else shape), default=1) < 1:
         raise InputError(

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
+import xarray as xr
 from pymc.distributions.shape_utils import convert_dims
 from scipy import sparse
 
@@ -14,7 +15,7 @@ from pymc_z.errors import InputError, one_of
 from pymc_z.graph.examples import example_of, shape_of
 from pymc_z.models.declaration import add_energy, as_parameter, declared_shape
 from pymc_z.models.graphs import read_edges
-from pymc_z.models.rows import in_order
+from pymc_z.models.labels import in_order, observed_in_order
 from pymc_z.models.supports import parse_support
 from pymc_z.numerics.arrays import Integers
 from pymc_z.numerics.discrete.pairwise import Graph
@@ -67,9 +68,9 @@ def Ising(
     domain = parse_support(one_of("support", support, ("spin", "binary")))
     pairs, labels, least = (None, None, None) if edges is None else read_edges(edges)
     nodes = labels or (least and list(range(least)))
-    observed = in_order(observed, nodes)
+    observed = _as_pandas(observed_in_order(observed, dims, nodes))
     order = nodes or (dims and pm.modelcontext(None).coords.get(convert_dims(dims)[-1]))
-    h, J = (_aligned(value, order or getattr(observed, "columns", None)) for value in (h, J))
+    h, J = (_aligned(_as_pandas(value), order or getattr(observed, "columns", None)) for value in (h, J))
     if sparse.issparse(J):
         least, (pairs, J) = J.shape[0], _from_sparse(J, pairs)
     h, J = as_parameter(name, "h", h), as_parameter(name, "J", J)
@@ -98,6 +99,11 @@ def Ising(
     structure = None if by_row else IsingStructure(Graph(size, pairs), int(domain.low))
     options = {"shape": units, "dims": dims, "observed": observed, "initval": initval}
     return add_energy(name, [h, J], energy, domain, [by_row, False], structure, labels, **options)
+
+
+def _as_pandas(value: Any) -> Any:
+    labelled = isinstance(value, xr.DataArray) and value.ndim in (1, 2) and value.dims[-1] in value.indexes
+    return value.to_pandas() if labelled else value
 
 
 def _aligned(value: Any, labels: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pymc_z.errors import InputError, quoted
+from pymc_z.errors import InputError
 from pymc_z.models.supports import Support, parse_support
 from pymc_z.numerics.arrays import Flags, Floats
 
@@ -114,22 +114,6 @@ def _require_levels(name: str, data: Any, rows: Floats, support: Support) -> Non
     found = f"{rows[outside][0]:g} in {first_of(outside, data)}" if outside.any() else "booleans"
     label = "'spin', -1 and +1" if spins else "'binary', 0 and 1" if binary else values
     raise InputError(f"The support of {name!r} is {label}, and its data hold {found}. {fix}")
-
-
-def in_order(data: Any, labels: Any) -> Any:
-    """A DataFrame whose columns are these labels, with them in this order. Anything else is left as it is."""
-    if not isinstance(data, pd.DataFrame) or labels is None or list(data.columns) == list(labels):
-        return data
-    names, wanted = [str(column) for column in data.columns], [str(label) for label in labels]
-    if sorted(names) == sorted(wanted) and len(set(names)) == len(names):
-        return data.iloc[:, [names.index(label) for label in wanted]]
-    if set(data.columns) & set(labels) and all(isinstance(label, str) for label in labels):
-        odd = sorted(set(names) ^ set(wanted))
-        raise InputError(
-            f"The data's columns and the units' labels agree only in part: {quoted(odd[:6])} is in one and "
-            "not the other. Rename or drop columns, or pass an array to go by position."
-        )
-    return data
 
 
 def rows_in_signature(name: str, signature: Any, tensors: list[Any], shape: tuple[int, ...]) -> list[bool]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from pymc_z.errors import InputError, SamplingError, quoted
 from pymc_z.graph.space import Space
+from pymc_z.models.labels import broadcastable, model_axes
 from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.batched import Batched
 
@@ -66,6 +67,8 @@ def one_value_a_chain(space: Space, chains: int, initvals: Any) -> dict[str, Flo
             raise InputError(
                 f"initvals names {name!r}, which is not one of the free variables {quoted(shapes)}."
             )
+        dims = space.model.named_vars_to_dims.get(name)
+        value = broadcastable(value, model_axes(space.model, dims, len(shapes[name])))
         try:
             given[name] = np.broadcast_to(np.asarray(value, float), (chains, *shapes[name]))
         except (TypeError, ValueError) as error:

@@ -20,7 +20,7 @@ from pymc_z.fitting.maximum_likelihood import Draws, ModelDraws
 from pymc_z.fitting.objective import Objective
 from pymc_z.fitting.optimiser import Optimiser
 from pymc_z.fitting.sandwich import MOST_PARAMETERS
-from pymc_z.fitting.starts import first_thetas, theta_of
+from pymc_z.fitting.starts import first_theta, theta_of
 from pymc_z.numerics import descent
 from pymc_z.numerics.arrays import Flags, Floats
 from pymc_z.numerics.discrete.structures import RbmStructure
@@ -105,7 +105,7 @@ class DiscreteEstimators:
     def _start(self, initvals: Any) -> Floats:
         problem, structure = self.problem, self.problem.structure
         if not structure:
-            return first_thetas(problem, initvals, self.optimiser.linear, self.rng)[0]
+            return first_theta(problem, initvals, self.optimiser.linear, self.rng)
         theta = problem.space.initial if initvals is None else theta_of(problem, initvals)
         if not isinstance(structure, RbmStructure):
             return (

@@ -11,7 +11,7 @@ from pymc_z.fitting.discrete.problem import DiscreteProblem, problem_for
 from pymc_z.fitting.fitted import Fitted
 from pymc_z.fitting.held_rows import like
 from pymc_z.fitting.problem import Problem
-from pymc_z.models.rows import first_of, in_order, read_rows
+from pymc_z.models.rows import first_of, read_rows
 from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.blocks import threads
 from pymc_z.numerics.discrete.annealing import Tempered
@@ -58,7 +58,8 @@ class DiscreteFitted(Fitted):
 
     def impute(self, data: Any, fill: str, given: Any, random_seed: Any) -> Any:
         one_of("fill", fill, ("mode", "mean", "draw"))
-        problem, rng, ordered = self.problem, generator(random_seed), in_order(data, self.problem.labels)
+        problem, rng, ordered = self.problem, generator(random_seed), self.problem.arranged(data)
+        given = self._in_order(given, data)
         rows = read_rows(problem.name, ordered, problem.support, problem.shape, gaps=True)
         u = rows.reshape(len(rows), -1).copy()
         gaps = np.isnan(u)
