@@ -23,6 +23,7 @@ from pymc_z.numerics import pilot
 from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.curve_pilot import no_likelihood, plan_curve, plan_opening
 from pymc_z.numerics.curve_run import CurveRun, Readings
+from pymc_z.numerics.spot_checks import mismatches
 from pymc_z.numerics.weights import power_for_size, standard_error
 from pymc_z.results.curve import RateDistortion
 from pymc_z.results.diagnostics import pareto_k
@@ -84,6 +85,7 @@ def rate_distortion(
         family = Tempered(job.space, split.prior, split.likelihood)
         wanted, first = _default_betas(job, family) if wanted is None else (wanted, None)
         curve = _curve(job, split, family, wanted, first)
+        curve = replace(curve, problems=(*curve.problems, *mismatches()))
     if not curve.reliable:
         warn_unreliable(" ".join(["This rate–distortion curve is not reliable.", *curve.problems]))
     return curve

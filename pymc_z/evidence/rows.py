@@ -20,6 +20,7 @@ from pymc_z.graph.space import Space, model_in_use
 from pymc_z.numerics.arrays import Flags
 from pymc_z.numerics.blocks import threads
 from pymc_z.numerics.random import generator
+from pymc_z.numerics.spot_checks import mismatches
 from pymc_z.results.row_evidence import RowEvidence
 
 _TOLERATED_MISS = 1.5
@@ -106,9 +107,8 @@ def estimate_rows(
                 f"The log mass of the prior of {labels} was estimated in each row, as {left.mean():.3f} on "
                 "average, and subtracted."
             )
-    return _judged(
-        Integrals(log_z, se, found.ess, failed), effort.target_se, _labels(model, rows.count), notes
-    )
+        integrals, labels = Integrals(log_z, se, found.ess, failed), _labels(model, rows.count)
+        return _judged(integrals, effort.target_se, labels, notes)
 
 
 def _audited(space: Space) -> Audit:
@@ -149,6 +149,8 @@ def _judged(found: Integrals, target_se: float, labels: pd.Index, notes: list[st
     }
     problems = tuple(f"In {_which(rows, labels)}, {text}" for text, rows in checks.items() if rows.any())
     sound = ~np.any(list(checks.values()), axis=0)
+    if differing := mismatches():
+        problems, sound = (*problems, *differing), np.zeros_like(sound)
     result = RowEvidence(
         found.log_z, found.se, found.ess, problems, tuple(notes), _sound=sound, _labels=labels
     )

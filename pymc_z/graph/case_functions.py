@@ -12,11 +12,13 @@ import numpy as np
 import pytensor
 from pytensor.graph.replace import clone_replace
 
-from pymc_z.graph.compiling import GraphFunction, require_agreement, rewritten
+from pymc_z.graph.agreement import Original
+from pymc_z.graph.compiling import GraphFunction, rewritten
 from pymc_z.graph.layout import Slot, flatten
 from pymc_z.graph.lowering import lower
 from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.batched import Batched, Compiled, OnDevice, evaluate
+from pymc_z.numerics.spot_checks import Source
 from pymc_z.simd.emit import emit
 from pymc_z.simd.jit import machine_code
 from pymc_z.simd.lanes import WIDTH
@@ -66,6 +68,7 @@ class CaseGraph:
         self._case, self._settings, self._fixed = case, settings, list(fixed)
         inputs = [case, *(slot.variable for slot in settings), *fixed]
         self._graph = rewritten(inputs, [value, vector, *parts])
+        self._original = Original(self._graph.outputs, [case, *(slot.variable for slot in settings)])
 
     def bind(
         self, probe: Floats, settings: Floats, fixed: Sequence[Any], *, summed: bool, backend: str = "numba"
@@ -79,11 +82,7 @@ class CaseGraph:
             return CaseFunction(on_device, on_device(settings).batch, *sizes)
         try:
             function = CaseFunction(*self._in_lanes(probe.size, settings.size, given, summed), *sizes)
-            value, vector, totals = function(settings, probe[:, None])
-            results = np.concatenate([vector[:, 0], totals])
-            parts = [results[outputs:][slot.span] for slot in self._settings if total]
-            point = given | self._values(settings) | {self._case: probe}
-            require_agreement(self._graph, point, [value, results[:outputs], *parts])
+            self._original.require_agreement(*self._at_a_point(function, given, settings, probe))
         except UnsupportedError as error:
             reason = str(error)
 
@@ -94,7 +93,20 @@ class CaseGraph:
 
             at(settings)  # compiles now, and not on two threads at once
             return CaseFunction(at, _LOOPED_BLOCK, *sizes)
-        return function
+        size = settings.size
+
+        def difference(used: Any, x: Floats, whole: bool) -> str | None:
+            return self._original.difference(*self._at_a_point(function, given, used.data[:size], x), whole)
+
+        points = self._original.affordable_points(function.at(settings).operations)
+        source = Source(self._original, points, difference)
+        return replace(function, at=lambda values: function.at(values).checked_against(source))
+
+    def _at_a_point(
+        self, function: CaseFunction, given: dict[Any, Any], settings: Floats, x: Floats
+    ) -> tuple[dict[Any, Any], list[Floats]]:
+        """The graph's inputs, and the outputs of ``function``."""
+        return given | self._values(settings) | {self._case: x}, list(function(settings, x[:, None]))
 
     def _values(self, settings: Floats) -> dict[Any, Any]:
         return {s.variable: s.cut_from(settings).astype(s.variable.dtype) for s in self._settings}
@@ -124,6 +136,7 @@ class CaseGraph:
             emitted.data,
             emitted.work_size,
             program.operations,
+            emitted.inputs_at,
         )
         block = WIDTH * int(np.clip(_WORK_IN_A_BLOCK // program.operations // WIDTH, 4, 8192))
         return lambda settings: replace(function, data=np.concatenate([settings, emitted.data[size:]])), block

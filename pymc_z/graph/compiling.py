@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib.util import find_spec
-from threading import Lock
+from threading import Lock, RLock
 from typing import Any
 
 import numba
@@ -30,10 +30,12 @@ from pytensor.graph.traversal import graph_inputs, toposort
 
 from pymc_z import compat, progress
 from pymc_z.errors import InputError, one_of
-from pymc_z.graph.lowering import interpret, lower
+from pymc_z.graph.agreement import Original
+from pymc_z.graph.lowering import lower
 from pymc_z.numerics.arrays import Floats, Integers
 from pymc_z.numerics.batched import Batched, Callback, Compiled
 from pymc_z.numerics.shipping import Shipped
+from pymc_z.numerics.spot_checks import Source
 from pymc_z.simd.emit import emit
 from pymc_z.simd.jit import machine_code
 from pymc_z.simd.program import Program, UnsupportedError
@@ -45,6 +47,7 @@ _REWRITES = RewriteDatabaseQuery(
 # These say that a point is bad. Any other error says that the Op is, as do this many failures from the start.
 _NUMERICAL_ERRORS = ArithmeticError, AssertionError, IndexError, RuntimeError, ValueError
 _PATIENCE = 10_000
+_configuring = RLock()  # PyTensor has one config, which overlapping changes would leave changed
 
 
 def shared_inputs(outputs: Sequence[Any]) -> list[Any]:
@@ -67,23 +70,10 @@ def rewritten(inputs: Sequence[Any], outputs: Sequence[Any]) -> FunctionGraph:
     # Rewrites join their variables' stack traces, which on second derivatives can double until memory ends.
     for variable in graph.variables:
         variable.tag.trace = []
-    with pytensor.config.change_flags(traceback__limit=0):
+    with _configuring, pytensor.config.change_flags(traceback__limit=0):
         pytensor.compile.optdb.query(_REWRITES).rewrite(graph)
         in2out(_sigmoid_is_at_most_one).rewrite(graph)
     return graph
-
-
-def require_agreement(graph: FunctionGraph, given: Mapping[Any, Any], in_lanes: Sequence[Any]) -> None:
-    """PyTensor's own Python code has the last word on what a graph means."""
-    with warnings.catch_warnings(action="ignore"):
-        expected = interpret(graph.outputs, given)
-    # Lanes hold doubles, so beside a graph in single precision they are the more exact of the two.
-    single = any(getattr(v, "dtype", "") == "float32" for v in graph.variables if v.owner)
-    tolerance = 1e-2 if single else 1e-6
-    for actual, wanted in zip(in_lanes, expected, strict=True):
-        size = np.max(np.abs(wanted), where=np.isfinite(wanted), initial=1.0)
-        if not np.allclose(np.ravel(actual), np.ravel(wanted), rtol=0, atol=tolerance * size, equal_nan=True):
-            raise UnsupportedError("arithmetic that lanes of doubles do not reproduce")
 
 
 def chosen_backend(backend: Any) -> str:
@@ -129,6 +119,22 @@ class GraphFunction(Shipped):
         return rewritten([self._x], self._outputs)
 
     @cached_property
+    def _original(self) -> Original:
+        return Original(self._rewritten.outputs, [self._x])
+
+    def _checked(self, function: Batched, data: dict[Any, Any]) -> Batched:
+        original = self._original
+
+        def difference(function: Batched, x: Floats, whole: bool) -> str | None:
+            compiled = function.on_columns(x[:, None])
+            with self._turn:
+                return original.difference(data | {self._x: x}, compiled, whole)
+
+        return function.checked_against(
+            Source(original, original.affordable_points(function.operations), difference)
+        )
+
+    @cached_property
     def _for_jax(self) -> Any:
         from pymc_z.graph.jax_graphs import JaxGraph
 
@@ -157,10 +163,10 @@ class GraphFunction(Shipped):
 
         function = self._for_jax.bind(probe, outputs, data)
         try:
-            require_agreement(self._rewritten, data | {self._x: probe}, function(probe[None]))
+            self._original.require_agreement(data | {self._x: probe}, function(probe[None]))
         except UnsupportedError as error:
             raise unsupported("its result differs from PyTensor's") from error
-        return function
+        return self._checked(function, data)
 
     def _in_lanes(self, probe: Floats, outputs: int, data: dict[Any, Any]) -> Batched:
         program = Program(probe.size)
@@ -173,9 +179,10 @@ class GraphFunction(Shipped):
             emitted.data,
             emitted.work_size,
             program.operations,
+            emitted.inputs_at,
         )
-        require_agreement(self._rewritten, data | {self._x: probe}, function(probe[None]))
-        return function
+        self._original.require_agreement(data | {self._x: probe}, function(probe[None]))
+        return self._checked(function, data)
 
     def in_a_loop(self, inputs: int, outputs: int, given: Mapping[Any, Any], reason: str) -> Batched:
         """As `bind`, for a graph that lanes cannot take, for this ``reason``."""
@@ -206,7 +213,8 @@ class GraphFunction(Shipped):
                             raise
             return values, vectors
 
-        return _Looped(inputs, outputs, call, (self, inputs, outputs, data, reason))
+        function = _Looped(inputs, outputs, call, (self, inputs, outputs, data, reason))
+        return self._checked(function, dict(zip(self._shared, data, strict=True)))
 
     def _compiled_loop(self, inputs: int, outputs: int, data: tuple[Any, ...]) -> Callable[..., None]:
         stand_ins = [variable.type() for variable in self._shared]
@@ -215,7 +223,9 @@ class GraphFunction(Shipped):
         # A user's own Op may keep state, so it is never called from two threads at once.
         if not all(type(node.op).__module__.startswith(("pytensor.", "pymc.")) for node in toposort(graph)):
             self._turn = Lock()
-        with warnings.catch_warnings(action="ignore"):
+        # Fast math would turn a / b into a * (1 / b), and so change a floor.
+        strict = pytensor.config.change_flags(numba__fastmath=False)
+        with _configuring, strict, warnings.catch_warnings(action="ignore"):
             try:
                 loop = numba.njit(nogil=True)(_loop_over(compile_in(mode="NUMBA").vm.jit_fn))
                 loop(np.zeros((0, inputs)), data, np.zeros(0), np.zeros((0, outputs)), np.zeros(1, np.int64))

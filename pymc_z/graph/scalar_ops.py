@@ -53,6 +53,7 @@ _FORMULAS: dict[str, Formula] = {
     "Sqr": lambda x: x * x,
     "Reciprocal": lambda x: 1.0 / x,
     "Identity": lambda x: x,
+    "Cast": lambda x: x,
     "Second": lambda first, second: second,
     "Maximum": _variadic(functions.maximum),
     "Minimum": _variadic(functions.minimum),
@@ -90,6 +91,20 @@ _FORMULAS: dict[str, Formula] = {
 }
 _FORMULAS |= {"ScalarMaximum": _FORMULAS["Maximum"], "ScalarMinimum": _FORMULAS["Minimum"]}
 
+# Slower, but they round as NumPy and SciPy do.
+_EXACT: dict[str, Formula] = {
+    **{name: c_function(name.lower()) for name in ("Exp", "Expm1", "Log", "Log1p", "Log2", "Log10", "Tanh")},
+    "Sigmoid": lambda x: 1.0 / (1.0 + c_function("exp")(-x)),
+}
+
+_ON_INTEGERS: dict[str, Formula] = {
+    **{name: _FORMULAS[name] for name in ("Add", "Sub", "Mul", "Neg", "Abs", "Sqr")},
+    "IntDiv": lambda a, b: _divmod(a, b)[0].unless(b.equals(0.0), 0.0),
+    "Mod": lambda a, b: _divmod(a, b)[1].unless(b.equals(0.0), 0.0),
+    "Pow": lambda a, b: _FORMULAS["Pow"](a, b).intrinsic("trunc"),
+    "Cast": _FORMULAS["Trunc"],
+}
+
 # On integers these are bitwise operations, which doubles cannot do.
 _LOGICAL: dict[str, Formula] = {
     "AND": _variadic(lambda a, b: a.indicator(a.builder.and_(a.differs(0.0), b.differs(0.0)))),
@@ -108,9 +123,19 @@ def _whole_power(x: Lanes, exponent: int) -> Lanes:
     return root * root * x if exponent % 2 else root * root
 
 
-def _composite(op: Any) -> Formula:
+def wrapped(x: Lanes, dtype: np.dtype[Any]) -> Lanes:
+    """A whole number as this type holds it. Doubles have lost the low bits of any that overflows int64."""
+    if dtype.kind == "b":
+        return x.indicator(x.differs(0.0))
+    if dtype == np.int64:
+        return x + 0.0  # an integer zero has no sign
+    low, span = float(np.iinfo(dtype).min), 2.0 ** (8 * dtype.itemsize)
+    return x - ((x - low) * (1 / span)).intrinsic("floor") * span
+
+
+def _composite(op: Any, exact: bool) -> Formula:
     nodes = list(toposort(op.outputs))
-    formulas = [scalar_formula(node.op, node.outputs[0].dtype, node.inputs) for node in nodes]
+    formulas = [scalar_formula(node.op, node.outputs[0].dtype, node.inputs, exact) for node in nodes]
 
     def formula(*arguments: Lanes) -> Lanes:
         values = dict(zip(op.inputs, arguments, strict=True))
@@ -127,25 +152,41 @@ def is_pytensors_own(op: Any) -> bool:
     return type(op).__module__.startswith("pytensor.")
 
 
-def scalar_formula(op: Any, dtype: str, operands: Sequence[Any]) -> Formula:
-    """The formula for ``op`` with a result of type ``dtype``. Constant operands are NumPy values."""
+def scalar_formula(op: Any, dtype: str, operands: Sequence[Any], exact: bool = False) -> Formula:
+    """The formula for ``op`` with a result of type ``dtype``. Constant operands are NumPy values.
+
+    An ``exact`` one agrees with PyTensor to the last bit.
+    """
+    formula, kind = _in_doubles(op, dtype, operands, exact), np.dtype(dtype).kind
+    name = type(op).__name__
+    if kind in "iu" and name in _ON_INTEGERS and not (dtype == "int64" and name in ("Add", "Sub", "Sqr")):
+        return lambda *terms: wrapped(formula(*terms), np.dtype(dtype))
+    if exact and dtype == "float32":
+        return lambda *terms: formula(*terms).in_single_precision()
+    return formula
+
+
+def _in_doubles(op: Any, dtype: str, operands: Sequence[Any], exact: bool) -> Formula:
     name, kind = type(op).__name__, np.dtype(dtype).kind
     if isinstance(op, I0e | I1e):
         return special_function(name.lower(), 1)
     if kind == "c" or not is_pytensors_own(op):
         raise UnsupportedError(f"{op} on {dtype}")
     if name == "Composite" and len(op.outputs) == 1:
-        return _composite(op)
+        return _composite(op, exact)
     if name == "Pow" and isinstance(operands[1], np.ndarray | np.number):
         exponents = np.unique(operands[1])
-        if exponents.size == 1 and abs(exponents[0]) <= 16 and exponents[0] % 1 == 0:
+        least, most = (0, 16) if kind != "f" else (-1, 2) if exact else (-16, 16)
+        if exponents.size == 1 and least <= exponents[0] <= most and exponents[0] % 1 == 0:
             return lambda x, _: _whole_power(x, int(exponents[0]))
     if kind == "b":
         name = {"Add": "OR", "Cast": "AND"}.get(name, name)
         if name in _LOGICAL:
             return lambda *terms: (truth := _LOGICAL[name](*terms)).indicator(truth.differs(0.0))
-    if name == "Cast":
-        return _FORMULAS["Identity" if kind == "f" else "Trunc"]
+    if kind in "iu" and name in _ON_INTEGERS:
+        return _ON_INTEGERS[name]
+    if exact and name in _EXACT:
+        return _EXACT[name]
     if name in _FORMULAS:
         return _FORMULAS[name]
     source = (getattr(op, "nfunc_spec", None) or ("",))[0]

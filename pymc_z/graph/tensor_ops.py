@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pymc_z import compat
-from pymc_z.graph.scalar_ops import scalar_formula
+from pymc_z.graph.scalar_ops import scalar_formula, wrapped
 from pymc_z.simd import functions, linalg
 from pymc_z.simd.program import Array, Program, UnsupportedError, without_repeats
 
@@ -45,6 +45,20 @@ def _elementwise(program: Program, node: Any, *operands: Any) -> Array:
     if formula is operator.truediv and _is_shared_divisor(program, node, *operands):
         return program.map(operator.mul, operands[0], program.map(operator.truediv, 1.0, operands[1]))
     return program.map(formula, *operands)
+
+
+def exact_elementwise(program: Program, node: Any, *operands: Any) -> Array:
+    """With no shortcut that could change the last bit."""
+    op = getattr(node.op, "scalar_op", node.op)
+    return program.map(scalar_formula(op, node.outputs[0].dtype, operands, exact=True), *operands)
+
+
+def _in_its_type(program: Program, node: Any, total: Array) -> Array:
+    """Sums of booleans or of small integers, which wrap around."""
+    dtype = np.dtype(node.outputs[0].dtype)
+    if dtype.kind == "f" or dtype == np.int64:
+        return total
+    return program.map(lambda x: wrapped(x, dtype), total)
 
 
 def _is_shared_divisor(program: Program, node: Any, dividend: Any, divisor: Any) -> bool:
@@ -151,7 +165,7 @@ def _place(program: Program, node: Any, x: Any, y: Any, *values: Any) -> Array:
         program.put(result[index], y)
     else:
         program.update(result[index], operator.add, y)
-    return result
+    return _in_its_type(program, node, result)
 
 
 def _candidates(program: Program, node: Any, x: Array, index: tuple[Any, ...]) -> tuple[Array, Array]:
@@ -183,7 +197,7 @@ def _cumulative(program: Program, node: Any, x: Array) -> Array:
     result = program.copy(x.view(np.ravel) if node.op.axis is None else x)
     line = result.view(np.moveaxis, node.op.axis or 0, 0)
     program.update(line[1:], operator.add if node.op.mode == "add" else operator.mul, line[:-1])
-    return result
+    return _in_its_type(program, node, result)
 
 
 @_rule("Softmax", "LogSoftmax")
@@ -209,7 +223,7 @@ def _dot(program: Program, node: Any, a: Any, b: Any) -> Array:
     a, b = program.array(a), program.array(b)
     product = linalg.matmul(program, a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b)
     product = product[..., 0, :] if a.ndim == 1 else product
-    return product[..., 0] if b.ndim == 1 else product
+    return _in_its_type(program, node, product[..., 0] if b.ndim == 1 else product)
 
 
 def _core(node: Any) -> Any:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from threading import current_thread, main_thread
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numba
 import numpy as np
@@ -21,6 +21,7 @@ from numba.extending import intrinsic
 
 from pymc_z.numerics.arrays import Floats, Integers, kernel, leaf
 from pymc_z.numerics.blocks import blocks, even_slices, in_parallel
+from pymc_z.numerics.spot_checks import Source, note
 from pymc_z.simd.jit import MachineCode
 from pymc_z.simd.lanes import INDEX, WIDTH
 
@@ -80,6 +81,12 @@ class Batched(ABC):
     """For each particle: a rough measure of its time, where that is known."""
     batch = 256
     """The fewest particles that are worth running together."""
+    source: Source | None = None
+    """What it was compiled from, where it is to be checked against that."""
+
+    def checked_against(self, source: Source) -> Self:
+        object.__setattr__(self, "source", source)
+        return self
 
     @abstractmethod
     def opened(self) -> AbstractContextManager[Handle]:
@@ -134,12 +141,20 @@ class Compiled(Batched):
     data: Floats
     work_size: int
     operations: float
+    inputs_at: int = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"source": None}  # workers check nothing, and need no graph
 
     @contextmanager
     def opened(self) -> Iterator[Handle]:
         work = np.empty(self.work_size + WIDTH)
         aligned = work[-work.ctypes.data // 8 % WIDTH :]
+        # Kernels call the code directly, so only this shows where they went. NaN stays if they did not.
+        last = aligned[self.inputs_at :][: self.inputs * WIDTH].reshape(-1, WIDTH)
+        last[:1] = np.nan
         yield Handle(self.code.address, aligned, self.data)
+        note(self, last)
 
 
 class OnDevice(Batched):
@@ -154,6 +169,7 @@ class OnDevice(Batched):
         return Callback(self.inputs, self.outputs, self).opened()
 
     def __call__(self, x: Floats) -> tuple[Floats, Floats]:
+        note(self, x.T)
         values, vectors = self.on_columns(x.T)
         return np.array(values), vectors.T.copy()
 
@@ -194,7 +210,8 @@ class Callback(Batched):
                 return
             try:
                 with np.errstate(all="ignore"):
-                    values[:], vectors[:] = self.function(view(x, (self.inputs, n)).T.copy())
+                    note(self, columns := view(x, (self.inputs, n)))
+                    values[:], vectors[:] = self.function(columns.T.copy())
             except BaseException as failure:  # it cannot cross the kernel, so it waits for the kernel's end
                 failures.append(failure)
 

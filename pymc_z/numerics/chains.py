@@ -10,6 +10,7 @@ from pymc_z.numerics.batched import NO_FUNCTION, Batched, Handle, OnDevice, eval
 from pymc_z.numerics.hamiltonian import Metric, Path, State, accept, blank_state, trajectory
 from pymc_z.numerics.mixture import unpack
 from pymc_z.numerics.random import Streams, fill_normal
+from pymc_z.numerics.spot_checks import note
 
 DIVERGENT_ENERGY_ERROR = 1000.0
 # A stable chain's log density varies by about √dim; a fall this large for each dimension is a blow-up.
@@ -32,6 +33,7 @@ def blank_record(dim: int, kept: int, n: int) -> Record:
 def adjusted(target: Batched, state: State, *settings: Any) -> State:
     """The state after `run_adjusted`, wherever ``target`` runs."""
     if isinstance(target, OnDevice):
+        note(target, np.asarray(state.x))
         return target.run_adjusted(state, *settings)
     with target.opened() as handle:
         run_adjusted(Path(handle, NO_FUNCTION), state, *settings)
@@ -41,6 +43,7 @@ def adjusted(target: Batched, state: State, *settings: Any) -> State:
 def unadjusted(target: Batched, state: State, *settings: Any) -> tuple[State, int]:
     """The state after `run_unadjusted`, wherever ``target`` runs, and what that returns."""
     if isinstance(target, OnDevice):
+        note(target, np.asarray(state.x))
         return target.run_unadjusted(state, *settings)
     with target.opened() as handle:
         return state, run_unadjusted(handle, state, *settings)

@@ -28,9 +28,12 @@ _LANE = ir.IntType(32)
 
 @dataclass(frozen=True)
 class Emitted:
+    """After a call, ``work`` holds the last group of particles, (inputs, lanes), from ``inputs_at`` on."""
+
     source: str
     data: NDArray[np.float64]
     work_size: int
+    inputs_at: int
 
 
 def emit(
@@ -81,7 +84,8 @@ def emit(
         for outside, buffer in zip((value_out, vector_out), results, strict=True):
             _transfer(builder, outside, home(buffer), buffer.size, first, n, inward=False)
     builder.ret_void()
-    return Emitted(str(module), np.concatenate(memory.data), memory.work_size * WIDTH)
+    inputs_at = memory.start[program.input.buffer] * WIDTH
+    return Emitted(str(module), np.concatenate(memory.data), memory.work_size * WIDTH, inputs_at)
 
 
 def _add_if_live(total: Lanes, part: Lanes, live: Lanes) -> Lanes:

@@ -50,6 +50,12 @@ class Lanes:
     def from_bits(self, bits: ir.Value) -> Lanes:
         return Lanes(self.builder, self.builder.bitcast(bits, self.value.type))
 
+    def in_single_precision(self) -> Lanes:
+        single = self._constant(ir.FloatType(), 0.0).type
+        return Lanes(
+            self.builder, self.builder.fpext(self.builder.fptrunc(self.value, single), self.value.type)
+        )
+
     def intrinsic(self, name: str, *others: Lanes | float) -> Lanes:
         kind = self.value.type
         suffix = f"v{kind.count}{kind.element.intrinsic_name}" if isinstance(kind, ir.VectorType) else "f64"
