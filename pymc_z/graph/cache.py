@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import pymc as pm
-from pytensor.tensor.random.type import RandomType
+from pytensor.graph.basic import Variable
 
-from pymc_z.graph.compiling import shared_inputs
+from pymc_z.graph.closures import data_of, traced_functions
+from pymc_z.graph.digests import digest
 
 _Value = TypeVar("_Value")
 
@@ -20,6 +21,7 @@ class Shelf:
     """Nothing kept here may refer to the model itself, or the model would never be freed."""
 
     parts: list[Any]
+    functions: str
     data: list[Any]
     digest: bytes = b""
     by_structure: dict[Hashable, Any] = field(default_factory=dict)
@@ -43,12 +45,13 @@ _shelves: WeakKeyDictionary[pm.Model, Shelf] = WeakKeyDictionary()
 
 def shelf_for(model: pm.Model) -> Shelf:
     variables = [*model.basic_RVs, *model.potentials, *model.deterministics, *model.rvs_to_values.values()]
-    parts = [*variables, *model.rvs_to_transforms.values(), *model.rvs_to_initial_values.values()]
-    shelf = _shelves.get(model)
-    if shelf is None or list(map(id, shelf.parts)) != list(map(id, parts)):
-        data = [shared for shared in shared_inputs(variables) if not isinstance(shared.type, RandomType)]
-        shelf = _shelves[model] = Shelf(parts, data)
-    digest = hashlib.sha1(pickle.dumps([shared.get_value(borrow=True) for shared in shelf.data])).digest()
-    if digest != shelf.digest:
-        shelf.digest, shelf.by_data = digest, {}
+    initvals, traced = list(model.rvs_to_initial_values.values()), traced_functions(model)
+    parts = [*variables, *model.rvs_to_transforms.values(), *initvals, *data_of(traced)]
+    shelf, functions = _shelves.get(model), digest(traced, with_data=False)
+    if shelf is None or list(map(id, shelf.parts)) != list(map(id, parts)) or shelf.functions != functions:
+        graphs = [*variables, *traced, *model.data_vars, *(v for v in initvals if isinstance(v, Variable))]
+        shelf = _shelves[model] = Shelf(parts, functions, data_of(graphs))
+    values = hashlib.sha1(pickle.dumps([shared.get_value(borrow=True) for shared in shelf.data])).digest()
+    if values != shelf.digest:
+        shelf.digest, shelf.by_data = values, {}
     return shelf

@@ -15,8 +15,8 @@ def _hashed(*parts: Any) -> str:
     return hashlib.sha1(pickle.dumps(parts)).hexdigest()
 
 
-def _of_input(variable: Any) -> str:
-    if not isinstance(variable, Constant | SharedVariable):
+def _of_input(variable: Any, with_data: bool) -> str:
+    if not (isinstance(variable, Constant) or (with_data and isinstance(variable, SharedVariable))):
         return _hashed(variable.name)
     value = variable.data if isinstance(variable, Constant) else variable.get_value()
     if isinstance(value, np.ndarray):
@@ -24,11 +24,13 @@ def _of_input(variable: Any) -> str:
     return "" if isinstance(value, np.random.Generator) else _hashed(value)
 
 
-def digest(outputs: Sequence[Any]) -> str:
+def digest(outputs: Sequence[Any], *, with_data: bool = True) -> str:
     """The same in every process for graphs built alike. It cannot see inside the code of a user's Op."""
-    known = {variable: _of_input(variable) for variable in graph_inputs(outputs)}
+    known = {variable: _of_input(variable, with_data) for variable in graph_inputs(outputs)}
     for node in toposort(outputs):
-        inner = digest(node.op.inner_outputs) if hasattr(node.op, "inner_outputs") else ""
+        inner = (
+            digest(node.op.inner_outputs, with_data=with_data) if hasattr(node.op, "inner_outputs") else ""
+        )
         own = "".join([str(node.op), inner, *(known[variable] for variable in node.inputs)])
         known.update({variable: _hashed(own, k) for k, variable in enumerate(node.outputs)})
     return _hashed("".join(known[variable] for variable in outputs))

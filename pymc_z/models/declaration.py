@@ -16,6 +16,7 @@ from pytensor.tensor.random.op import RNGConsumerOp
 
 from pymc_z.errors import InputError, quoted
 from pymc_z.graph import energy_ops
+from pymc_z.graph.closures import is_data
 from pymc_z.graph.lowering import interpret
 from pymc_z.models.labels import held_axes, is_labelled, observed_in_order
 from pymc_z.models.rows import read_rows, rows_in_signature
@@ -190,7 +191,7 @@ def _link(
             )
         )
     named = set(model.root.basic_RVs + model.root.data_vars)
-    captured = [variable for variable in ancestors([value], blockers=named) if variable in named]
+    captured = [v for v in ancestors([value], blockers=named) if v in named or is_data(v)]
     extras = [variable.type() for variable in captured]
     value = graph_replace(value, list(zip(captured, extras, strict=True)), strict=False)
     by_row = None if by_row is None else by_row + [False] * len(extras)

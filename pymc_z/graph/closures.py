@@ -1,0 +1,54 @@
+"""Data that a user's functions close over, and that the model's own graphs therefore do not show."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import pymc as pm
+from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
+from pytensor.compile import SharedVariable
+from pytensor.graph.traversal import graph_inputs
+from pytensor.tensor.random.op import RNGConsumerOp
+from pytensor.tensor.random.type import RandomType
+
+from pymc_z.graph.energy_ops import EnergyRV
+from pymc_z.graph.ties import nodes_within
+
+_LIBRARIES = "pymc.", "pytensor.", "pymc_z."
+
+
+def is_data(variable: Any) -> bool:
+    return isinstance(variable, SharedVariable) and not isinstance(variable.type, RandomType)
+
+
+def data_of(graphs: Sequence[Any]) -> list[Any]:
+    return list(filter(is_data, graph_inputs(graphs)))
+
+
+def _is_users_distribution(op: Any) -> bool:
+    if isinstance(op, CustomDistRV | CustomSymbolicDistRV):
+        return True
+    # PyMC makes some of its own classes at run time, which leaves them in the module abc.
+    kinds = (kind for kind in type(op).__mro__ if kind.__module__ != "abc")
+    return isinstance(op, RNGConsumerOp) and not next(kinds).__module__.startswith(_LIBRARIES)
+
+
+def _is_users_transform(transform: Any) -> bool:
+    if any(map(_is_users_transform, getattr(transform, "transform_list", ()))):
+        return True
+    code = getattr(transform, "args_fn", type(transform))
+    return transform is not None and not code.__module__.startswith(_LIBRARIES)
+
+
+def traced_functions(model: pm.Model) -> list[Any]:
+    """The graphs that the user's own log densities and transforms give now. PyMC calls them afresh too."""
+    graphs, variables = [], model.basic_RVs
+    for rv in variables:
+        nodes = nodes_within([rv], [other for other in variables if other is not rv])
+        if not isinstance(rv.owner.op, EnergyRV) and any(_is_users_distribution(node.op) for node in nodes):
+            with warnings.catch_warnings(action="ignore"):  # of the parents in the graph, which are meant
+                graphs.append(pm.logp(rv, model.rvs_to_values[rv].type()))
+        if _is_users_transform(transform := model.rvs_to_transforms[rv]):
+            arguments = model.rvs_to_values[rv], *rv.owner.inputs
+            graphs += [transform.backward(*arguments), transform.log_jac_det(*arguments)]
+    return graphs
