@@ -3,6 +3,7 @@
 from importlib.metadata import version as _version
 
 from pymc_z import objectives
+from pymc_z.chains.api import sample_chains
 from pymc_z.errors import PymcZError, ReliabilityWarning
 from pymc_z.evidence.elbo import elbo
 from pymc_z.evidence.methods import ais, bridge, exact, importance
@@ -35,7 +36,6 @@ from pymc_z.results.fit_plots import plot_energy, plot_loss
 from pymc_z.results.plots import plot_annealing, plot_compare, plot_rate_distortion
 from pymc_z.results.pooling import pool
 from pymc_z.sampling.gibbs import Gibbs
-from pymc_z.sampling.many_chains import sample_chains
 from pymc_z.sampling.sgld import SGLD
 from pymc_z.sampling.steps import MALA, ULA
 

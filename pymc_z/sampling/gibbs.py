@@ -150,12 +150,20 @@ def run_gibbs_chains(
     draws: int,
     thin: int,
     initvals: Any,
+    starts: States | None,
     keep: Callable[[slice, int, Any, Floats], None],
     rng: np.random.Generator,
 ) -> None:
-    """``keep`` gets some chains, a draw's number, their values, (chains, units), and their log density."""
-    units = units_of(space)
-    field, x = units.field, _tuned(space, units, chains, tune, initvals, rng)
+    """``keep`` gets some chains, a draw's number, their values, (chains, units), and their log density.
+
+    ``starts``, (chains, units), take the place of ``initvals`` and of cooling.
+    """
+    field = (units := units_of(space)).field
+    if starts is None:
+        x = _tuned(space, units, chains, tune, initvals, rng)
+    else:
+        progress.stage(f"Tuning {chains:,} chains")
+        gibbs.sweep(field, x := np.ascontiguousarray(starts.T, np.int16), tune, rng)
     progress.stage(f"Sampling {chains:,} chains", draws)
     piece = max(int(_EVALUATIONS_IN_A_PIECE / (chains * thin * field.evaluations)), 1)
     for first in range(0, draws, piece):

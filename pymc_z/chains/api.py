@@ -8,8 +8,18 @@ import psutil
 import pymc as pm
 
 from pymc_z import compat, progress
-from pymc_z.errors import InputError, one_of, positive_number, probability, quoted, whole_number
+from pymc_z.chains.weighted_starts import Starts, continuous_starts, discrete_starts
+from pymc_z.errors import (
+    InputError,
+    one_of,
+    positive_number,
+    probability,
+    quoted,
+    warn_unreliable,
+    whole_number,
+)
 from pymc_z.graph.compiling import chosen_backend, require_processor
+from pymc_z.graph.discrete import units_of
 from pymc_z.graph.layout import unflatten
 from pymc_z.graph.space import Space, model_in_use
 from pymc_z.numerics.batched import Batched
@@ -17,6 +27,7 @@ from pymc_z.numerics.blocks import threads
 from pymc_z.numerics.chains import Record
 from pymc_z.numerics.ensemble import TARGET_ACCEPT, Block, Ensemble
 from pymc_z.numerics.random import generator
+from pymc_z.numerics.spot_checks import mismatches
 from pymc_z.results import traces
 from pymc_z.sampling.gibbs import run_gibbs_chains
 from pymc_z.sampling.starts import starting_points
@@ -68,7 +79,8 @@ def sample_chains(
     initvals
         ``{"x": value}``, in the user's own coordinates, with one start for all or, shaped
         (chains, *shape), one for each. Other variables start at the model's initial point, with jitter.
-        Gibbs chains with no start are cooled from random states, over the first half of ``tune``.
+        By default the starts are resampled from a short run of `ais`, so that each mode gets its share of
+        the chains; a `ReliabilityWarning` says if that run fails. Any ``initvals`` skip it, even ``{}``.
     var_names
         The variables to keep; by default, the free variables and the deterministics.
     backend
@@ -112,26 +124,29 @@ def sample_chains(
         kept = _variables_to_keep(space, var_names)
         if kernel == "gibbs":
             require_processor(backend)
-            posterior, stats = _by_gibbs(space, kept, chains, tune, draws, thin, initvals, rng)
+            posterior, stats, starts = _by_gibbs(space, kept, chains, tune, draws, thin, initvals, rng)
         else:
             natural, slots = space.natural_function(kept)
             _require_memory(chains, draws, natural.outputs + (1 if kernel == "ula" else 3), space.dim)
             density = gradient_of(space)
-            starts = starting_points(space, density, chains, initvals, rng)
-            ensemble = Ensemble(
-                kernel, starts, ~space.discrete, rng, in_one_block=backend == "jax", **settings
-            )
+            starts = continuous_starts(space, chains, rng) if initvals is None else Starts(None, [])
+            x = starting_points(space, density, chains, initvals, rng) if starts.x is None else starts.x
+            ensemble = Ensemble(kernel, x, ~space.discrete, rng, in_one_block=backend == "jax", **settings)
             ensemble.start(density)
             _tune(ensemble, density, chains, tune)
             values, stats = _sample(ensemble, density, natural, chains, draws, thin)
             posterior = unflatten(values, slots)
+        for problem in starts.problems:
+            warn_unreliable(f"The chains may not give each mode its share of the mass. {problem}")
+        for problem in mismatches():
+            warn_unreliable(f"These draws are not reliable. {problem}")
     groups = {"posterior": traces.dataset(posterior, model), "sample_stats": traces.dataset(stats, None)}
     return compat.make_trace(groups | traces.data_groups(model))
 
 
 def _by_gibbs(
     space: Space, kept: list[Any], chains: int, tune: int, draws: int, thin: int, initvals: Any, rng: Any
-) -> tuple[dict[str, Any], dict[str, Any]]:
+) -> tuple[dict[str, Any], dict[str, Any], Starts]:
     derived = [variable for variable in kept if variable not in space.model.free_RVs]
     natural, slots = space.natural_function(derived) if derived else (None, [])
     free = [slot for slot in space.natural if slot.variable in kept]
@@ -145,9 +160,10 @@ def _by_gibbs(
         if natural:
             others[cut, draw] = natural.on_columns(block.T)[1].T
 
-    run_gibbs_chains(space, chains, tune, draws, thin, initvals, keep, rng)
+    starts = discrete_starts(units_of(space).field, chains, rng) if initvals is None else Starts(None, [])
+    run_gibbs_chains(space, chains, tune, draws, thin, initvals, starts.x, keep, rng)
     found = unflatten(values, free) | unflatten(others, slots)
-    return {variable.name: found[variable.name] for variable in kept}, {"lp": log_p}
+    return {variable.name: found[variable.name] for variable in kept}, {"lp": log_p}, starts
 
 
 def _variables_to_keep(space: Space, var_names: Any) -> list[Any]:

@@ -1,0 +1,1 @@
+"""`sample_chains`, which needs the estimators to weigh the modes that its chains start in."""

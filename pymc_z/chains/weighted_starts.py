@@ -1,0 +1,123 @@
+"""Starts that give each mode its share of the mass: particles of annealed importance sampling, resampled."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pymc_z import progress
+from pymc_z.chains.single_mode import has_one_mode, has_one_phase
+from pymc_z.errors import SamplingError
+from pymc_z.evidence import discrete
+from pymc_z.evidence.estimate import Estimate
+from pymc_z.evidence.exploration import InfiniteMassError, fitted_space
+from pymc_z.evidence.integrand import integrand_of
+from pymc_z.evidence.runs import Effort
+from pymc_z.evidence.weighted import annealed
+from pymc_z.graph.charts import is_angle
+from pymc_z.graph.space import Space
+from pymc_z.numerics.discrete.field import Field
+from pymc_z.numerics.weights import effective_size, power_for_size, resample
+
+_TARGET_SE = 0.05
+_EVALUATIONS, _FEWER_EVALUATIONS = 10**7, 2 * 10**6
+_MOST_PARTICLES_A_CHAIN = 8
+_FEWEST_DISTINCT = 32
+_FEW_DIMENSIONS, _MOST_DIMENSIONS = 64, 256
+_FEW_OPERATIONS, _FEW_UNITS = (
+    30_000,
+    128,
+)  # beyond a few of any of these, annealing takes more than about a second
+_GIVE_STARTS = "give initvals, and chains start there with no search"
+
+
+class Starts(NamedTuple):
+    """``x`` has a row for each chain, and is None if none are needed or none could be had."""
+
+    x: Any
+    problems: list[str]
+
+
+def continuous_starts(plain: Space, chains: int, rng: np.random.Generator) -> Starts:
+    """In the coordinates of ``plain``, which are PyMC's."""
+    space, effort = _searched_space(plain), Effort(_TARGET_SE, _EVALUATIONS)
+    try:
+        integrand = integrand_of(space)
+        is_costly = space.dim > _FEW_DIMENSIONS or integrand.target.density.operations > _FEW_OPERATIONS
+        if is_costly and has_one_mode(integrand, rng):
+            return Starts(None, [])
+        if space.dim > _MOST_DIMENSIONS:
+            cause = "The density seems to have several modes, and too many dimensions to weigh them unasked."
+            return Starts(
+                None, [f"{cause} With draws of pz.ais(model), or starts of your own, {_GIVE_STARTS}."]
+            )
+        space = fitted_space(space)
+        estimate = annealed(
+            integrand_of(space), effort.within(_FEWER_EVALUATIONS) if is_costly else effort, rng
+        )
+    except InfiniteMassError as error:
+        return Starts(None, [f"{error} To sample it as it is, {_GIVE_STARTS}."])
+    except SamplingError:
+        return Starts(
+            None, [f"The search for modes found too little of the support. Instead, {_GIVE_STARTS}."]
+        )
+    x, problems = _resampled(estimate, effort, chains, rng)
+    if x is not None and space is not plain:
+        x = plain.from_natural(space.to_natural(x), None)
+    if x is not None:
+        # A draw can round onto a bound, which has no place in PyMC's coordinates.
+        lost = ~(np.isfinite(x).all(axis=1) & np.isfinite(plain.target().density.log_density(x)))
+        if lost.all():
+            return Starts(None, _unsettled())
+        x[lost] = rng.choice(x[~lost], lost.sum())
+    return Starts(x, problems)
+
+
+def _searched_space(plain: Space) -> Space:
+    """With angles on one turn and hierarchies pooled. With neither, ``plain`` is the same and is compiled."""
+    model = plain.model
+    space = Space(model, integrable=True)
+    differs = space.pooled.any() or any(is_angle(rv, model) for rv in model.free_RVs)
+    return space if differs or plain.backend != space.backend else plain
+
+
+def discrete_starts(field: Field, chains: int, rng: np.random.Generator) -> Starts:
+    """As levels."""
+    core, effort = field.core(), Effort(_TARGET_SE, _EVALUATIONS)
+    if core.field.size > _FEW_UNITS and has_one_phase(core.field, rng):
+        return Starts(None, [])
+    x, problems = np.zeros((chains, 0)), list[str]()
+    if core.field.size:
+        try:
+            x, problems = _resampled(discrete.weighted("ais", core.field, effort, rng), effort, chains, rng)
+        except SamplingError:
+            return Starts(None, _unsettled())
+    return Starts(x if x is None else core.expand(np.ascontiguousarray(x.T, np.int16), rng).T, problems)
+
+
+def _unsettled() -> list[str]:
+    return [
+        "Annealing could not weigh the modes within its budget. pz.ais(model) tells why, and takes a larger "
+        f"one. With its draws, or with starts of your own, {_GIVE_STARTS}."
+    ]
+
+
+def _resampled(estimate: Estimate, effort: Effort, chains: int, rng: np.random.Generator) -> Starts:
+    """After running more particles, until their error in a mode's share is no more than the chains' own."""
+    if estimate.x is None or estimate.log_weights is None:
+        return Starts(None, _unsettled())
+    x, log_weights = estimate.x, estimate.log_weights[: len(estimate.x)]
+    if not np.isfinite(log_weights).any():
+        return Starts(None, _unsettled())
+    if not estimate.problems and (size := effective_size(log_weights)) < chains:
+        progress.stage(f"Weighing starts for {chains:,} chains")
+        count = math.ceil(min(len(x) * (chains / size - 1), _MOST_PARTICLES_A_CHAIN * chains))
+        more = effort.ledger.runs[-1].weigher.forward(count, rng)
+        x, log_weights = np.concatenate([x, more[0]]), np.concatenate([log_weights, more[1]])
+    # Chains that all start at one heavy particle would hide the trouble from R-hat too.
+    log_weights = log_weights * power_for_size(
+        log_weights, min(_FEWEST_DISTINCT, np.isfinite(log_weights).sum() / 2)
+    )
+    order = rng.permutation(len(x))
+    chosen = rng.permutation(order[resample(log_weights[order], chains, rng)])
+    return Starts(x[chosen], _unsettled() if estimate.problems else [])
