@@ -15,9 +15,10 @@ from pymc_z.graph.ties import exact_nodes, is_real, scalar_name
 from pymc_z.numerics.arrays import Flags, Floats
 from pymc_z.simd.program import UnsupportedError
 
-_NODES_IN_A_CHECK = 1500  # about 20 ms
+_NODES_IN_A_CHECK = 1000  # about 20 ms
 _OPERATIONS_IN_A_NODE = 1000
-_FEWEST_POINTS, _MOST_POINTS = 8, 48
+_FEWEST_POINTS, _MOST_POINTS = 8, 32
+_POINTS_WITH_NO_VALUE = 4  # such a function only changes coordinates
 _NOISE = {"float64": 2.0**-42, "float32": 2.0**-20}  # well above the error of any compiled function
 _UNDETERMINED = 0.01
 _HUGE, _TINY, _FAR_FROM_ANY_MASS = 1e150, 1e-300, 1e6
@@ -46,6 +47,9 @@ class Original:
         single = any(getattr(v, "dtype", "") == "float32" for node in self._nodes[True] for v in node.outputs)
         self._absolute, self._relative = (1e-2, 1e-3) if single else (1e-6, 1e-8)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Original, (self._outputs, self._varying)
+
     @cached_property
     def _performers(self) -> dict[Any, Callable[[list[Any]], list[Any]]]:
         return {node: performer(node) for node in self._nodes[True]}
@@ -56,11 +60,8 @@ class Original:
 
     def affordable_points(self, operations: float) -> int:
         each = len(self._nodes[False]) + len(self._nodes[True]) / 8 + operations / _OPERATIONS_IN_A_NODE + 1
-        return int(
-            np.clip(
-                _NODES_IN_A_CHECK / each, _FEWEST_POINTS, _MOST_POINTS if self._has_value else _FEWEST_POINTS
-            )
-        )
+        points = int(np.clip(_NODES_IN_A_CHECK / each, _FEWEST_POINTS, _MOST_POINTS))
+        return points if self._has_value else _POINTS_WITH_NO_VALUE
 
     def require_agreement(self, given: Mapping[Any, Any], compiled: Sequence[Any]) -> None:
         """An error that PyTensor raises at this point is the caller's to see."""
