@@ -64,6 +64,15 @@ def test_the_numba_loop_rounds_as_pytensor_does():
     np.testing.assert_array_equal(vectors, [[0, 0], [-4, -1]])
 
 
+def test_jax_divides_by_zero_as_pytensor_does():
+    pytest.importorskip("jax")
+    x = pt.tensor("x", shape=(1,), dtype="float64")
+    k = x[0].astype("int64")
+    function = GraphFunction(x, 7 // k, pt.stack([7 % k])).bind(np.ones(1), 1, backend="jax")
+    values, vectors = function(np.array([[0.0], [-2.0]]))
+    np.testing.assert_array_equal([values, vectors[:, 0]], [[0, -4], [0, -1]])
+
+
 def test_integer_division_by_zero():
     with pm.Model() as model:
         pm.Normal("y", 7 // pm.Binomial("k", 3, 0.5), observed=0.0)

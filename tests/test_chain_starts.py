@@ -47,6 +47,12 @@ def test_separated_modes_get_their_shares(dim, width, kernel, chains):
     assert x[x > 15].std() == pytest.approx(width, rel=4.5 / np.sqrt(chains) + 0.02)
 
 
+@pytest.mark.slow
+def test_the_shares_on_jax():
+    pytest.importorskip("jax")
+    assert_share(last(two_normals(1), backend="jax") > 15)
+
+
 def test_a_models_own_initval_does_not_hold_the_chains():
     """The model of a fit has one."""
     assert_share(last(two_normals(1, initval=np.zeros(1))) > 15)

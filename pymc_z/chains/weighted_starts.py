@@ -76,9 +76,9 @@ def continuous_starts(plain: Space, chains: int, rng: np.random.Generator) -> St
 def _searched_space(plain: Space) -> Space:
     """With angles on one turn and hierarchies pooled. With neither, ``plain`` is the same and is compiled."""
     model = plain.model
-    space = Space(model, integrable=True)
+    space = Space(model, integrable=True, backend=plain.backend)
     differs = space.pooled.any() or any(is_angle(rv, model) for rv in model.free_RVs)
-    return space if differs or plain.backend != space.backend else plain
+    return space if differs else plain
 
 
 def discrete_starts(field: Field, chains: int, rng: np.random.Generator) -> Starts:

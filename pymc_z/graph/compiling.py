@@ -32,6 +32,7 @@ from pymc_z import compat, progress
 from pymc_z.errors import InputError, one_of
 from pymc_z.graph.agreement import Original
 from pymc_z.graph.lowering import lower
+from pymc_z.graph.ties import is_real
 from pymc_z.numerics.arrays import Floats, Integers
 from pymc_z.numerics.batched import Batched, Callback, Compiled
 from pymc_z.numerics.shipping import Shipped
@@ -62,6 +63,13 @@ def _sigmoid_is_at_most_one(graph: FunctionGraph, node: Any) -> list[Any] | None
         return None
     defined = ~pt.isnan(p.owner.inputs[0])
     return [defined] if defined.type == node.outputs[0].type else None
+
+
+@node_rewriter([pt.int_div, pt.mod])
+def _zero_divisor_gives_zero(graph: FunctionGraph, node: Any) -> list[Any] | None:
+    """As in PyTensor, and not in JAX."""
+    (a, b), (result,) = node.inputs, node.outputs
+    return None if is_real(result) else [pt.switch(pt.eq(b, 0), np.zeros((), result.dtype), node.op(a, b))]
 
 
 def rewritten(inputs: Sequence[Any], outputs: Sequence[Any]) -> FunctionGraph:
@@ -138,7 +146,9 @@ class GraphFunction(Shipped):
     def _for_jax(self) -> Any:
         from pymc_z.graph.jax_graphs import JaxGraph
 
-        return JaxGraph(self._x, self._rewritten.outputs)
+        graph = FunctionGraph(outputs=self._rewritten.outputs, clone=True, copy_inputs=False)
+        in2out(_zero_divisor_gives_zero, ignore_newtrees=True).rewrite(graph)
+        return JaxGraph(self._x, graph.outputs)
 
     def bind(
         self, probe: Floats, outputs: int, given: Mapping[Any, Any] | None = None, backend: str = "numba"
