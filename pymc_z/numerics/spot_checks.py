@@ -74,7 +74,7 @@ def _chosen(calls: _Calls) -> list[tuple[Any, Floats]]:
     Some are the latest with no finite value: particles shun a place where that is a mistake.
     """
     groups = [*calls.early, *calls.late][::-1]
-    count, points = groups[0][0].source.points, {}
+    count, points = groups[0][0].source.points, dict[bytes, tuple[Any, Floats, bool]]()
     for function, columns in groups:
         for x, value in zip(columns.T, function.on_columns(columns)[0], strict=True):
             if np.isfinite(x).all():
