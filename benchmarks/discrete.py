@@ -151,7 +151,7 @@ def scaling(sweeps=200, chains=32):
             pz.Ising("s", 0, 0.3, edges=torus(rows, 100))
 
             def run(tune=sweeps):
-                pz.sample_chains(1, chains=chains, tune=tune, **QUIET)
+                pz.sample_chains(1, chains=chains, tune=tune, initvals={}, **QUIET)
 
             tracemalloc.start()
             run(2)

@@ -35,7 +35,13 @@ def main():
     def sample_chains(draws):
         settings = {"kernel": "ula", "chains": CHAINS, "tune": STEPS - draws, "step_size": STEP_SIZE}
         idata = pz.sample_chains(
-            draws, **settings, model=well, random_seed=0, cores=arguments.cores, progressbar=False
+            draws,
+            **settings,
+            initvals={},
+            model=well,
+            random_seed=0,
+            cores=arguments.cores,
+            progressbar=False,
         )
         return idata.posterior["x"].to_numpy()
 

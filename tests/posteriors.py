@@ -144,7 +144,7 @@ def lattice(side=8):
     with pm.Model():
         pz.Ising("x", 0, 0.36, edges=torus(side))
         x = (
-            pz.sample_chains(1, chains=1, tune=2000, random_seed=1, progressbar=False)
+            pz.sample_chains(1, chains=1, tune=2000, initvals={}, random_seed=1, progressbar=False)
             .posterior["x"][0]
             .to_numpy()
         )

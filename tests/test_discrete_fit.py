@@ -146,7 +146,7 @@ def test_an_rbm_learns_the_digits_from_a_symmetric_start(prior):
 def test_one_lattice_against_kaufman(method):
     with pm.Model():
         pz.Ising("s", 0, 0.35, edges=torus(8))
-        data = pz.sample_chains(1, chains=1, **QUIET).posterior["s"][0]
+        data = pz.sample_chains(1, chains=1, initvals={}, **QUIET).posterior["s"][0]
     with pm.Model():
         pz.Ising("s", 0, pm.Flat("J"), edges=torus(8), observed=data)
         result = fit(method)

@@ -26,6 +26,7 @@ from pymc_z.numerics.batched import Batched
 from pymc_z.numerics.importance import Importance
 from pymc_z.numerics.mixture import Reference
 from pymc_z.numerics.screening import Screened
+from pymc_z.numerics.spot_checks import mismatches
 from pymc_z.numerics.weights import log_sum
 from pymc_z.results import same_data
 from pymc_z.results.bound import Elbo
@@ -101,6 +102,7 @@ def elbo(
         count = count or _USUAL_DRAWS // (4 if job.prior_space.dim > _MANY_DIMENSIONS else 1)
         bound = _bound(job, *_reference_and_density(job, reference), count)
         bound = bound if evidence is None else _with_gap(job, bound, evidence)
+        bound = replace(bound, problems=(*bound.problems, *mismatches()))
     if not bound.reliable:
         warn_unreliable(" ".join(["This ELBO is not reliable.", *bound.problems]))
     return bound

@@ -36,6 +36,7 @@ from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.blocks import threads
 from pymc_z.numerics.random import entropy
 from pymc_z.numerics.shipping import require_executor
+from pymc_z.numerics.spot_checks import mismatches
 from pymc_z.numerics.weights import resample
 from pymc_z.results import traces
 from pymc_z.results.evidence import FINGERPRINT, IMPROPER_DIMENSIONS, SEEDS, SHARED_SE, Evidence
@@ -175,7 +176,7 @@ class Job:
         evidence = Evidence(
             estimate.log_z + shift,
             math.hypot(estimate.se, correction.se),
-            problems=(*estimate.problems, *correction.problems),
+            problems=(*estimate.problems, *correction.problems, *mismatches()),
             method=estimate.method,
             idata=compat.make_trace(groups),
             notes=(*self.notes, *estimate.notes, *correction.notes, *dict.fromkeys(ledger.notes), *kept),

@@ -24,6 +24,7 @@ from pymc_z.graph.space import model_in_use
 from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.blocks import threads
 from pymc_z.numerics.random import generator
+from pymc_z.numerics.spot_checks import mismatches
 from pymc_z.results import traces
 from pymc_z.results.fit import Errors, Fit
 
@@ -114,6 +115,7 @@ def fit(
         problems += of_errors() if optimiser.small and converged else []
         if check_density and not discrete:
             problems += verdict.of_fitted_energy(fitted, weighs_modes=weighs_modes, rng=rng)
+        problems += mismatches()
 
     def errors() -> Errors:
         with threads(cores), progress.showing(progressbar), np.errstate(all="ignore"):

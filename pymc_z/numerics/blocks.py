@@ -11,6 +11,7 @@ from numba import config
 from threadpoolctl import ThreadpoolController
 
 from pymc_z.errors import whole_number
+from pymc_z.numerics.spot_checks import Record
 from pymc_z.simd.lanes import WIDTH
 
 _Task = TypeVar("_Task")
@@ -51,10 +52,10 @@ def core_count(cores: int | None) -> int:
 def threads(cores: int | None) -> Iterator[None]:
     """Let `in_parallel` use this many cores, by default all. BLAS gets one, or it would compete."""
     count = core_count(cores)
-    pool = ThreadPoolExecutor(count)
+    pool = ThreadPoolExecutor(count, initializer=(record := Record()).join)
     tokens = _pool.set(pool if count > 1 else None), _count.set(count)
     try:
-        with _blas().limit(limits=1):
+        with _blas().limit(limits=1), record:
             yield
     finally:
         _pool.reset(tokens[0])

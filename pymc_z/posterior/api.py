@@ -19,6 +19,7 @@ from pymc_z.normalising import model as exact
 from pymc_z.normalising import rules
 from pymc_z.numerics.blocks import core_count, threads
 from pymc_z.numerics.random import generator
+from pymc_z.numerics.spot_checks import mismatches
 from pymc_z.posterior import by_exchange, extras
 from pymc_z.posterior.centre import Centre, problem_of
 from pymc_z.posterior.generalised import generalised
@@ -124,10 +125,14 @@ def sample_posterior(
             warnings.filterwarnings("ignore", "QuadPotentialFullAdapt is an experimental")
             return pm.sample(model=sampled, initvals=starts, **settings)
 
+    differences: list[str] = []
+
     def working(task: Callable[[], Any]) -> Any:
         """PyMC forks, and draws its own bars, so our threads and bar must be closed while it samples."""
         with threads(cores), progress.showing(progressbar), np.errstate(all="ignore"):
-            return task()
+            result = task()
+            differences.extend(mismatches())
+            return result
 
     if method == "exact":
         run = _exactly(model, sample, working, initvals)
@@ -148,7 +153,11 @@ def sample_posterior(
         name for name, flag in asked_for.items() if (size < _MOST_NUMBERS_ADDED if flag is None else flag)
     ]
     groups = compat.trace_groups(run.trace) | working(lambda: _added(model, run, wanted, rng))
-    problems = of_chains(_free_draws(run.trace, model), traces.divergences(run.trace)) + run.problems
+    problems = (
+        of_chains(_free_draws(run.trace, model), traces.divergences(run.trace))
+        + run.problems
+        + differences[:1]
+    )
     summary = {"method": method, traces.GENERALISED: int(is_generalised), "problems": " ".join(problems)}
     groups["posterior"] = groups["posterior"].assign_attrs(summary | run.attrs)
     if problems:

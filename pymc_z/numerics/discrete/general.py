@@ -11,6 +11,7 @@ from pymc_z.numerics.batched import Batched, Handle, evaluate
 from pymc_z.numerics.blocks import even_slices, in_parallel
 from pymc_z.numerics.discrete.field import Alphabet, Field, States, all_states
 from pymc_z.numerics.random import Streams, fill_uniform
+from pymc_z.numerics.spot_checks import note
 from pymc_z.numerics.weights import log_sum
 
 _MOST_LOG2_STATES = 28
@@ -125,6 +126,7 @@ class General(Field):
 
     def _heights(self, columns: Floats) -> Floats:
         heights, spare = np.empty(columns.shape[1]), np.empty((self.function.outputs, columns.shape[1]))
+        note(self.function, columns)
         with self.function.opened() as handle:
             _heights(handle, self.sign, columns, heights, spare, self._nans)
         return heights
