@@ -1,12 +1,16 @@
 """The errors and warnings raised on purpose, and the checks on simple arguments."""
 
 import math
+import os
+import re
+import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from numbers import Integral, Real
 from pathlib import Path
 from sys import _getframe
-from typing import Any
+from typing import Any, cast
 
 
 class PymcZError(Exception):
@@ -23,6 +27,35 @@ class InputError(PymcZError, ValueError):
 
 class SamplingError(PymcZError, RuntimeError):
     """A run could not start, or could not go on."""
+
+
+class WriteError(PymcZError, OSError):
+    """A file could not be written."""
+
+
+class _OnOneThread(threading.local):
+    """As a filter's pattern, it matches only on a thread that has given it another ``match``."""
+
+    match = re.compile("(?!)").match
+
+
+@contextmanager
+def quiet(category: type[Warning] = Warning, message: str = "") -> Iterator[None]:
+    """Ignore warnings on this thread alone.
+
+    `warnings.catch_warnings` would silence every thread, and undo what the others do to the filters.
+    """
+    pattern, filters = _OnOneThread(), cast(list[Any], warnings.filters)
+    entry = "ignore", pattern, category, None, 0
+    try:
+        pattern.match = re.compile(message).match
+        filters.insert(0, entry)
+        yield
+    finally:
+        pattern.match = _OnOneThread.match  # another thread may hold a copy of the list
+        for holder in filters, cast(list[Any], warnings.filters):
+            with suppress(ValueError):
+                holder.remove(entry)
 
 
 def warn_unreliable(message: str) -> None:
@@ -57,6 +90,15 @@ def one_of(name: str, value: Any, choices: Iterable[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise InputError(f"{name} must be one of {quoted(choices)}; got {value!r}.")
     return value
+
+
+def file_to_write(name: str, value: Any) -> Path:
+    """The file itself, past any "~" and links."""
+    if isinstance(value, str | os.PathLike):
+        path = Path(os.path.realpath(os.path.expanduser(value)))
+        if os.path.isfile(path) or (os.path.isdir(path.parent) and not os.path.lexists(path)):
+            return path
+    raise InputError(f"{name} must name an ordinary file in a folder that exists; got {value!r}.")
 
 
 def quoted(names: Iterable[object]) -> str:

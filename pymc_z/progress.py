@@ -1,13 +1,15 @@
 """Progress bars, and a word while compiling."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from threading import Lock
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 _display: ContextVar[Progress | None] = ContextVar("display", default=None)
+_screen = Lock()  # bars would overwrite each other, and each put back the other's sys.stdout
 
 
 @contextmanager
@@ -18,13 +20,12 @@ def showing(enabled: bool) -> Iterator[None]:
         return
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
     console = Console(stderr=True)
-    drawn = console.is_terminal or console.is_jupyter
-    with Progress(*columns, TimeElapsedColumn(), console=console, transient=True, disable=not drawn) as bar:
-        token = _display.set(bar)
-        try:
-            yield
-        finally:
-            _display.reset(token)
+    with ExitStack() as stack:
+        if drawn := (console.is_terminal or console.is_jupyter) and _screen.acquire(blocking=False):
+            stack.callback(_screen.release)
+        bar = Progress(*columns, TimeElapsedColumn(), console=console, transient=True, disable=not drawn)
+        stack.callback(_display.reset, _display.set(stack.enter_context(bar)))
+        yield
 
 
 def stage(description: str, total: float | None = None) -> None:

@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
 from typing import TypeVar
 
 from numba import config
-from threadpoolctl import ThreadpoolController
 
 from pymc_z.errors import whole_number
+from pymc_z.numerics.blas import one_blas_thread
 from pymc_z.numerics.spot_checks import Record
 from pymc_z.simd.lanes import WIDTH
+from pymc_z.turns import giving_way, serve_a_call, turn
 
 _Task = TypeVar("_Task")
 _Result = TypeVar("_Result")
@@ -22,7 +22,7 @@ _NUMBERS_IN_A_BLOCK = 4096
 _FEWEST_BLOCKS = 8
 
 _pool: ContextVar[ThreadPoolExecutor | None] = ContextVar("pool", default=None)
-_count: ContextVar[int] = ContextVar("count", default=1)
+_count: ContextVar[int] = ContextVar("count", default=0)
 
 
 def blocks(particles: int, dim: int) -> list[slice]:
@@ -39,28 +39,28 @@ def even_slices(count: int, most: int) -> list[slice]:
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
-@cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
-
-
 def core_count(cores: int | None) -> int:
     return config.NUMBA_NUM_THREADS if cores is None else whole_number("cores", cores)
+
+
+def _enlist(record: Record) -> None:
+    serve_a_call()
+    record.join()
 
 
 @contextmanager
 def threads(cores: int | None) -> Iterator[None]:
     """Let `in_parallel` use this many cores, by default all. BLAS gets one, or it would compete."""
     count = core_count(cores)
-    pool = ThreadPoolExecutor(count, initializer=(record := Record()).join)
-    tokens = _pool.set(pool if count > 1 else None), _count.set(count)
-    try:
-        with _blas().limit(limits=1), record:
+    with turn(), one_blas_thread(), (record := Record()):
+        pool = ThreadPoolExecutor(count, initializer=_enlist, initargs=(record,))
+        tokens = _pool.set(pool if count > 1 else None), _count.set(count)
+        try:
             yield
-    finally:
-        _pool.reset(tokens[0])
-        _count.reset(tokens[1])
-        pool.shutdown(cancel_futures=True)
+        finally:
+            _pool.reset(tokens[0])
+            _count.reset(tokens[1])
+            pool.shutdown(cancel_futures=True)
 
 
 def pool_for(tasks: int) -> ThreadPoolExecutor | None:
@@ -71,5 +71,8 @@ def pool_for(tasks: int) -> ThreadPoolExecutor | None:
 
 def in_parallel(work: Callable[[_Task], _Result], tasks: Sequence[_Task]) -> Iterator[_Result]:
     """The results in order, each as soon as it is ready."""
+    if _count.get():  # not in a step of pm.sample, which has process-wide settings of its own
+        with giving_way():
+            pass
     pool = _pool.get()
     return map(work, tasks) if pool is None or len(tasks) == 1 else pool.map(work, tasks)

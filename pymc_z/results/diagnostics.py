@@ -1,13 +1,13 @@
 """ArviZ's diagnostics, on plain arrays."""
 
 import math
-import warnings
 from collections.abc import Mapping
 
 import arviz as az
 import numpy as np
 
 from pymc_z import compat
+from pymc_z.errors import quiet
 from pymc_z.numerics.arrays import Floats
 
 
@@ -17,7 +17,7 @@ def pareto_k(log_weights: Floats) -> float:
     tail = np.sort(alive)[-int(3 * math.sqrt(alive.size)) - 1 :]
     if alive.size < 50 or np.unique(tail.round(9)).size < 0.8 * tail.size:
         return math.nan
-    with warnings.catch_warnings(action="ignore"):
+    with quiet():
         return compat.pareto_k(alive - alive.max())
 
 
@@ -26,7 +26,7 @@ def effective_draws(series: Floats) -> float:
     spread = series.std()
     if not spread > 0:
         return float(series.size)
-    with warnings.catch_warnings(action="ignore"):
+    with quiet():
         size = float(az.ess((series - series.mean()) / spread, method="mean"))
     return min(size, series.size) if size > 0 else float(len(series))
 
@@ -35,7 +35,7 @@ def r_hat(series: Floats) -> float:
     """Rank-normalised split R-hat of ``series``, (chain, draw). One chain is compared with itself."""
     if len(series) == 1:
         series = series[0, : series.size // 2 * 2].reshape(2, -1)
-    with warnings.catch_warnings(action="ignore"):
+    with quiet():
         return float(az.rhat(series))
 
 
