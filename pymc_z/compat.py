@@ -1,7 +1,10 @@
 """Everything that differs between PyMC 5 and PyMC 6, with their PyTensor and ArviZ."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from types import MethodType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import arviz as az
 import numpy as np
@@ -18,6 +21,12 @@ _PYMC_6 = _VERSION >= (6, 0)
 LKJ_IS_NORMALISED = _VERSION >= (6, 4)
 # The Op that this rewrite brings in mistakes a single index for broadcasting, when it runs in Python.
 HARMFUL_REWRITES = [] if _PYMC_6 else ["local_AdvancedIncSubtensor_to_AdvancedIncSubtensor1"]
+
+# ArviZ 1 leaves JAX in sys.modules, to be loaded at its first use. That would be SciPy's first look at any
+# array, and other threads would meanwhile see half of JAX.
+getattr(sys.modules.get("jax"), "Array", None)
+
+_mended: WeakKeyDictionary[pm.Model, pm.Model] = WeakKeyDictionary()
 
 
 def make_trace(groups: Mapping[str, xr.Dataset]) -> Trace:
@@ -48,7 +57,10 @@ def pareto_k(log_weights: NDArray[np.float64]) -> float:
         return float(az.psislw(log_weights)[1])
     from arviz_stats.base import array_stats
 
-    return float(array_stats.psislw(-log_weights)[1])  # ArviZ 1 negates what it is given
+    # ArviZ 1's psislw negates what it is given, and does not say so. Plain weights have no sign to mistake.
+    return float(
+        array_stats.pareto_khat(np.exp(log_weights - log_weights.max())[None], r_eff=1, tail="right")
+    )
 
 
 def index_tuple(op: Any, values: Sequence[Any]) -> tuple[Any, ...]:
@@ -58,8 +70,21 @@ def index_tuple(op: Any, values: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(subtensor.indices_from_subtensor(values, getattr(op, "idx_list", None)))
 
 
+def view_of(model: pm.Model, **replaced: Any) -> pm.Model:
+    """A model with the same variables, in which these attributes are replaced. ``model`` is not touched."""
+    view = object.__new__(type(model))
+    for name, value in (vars(model) | replaced).items():
+        is_bound = isinstance(value, MethodType) and value.__self__ is model
+        vars(view)[name] = MethodType(value.__func__, view) if is_bound else value
+    return view
+
+
 def mended(model: pm.Model) -> pm.Model:
     """PyMC 5's `sample_posterior_predictive` lists each observed variable again, which breaks ``logp``."""
-    if not _PYMC_6:
-        list.__setitem__(model.observed_RVs, slice(None), list(dict.fromkeys(model.observed_RVs)))
-    return model
+    observed = list(dict.fromkeys(model.observed_RVs))
+    if len(observed) == len(model.observed_RVs):
+        return model
+    view = view_of(model, observed_RVs=observed)
+    kept = _mended.setdefault(model, view)  # always one object, as what is compiled is filed under it
+    vars(kept).update(vars(view))
+    return kept

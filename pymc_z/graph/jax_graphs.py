@@ -1,8 +1,8 @@
 """A graph for one particle as a JAX function of many. Importing this needs JAX."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from threading import Lock
 from typing import Any
 
 import jax
@@ -18,13 +18,13 @@ from pytensor.raise_op import CheckAndRaise
 from pytensor.scalar.math import Erfcx
 
 from pymc_z import compat
-from pymc_z.errors import InputError
+from pymc_z.errors import InputError, quiet
 from pymc_z.numerics.device.function import JaxCode, JaxFunction
 
 _TAKES = "Subtensor", "AdvancedSubtensor", "AdvancedSubtensor1"
+_converting = Lock()
 
 
-@jax_funcify.register(Erfcx)
 def _erfcx(op: Erfcx, **_: Any) -> Callable[..., Any]:
     """A normal's log CDF needs it, and PyMC 5's PyTensor looks for it only in TensorFlow Probability."""
     return jax.scipy.special.erfcx
@@ -63,7 +63,13 @@ def _converted(inputs: Sequence[Any], outputs: Sequence[Any]) -> Callable[..., A
     _with_checked_indices(graph)
     pytensor.compile.get_mode("JAX").optimizer.rewrite(graph)
     in2out(_check_to_nan).rewrite(graph)
-    return jax_funcify(graph)
+    with _converting:
+        theirs = jax_funcify.dispatch(Erfcx)
+        try:
+            jax_funcify.register(Erfcx, _erfcx)  # only so does it reach the graphs inside other Ops
+            return jax_funcify(graph)
+        finally:
+            jax_funcify.register(Erfcx, theirs)
 
 
 class JaxGraph:
@@ -79,7 +85,7 @@ class JaxGraph:
         key = tuple((array.shape, v in real or array.tobytes()) for v, array in arrays.items())
         known = key in self._codes
         try:
-            with warnings.catch_warnings(action="ignore"), jax.enable_x64(True):
+            with quiet(), jax.enable_x64(True):
                 code, widest = self._codes[key] if known else self._code(arrays, real)
                 function = JaxFunction.with_data(probe.size, outputs, code, real.values(), widest)
                 if not known:
