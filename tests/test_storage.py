@@ -2,9 +2,12 @@
 
 import contextlib
 import dataclasses
+import errno
 import math
 import os
+import resource
 import shutil
+import stat
 from pathlib import Path
 
 import arviz as az
@@ -161,17 +164,40 @@ def test_a_newer_or_damaged_file(attribute, value, cause, tmp_path):
         pz.load(path)
 
 
-def test_a_failed_write_leaves_the_old_file_whole(tmp_path, monkeypatch):
-    def fill_the_disk(tree, path, **options):
-        Path(path).write_bytes(b"\x89HDF")
-        raise OSError("No space left on device")
-
-    path = Path(shutil.copy(STORED, tmp_path))
-    monkeypatch.setattr(xr.DataTree, "to_netcdf", fill_the_disk)
-    with pytest.raises(OSError, match="No space"):
-        pz.Evidence(1.0, 0.1).to_netcdf(path)
+@pytest.mark.parametrize("limit", [0, 3000, 40_000])
+def test_a_failed_write_leaves_the_old_file_whole(limit, tmp_path):
+    path, evidence = Path(shutil.copy(STORED, tmp_path)), pz.load(STORED)
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, before[1]))
+    try:
+        with pytest.raises(OSError, match=r"evidence_v1\.nc: File too large. Nothing on disk") as caught:
+            evidence.to_netcdf(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert isinstance(caught.value, pz.PymcZError)
+    assert caught.value.errno == errno.EFBIG
     assert path.read_bytes() == STORED.read_bytes()
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_path_from_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    pz.Evidence(1.0, 0.1).to_netcdf("~/x.nc")
+    assert pz.load("~/x.nc").log_z == pz.load(tmp_path / "x.nc").log_z == 1.0
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_a_file_keeps_its_mode_and_a_link_stays_a_link(mode, tmp_path):
+    path, link, plain = tmp_path / "result.nc", tmp_path / "latest.nc", tmp_path / "plain"
+    link.symlink_to(path.name)
+    plain.touch()
+    pz.Evidence(1.0, 0.1).to_netcdf(link)
+    assert path.stat().st_mode == plain.stat().st_mode
+    path.chmod(mode)
+    pz.Evidence(2.0, 0.1).to_netcdf(link)
+    assert link.is_symlink()
+    assert pz.load(path).log_z == 2.0
+    assert stat.S_IMODE(path.stat().st_mode) == mode
 
 
 def test_a_loaded_result_can_be_saved_over_its_own_file(tmp_path):
@@ -181,6 +207,8 @@ def test_a_loaded_result_can_be_saved_over_its_own_file(tmp_path):
 
 
 def test_a_path_that_cannot_be_a_file(tmp_path):
-    for path in (tmp_path, tmp_path / "absent" / "result.nc"):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    (loop := tmp_path / "loop").symlink_to("loop")
+    for path in (tmp_path, tmp_path / "absent" / "result.nc", pipe, loop, None):
         with pytest.raises(pz.PymcZError, match="a folder that exists"):
             pz.Evidence(1.0, 0.1).to_netcdf(path)

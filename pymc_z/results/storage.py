@@ -3,9 +3,13 @@
 netCDF allows no "/" in a name, so it is written "%2F", and "%" is written "%25".
 """
 
+import errno
+import io
 import json
 import os
+import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from numbers import Integral
 from os import PathLike
 from pathlib import Path
@@ -16,25 +20,50 @@ from urllib.parse import unquote
 import xarray as xr
 
 from pymc_z.compat import renamed
-from pymc_z.errors import InputError
+from pymc_z.errors import InputError, WriteError, file_to_write
+from pymc_z.turns import in_turn
 
 FORMAT_VERSION = 1
 
 
+@in_turn
 def write(
     path: str | PathLike[str], kind: str, values: Mapping[str, Any], groups: Mapping[str, xr.Dataset]
 ) -> None:
-    target = Path(path).resolve()
-    if target.is_dir() or not target.parent.is_dir():
-        raise InputError(f"Cannot write {path}: give the name of a file in a folder that exists.")
+    target = file_to_write("path", path)
     tree = xr.DataTree.from_dict({name: _storable(group) for name, group in groups.items()})
     tree.attrs = {"pymc_z_format": FORMAT_VERSION, "pymc_z_kind": kind, "pymc_z_fields": json.dumps(values)}
+    tree.to_netcdf(content := io.BytesIO(), engine="h5netcdf")  # HDF5 crashes after a failed write of its own
+    try:
+        _replace(target, content.getbuffer())
+    except OSError as error:
+        raise WriteError(
+            error.errno,
+            f"Cannot write {path}: {error.strerror or error}. Nothing on disk has changed. Save the result "
+            f"where you may write {content.getbuffer().nbytes:,} bytes.",
+        ) from error
+
+
+def _replace(target: Path, content: memoryview) -> None:
+    """In one step, so that the file is always either the old one or the new."""
+    if (exists := target.exists()) and not os.access(target, os.W_OK):  # a rename would not ask
+        raise PermissionError(errno.EACCES, "The file is read-only")
     with TemporaryDirectory(dir=target.parent, prefix=".pymc_z") as folder:
-        draft = Path(folder, "draft.nc")
-        tree.to_netcdf(draft, engine="h5netcdf")
-        with draft.open("rb+") as file:
+        with (draft := Path(folder, "draft.nc")).open("wb") as file:
+            file.write(content)
+            file.flush()
             os.fsync(file.fileno())
+        if exists:
+            _copy_permissions(target, draft)
         draft.replace(target)
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    if hasattr(os, "chown"):
+        with suppress(OSError):  # only a member may set a group, and only root an owner
+            os.chown(new, -1, old.stat().st_gid)
+            os.chown(new, old.stat().st_uid, -1)
+    shutil.copymode(old, new)
 
 
 def _storable(group: xr.Dataset) -> xr.Dataset:
@@ -53,7 +82,9 @@ def damaged(path: str | PathLike[str]) -> InputError:
 
 def read(path: str | PathLike[str]) -> tuple[str, dict[str, Any], dict[str, xr.Dataset]]:
     """The kind of result, its fields and its groups, all in memory."""
-    with open(path, "rb") as file:  # a missing file is Python's own error, not a damaged one
+    with open(
+        os.path.expanduser(path), "rb"
+    ) as file:  # a missing file is Python's own error, not a damaged one
         try:
             with xr.open_datatree(file, engine="h5netcdf") as opened:
                 tree = opened.load()
