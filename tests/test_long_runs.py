@@ -3,6 +3,7 @@
 import math
 import multiprocessing
 import os
+import resource
 import shutil
 import signal
 import sqlite3
@@ -10,10 +11,10 @@ import subprocess
 import sys
 import time
 import warnings
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
-from threading import Lock
+from threading import Event, Lock
 
 import arviz as az
 import numpy as np
@@ -25,8 +26,9 @@ from distributed import Client
 from scipy import integrate, stats
 
 import pymc_z as pz
-from pymc_z.evidence import ledger
+from pymc_z.evidence import checkpoints, ledger
 from pymc_z.evidence.verdict import share_past_the_tail
+from pymc_z.numerics import shipping
 from pymc_z.numerics.batched import Callback, evaluate
 
 QUIET = {"random_seed": 1, "progressbar": False}
@@ -74,6 +76,11 @@ def cluster():
     options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
     with Client(**options, scheduler_kwargs={"dashboard_address": "127.0.0.1:0"}) as client:
         yield client
+
+
+@pytest.fixture(scope="module")
+def whole():
+    return pz.ais(MODEL, **QUIET)
 
 
 @pytest.fixture(scope="module")
@@ -144,6 +151,48 @@ def test_a_broken_executor_leaves_its_blocks_to_this_process():
     evidence = pz.ais(MODEL, executor=Watched(at=2, event=break_down), **QUIET)
     assert_same(evidence, pz.ais(MODEL, **QUIET))
     assert "The executor broke" in evidence.notes[-1]
+
+
+@pytest.mark.parametrize("at", [0, 3])
+def test_a_client_that_is_closed_halfway(at, whole):
+    options = {"n_workers": 1, "processes": False, "host": "127.0.0.1", "dashboard_address": None}
+    with Client(**options, protocol="tcp", scheduler_kwargs={"dashboard_address": "127.0.0.1:0"}) as client:
+        executor = Watched(client.get_executor(), at, lambda futures: client.close())
+        assert_same(evidence := pz.ais(MODEL, executor=executor, **QUIET), whole)
+        assert "The executor broke" in evidence.notes[-1]
+        with pytest.raises(pz.PymcZError, match="still open"):
+            pz.ais(MODEL, executor=executor.inner)
+
+
+def test_an_executor_that_is_shut_down_with_tasks_in_its_queue(whole, monkeypatch):
+    pool, ended, wait = ThreadPoolExecutor(1), Event(), shipping._next_of
+
+    def shut_down_and_wait(*arguments):
+        pool.shutdown(wait=False, cancel_futures=True)
+        ended.set()
+        return wait(*arguments)
+
+    pool.submit(ended.wait)
+    monkeypatch.setattr(shipping, "_next_of", shut_down_and_wait)
+    assert_same(evidence := pz.ais(MODEL, executor=pool, **QUIET), whole)
+    assert "The executor broke (CancelledError)" in evidence.notes[-1]
+
+
+def test_an_executor_that_closes_and_drops_its_tasks_in_silence(whole, monkeypatch):
+    class Silent(ThreadPoolExecutor):
+        def submit(self, *arguments):
+            if len(arguments) == 1:
+                return super().submit(*arguments)
+            self.shutdown()
+            return Future()
+
+    monkeypatch.setattr(shipping, "_SECONDS_OF_SILENCE", 0.01)
+    assert_same(pz.ais(MODEL, executor=Silent(), **QUIET), whole)
+
+
+def test_a_tasks_own_error_is_raised_as_itself():
+    with ThreadPoolExecutor(1) as executor, pytest.raises(ZeroDivisionError):
+        list(ledger.Ledger(executor).finished(lambda task: 1 / task, {0: 0}))
 
 
 def test_what_is_no_executor_or_cannot_be_sent_is_refused(cluster):
@@ -271,6 +320,70 @@ def test_a_checkpoint_serves_one_call_and_harms_no_other_file(tmp_path, trace):
         assert foreign.read_bytes() == before
     with pytest.raises(pz.PymcZError, match="in a folder that exists"):
         pz.ais(MODEL, checkpoint=tmp_path / "missing" / "run", **QUIET)
+
+
+@pytest.mark.parametrize(
+    ("begin", "first", "last"), [("", 0, 4), ("", 1, 4), ("EXCLUSIVE", 1, 4), ("", 1, -1)]
+)
+def test_a_checkpoint_is_held_by_another_program(begin, first, last, tmp_path, monkeypatch):
+    """From when ``first`` blocks have ended until ``last`` have."""
+    path, keep, seen = tmp_path / "run", ledger.Run._keep, []
+
+    def act():
+        if len(seen) == first:
+            other.execute(f"BEGIN {begin}")
+            other.execute("SELECT * FROM sqlite_master").fetchall()
+        if len(seen) == last:
+            other.execute("COMMIT")
+
+    def kept(run, *block):
+        keep(run, *block)
+        seen.append(block)
+        act()
+
+    whole = pz.ais(MODEL, target_se=0.002, **QUIET)
+    monkeypatch.setattr(ledger.Run, "_keep", kept)
+    monkeypatch.setattr(checkpoints, "_PATIENT_SECONDS", 0.01)
+    with closing(sqlite3.connect(path, isolation_level=None)) as other:
+        act()
+        assert_same(evidence := pz.ais(MODEL, checkpoint=path, target_se=0.002, **QUIET), whole)
+    assert len(seen) > 4
+    assert blocks_in(path) == (len(seen) if last > 0 else first)
+    assert any("could not be written" in note for note in evidence.notes) == (last < 0)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: data[: len(data) // 2],
+        lambda data: data[:1000] + bytes([data[1000] ^ 1]) + data[1001:],
+        lambda data: data.replace(b", 5), }", b", 4), }"),
+        lambda data: None,
+    ],
+    ids=["cut", "one bit", "shape", "lost"],
+)
+def test_a_damaged_block_is_run_again(damage, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    whole = pz.ais(MODEL, checkpoint="~/run", **QUIET)
+    with closing(sqlite3.connect(tmp_path / "run", isolation_level=None)) as connection:
+        (data,) = connection.execute("SELECT arrays FROM blocks WHERE rowid = 1").fetchone()
+        connection.execute("UPDATE blocks SET arrays = ? WHERE rowid = 1", (damage(data),))
+    for is_damaged in True, False:
+        assert_same(evidence := pz.ais(MODEL, checkpoint="~/run", **QUIET), whole)
+        assert any("were run again" in note for note in evidence.notes) == is_damaged
+        assert "were read from the checkpoint" in evidence.notes[-1]
+
+
+def test_a_checkpoint_that_runs_out_of_room_does_not_end_the_run(whole, tmp_path):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, before[1]))
+    try:
+        evidence = pz.ais(MODEL, checkpoint=tmp_path / "run", **QUIET)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert_same(evidence, whole)
+    assert "could not be written" in evidence.notes[-1]
+    assert_same(pz.ais(MODEL, checkpoint=tmp_path / "run", **QUIET), whole)
 
 
 def test_a_change_far_in_a_tail_keeps_old_blocks_out(tmp_path):

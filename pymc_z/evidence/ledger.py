@@ -52,9 +52,14 @@ class Ledger:
                     for key, result in results:
                         del left[key]
                         yield key, result
-            except BrokenExecutor:
+            except BrokenExecutor as error:
+                if self.executor is None:
+                    raise
                 self.executor = None
-                self.notes.append("The executor broke, so the remaining blocks ran in this process.")
+                progress.say(f"The executor broke ({error}). This process is finishing the run.")
+                self.notes.append(
+                    f"The executor broke ({error}), so the remaining blocks ran in this process."
+                )
 
     def aside(self) -> "Ledger":
         """For runs on another integral, such as a prior's mass."""
