@@ -36,7 +36,7 @@ class WriteError(PymcZError, OSError):
 class _OnOneThread(threading.local):
     """As a filter's pattern, it matches only on a thread that has given it another ``match``."""
 
-    match = re.compile("(?!)").match
+    match: Any = re.compile("(?!)").match
 
 
 @contextmanager

@@ -13,7 +13,9 @@ import pytensor.tensor as pt
 import pytest
 from fits import fit, normal_model, regression_model
 from pytensor.graph import Apply, Op
+from pytensor.link.jax.dispatch import jax_funcify
 from pytensor.raise_op import assert_op
+from pytensor.scalar.math import Erfcx
 from scipy import special, stats
 from test_conformance import assert_right, built, estimate, normal_with_unknown_scale
 from zoo import ZOO
@@ -135,6 +137,14 @@ def test_a_fit_whose_parameters_vary_by_row_is_that_of_the_default_backend():
     for name in ours.params:
         assert theirs.params[name] == pytest.approx(ours.params[name], abs=1e-4)
         assert theirs.se[name] == pytest.approx(ours.se[name], rel=1e-3)
+
+
+def test_pytensors_own_conversion_of_erfcx_is_left_in_place():
+    with pm.Model() as model:
+        pm.Potential("own", pt.log(pt.erfcx(pm.Normal("x"))))
+    values = Space(model, integrable=True, backend="jax").target().density(np.array([[1.0]]))[0]
+    assert values[0] == pytest.approx(stats.norm.logpdf(1) + np.log(special.erfcx(1)))
+    assert jax_funcify.dispatch(Erfcx).__module__.startswith("pytensor.")
 
 
 def test_a_failed_assertion_is_not_dropped():
