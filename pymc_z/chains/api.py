@@ -32,12 +32,14 @@ from pymc_z.results import traces
 from pymc_z.sampling.gibbs import run_gibbs_chains
 from pymc_z.sampling.starts import starting_points
 from pymc_z.sampling.steps import gradient_of
+from pymc_z.turns import in_turn
 
 # Work is handed out in pieces of about this many numbers, between which the bar moves and Ctrl-C is heard.
 _NUMBERS_IN_A_PIECE = 2**21
 _WORKING_ARRAYS = 16
 
 
+@in_turn
 def sample_chains(
     draws: int = 100,
     *,

@@ -32,6 +32,7 @@ from pymc_z.results import same_data
 from pymc_z.results.bound import Elbo
 from pymc_z.results.evidence import FINGERPRINT, Evidence
 from pymc_z.results.same_data import Match
+from pymc_z.turns import in_turn
 
 _FEWEST_DRAWS, _FEWEST_GROUPS = 100, 64
 _USUAL_DRAWS, _MANY_DIMENSIONS = 16_384, 512
@@ -40,6 +41,7 @@ _MASS_SE = 0.01  # the masses of the priors get a third of this
 _SIGNIFICANT = 4.0
 
 
+@in_turn
 def elbo(
     model: Any = None,
     *,

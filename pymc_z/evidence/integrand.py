@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from pymc_z.errors import quiet
 from pymc_z.graph import prior_kinds
 from pymc_z.graph.charts import is_angle
 from pymc_z.graph.prior_draws import prior_draws
@@ -80,7 +80,7 @@ class Integrand:
 def integrand_of(space: Space, terms: Sequence[Any] | None = None) -> Integrand:
     """Of the whole model, or of these of its variables and potentials."""
     model, target, draws = space.model, space.target(terms), prior_draws(space)
-    with warnings.catch_warnings(action="ignore"):  # a variable with no draws is all NaN
+    with quiet():  # a variable with no draws is all NaN
         low, centre, high = np.nanquantile(draws, [0.16, 0.5, 0.84], axis=0)
     scale = np.where((high > low) & (np.isfinite(draws).sum(axis=0) >= 8), (high - low) / 2, np.nan)
     unbounded = [rv for rv in model.free_RVs if prior_kinds.is_flat(rv) or prior_kinds.is_energy(rv)]

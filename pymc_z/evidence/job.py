@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -40,6 +39,7 @@ from pymc_z.numerics.spot_checks import mismatches
 from pymc_z.numerics.weights import resample
 from pymc_z.results import traces
 from pymc_z.results.evidence import FINGERPRINT, IMPROPER_DIMENSIONS, SEEDS, SHARED_SE, Evidence
+from pymc_z.turns import cached_property
 
 _CHAINS, _DRAWS = 4, 500
 _LARGEST_DETERMINISTIC = 1000

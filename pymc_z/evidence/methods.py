@@ -19,12 +19,14 @@ from pymc_z.evidence.prior_mass import best_estimate
 from pymc_z.evidence.weighted import annealed, cheapest, direct
 from pymc_z.graph.discrete import count_series, has_few_values
 from pymc_z.results.evidence import Evidence
+from pymc_z.turns import in_turn
 
 _TARGET_SE = 0.02
 _BRIDGE_TARGET_SE = 0.05
 MAX_EVALUATIONS = 100_000_000
 
 
+@in_turn
 def estimate_z(
     model: pm.Model | None = None,
     *,
@@ -94,6 +96,7 @@ def _best(job: Job, idata: compat.Trace, reference: Any, any_precision: bool) ->
     return cheapest(job.integrand, effort, job.rng, found.joined_by(trace.seeds), found.x)
 
 
+@in_turn
 def ais(
     model: pm.Model | None = None,
     *,
@@ -144,6 +147,7 @@ def ais(
         return job.finished_or_not("ais", lambda: _weighted(job, "ais", idata, reference))
 
 
+@in_turn
 def importance(
     model: pm.Model | None = None,
     *,
@@ -187,6 +191,7 @@ def importance(
         return job.finished_or_not("importance", lambda: _weighted(job, "importance", idata, reference))
 
 
+@in_turn
 def bridge(
     model: pm.Model | None = None,
     *,
@@ -255,6 +260,7 @@ def bridge(
         return job.evidence(bridged(job.integrand, trace, chosen, effort, found, job.rng))
 
 
+@in_turn
 def exact(
     model: pm.Model | None = None,
     *,

@@ -27,6 +27,7 @@ from pymc_z.numerics.spot_checks import mismatches
 from pymc_z.numerics.weights import power_for_size, standard_error
 from pymc_z.results.curve import RateDistortion
 from pymc_z.results.diagnostics import pareto_k
+from pymc_z.turns import in_turn
 
 _FIRST_OCTAVES, _LAST_OCTAVE = (-30, -5), 1
 _NEARLY_THE_PRIOR = 0.7  # the share of its draws that stay effective
@@ -35,6 +36,7 @@ _MOST_READINGS = 2**23
 _OPENING_SHARE = 1 / 8  # of the budget
 
 
+@in_turn
 def rate_distortion(
     model: pm.Model | None = None,
     *,

@@ -22,6 +22,7 @@ from pymc_z.numerics.blocks import threads
 from pymc_z.numerics.random import generator
 from pymc_z.numerics.spot_checks import mismatches
 from pymc_z.results.row_evidence import RowEvidence
+from pymc_z.turns import in_turn
 
 _TOLERATED_MISS = 1.5
 _NO_DENSITY = (
@@ -30,6 +31,7 @@ _NO_DENSITY = (
 )
 
 
+@in_turn
 def estimate_rows(
     model: pm.Model | None = None,
     *,

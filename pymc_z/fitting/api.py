@@ -27,8 +27,10 @@ from pymc_z.numerics.random import generator
 from pymc_z.numerics.spot_checks import mismatches
 from pymc_z.results import traces
 from pymc_z.results.fit import Errors, Fit
+from pymc_z.turns import in_turn
 
 
+@in_turn
 def fit(
     method: str | methods.Method,
     *,

@@ -5,7 +5,6 @@ the pull's mean square along any direction is at most 1, and so is the curvature
 """
 
 import math
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from pymc_z.fitting.problem import Problem, log_density
 from pymc_z.models.rows import first_of
 from pymc_z.numerics.arrays import Floats, Integers
 from pymc_z.numerics.blocks import even_slices, in_parallel
+from pymc_z.turns import cached_property
 
 _NUMBERS_CHECKED, _FEWEST_CHECKED = 2**18, 1024
 _ERRORS_ALLOWED = 4.0

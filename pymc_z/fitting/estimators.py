@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from pymc_z.fitting.objective import CaseObjective, Objective
 from pymc_z.fitting.optimiser import Optimiser
 from pymc_z.fitting.problem import Problem
 from pymc_z.numerics.arrays import Flags, Floats
+from pymc_z.turns import cached_property
 
 _LARGE_DATA = 50_000
 _MOST_REFITS, _LIKE_WIDTHS = 6, 0.2

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,6 +24,7 @@ from pymc_z.numerics.blocks import threads
 from pymc_z.numerics.random import generator
 from pymc_z.objectives._rows import over_rows
 from pymc_z.results.fit import LogLikelihood
+from pymc_z.turns import cached_property
 
 _DRAWS_FOR_A_ROW = 2048
 _WORST_VARIANCE = 0.05

@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from pymc_z.fitting.samples import Sample
 from pymc_z.numerics.arrays import Floats, Integers
+from pymc_z.turns import cached_property
 
 _COARSE_POINTS, _MOST_LINES, _REACH = 96, 12, 300.0
 _RUGGED, _MOST_RUGGED_LINES = 2, 3  # dips beside the minimum's own

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
 from scipy import stats
@@ -15,6 +14,7 @@ from pymc_z.fitting.optimiser import Optimiser, prior_curvature
 from pymc_z.fitting.samples import Sample
 from pymc_z.numerics import descent
 from pymc_z.numerics.arrays import Floats
+from pymc_z.turns import cached_property
 
 _ENOUGH_ARRIVALS = 3
 _STARTS_IF_RUGGED, _MOST_STARTS = 8, 48

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from pymc_z.numerics import descent
 from pymc_z.numerics.arrays import Floats, Integers
 from pymc_z.numerics.descent import Frame
 from pymc_z.numerics.discrete.structures import RbmStructure
+from pymc_z.turns import cached_property
 
 FEW_PARAMETERS = 100
 """Up to this many, dense matrices over the parameters cost next to nothing."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -23,6 +22,7 @@ from pymc_z.numerics import grids
 from pymc_z.numerics.arrays import Floats, Integers
 from pymc_z.numerics.blocks import even_slices, in_parallel
 from pymc_z.objectives._rows import EnergyOf, derivative, unconstrained
+from pymc_z.turns import cached_property
 
 _ON_A_BOUND = 21.0  # in u: a value on a bound is moved inside by a billionth of the typical distance
 _NUMBERS_AT_ONCE = 2**19

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from pymc_z.graph.case_functions import CaseFunction, CaseGraph
 from pymc_z.graph.layout import Slot, lay_out
 from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.mixture import log_t_constant
+from pymc_z.turns import cached_property
 
 HEAVY_DOF = 4.0
 _SIGMOIDS = 4

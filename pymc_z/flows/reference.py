@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from scipy.special import ndtri
@@ -16,6 +15,7 @@ from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.batched import Batched, Callback, Handle
 from pymc_z.numerics.blocks import even_slices, in_parallel
 from pymc_z.numerics.mixture import Mixture, Reference
+from pymc_z.turns import cached_property
 
 _DRAWN_TOGETHER = 2048
 

@@ -1,8 +1,6 @@
 """Compare compiled code with PyTensor's own Python code, which has the last word on what a graph means."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from threading import Lock
 from typing import Any
 
@@ -10,10 +8,12 @@ import numpy as np
 from pytensor.graph.basic import Constant
 from pytensor.graph.traversal import ancestors, toposort
 
+from pymc_z.errors import quiet
 from pymc_z.graph.lowering import performer
 from pymc_z.graph.ties import exact_nodes, is_real, scalar_name
 from pymc_z.numerics.arrays import Flags, Floats
 from pymc_z.simd.program import UnsupportedError
+from pymc_z.turns import cached_property
 
 _NODES_IN_A_CHECK = 1000  # about 20 ms
 _OPERATIONS_IN_A_NODE = 1000
@@ -104,7 +104,7 @@ class Original:
     ) -> tuple[Floats, dict[Any, Any]]:
         """The outputs, flat, and all the values on the way. ``noise`` gives relative errors of a shape."""
         values = dict(given)
-        with self._turn, warnings.catch_warnings(action="ignore"):
+        with self._turn, quiet():
             for node in self._nodes[whole]:
                 results = self._performers[node]([_value(variable, values) for variable in node.inputs])
                 for variable, result in zip(node.outputs, results, strict=True):

@@ -5,7 +5,7 @@ All cases share some settings, the energy's parameters, which change from call t
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from pymc_z.simd.emit import emit
 from pymc_z.simd.jit import machine_code
 from pymc_z.simd.lanes import WIDTH
 from pymc_z.simd.program import Array, Buffer, Program, UnsupportedError
+from pymc_z.turns import cached_property
 
 _WORK_IN_A_BLOCK = 2**22
 _LOOPED_BLOCK = 256

@@ -1,6 +1,5 @@
 """Data that a user's functions close over, and that the model's own graphs therefore do not show."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.random.op import RNGConsumerOp
 from pytensor.tensor.random.type import RandomType
 
+from pymc_z.errors import quiet
 from pymc_z.graph.energy_ops import EnergyRV
 from pymc_z.graph.ties import nodes_within
 
@@ -46,7 +46,7 @@ def traced_functions(model: pm.Model) -> list[Any]:
     for rv in variables:
         nodes = nodes_within([rv], [other for other in variables if other is not rv])
         if not isinstance(rv.owner.op, EnergyRV) and any(_is_users_distribution(node.op) for node in nodes):
-            with warnings.catch_warnings(action="ignore"):  # of the parents in the graph, which are meant
+            with quiet():  # of the parents in the graph, which are meant
                 graphs.append(pm.logp(rv, model.rvs_to_values[rv].type()))
         if _is_users_transform(transform := model.rvs_to_transforms[rv]):
             arguments = model.rvs_to_values[rv], *rv.owner.inputs

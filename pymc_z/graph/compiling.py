@@ -6,13 +6,12 @@ Numba backend instead and called in a Numba loop. What Numba cannot compile eith
 With ``backend="jax"``, JAX takes the place of all three.
 """
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from importlib.util import find_spec
-from threading import Lock, RLock
+from threading import Lock
 from typing import Any
 
 import numba
@@ -29,7 +28,7 @@ from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.graph.traversal import graph_inputs, toposort
 
 from pymc_z import compat, progress
-from pymc_z.errors import InputError, one_of
+from pymc_z.errors import InputError, one_of, quiet
 from pymc_z.graph.agreement import Original
 from pymc_z.graph.lowering import lower
 from pymc_z.graph.ties import is_real
@@ -40,6 +39,7 @@ from pymc_z.numerics.spot_checks import Source
 from pymc_z.simd.emit import emit
 from pymc_z.simd.jit import machine_code
 from pymc_z.simd.program import Program, UnsupportedError
+from pymc_z.turns import cached_property
 
 _REWRITES = RewriteDatabaseQuery(
     include=["canonicalize", "stabilize", "specialize", "merge", "ShapeOpt"],
@@ -48,7 +48,6 @@ _REWRITES = RewriteDatabaseQuery(
 # These say that a point is bad. Any other error says that the Op is, as do this many failures from the start.
 _NUMERICAL_ERRORS = ArithmeticError, AssertionError, IndexError, RuntimeError, ValueError
 _PATIENCE = 10_000
-_configuring = RLock()  # PyTensor has one config, which overlapping changes would leave changed
 
 
 def shared_inputs(outputs: Sequence[Any]) -> list[Any]:
@@ -75,12 +74,15 @@ def _zero_divisor_gives_zero(graph: FunctionGraph, node: Any) -> list[Any] | Non
 def rewritten(inputs: Sequence[Any], outputs: Sequence[Any]) -> FunctionGraph:
     """A simplified and stabilised copy, with the same inputs."""
     graph = FunctionGraph([*inputs, *shared_inputs(outputs)], list(outputs), clone=True, copy_inputs=False)
+    users_own = {v: v.tag.trace for v in graph.variables if not v.owner and hasattr(v.tag, "trace")}
     # Rewrites join their variables' stack traces, which on second derivatives can double until memory ends.
     for variable in graph.variables:
         variable.tag.trace = []
-    with _configuring, pytensor.config.change_flags(traceback__limit=0):
+    with pytensor.config.change_flags(traceback__limit=0):
         pytensor.compile.optdb.query(_REWRITES).rewrite(graph)
         in2out(_sigmoid_is_at_most_one).rewrite(graph)
+    for variable, trace in users_own.items():
+        variable.tag.trace = trace
     return graph
 
 
@@ -235,7 +237,7 @@ class GraphFunction(Shipped):
             self._turn = Lock()
         # Fast math would turn a / b into a * (1 / b), and so change a floor.
         strict = pytensor.config.change_flags(numba__fastmath=False)
-        with _configuring, strict, warnings.catch_warnings(action="ignore"):
+        with strict, quiet():
             try:
                 loop = numba.njit(nogil=True)(_loop_over(compile_in(mode="NUMBA").vm.jit_fn))
                 loop(np.zeros((0, inputs)), data, np.zeros(0), np.zeros((0, outputs)), np.zeros(1, np.int64))

@@ -11,6 +11,7 @@ from pymc.distributions.distribution import SymbolicRandomVariable
 from pymc.logprob.abstract import _logprob
 from pymc.model.fgraph import ModelObservedRV, fgraph_from_model, model_from_fgraph
 
+from pymc_z import compat
 from pymc_z.graph.energy_ops import EnergyFunction, EnergyRV, energy_node
 
 RowsOf = Callable[[EnergyFunction, Any, Sequence[Any]], Any]
@@ -19,12 +20,7 @@ RowsOf = Callable[[EnergyFunction, Any, Sequence[Any]], Any]
 
 def without_initvals(change: Callable[[pm.Model], Any], model: pm.Model) -> Any:
     """PyMC will not copy a model that has initvals."""
-    initvals = dict(model.rvs_to_initial_values)
-    model.rvs_to_initial_values.update(dict.fromkeys(initvals))
-    try:
-        return change(model)
-    finally:
-        model.rvs_to_initial_values.update(initvals)
+    return change(compat.view_of(model, rvs_to_initial_values=dict.fromkeys(model.rvs_to_initial_values)))
 
 
 class RowsRV(SymbolicRandomVariable):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +18,7 @@ from pymc_z.graph.space import Space
 from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.batched import Batched
 from pymc_z.numerics.descent import add_squares
+from pymc_z.turns import cached_property
 
 
 class Values(NamedTuple):

@@ -1,11 +1,11 @@
 """Rough draws from a model's priors, which say where a search should begin and no more."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 from pymc.distributions.transforms import Ordered
 
+from pymc_z.errors import quiet
 from pymc_z.graph.lowering import drawn
 from pymc_z.graph.space import Space
 from pymc_z.numerics.arrays import Floats
@@ -34,7 +34,7 @@ def wide_draws(space: Space, widths: Any = 1.0) -> Floats:
 
     The draws take each of ``widths`` in turn.
     """
-    with warnings.catch_warnings(action="ignore"):  # a variable with no draws is all NaN
+    with quiet():  # a variable with no draws is all NaN
         low, high = np.nanquantile(prior_draws(space), [0.1, 0.9], axis=0)
     points = int(np.clip(_MOST_NUMBERS // space.dim, 16, _WIDE_DRAWS))
     noise = np.random.default_rng(0).normal(size=(points, space.dim)) * np.resize(widths, (points, 1))
@@ -51,7 +51,7 @@ def _draw(space: Space) -> Floats:
         for slot in space.slots:
             rv = slot.variable
             try:
-                with warnings.catch_warnings(action="ignore"):
+                with quiet():
                     (value,) = drawn([rv], {other: v for other, v in values.items() if other is not rv}, rng)
                 for link in transforms_of(model.rvs_to_transforms[rv]):
                     if isinstance(link, Ordered):

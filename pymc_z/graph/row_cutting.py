@@ -6,7 +6,6 @@ A node for which no way works mixes the rows.
 """
 
 import itertools
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +23,7 @@ from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import All
 from pytensor.tensor.shape import Shape, Shape_i
 
+from pymc_z.errors import quiet
 from pymc_z.graph.lowering import interpret
 
 _MOST_WAYS = 256
@@ -170,7 +170,7 @@ class RowCutter:
         )
         for ways in choices:
             try:
-                with warnings.catch_warnings(action="ignore"):
+                with quiet():
                     axes = self._axes_of_rows(node, ways, given, wholes)
             except Exception:  # each Op has its own way of saying that these inputs do not fit together
                 continue

@@ -22,6 +22,7 @@ from pymc_z.normalising.sums import Sums, log_z_of_rows
 from pymc_z.numerics.blocks import threads
 from pymc_z.numerics.ensemble import Ensemble
 from pymc_z.sampling.starts import starting_points
+from pymc_z.turns import in_turn
 
 _PILOT_CHAINS, _PILOT_STEPS, _MOST_PILOTS = 8, 200, 8
 _AIMED_GAP, _WORST_GAP = 1e-3, 0.05  # in the log-likelihood of all the rows
@@ -205,6 +206,7 @@ def normalised(model: pm.Model) -> tuple[Normalised, list[str]]:
     return shelf_for(model).for_data("normalised", lambda: _build(model))
 
 
+@in_turn
 def normalised_model(model: pm.Model | None = None) -> pm.Model:
     """A copy of the model in which each observed energy has its true likelihood, exp(-E(x; θ)) / Z(θ).
 

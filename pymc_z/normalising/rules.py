@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from pymc_z.models.supports import Support
 from pymc_z.numerics import grids
 from pymc_z.numerics.arrays import Flags, Floats
 from pymc_z.numerics.discrete.structures import IsingStructure, RbmStructure
+from pymc_z.turns import cached_property
 
 QUICK, MOST = 2**15, 2**22
 """Terms in each evaluation of the likelihood: up to which a sum beats simulation, and the most allowed."""

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.optimize import minimize
 
 from pymc_z import progress
-from pymc_z.numerics.arrays import Flags, Floats, kernel
+from pymc_z.numerics.arrays import Flags, Floats, cached, kernel
 
 Loss = Callable[[Floats], tuple[float, Floats]]
 
@@ -83,7 +83,8 @@ def scales(slopes: Floats, curvature: Floats) -> Floats:
     return 1 / np.where(spread > 0, spread, 1.0)
 
 
-@numba.njit(nogil=True, cache=True, fastmath={"contract", "reassoc"})
+@cached
+@numba.njit(nogil=True, fastmath={"contract", "reassoc"})
 def add_squares(x: Any, means: Any, precisions: Any, weight: float, gradient: Any) -> float:
     """``weight`` × Σ precision (x - mean)² / 2. Its gradient is added to ``gradient`` in the same pass."""
     total, scale = 0.0, gradient.dtype.type(weight)

@@ -11,14 +11,15 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 
-from pymc_z.numerics.arrays import Floats, exp, inlined, kernel, leaf, log
+from pymc_z.numerics.arrays import Floats, c_callback, exp, inlined, kernel, leaf, log
 from pymc_z.numerics.batched import NO_FUNCTION, Batched, Handle
+from pymc_z.turns import cached_property
 
 
 class Reference(Batched):
@@ -222,4 +223,4 @@ def _entry(x: Any, value: Any, gradient: Any, n: int, work: Any, data: Any) -> N
 @cache
 def _entry_point() -> Any:
     doubles = numba.types.CPointer(numba.float64)
-    return numba.cfunc(numba.void(*[doubles] * 3, numba.int64, doubles, doubles), cache=True)(_entry)
+    return c_callback(_entry, *[doubles] * 3, numba.int64, doubles, doubles)

@@ -1,7 +1,6 @@
 """`sample_posterior`, as users call it."""
 
 import logging
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +10,7 @@ import pymc as pm
 import xarray as xr
 
 from pymc_z import compat, progress
-from pymc_z.errors import InputError, one_of, quoted, warn_unreliable, whole_number
+from pymc_z.errors import InputError, one_of, quiet, quoted, warn_unreliable, whole_number
 from pymc_z.fitting.discrete.problem import DiscreteProblem
 from pymc_z.fitting.noise import default_noise
 from pymc_z.graph.space import Space, model_in_use
@@ -26,6 +25,7 @@ from pymc_z.posterior.generalised import generalised
 from pymc_z.posterior.simulator import Settings, Simulator
 from pymc_z.results import traces
 from pymc_z.results.diagnostics import of_chains
+from pymc_z.turns import in_turn
 
 METHODS = ("auto", "exact", "exchange", "pseudolikelihood", "score_matching")
 _MOST_FOR_EXCHANGE, _MOST_FOR_A_DENSE_METRIC = 50, 10
@@ -45,6 +45,7 @@ class _Run:
     simulator: Simulator | None = None
 
 
+@in_turn
 def sample_posterior(
     draws: int = 1000,
     *,
@@ -121,8 +122,7 @@ def sample_posterior(
         )
         if not settings.keys() & {"step", "init", "nuts_sampler"} and _suits_a_dense_metric(sampled):
             settings |= {"init": "jitter+adapt_full", "nuts_sampler": "pymc"}
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "QuadPotentialFullAdapt is an experimental")
+        with quiet(message="QuadPotentialFullAdapt is an experimental"):
             return pm.sample(model=sampled, initvals=starts, **settings)
 
     differences: list[str] = []

@@ -22,10 +22,12 @@ from pymc_z.numerics.random import generator
 from pymc_z.posterior.estimated import estimated_evidence
 from pymc_z.results import traces
 from pymc_z.results.evidence import Evidence
+from pymc_z.turns import in_turn
 
 _AIMED_SE, _ACCEPTED_SE = 0.035, 0.1
 
 
+@in_turn
 def estimate_z(
     model: pm.Model | None = None,
     *,

@@ -9,6 +9,7 @@ import xarray as xr
 
 from pymc_z import compat, progress
 from pymc_z.errors import InputError, warn_unreliable
+from pymc_z.graph.copies import without_initvals
 from pymc_z.numerics.arrays import Floats
 from pymc_z.posterior.ratios import Ratios, anchor
 from pymc_z.posterior.simulator import Simulator
@@ -23,7 +24,8 @@ def by_pymc(
     """For these observed variables, whose likelihoods in ``model`` are the true ones."""
     found, options = {}, {"model": model, "var_names": names, "progressbar": False}
     if names and "log_likelihood" in groups:
-        found["log_likelihood"] = pm.compute_log_likelihood(trace, extend_inferencedata=False, **options)
+        bare = options | {"model": without_initvals(lambda view: view, model)}  # PyMC 6 copies it
+        found["log_likelihood"] = pm.compute_log_likelihood(trace, extend_inferencedata=False, **bare)
     if names and "posterior_predictive" in groups:
         try:
             drawn = pm.sample_posterior_predictive(trace, random_seed=rng, **options)

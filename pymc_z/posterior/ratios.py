@@ -1,13 +1,12 @@
 """A Z that cannot be summed, at many θ: its value at one θ̂, and ratios to that from draws there."""
 
 import math
-import warnings
 from typing import Any
 
 import numpy as np
 
 from pymc_z import progress
-from pymc_z.errors import ReliabilityWarning
+from pymc_z.errors import ReliabilityWarning, quiet
 from pymc_z.evidence import methods
 from pymc_z.fitting.discrete.fitted import fitted_for
 from pymc_z.fitting.discrete.likelihood import AnnealedDraws
@@ -29,7 +28,7 @@ def anchor(
     """
     problem = simulator.problem
     fitted = fitted_for(problem, theta)
-    with warnings.catch_warnings(action="ignore", category=ReliabilityWarning):
+    with quiet(ReliabilityWarning):
         if problem.parameters.by_row:
             result = fitted.log_likelihood(problem.x, {}, rng, False)
             return (

@@ -13,6 +13,7 @@ from pymc_z import compat
 from pymc_z.errors import InputError, positive_number, quoted, warn_unreliable
 from pymc_z.results.evidence import Evidence, improper_dimensions, with_error
 from pymc_z.results.same_data import Match, match, potentials_in
+from pymc_z.turns import in_turn
 
 _MOST_PAIRS_SHOWN = 3
 _OF_DATA = {
@@ -54,6 +55,7 @@ class BayesFactor:
         return "\n  ".join(lines + remarks)
 
 
+@in_turn
 def bayes_factor(a: Evidence, b: Evidence) -> BayesFactor:
     """The ratio Z_a / Z_b, as ``log_bf`` and ``se``. A positive ``log_bf`` favours ``a``.
 
@@ -68,6 +70,7 @@ def bayes_factor(a: Evidence, b: Evidence) -> BayesFactor:
     return BayesFactor(a.log_z - b.log_z, se, not problems, problems, notes)
 
 
+@in_turn
 def compare(
     evidences: Mapping[Any, Evidence], *, prior_probabilities: Mapping[Any, float] | None = None
 ) -> pd.DataFrame:

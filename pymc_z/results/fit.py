@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from html import escape
 from os import PathLike
 from typing import Any, NamedTuple
@@ -19,6 +18,7 @@ from pymc_z.errors import InputError, warn_unreliable
 from pymc_z.numerics.arrays import Floats
 from pymc_z.results import storage
 from pymc_z.results.evidence import with_error
+from pymc_z.turns import cached_property, in_turn
 
 _MOST_SHOWN = 20
 
@@ -115,6 +115,7 @@ class Fit:
         return not self.problems
 
     @property
+    @in_turn
     def model(self) -> pm.Model:
         """The energy as a free variable at the fitted values, to sample or to take the Z of.
 
@@ -122,6 +123,7 @@ class Fit:
         """
         return energy_of(self).model
 
+    @in_turn
     def log_likelihood(
         self,
         data: Any,
@@ -141,6 +143,7 @@ class Fit:
         """
         return energy_of(self).log_likelihood(data, given, random_seed, progressbar)
 
+    @in_turn
     def impute(
         self,
         data: Any,
@@ -162,6 +165,7 @@ class Fit:
         """
         return energy_of(self).impute(data, fill, given, random_seed)
 
+    @in_turn
     def denoise(self, x: Any, sigma: Any, *, given: Mapping[str, Any] | None = None) -> Any:
         """The mean of each clean row given its noisy one, by Tweedie's formula: x - σ² ∇E(x).
 

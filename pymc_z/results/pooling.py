@@ -14,10 +14,12 @@ from pymc_z.numerics.weights import log_sum
 from pymc_z.results.data_digests import POTENTIALS
 from pymc_z.results.evidence import FINGERPRINT, SEEDS, SHARED_SE, Evidence, improper_dimensions
 from pymc_z.results.same_data import may_be_of_one_model
+from pymc_z.turns import in_turn
 
 _FALSE_ALARMS = 1e-4
 
 
+@in_turn
 def pool(evidences: Iterable[Evidence]) -> Evidence:
     """One estimate from independent runs on the same model: log Σᵢ aᵢ Zᵢ, with shares aᵢ ∝ 1 / seᵢ².
 

@@ -4,7 +4,6 @@ import copy
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,6 +20,7 @@ from pymc_z.numerics.discrete.field import MOST_LEVELS, Alphabet, Field
 from pymc_z.numerics.discrete.general import General
 from pymc_z.numerics.discrete.structures import Structure
 from pymc_z.numerics.random import streams
+from pymc_z.turns import cached_property
 
 _SHAKEN_SHARE, _SHAKEN_LEVELS = 0.25, 8
 _NUMBERS_AT_ONCE, _NUMBERS_IN_A_TASK = 2**22, 2**18

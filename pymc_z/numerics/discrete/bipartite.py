@@ -1,7 +1,6 @@
 """A restricted Boltzmann machine's visible units. A sweep draws the whole hidden layer, then the visible."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from pymc_z.numerics.discrete.coins import COINS, LARGEST_SINGLE, toss
 from pymc_z.numerics.discrete.field import UPDATES_IN_AN_EVALUATION, Field, States
 from pymc_z.numerics.random import Streams
 from pymc_z.numerics.weights import normalised
+from pymc_z.turns import cached_property
 
 _MOST_LOG2_TERMS = 35
 _PRODUCTS_IN_AN_UPDATE = 16

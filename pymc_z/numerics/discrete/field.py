@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from pymc_z.numerics.arrays import Flags, Floats, Integers
 from pymc_z.numerics.batched import NO_ALARMS
 from pymc_z.numerics.discrete.coins import COINS
 from pymc_z.numerics.random import Streams
+from pymc_z.turns import cached_property
 
 States = NDArray[np.int16]
 """Levels, shaped (units, particles) in a `Field`'s methods."""

@@ -1,7 +1,6 @@
 """Binary units coupled in pairs along the edges of a graph. A sweep's cost follows the edges."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from pymc_z.numerics.discrete import gray, peeling
 from pymc_z.numerics.discrete.coins import LARGEST_SINGLE, padded, redraw
 from pymc_z.numerics.discrete.field import UPDATES_IN_AN_EVALUATION, Core, Field, States
 from pymc_z.numerics.random import Streams, streams
+from pymc_z.turns import cached_property
 
 _MOST_SUMMED = 32
 
