@@ -157,7 +157,6 @@ def a_design_matrix_in_each_row():
         two_unequal_modes,
         a_far_mode_under_heavy_tails,
         a_funnel,
-        a_potential_that_is_a_wall,
         an_ordered_prior,
         a_prior_whose_mass_differs_by_row,
         an_angle,
@@ -169,6 +168,15 @@ def test_rows_match_an_independent_answer(build):
     with pm.Model():
         truth = build()
         assert_matches(estimate(), truth)
+
+
+def test_a_constraint_is_data_or_prior_as_the_user_says():
+    with pm.Model():
+        as_data = a_potential_that_is_a_wall()
+        assert_matches(estimate(prior=[]), as_data)
+        assert_matches(estimate(prior=["positive"]), as_data + np.log(2))
+        with pytest.warns(pz.ReliabilityWarning, match="is a constraint"):
+            assert not estimate().summary()["reliable"].any()
 
 
 def test_discrete_latents_alone_are_summed_exactly():

@@ -13,7 +13,7 @@ from pymc_z.evidence.row_integrals import CHECKS, HARDER, Integrals, integrate
 from pymc_z.evidence.row_starts import start_for
 from pymc_z.evidence.runs import Effort
 from pymc_z.graph import prior_kinds
-from pymc_z.graph.audit import Audit, audit_priors, with_whole_data
+from pymc_z.graph.audit import Audit, audit, with_whole_data
 from pymc_z.graph.repairs import repaired
 from pymc_z.graph.row_model import RowModel
 from pymc_z.graph.space import Space, model_in_use
@@ -36,6 +36,7 @@ def estimate_rows(
     model: pm.Model | None = None,
     *,
     reference: Any = None,
+    prior: Any = None,
     target_se: float = 0.02,
     max_evaluations: int = 2_000_000,
     random_seed: Any = None,
@@ -57,6 +58,8 @@ def estimate_rows(
     reference
         A guess at the posteriors, such as an encoder's ``pm.Normal.dist(mu, sd)``, or a dict of them by
         variable. Part of the search starts there, unless the variable's prior scale is itself latent.
+    prior
+        The potentials that belong to each row's prior, as in `estimate_z`. A constraint beside data needs it.
     target_se
         The standard error wanted of each row's log Z.
     max_evaluations
@@ -87,7 +90,7 @@ def estimate_rows(
         space = Space(model, integrable=False)
         rows = RowModel(space)
         target = rows.target(model.basic_RVs + model.potentials)
-        masses, start = _audited(space), start_for(space, rows, reference, rng)
+        masses, start = _audited(space, prior), start_for(space, rows, reference, rng)
         share = math.sqrt(0.5) if masses.factors else 1.0  # of the error, for each integral
         progress.stage("Annealing the rows", rows.count * len(rows.states))
         found = integrate(rows, target, start, effort.aiming_at(share * effort.target_se), rng)
@@ -98,7 +101,8 @@ def estimate_rows(
         ]
         log_z, se, failed = found.log_z - sum(known.values()), found.se, found.failed
         if masses.factors:
-            target = rows.target(model.free_RVs)
+            named = [p for p in model.potentials if any(p in factor.terms for factor in masses.factors)]
+            target = rows.target(model.free_RVs + named)
             progress.stage("Normalising the rows' priors", rows.count * len(rows.states))
             mass = integrate(rows, target, start, effort.aiming_at(share * effort.target_se), rng)
             left = mass.log_z - sum(known.get(rv.name, 0.0) for rv in model.free_RVs)
@@ -110,17 +114,17 @@ def estimate_rows(
                 "average, and subtracted."
             )
         integrals, labels = Integrals(log_z, se, found.ess, failed), _labels(model, rows.count)
-        return _judged(integrals, effort.target_se, labels, notes)
+        return _judged(integrals, effort.target_se, labels, notes, masses.problems)
 
 
-def _audited(space: Space) -> Audit:
+def _audited(space: Space, prior: Any) -> Audit:
     model = space.model
     if improper := [rv.name for rv in model.free_RVs if prior_kinds.is_improper(rv)]:
         raise InputError(
             f"The prior of {quoted(improper)} is improper, so each row's evidence is fixed only up to an "
             "arbitrary constant. Give it a proper prior."
         )
-    masses = audit_priors(space, None, False)
+    masses = audit(space, prior, False)
     for factor in masses.factors:
         if factor.parents:
             raise InputError(
@@ -141,7 +145,9 @@ def _labels(model: pm.Model, count: int) -> pd.Index:
     return pd.RangeIndex(count, name="row")
 
 
-def _judged(found: Integrals, target_se: float, labels: pd.Index, notes: list[str]) -> RowEvidence:
+def _judged(
+    found: Integrals, target_se: float, labels: pd.Index, notes: list[str], of_all_rows: list[str]
+) -> RowEvidence:
     empty = ~np.isfinite(found.log_z)
     imprecise = ~(found.se <= _TOLERATED_MISS * target_se) & ~found.failed[:, :2].any(axis=1) & ~empty
     checks = {
@@ -151,8 +157,8 @@ def _judged(found: Integrals, target_se: float, labels: pd.Index, notes: list[st
     }
     problems = tuple(f"In {_which(rows, labels)}, {text}" for text, rows in checks.items() if rows.any())
     sound = ~np.any(list(checks.values()), axis=0)
-    if differing := mismatches():
-        problems, sound = (*problems, *differing), np.zeros_like(sound)
+    if shared := of_all_rows + mismatches():
+        problems, sound = (*problems, *shared), np.zeros_like(sound)
     result = RowEvidence(
         found.log_z, found.se, found.ess, problems, tuple(notes), _sound=sound, _labels=labels
     )

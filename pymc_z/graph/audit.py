@@ -70,13 +70,6 @@ def with_whole_data(model: pm.Model) -> pm.Model:
 
 
 def audit(space: Space, prior: Any, allow_improper: bool) -> Audit:
-    """Of the priors, and of the potentials that are left beside them."""
-    result = audit_priors(space, prior, allow_improper)
-    _read_potentials(space, prior, result)
-    return result
-
-
-def audit_priors(space: Space, prior: Any, allow_improper: bool) -> Audit:
     """Raise for what cannot be normalised, and list what must be."""
     model, result = space.model, Audit()
     _check_likelihoods(space, result)
@@ -105,6 +98,7 @@ def audit_priors(space: Space, prior: Any, allow_improper: bool) -> Audit:
     if result.improper and not allow_improper:
         raise improper_prior(quoted(result.improper))
     result.factors += joint
+    _read_potentials(space, prior, result)
     return result
 
 
