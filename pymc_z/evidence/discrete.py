@@ -33,6 +33,10 @@ def of_definition(field: Field) -> list[str]:
     ]
 
 
+def nothing_to_sum() -> InputError:
+    return InputError("The energy is infinite or undefined at every state. Check it, as model.debug() does.")
+
+
 def summed(field: Field) -> Estimate:
     if field.sum_cost > 1:
         raise InputError(
@@ -42,21 +46,8 @@ def summed(field: Field) -> Estimate:
     progress.stage("Enumerating", 1)
     log_z = field.log_sum()
     if log_z == -math.inf:
-        raise InputError(
-            "The energy is infinite or undefined at every state. Check it, as model.debug() does."
-        )
+        raise nothing_to_sum()
     return Estimate("exact", log_z, max(1e-10, 1e-13 * abs(log_z)), of_definition(field))
-
-
-def by_series(whole: Field, half: Field) -> Estimate:
-    estimate = summed(whole)
-    estimate.se = max(estimate.se, estimate.log_z - half.log_sum())
-    if estimate.se > 1e-6:
-        estimate.problems.append(
-            f"The series has not converged: its second half adds {estimate.se:.2g} to log Z. The energy has "
-            "a heavy tail, mass on large counts, or no finite Z. Use pz.ais."
-        )
-    return estimate
 
 
 def is_quick_to_sum(field: Field) -> bool:

@@ -1,5 +1,6 @@
 """The estimators of log Z, as users call them."""
 
+import math
 from concurrent.futures import Executor
 from dataclasses import replace
 from os import PathLike
@@ -12,12 +13,14 @@ from pymc_z.errors import InputError, one_of
 from pymc_z.evidence import discrete, discrete_bridge
 from pymc_z.evidence.bridged import PROPOSALS, bridged, too_short
 from pymc_z.evidence.by_quadrature import by_quadrature, require_reach
+from pymc_z.evidence.by_series import by_series, checked
 from pymc_z.evidence.estimate import Estimate
 from pymc_z.evidence.exploration import explore
 from pymc_z.evidence.job import Job, job_for
 from pymc_z.evidence.prior_mass import best_estimate
+from pymc_z.evidence.trace_draws import TraceDraws
 from pymc_z.evidence.weighted import annealed, cheapest, direct
-from pymc_z.graph.discrete import count_series, has_few_values
+from pymc_z.graph.discrete import first_counts, has_few_values
 from pymc_z.results.evidence import Evidence
 
 _TARGET_SE = 0.02
@@ -64,9 +67,13 @@ def _weighted(job: Job, method: str, idata: compat.Trace, reference: Any) -> Est
         field, states = job.units.field, job.states(idata)
         return discrete.weighted(method, field, job.remaining_effort(), job.rng, states)
     draws, own = job.draws(idata), job.reference(reference)
-    return (annealed if method == "ais" else direct)(
-        job.integrand, job.remaining_effort(), job.rng, draws, own
-    )
+    estimator = annealed if method == "ais" else direct
+    return _against_series(job, estimator(job.integrand, job.remaining_effort(), job.rng, draws, own))
+
+
+def _against_series(job: Job, estimate: Estimate) -> Estimate:
+    head = first_counts(job.plain_space)
+    return estimate if head is None else checked(estimate, by_series(head)[1])
 
 
 def _best(job: Job, idata: compat.Trace, reference: Any, any_precision: bool) -> Estimate:
@@ -76,8 +83,17 @@ def _best(job: Job, idata: compat.Trace, reference: Any, any_precision: bool) ->
     if job.is_discrete or reference is not None:
         return _weighted(job, "ais", idata, reference)
     trace = None if idata is None else job.trace(idata)
-    if (series := count_series(job.plain_space)) and not (summed := discrete.by_series(*series)).problems:
+    if (head := first_counts(job.plain_space)) is None:
+        return _by_density(job, trace, any_precision)
+    summed, least = by_series(head)
+    if not summed.problems:
         return summed
+    other = checked(_by_density(job, trace, any_precision), least)
+    # No sampler sees further along a tail than the series does.
+    return summed if other.problems or summed.se == math.inf else other
+
+
+def _by_density(job: Job, trace: TraceDraws | None, any_precision: bool) -> Estimate:
     effort = replace(job.remaining_effort(), generous=any_precision)
     if trace is None:
         return best_estimate(job.integrand, effort, job.rng)
@@ -252,7 +268,9 @@ def bridge(
         trace, chosen = job.trace(idata), job.reference(reference) or proposal
         effort = job.remaining_effort()
         found = explore(job.integrand, job.rng, trace.flat) if check_modes else None
-        return job.evidence(bridged(job.integrand, trace, chosen, effort, found, job.rng))
+        return job.evidence(
+            _against_series(job, bridged(job.integrand, trace, chosen, effort, found, job.rng))
+        )
 
 
 def exact(
@@ -272,6 +290,7 @@ def exact(
     Enumeration takes a model whose variables all have finitely many values, and makes no draws. It sums up
     to 2^28 states of a general energy; an `Ising` model with up to 32 units in each connected part of its
     2-core, so a tree of any size; and an `RBM` over its smaller layer, up to 784 × 25. More is refused.
+    One or two counts are summed as a series, out to 2^48.
 
     The parameters are those of `estimate_z`.
 
@@ -289,8 +308,8 @@ def exact(
         cores=cores,
         progressbar=progressbar,
     ) as job:
-        if series := count_series(job.plain_space):
-            return job.evidence(discrete.by_series(*series))
+        if head := first_counts(job.plain_space):
+            return job.evidence(by_series(head)[0])
         if all(has_few_values(rv, job.prior_space) for rv in job.prior_space.model.free_RVs):
             return job.evidence(discrete.summed(job.units.field))
         require_reach(

@@ -8,6 +8,7 @@ import numpy as np
 
 from pymc_z import progress
 from pymc_z.fitting.chains import Mover
+from pymc_z.fitting.far_mass import beyond_nodes
 from pymc_z.fitting.likelihood import RowNodes, SharedNodes, log_terms
 from pymc_z.fitting.noise import Noise
 from pymc_z.fitting.objective import Objective
@@ -56,11 +57,8 @@ class Grid:
         ]
 
     def objective(self) -> Any:
-        points, log_weights = (
-            np.stack(np.meshgrid(*part), axis=-1) for part in zip(*self._axes(), strict=True)
-        )
-        nodes = points.reshape(-1, 1, self.problem.dim)
-        return over_nodes(self.problem, nodes, log_weights.sum(axis=-1).reshape(-1, 1), False)
+        nodes, log_weights = grids.product(self._axes())
+        return over_nodes(self.problem, nodes[:, None], log_weights[:, None], False)
 
     @property
     def _affordable(self) -> bool:
@@ -74,7 +72,9 @@ class Grid:
         others = replace(self, spacing=self.spacing / 2), replace(self, level=self.level + 1)
         gaps = np.nan_to_num([abs(other.objective().total(theta)[0] - loss) for other in others], nan=np.inf)
         better = others[int(np.argmax(gaps))]
-        return better if gaps.max() > tolerance and better._affordable else None, float(gaps.max())
+        if gaps.max() > tolerance and better._affordable:
+            return better, float(gaps.max())
+        return None, max(float(gaps.max()), beyond_nodes(self.problem, theta, *grids.product(self._axes())))
 
 
 def quadrature_problems(gap: float) -> list[str]:
@@ -82,7 +82,8 @@ def quadrature_problems(gap: float) -> list[str]:
         return []
     return [
         f"The quadrature for Z did not converge: other nodes change log Z by {gap:.2g}. The energy may "
-        "have no finite Z, or a peak too narrow for the nodes. Confine it, or use 'pcd' or 'nce'."
+        "have no finite Z, mass far from the data, or a peak too narrow for the nodes. Confine it, or use "
+        "'pcd' or 'nce'."
     ]
 
 

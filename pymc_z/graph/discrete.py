@@ -17,6 +17,7 @@ from pymc_z.graph.space import Space
 from pymc_z.numerics.arrays import Floats, Integers
 from pymc_z.numerics.discrete.field import MOST_LEVELS, Alphabet, Field, States
 from pymc_z.numerics.discrete.general import General
+from pymc_z.numerics.series import MOST_DIMENSIONS
 
 
 def is_discrete_energy(rv: Any) -> bool:
@@ -108,14 +109,15 @@ def _fast_field(space: Space, variables: list[Any], terms: Sequence[Any] | None)
     return node.op.structure.field(flat_parameters(rv.name, interpret(node.inputs)))
 
 
-def count_series(space: Space) -> list[Field]:
-    """For a model of one or two counts alone: its field with their series cut off, and with half of that."""
+def first_counts(space: Space) -> General | None:
+    """For a model of one or two counts alone, the field of their first values."""
     counts = all(is_discrete_energy(rv) and not has_few_values(rv, space) for rv in space.model.free_RVs)
-    if space.dim > 2 or not counts:
-        return []
+    if space.dim > MOST_DIMENSIONS or not counts:
+        return None
     ones, places = np.ones(space.dim, np.int64), np.arange(space.dim)
-    alphabets = (Alphabet(0 * ones, ones, levels * ones) for levels in (MOST_LEVELS, MOST_LEVELS // 2))
-    return [General(space.heights(), alphabet, places, space.initial[:, None]) for alphabet in alphabets]
+    return General(
+        space.heights(), Alphabet(0 * ones, ones, MOST_LEVELS * ones), places, space.initial[:, None]
+    )
 
 
 def flat_parameters(name: str, values: Sequence[Any]) -> Floats:

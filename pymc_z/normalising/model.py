@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
-import pytensor.tensor as pt
 
 from pymc_z import progress
 from pymc_z.errors import InputError, SamplingError, warn_unreliable
@@ -17,15 +16,18 @@ from pymc_z.graph.lowering import interpret
 from pymc_z.graph.space import Space, model_in_use
 from pymc_z.models.rows import read_rows
 from pymc_z.normalising import rules
+from pymc_z.normalising.checks import AtParameters
 from pymc_z.normalising.rules import Rule
-from pymc_z.normalising.sums import Sums, log_z_of_rows
+from pymc_z.normalising.staleness import Snapshot
+from pymc_z.normalising.sums import Sums
 from pymc_z.numerics.blocks import threads
 from pymc_z.numerics.ensemble import Ensemble
+from pymc_z.numerics.grids import extreme_rows
 from pymc_z.sampling.starts import starting_points
 
 _PILOT_CHAINS, _PILOT_STEPS, _MOST_PILOTS = 8, 200, 8
 _AIMED_GAP, _WORST_GAP = 1e-3, 0.05  # in the log-likelihood of all the rows
-_POINTS_CHECKED, _RUNAWAY = 24, 1e6
+_RUNAWAY = 1e6
 
 
 def first_rules(model: pm.Model) -> dict[str, Rule]:
@@ -60,34 +62,37 @@ class Normalised:
     model: pm.Model
     rules: dict[str, Rule]
 
-    def _totals(self, name: str, rule: Rule, points: list[dict[Any, Any]]) -> Any:
-        rv = self.model[name]
-        total = log_z_of_rows(rule, rv.owner.op.energy, self.model.rvs_to_values[rv], parameters_of(rv))
-        given = {
-            observed: interpret([self.model.rvs_to_values[observed]])[0]
-            for observed in self.model.observed_RVs
-        }
-        return np.array([interpret([pt.sum(total)], given | point)[0] for point in points])
+    def _at_some(self, name: str, draws: Mapping[str, Any], extremes: int, others: int) -> list[AtParameters]:
+        """The energy at some of these draws; at none if it is summed over all its states."""
+        model, rule, rv = self.model, self.rules[name], self.model[name]
+        if rule.is_finite:
+            return []
+        flat = np.column_stack([np.reshape(draws[v.name], (len(draws[v.name]), -1)) for v in model.free_RVs])
+        picked = np.union1d(extreme_rows(flat, extremes), np.linspace(0, len(flat) - 1, others).astype(int))
+        given = {v: interpret([model.rvs_to_values[v]])[0] for v in model.observed_RVs}
+        points = [given | {v: np.asarray(draws[v.name][i], v.dtype) for v in model.free_RVs} for i in picked]
+        return [
+            AtParameters(rv.owner.op.energy, interpret(parameters_of(rv), point), len(given[rv]), rule.u[0])
+            for point in points
+        ]
+
+    def _far_gap(self, name: str, draws: Mapping[str, Any]) -> float:
+        """The most that mass which no wider or finer nodes have shown moves the log-likelihood."""
+        points = [] if self.rules[name].support.periodic else self._at_some(name, draws, 6, 2)
+        return max((point.missed_by(self.rules[name]) for point in points), default=0.0)
 
     @np.errstate(invalid="ignore")
     def gaps(self, draws: Mapping[str, Any]) -> dict[str, tuple[float, Rule]]:
         """At some of these draws: how far better nodes move the log-likelihood, and those nodes."""
-        flat = np.column_stack(
-            [np.reshape(draws[rv.name], (len(draws[rv.name]), -1)) for rv in self.model.free_RVs]
-        )
-        extremes = np.random.default_rng(0).permutation(np.append(flat.argmin(axis=0), flat.argmax(axis=0)))
-        picked = np.unique(
-            np.append(extremes[: _POINTS_CHECKED - 8], np.linspace(0, len(flat) - 1, 8).astype(int))
-        )
-        points = [{rv: np.asarray(draws[rv.name][i], rv.dtype) for rv in self.model.free_RVs} for i in picked]
         found = {}
         for name, rule in self.rules.items():
             others = [(other, other) for other in (rule.finer, rule.wider) if other]
             if rule.wider and (lookout := rule.lookout):
                 others.append((lookout, rule.wider))  # the way to a far mode is a step at a time
             if others:
-                own = self._totals(name, rule, points)
-                changes = [np.abs(self._totals(name, other, points) - own) for other, _ in others]
+                points = self._at_some(name, draws, 16, 8)
+                own = np.array([point.log_z(rule) for point in points])
+                changes = [np.abs([point.log_z(other) for point in points] - own) for other, _ in others]
                 sizes = [float(np.where(np.isnan(change), np.inf, change).max()) for change in changes]
                 # A finer grid is what the lookout's own fineness would be asking for.
                 wanted = 0 if sizes[0] > max(sizes) / 2 else int(np.argmax(sizes))
@@ -103,12 +108,13 @@ class Normalised:
 
     def judged(self, draws: Mapping[str, Any]) -> tuple[float, list[str]]:
         """The most that the nodes move the log-likelihood at these draws, and any problems."""
-        gaps = self.gaps(draws)
-        return sum(gap for gap, _ in gaps.values()), [
+        gaps = {name: max(gap, self._far_gap(name, draws)) for name, (gap, _) in self.gaps(draws).items()}
+        return sum(gaps.values()), [
             f"The sum for the Z of {name!r} has not converged at some draws: other nodes change the "
-            f"log-likelihood by {gap:.2g}. There the energy has no finite Z, a very heavy tail, or a peak "
-            "too narrow for the nodes. Keep its parameters from such values with their priors."
-            for name, (gap, _) in gaps.items()
+            f"log-likelihood by {gap:.2g}. There the energy has no finite Z, a very heavy tail, mass far "
+            "from the data, or a peak too narrow for the nodes. Keep its parameters from such values with "
+            "their priors."
+            for name, gap in gaps.items()
             if not gap < _WORST_GAP
         ]
 
@@ -136,8 +142,8 @@ def _pilot_draws(model: pm.Model, earlier: Mapping[str, Any] | None) -> dict[str
     return space.to_natural(starts)
 
 
-def _with(model: pm.Model, chosen: dict[str, Rule]) -> Normalised:
-    sums = Sums(chosen)
+def _with(model: pm.Model, chosen: dict[str, Rule], snapshot: Snapshot | None = None) -> Normalised:
+    sums = Sums(chosen, snapshot)
     return Normalised(with_likelihoods(model, sums.log_likelihood, sums.draws), chosen)
 
 
@@ -214,7 +220,8 @@ def normalised_model(model: pm.Model | None = None) -> pm.Model:
     penalty takes the likelihood to next to nothing.
 
     The copy is an ordinary PyMC model, with data of its own. `sample_posterior` samples it, and also checks
-    the nodes at the draws.
+    the nodes at the draws. The nodes suit those data alone, so after `pm.set_data` on the copy its likelihood
+    raises an error: change the original's data, and call this again.
 
     Examples
     --------
@@ -228,4 +235,6 @@ def normalised_model(model: pm.Model | None = None) -> pm.Model:
         found, problems = normalised(model)
     for text in problems:
         warn_unreliable(text)
-    return _with(model, found.rules).model
+    copy = _with(model, found.rules, snapshot := Snapshot()).model
+    snapshot.take(copy)
+    return copy

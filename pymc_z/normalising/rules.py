@@ -101,14 +101,11 @@ class Rule:
 
     def nodes(self) -> tuple[Floats, Floats, Flags]:
         """Points in the data's coordinates, the last changing fastest; log weights; the outermost."""
-        u, log_weights = (
-            np.stack(np.meshgrid(*part, indexing="ij"), -1).reshape(-1, self.dim)
-            for part in zip(*self.axes, strict=True)
-        )
+        u, log_weights = grids.product(self.axes)
         outer = np.zeros(len(u), bool)
         if not (self.is_finite or self.support.periodic):
             outer = np.any((u == u.max(axis=0)) | ((u == u.min(axis=0)) & (not self.support.step)), axis=1)
-        return self.support.from_real(u), (log_weights + self.support.log_slope(u)).sum(axis=1), outer
+        return self.support.from_real(u), log_weights + self.support.log_slope(u).sum(axis=1), outer
 
 
 def first_rule(energy: Any, rows: Floats) -> Rule:

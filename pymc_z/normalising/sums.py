@@ -12,6 +12,7 @@ from pytensor.raise_op import CheckAndRaise
 from pymc_z.errors import InputError
 from pymc_z.graph.energy_ops import EnergyFunction
 from pymc_z.normalising.rules import MOST, Rule
+from pymc_z.normalising.staleness import Snapshot
 from pymc_z.numerics.discrete.field import all_states
 from pymc_z.numerics.discrete.structures import IsingStructure, RbmStructure
 from pymc_z.objectives._rows import over_rows
@@ -19,8 +20,12 @@ from pymc_z.objectives._rows import over_rows
 _LARGEST_OUTER_SHARE, _RAMP = 0.01, 1000.0
 _FEWEST_NODES = 1.4
 _BEYOND_THE_NODES = (
-    "At these parameters the energy has mass beyond its nodes, which were placed about the data, so it "
-    "cannot be drawn from. Give it those values in a pz.Energy with no data, and sample that."
+    "At these parameters the energy has mass beyond its nodes, or between them, as they were placed about "
+    "the data. It cannot be drawn from. Give it those values in a pz.Energy with no data, and sample that."
+)
+_STALE = (
+    "The data have changed since pz.normalised_model placed its nodes for Z. Call pm.set_data on the "
+    "original model, and make a new normalised model from that."
 )
 
 
@@ -104,14 +109,15 @@ def log_z_of_rows(rule: Rule, energy: EnergyFunction, data: Any, parameters: Seq
     return for_each_row(lambda x, *own: log_z(rule, energy, *own), energy, parameters, data)
 
 
-def _picked(terms: Any, uniform: Any, outer: Any) -> Any:
-    """A node's place, or -1 if the nodes end before the mass does."""
+def _picked(terms: Any, uniform: Any, outer: Any, smooth: bool) -> Any:
+    """A node's place; or -1 if the nodes end before the mass does, or miss a ``smooth`` peak."""
     shares = pt.exp(terms - terms.max())
     edges = pt.cumsum(shares)
     place = (
         pt.searchsorted(edges, uniform * edges[-1]) if uniform.ndim else (edges < uniform * edges[-1]).sum()
     )
     place = place.astype("int64")
+    place = pt.switch(edges[-1] > _FEWEST_NODES, place, -1) if smooth else place
     return (
         pt.switch(shares[outer].sum() < _LARGEST_OUTER_SHARE * edges[-1], place, -1) if outer.size else place
     )
@@ -119,11 +125,14 @@ def _picked(terms: Any, uniform: Any, outer: Any) -> Any:
 
 @dataclass(frozen=True)
 class Sums:
-    """``rules`` are by the name of each observed energy."""
+    """``rules`` are by the name of each observed energy. They suit the data of any ``snapshot``."""
 
     rules: Mapping[str, Rule]
+    snapshot: Snapshot | None = None
 
     def log_likelihood(self, energy: EnergyFunction, data: Any, parameters: Sequence[Any]) -> Any:
+        if self.snapshot and not self.rules[energy.variable].is_finite:
+            data = CheckAndRaise(InputError, _STALE)(data, self.snapshot.holds([data, *parameters]))
         data = pt.specify_shape(data.astype(energy.inputs[0].dtype), (None, *energy.inputs[0].type.shape))
         heights = -for_each_row(energy.at, energy, parameters, data)
         return heights - log_z_of_rows(self.rules[energy.variable], energy, data, parameters)
@@ -133,16 +142,17 @@ class Sums:
         rule = self.rules[energy.variable]
         rule = rule if rule.support.step else replace(rule, fineness=rule.fineness * (8 // rule.dim**2))
         rule = rule.wider if rule.wider and rule.wider.cost <= MOST else rule
+        smooth = not rule.support.step
         outer = np.zeros(0, int) if rule.is_finite else np.flatnonzero(rule.nodes()[2])
         if any(energy.by_row or ()):
             picked = for_each_row(
-                lambda u, *own: _picked(log_terms(rule, energy, *own), u, outer),
+                lambda u, *own: _picked(log_terms(rule, energy, *own), u, outer, smooth),
                 energy,
                 parameters,
                 uniform[:, 0],
             )
         else:
-            picked = _picked(log_terms(rule, energy, *parameters), uniform[:, 0], outer)
+            picked = _picked(log_terms(rule, energy, *parameters), uniform[:, 0], outer, smooth)
         picked = CheckAndRaise(InputError, _BEYOND_THE_NODES)(picked, (picked >= 0).all())
         if isinstance(rule.structure, RbmStructure) and rule.structure.visible > rule.structure.hidden:
             return uniform[:, 1:] < pt.sigmoid(_smaller_layer(rule.structure, *parameters)[2][picked])

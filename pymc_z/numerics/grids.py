@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.arrays import Floats, Integers
 from pymc_z.numerics.weights import spread_sample
 
 REACHES = (1.5, 3.0, 10.0, 100.0, 1e4, 1e8, 1e12)
@@ -33,6 +33,21 @@ def centre_and_spread(u: Floats, periodic: bool) -> tuple[Floats, Floats]:
 def extent_of(u: Floats, centre: Floats, spread: Floats) -> Floats:
     """How far each coordinate of the data reaches from its centre."""
     return np.maximum.reduce([u.max(axis=0) - centre, centre - u.min(axis=0), 2 * spread])
+
+
+def extreme_rows(values: Floats, most: int = 4) -> Integers:
+    """Some of the rows at which a column is least or greatest."""
+    rows = np.unique([values.argmin(axis=0), values.argmax(axis=0)])
+    return np.random.default_rng(0).permutation(rows)[:most]
+
+
+def product(axes: list[tuple[Floats, Floats]]) -> tuple[Floats, Floats]:
+    """Points, (count, dim), with the last coordinate changing fastest, and their log weights."""
+    points, log_weights = (
+        np.stack(np.meshgrid(*part, indexing="ij"), -1).reshape(-1, len(axes))
+        for part in zip(*axes, strict=True)
+    )
+    return points, log_weights.sum(axis=1)
 
 
 def circle_axis(spacing: float) -> tuple[Floats, Floats]:

@@ -1,16 +1,22 @@
 """A discrete energy at its fitted parameters."""
 
+import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from pymc_z.errors import InputError, one_of, warn_unreliable
 from pymc_z.evidence import discrete
+from pymc_z.evidence.by_series import of_total
+from pymc_z.evidence.estimate import Estimate
 from pymc_z.evidence.runs import Effort
 from pymc_z.fitting.discrete.problem import DiscreteProblem, problem_for
+from pymc_z.fitting.far_mass import beyond_cut_off, log_density
 from pymc_z.fitting.fitted import Fitted
 from pymc_z.fitting.held_rows import like
 from pymc_z.fitting.problem import Problem
+from pymc_z.graph.parameters import Values
 from pymc_z.models.rows import first_of, in_order, read_rows
 from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.blocks import threads
@@ -18,10 +24,12 @@ from pymc_z.numerics.discrete.annealing import Tempered
 from pymc_z.numerics.discrete.field import Field, States, all_states
 from pymc_z.numerics.discrete.independent import Independent
 from pymc_z.numerics.random import generator
+from pymc_z.numerics.series import MOST_DIMENSIONS, QUICK, over_counts
 from pymc_z.numerics.weights import effective_size, normalised
 
 _MOST_LOG2_LISTED = 12
 _PARTICLES, _ENOUGH = 1024, 400
+_NO_GAP = 1e-10
 _EFFORT = 0.05, 10**7
 
 
@@ -41,8 +49,13 @@ class DiscreteFitted(Fitted):
         problem = self._with_covariates(data, given)
         values = problem.parameters.at(self.theta)
         _, firsts, which = np.unique(np.vstack([values.by_row, np.zeros(problem.n)]).T, True, True, axis=0)
-        fields = problem.fields(values)
-        found = [discrete.best_estimate(fields([row]), Effort(*_EFFORT), rng) for row in firsts]
+        fields, counts = problem.fields(values), problem.op.support.high == math.inf
+        # The cut-off follows these rows' counts, which say nothing of their parameters.
+        if counts and problem.dim <= MOST_DIMENSIONS and beyond_cut_off(problem, self.theta) > _NO_GAP:
+            found = [_series(problem, values, row) for row in firsts]
+        else:
+            found = [discrete.best_estimate(fields([row]), Effort(*_EFFORT), rng) for row in firsts]
+            found[0].problems += problem.cut_off(self.theta, rng)
         log_z, se = np.array([(estimate.log_z, estimate.se) for estimate in found]).T
         problems = list(dict.fromkeys(text for estimate in found for text in estimate.problems))[:3]
         for text in problems:
@@ -81,12 +94,18 @@ class DiscreteFitted(Fitted):
                     )
                 levels, doubted[row] = _summary(x, normalised(log_weights), fill, rng), not sound
                 u[row, gaps[row]] = problem.support.low + problem.support.step * levels
+        for text in problem.cut_off(self.theta, rng):
+            warn_unreliable(text)
         if doubted.any():
             warn_unreliable(
                 f"The draws that fill {first_of(doubted, data)} rest on few particles, as so many entries "
                 "are missing. Treat them as rough."
             )
         return like(data, ordered, (u if fill == "mean" else u.astype(np.int64)).reshape(rows.shape))
+
+
+def _series(problem: DiscreteProblem, values: Values, row: int) -> Estimate:
+    return of_total(over_counts(partial(log_density, problem, values, row), problem.dim, QUICK[problem.dim]))
 
 
 def _weighted_states(field: Field, rng: np.random.Generator) -> tuple[States, Floats, bool]:

@@ -11,6 +11,7 @@ import numpy as np
 import pymc as pm
 
 from pymc_z.errors import InputError
+from pymc_z.fitting.far_mass import beyond_cut_off
 from pymc_z.fitting.problem import Problem, Terms, plain_energy, the_energy
 from pymc_z.graph.compiling import require_processor
 from pymc_z.graph.discrete import is_discrete_energy
@@ -21,7 +22,9 @@ from pymc_z.numerics.discrete.field import MOST_LEVELS, Alphabet, Field
 from pymc_z.numerics.discrete.general import General
 from pymc_z.numerics.discrete.structures import Structure
 from pymc_z.numerics.random import streams
+from pymc_z.numerics.series import MOST_DIMENSIONS
 
+_WORST_GAP = 0.05  # in the log-likelihood of all the rows
 _SHAKEN_SHARE, _SHAKEN_LEVELS = 0.25, 8
 _NUMBERS_AT_ONCE, _NUMBERS_IN_A_TASK = 2**22, 2**18
 
@@ -53,19 +56,23 @@ class DiscreteProblem(Problem):
                 )
 
     def cut_off(self, theta: Floats, rng: np.random.Generator) -> list[str]:
-        """Whether counts drawn at ``theta`` come near the end that they were given."""
+        """Whether, at ``theta``, the counts have mass that matters past the end that they were given."""
         if self.op.support.high < math.inf:
             return []
-        rows = np.resize(self.some_rows(2048), 2048)
-        x = np.ascontiguousarray(self.alphabet.levels(self.u[rows]).T)
-        self.fields(self.parameters.at(theta))(rows).sweep(x, 1 if self.dim == 1 else 20, streams(rng))
-        if x.max() < 0.75 * self.support.high:
+        gap = self.n * beyond_cut_off(self, theta)
+        if gap < _WORST_GAP and (self.dim <= MOST_DIMENSIONS or not self._nears_the_end(theta, rng)):
             return []
         return [
-            f"The energy puts mass on counts near {self.support.high:,.0f}, where their series was cut off, "
-            "so it has a heavy tail or no finite Z. Confine it, or use pz.normalised_model, whose series "
-            "grows as needed."
+            f"The energy puts mass on counts near or beyond {self.support.high:,.0f}, where their series was "
+            "cut off, so it has a heavy tail, another mode or no finite Z. Confine it, or use "
+            "pz.normalised_model, whose series grows as needed."
         ]
+
+    def _nears_the_end(self, theta: Floats, rng: np.random.Generator) -> bool:
+        rows = np.resize(self.some_rows(2048), 2048)
+        x = np.ascontiguousarray(self.alphabet.levels(self.u[rows]).T)
+        self.fields(self.parameters.at(theta))(rows).sweep(x, 20, streams(rng))
+        return bool(x.max() >= 0.75 * self.support.high)
 
     @property
     def structure(self) -> Structure | None:

@@ -1,0 +1,50 @@
+"""log Z of one or two counts: their first terms one by one, and then all the rest."""
+
+import math
+from dataclasses import replace
+
+from pymc_z.evidence import discrete
+from pymc_z.evidence.estimate import Estimate
+from pymc_z.numerics import series
+from pymc_z.numerics.discrete.general import General
+
+_WORST_ERROR = 0.01
+
+
+def by_series(head: General) -> tuple[Estimate, float]:
+    """With a lower bound on log Z, which holds even if the series has not converged."""
+    known = int(head.counts[0]), head.log_sum()
+    total = series.over_counts(lambda n: head.function(n)[0], head.size, series.THOROUGH[head.size], known)
+    if total.log_z == -math.inf:
+        raise discrete.nothing_to_sum()
+    estimate = of_total(total)
+    estimate.problems += discrete.of_definition(head)
+    return estimate, total.log_z - 8 * total.se - _rounding(total)
+
+
+def _rounding(total: series.Total) -> float:
+    """Terms such as log n! cancel, and leave their rounding."""
+    return total.mean * math.log1p(total.mean) * math.ulp(1.0)
+
+
+def of_total(total: series.Total) -> Estimate:
+    # The sampling error comes from a few replicates, so it is itself uncertain.
+    se, problems = max(2 * total.se + total.rest + _rounding(total), 1e-10, 1e-13 * abs(total.log_z)), []
+    if not se < _WORST_ERROR:
+        problems.append(
+            f"The series has not converged: its error is {se:.2g}. The energy has no finite Z, a very heavy "
+            "tail, mass on counts beyond 10¹², or long narrow ridges. Confine it, or write so large a count "
+            "as a positive real number."
+        )
+    return Estimate("exact", total.log_z, se, problems)
+
+
+def checked(estimate: Estimate, least: float) -> Estimate:
+    """Another method's estimate, against the series' lower bound."""
+    if not (gap := least - estimate.log_z) > 4 * estimate.se + 1e-3:
+        return estimate
+    problem = (
+        f"Summing over the counts puts log Z higher, by at least {gap:.2g}, so this run missed part of the "
+        "mass. Use pz.exact."
+    )
+    return replace(estimate, problems=[*estimate.problems, problem])
