@@ -10,6 +10,10 @@ from numpy.typing import NDArray
 from pymc_z.numerics.arrays import Floats
 
 
+class Imprecision(str):
+    """The problem of an error well above its target, which a caller that judges a total may set aside."""
+
+
 @dataclass
 class Estimate:
     """``x`` holds particles, and ``log_weights`` begins with theirs.

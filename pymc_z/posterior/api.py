@@ -19,6 +19,7 @@ from pymc_z.normalising import model as exact
 from pymc_z.normalising import rules
 from pymc_z.numerics.blocks import core_count, threads
 from pymc_z.numerics.random import generator
+from pymc_z.numerics.weights import resample
 from pymc_z.posterior import by_exchange, extras
 from pymc_z.posterior.centre import Centre, problem_of
 from pymc_z.posterior.generalised import generalised
@@ -42,6 +43,7 @@ class _Run:
     attrs: dict[str, Any] = field(default_factory=dict)
     centre: Centre | None = None
     simulator: Simulator | None = None
+    normaliser: extras.Normaliser | None = None
 
 
 def sample_posterior(
@@ -220,10 +222,32 @@ def _by_exchange(
     ]
     trace = sample(rest, starts if initvals is None else initvals, step=step)
     thetas = space.from_natural(_pooled(trace, model), None)
-    memory, problems = working(lambda: by_exchange.inner_problems(found.simulator, centre.axes, thetas, rng))
+    normaliser = working(lambda: extras.Normaliser(found.simulator, centre.theta, rng))
+    log_weights, problems = working(
+        lambda: by_exchange.phase_weights(normaliser.ratios, thetas, normaliser.log_z)
+    )
+    if log_weights is not None:
+        trace = _resampled(trace, log_weights, rng)
+        thetas = space.from_natural(_pooled(trace, model), None)
+    doubted = normaliser.ratios.phases.search.failed
+    memory, inner = working(
+        lambda: by_exchange.inner_problems(found.simulator, centre.axes, thetas, doubted, rng)
+    )
+    problems += inner
     problems += working(lambda: centre.other_modes(rng))
     attrs = {"inner_steps": found.simulator.settings.steps, "inner_correlation": memory}
-    return _Run(trace, rest, problems, attrs, centre, found.simulator)
+    return _Run(trace, rest, problems, attrs, centre, found.simulator, normaliser)
+
+
+def _resampled(trace: compat.Trace, log_weights: Any, rng: np.random.Generator) -> compat.Trace:
+    """Each chain apart and in order, so that R-hat and the effective size still see any repeats."""
+    groups = compat.trace_groups(trace)
+    by_chain = log_weights.reshape(groups["posterior"].sizes["chain"], -1)
+    picked = xr.DataArray([resample(own, own.size, rng) for own in by_chain], dims=("chain", "kept"))
+    for name in ("posterior", "sample_stats"):
+        taken = groups[name].drop_vars("draw").isel(draw=picked).rename(kept="draw")
+        groups[name] = taken.assign_coords(draw=groups[name]["draw"])
+    return compat.make_trace(groups)
 
 
 def _added(model: pm.Model, run: _Run, wanted: list[str], rng: np.random.Generator) -> dict[str, xr.Dataset]:
@@ -245,7 +269,10 @@ def _added(model: pm.Model, run: _Run, wanted: list[str], rng: np.random.Generat
         return simulator
 
     chains = compat.trace_groups(run.trace)["posterior"].sizes["chain"]
-    own, problems = extras.by_simulation(measured, thetas.reshape(chains, -1, thetas.shape[1]), wanted, rng)
+    known = None if run.problems else run.normaliser
+    own, problems = extras.by_simulation(
+        measured, known, thetas.reshape(chains, -1, thetas.shape[1]), wanted, rng
+    )
     run.problems += problems
     others = extras.by_pymc(
         run.trace, run.model, [name for name in names if name != problem.name], wanted, rng

@@ -1,24 +1,19 @@
-"""What chains near the data, and a fit at one mode, cannot see. Each problem gives a cause, then a remedy."""
+"""What chains near the data cannot see. Each problem gives a cause, then a remedy."""
 
 import numpy as np
 
-from pymc_z.fitting import nce, verdict
-from pymc_z.fitting.discrete.conditional import conditional, log_score
+from pymc_z.fitting import verdict
 from pymc_z.fitting.discrete.problem import DiscreteProblem
 from pymc_z.fitting.fitted import Fitted
-from pymc_z.fitting.noise import default_noise
-from pymc_z.fitting.objective import Objective
 from pymc_z.fitting.problem import Problem
-from pymc_z.graph.prior_draws import prior_draws
-from pymc_z.numerics import descent
 from pymc_z.numerics.arrays import Flags, Floats
 from pymc_z.numerics.weights import spread_sample
+from pymc_z.posterior.phases import outermost
 
 # Times the data's extent, for each of 128 rays: closely spaced where another mode may lie, then far out.
 _DISTANCES = np.vstack(
     [np.tile(np.geomspace(4, 300, 512).reshape(8, 64), 2), np.full((2, 128), [[1e3], [1e5]])]
 )
-_STARTS, _MOST_SEARCHED = 10, 60
 
 
 def falls_away(problem: Problem, thetas: Floats) -> Flags:
@@ -45,9 +40,9 @@ def opposite_draws(thetas: Floats, moving: Flags) -> Floats:
     return thetas[order[[len(order) // 20, -1 - len(order) // 20]]]
 
 
-def of_far_mass(problem: Problem, thetas: Floats, rng: np.random.Generator) -> list[str]:
-    """For draws of the posterior: mass of the energy that chains from the rows never reach."""
-    sides = opposite_draws(thetas, problem.parameters.moving)
+def of_far_mass(problem: Problem, thetas: Floats, doubted: bool, rng: np.random.Generator) -> list[str]:
+    """For draws of the posterior: a Z that is cut off or infinite, as a search may have ``doubted``."""
+    sides = outermost(thetas, problem.parameters.moving, 4, 0.9)
     if isinstance(problem, DiscreteProblem):
         return [text for theta in sides for text in problem.cut_off(theta, rng)][:1]
     if (share := falls_away(problem, spread_sample(thetas, 200)).mean()) > 0.01:
@@ -56,41 +51,10 @@ def of_far_mass(problem: Problem, thetas: Floats, rng: np.random.Generator) -> l
             "or lies where no simulation goes, and was misjudged. Keep the parameters from such values "
             "with their priors, or use the exact method if Z can be summed."
         ]
-    if any(verdict.of_fitted_energy(Fitted(problem, theta), weighs_modes=True, rng=rng) for theta in sides):
+    fitted = (Fitted(problem, theta) for theta in sides)
+    if doubted and any(verdict.of_fitted_energy(one, weighs_modes=True, rng=rng) for one in fitted):
         return [
             "At some draws much of the energy's mass lies far from the data, where no simulation goes, "
             "so its Z was misjudged. Confine the energy, or use the exact method if Z can be summed."
         ]
-    return []
-
-
-def of_other_modes(problem: Problem, theta: Floats, axes: Floats, rng: np.random.Generator) -> list[str]:
-    """Descend a quick loss from other starts, for a minimum about as good that lies behind a ridge."""
-    moving = problem.parameters.moving
-    if moving.sum() > _MOST_SEARCHED:
-        return []
-    loss: Objective = (
-        conditional(problem, log_score)
-        if isinstance(problem, DiscreteProblem)
-        else nce.Ranking(problem, default_noise(problem, rng), int(np.clip(4096 // problem.n, 1, 100)), rng)
-    )
-    draws, slots = prior_draws(problem.space)[:_STARTS], problem.space.slots
-    draws = np.where(np.isnan(draws), theta + (1 + np.abs(theta)) * rng.standard_normal(draws.shape), draws)
-    flipped = np.concatenate([np.flip(slot.cut_from(theta)).ravel() for slot in slots])
-    starts = np.where(moving, np.vstack([theta, -theta, theta[::-1], flipped, draws]), theta)
-    own, *others = (descent.lbfgs(loss, start, axes, 100, [])[0] for start in starts)
-
-    def height(point: Floats) -> float:
-        return problem.n * loss(point)[0]
-
-    least = height(own)
-    for other in others:
-        if (level := height(other)) < least + 4 and any(
-            not height(own + share * (other - own)) < max(level, least) + 3 for share in (0.25, 0.5, 0.75)
-        ):
-            return [
-                "The parameters have another mode about as good, such as with a sign or two labels "
-                "swapped, and only one was explored. Constrain them, as with pm.HalfNormal or an ordered "
-                "transform."
-            ]
     return []

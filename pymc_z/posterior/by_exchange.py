@@ -1,6 +1,7 @@
 """Set up the exchange algorithm from a point fit, and check its inner chains afterwards."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +13,17 @@ from pymc_z.fitting.discrete.problem import DiscreteProblem
 from pymc_z.fitting.noise import default_noise
 from pymc_z.graph.copies import without_energies
 from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.weights import effective_size, normalised
 from pymc_z.posterior import blind_spots
-from pymc_z.posterior.centre import Centre, centre_of, curvature, problem_of
+from pymc_z.posterior.centre import Centre, centre_of, problem_of
+from pymc_z.posterior.curvature import curvature
 from pymc_z.posterior.exchange import Exchange
+from pymc_z.posterior.ratios import Ratios
 from pymc_z.posterior.simulator import Settings, Simulator, memory_after
 
 MOST_PARAMETERS = 200
 _WORST_MEMORY = 0.1
+_HARMLESS_SHARE, _FEWEST_LEFT, _WORST_ERROR = 0.02, 0.1, 0.3
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,15 +75,35 @@ def step_for(
     return rest, Exchange(values, model=rest, **options)
 
 
+def phase_weights(
+    ratios: Ratios, thetas: Floats, log_z: Callable[[], float]
+) -> tuple[Floats | None, list[str]]:
+    """Log weights for the draws, if a phase that the inner chains miss rules some out; and any problems."""
+    problems = ratios.add_phases(thetas, log_z)[1]
+    if not ratios.phases:
+        return None, problems
+    found = ratios.log_likelihoods(thetas)
+    weights = normalised(-found.losses)
+    if np.abs(weights - 1 / len(weights)).sum() / 2 < _HARMLESS_SHARE:
+        return None, problems
+    if effective_size(-found.losses) < _FEWEST_LEFT * len(thetas) or weights @ found.errors > _WORST_ERROR:
+        problems.append(
+            "At most draws the energy's mass lies in another phase, where no simulation goes, and too few "
+            "are left once that is counted. Keep the parameters from such values with their priors, or use "
+            "the exact method if Z can be summed."
+        )
+    return -found.losses, problems
+
+
 def inner_problems(
-    simulator: Simulator, axes: Floats, thetas: Floats, rng: np.random.Generator
+    simulator: Simulator, axes: Floats, thetas: Floats, doubted: bool, rng: np.random.Generator
 ) -> tuple[float, list[str]]:
     """The most memory left in the inner chains, at two draws from opposite sides of the posterior."""
     points, steps = (
         blind_spots.opposite_draws(thetas, simulator.problem.parameters.moving),
         simulator.settings.steps,
     )
-    if problems := blind_spots.of_far_mass(simulator.problem, thetas, rng):
+    if problems := blind_spots.of_far_mass(simulator.problem, thetas, doubted, rng):
         return math.nan, problems
     measured = [simulator.memories(theta, axes, rng) for theta in points]
     worst, needed = max(memory_after(steps, found) for found in measured), max(map(max, measured))

@@ -15,7 +15,7 @@ from pymc_z.fitting.problem import Problem
 from pymc_z.fitting.running import run_method
 from pymc_z.graph.energy_ops import observed_energies
 from pymc_z.numerics.arrays import Floats
-from pymc_z.posterior import blind_spots
+from pymc_z.posterior.other_modes import of_other_modes
 
 
 def problem_of(model: pm.Model) -> Problem:
@@ -49,7 +49,7 @@ class Centre:
     linear: bool
 
     def other_modes(self, rng: np.random.Generator) -> list[str]:
-        return [] if self.linear else blind_spots.of_other_modes(self.problem, self.theta, self.axes, rng)
+        return of_other_modes(self.problem, self.theta, self.axes, self.linear, rng)
 
 
 def centre_of(
@@ -72,10 +72,3 @@ def centre_of(
         raise SamplingError("No point estimate was found to start from. Give initvals near the answer.")
     axes = frame_at(problem, outcome.theta, 0, dense=True, prior=False).axes
     return Centre(problem, outcome.theta, axes, outcome, optimiser.linear)
-
-
-def curvature(gradient: Any, theta: Floats, axes: Floats) -> Floats:
-    """Along ``axes``, by differences of ``gradient``."""
-    changes = [gradient(theta + 1e-4 * axis) - gradient(theta - 1e-4 * axis) for axis in axes.T]
-    matrix = np.nan_to_num(np.reshape(changes, (-1, theta.size)) @ axes / 2e-4, posinf=0, neginf=0)
-    return (matrix + matrix.T) / 2

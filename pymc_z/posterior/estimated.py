@@ -124,11 +124,11 @@ def estimated_evidence(
     with open_job(_stand_in(model, problem, curve, problem.space.point(theta))) as job:
         effort = job.remaining_effort()
         outer = annealed(job.integrand, effort.aiming_at(min(effort.target_se / 2, 0.015)), job.rng)
-        estimate, thetas = _reweighted(job, outer, problem, ratios, curve)
         progress.stage("Estimating the energy's Z")
         log_z, se, problems = anchor(
             simulator, theta, 0.7 * effort.target_se, effort.max_evaluations, summed, rng
         )
+        estimate, thetas = _reweighted(job, outer, problem, ratios, curve, float(log_z[0]))
         estimate.log_z, estimate.se = estimate.log_z - float(log_z.sum()), math.hypot(estimate.se, se)
         estimate.problems += [f"In the Z of {problem.name!r}: {text}" for text in problems]
         by_rows = f"Each of the {problem.n:,} rows adds the error of log Z. Raise max_evaluations."
@@ -143,24 +143,21 @@ def estimated_evidence(
             estimate.problems.append(
                 f"Chains on {problem.name!r} hardly mix, so its ratios of Z may be off. {_REMEDY}"
             )
-        estimate.problems += blind_spots.of_far_mass(problem, thetas, rng)
+        estimate.problems += blind_spots.of_far_mass(problem, thetas, ratios.phases.search.failed, rng)
         estimate.notes.append(
             f"The Z of {problem.name!r} was estimated; over all its rows that adds {se:.2g} to the error."
         )
         if not linear:
             estimate.problems += found.centre.other_modes(rng)
-            estimate.notes.append(
-                "The energy is not linear in its parameters, and only the mode that a fit found was counted."
-            )
         return job.evidence(estimate)
 
 
 def _reweighted(
-    job: Job, outer: Estimate, problem: Problem, ratios: Ratios, curve: _Curve
+    job: Job, outer: Estimate, problem: Problem, ratios: Ratios, curve: _Curve, log_z: float
 ) -> tuple[Estimate, Floats]:
     """Each group of draws gets ratios of its own, so the groups' spread shows the ratios' noise as well.
 
-    Returns draws of θ too.
+    ``log_z`` is that at the fit. Returns draws of θ too.
     """
     if outer.x is None or outer.log_weights is None:
         raise SamplingError(
@@ -170,15 +167,17 @@ def _reweighted(
     before = outer.log_weights[: len(x)]
     alive = np.isfinite(before)
     thetas = problem.space.from_natural(job.space.to_natural(x), None)
-    ratios.spread_over(thetas[resample(before, 512, job.rng)])
+    clear, missed = ratios.add_phases(thetas[resample(before, 1024, job.rng)], lambda: log_z)
+    ratios.spread_over(clear)
     progress.stage("Weighing by the likelihood", len(x))
-    gains, variances = np.full(len(x), -np.inf), np.zeros(len(x))
+    gains, variances, errors = np.full(len(x), -np.inf), np.zeros(len(x)), np.zeros(len(x))
     for group in np.split(np.arange(len(x)), _GROUPS):
         if (group := group[alive[group]]).size:
-            pointwise, variances[group] = ratios.log_likelihoods(thetas[group])
+            found = ratios.log_likelihoods(thetas[group])
+            variances[group], errors[group] = found.variances, found.errors
             heights = curve(np.array([_flat(problem.parameters.at(theta)) for theta in thetas[group]]))
             # The exponential of a noisy estimate is too high by half its variance.
-            gains[group] = pointwise.sum(axis=1) - variances[group] / 2 - heights
+            gains[group] = found.pointwise.sum(axis=1) - variances[group] / 2 - heights
         ratios.redraw()
     after = np.nan_to_num(before + gains, nan=-np.inf, neginf=-np.inf)
     shift, k = log_mean(after) - log_mean(before), pareto_k(after)
@@ -186,7 +185,7 @@ def _reweighted(
     # With few groups their spread is itself uncertain, so it is not let fall below the draws' own.
     own = np.linalg.norm(normalised(after) - normalised(before))
     se = max(math.sqrt(np.sum(residuals**2) * _GROUPS / (_GROUPS - 3)), float(own))
-    problems = outer.problems + verdict.of_weights(after, k, _REMEDY)
+    problems = outer.problems + missed + verdict.of_weights(after, k, _REMEDY)
     if (variance := float(normalised(after) @ variances)) > min(
         _WORST_VARIANCE, problem.n**2 / _FEWEST_EFFECTIVE
     ):
@@ -195,7 +194,7 @@ def _reweighted(
             f"draw. {_REMEDY}"
         )
     log_weights = after - log_mean(after) + outer.log_z + shift
-    total_se = math.hypot(max(outer.se, standard_error(after) - se), se)
+    total_se = math.hypot(max(outer.se, standard_error(after) - se), se, float(normalised(after) @ errors))
     estimate = Estimate(
         "ais",
         outer.log_z + shift,

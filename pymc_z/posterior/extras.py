@@ -1,6 +1,7 @@
 """The groups that ArviZ's model checks need: the pointwise log-likelihood, and predictive draws."""
 
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -36,10 +37,28 @@ def by_pymc(
     return found
 
 
+class Normaliser:
+    """Ratios of Z to that at ``theta``, and that Z itself once it is asked for."""
+
+    def __init__(self, simulator: Simulator, theta: Floats, rng: np.random.Generator) -> None:
+        self.ratios = Ratios(simulator, theta, 16, rng)
+        self.anchor = cache(partial(anchor, simulator, theta, _TOTAL_SE, _BUDGET, True, rng))
+
+    def log_z(self) -> float:
+        return float(self.anchor()[0][0])
+
+
 def by_simulation(
-    measured: Callable[[], Simulator], thetas: Floats, groups: list[str], rng: np.random.Generator
+    measured: Callable[[], Simulator],
+    known: Normaliser | None,
+    thetas: Floats,
+    groups: list[str],
+    rng: np.random.Generator,
 ) -> tuple[dict[str, xr.Dataset], list[str]]:
-    """For the energy itself, at ``thetas``, (chain, draw, dim). With the problems of its Z."""
+    """For the energy itself, at ``thetas``, (chain, draw, dim). With the problems of its Z.
+
+    A ``known`` normaliser has been searched for phases already.
+    """
     found: dict[str, xr.Dataset] = {}
     if not groups:
         return found, []
@@ -53,14 +72,15 @@ def by_simulation(
         )
 
     if "log_likelihood" in groups:
-        centre = central(flat)
-        log_z, se, problems = anchor(simulator, centre, _TOTAL_SE, _BUDGET, True, rng)
-        ratios = Ratios(simulator, centre, 16, rng)
-        ratios.spread_over(flat)
+        normaliser = known or Normaliser(simulator, central(flat), rng)
+        ratios, (log_z, se, problems) = normaliser.ratios, normaliser.anchor()
+        clear, missed = (flat, []) if known else ratios.add_phases(flat, normaliser.log_z)
+        ratios.spread_over(clear)
         progress.stage("Computing the log-likelihood", len(flat))
-        pointwise, variances = ratios.log_likelihoods(flat)
-        found["log_likelihood"] = dataset(pointwise - log_z)
-        found["log_likelihood"].attrs["se"] = se = float(np.sqrt(se**2 + np.median(variances)))
+        result, problems = ratios.log_likelihoods(flat), problems + missed
+        found["log_likelihood"] = dataset(result.pointwise - log_z)
+        se = float(np.sqrt(se**2 + np.median(result.variances + result.errors**2)))
+        found["log_likelihood"].attrs["se"] = se
         if se > 4 * _TOTAL_SE:
             problems = [
                 *problems,

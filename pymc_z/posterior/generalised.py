@@ -24,7 +24,8 @@ from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.discrete.structures import IsingStructure
 from pymc_z.objectives._conditional import log_conditionals
 from pymc_z.objectives._rows import unconstrained
-from pymc_z.posterior.centre import Centre, centre_of, curvature, problem_of
+from pymc_z.posterior.centre import Centre, centre_of, problem_of
+from pymc_z.posterior.curvature import curvature
 
 _MOST_PARAMETERS, _MOST_NUMBERS = 1000, 2**25
 _FLAT, _FEWEST_ROWS = 1e-6, 10

@@ -2,6 +2,8 @@
 
 import math
 import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,14 +11,17 @@ import numpy as np
 from pymc_z import progress
 from pymc_z.errors import ReliabilityWarning
 from pymc_z.evidence import methods
+from pymc_z.evidence.estimate import Imprecision
 from pymc_z.fitting.discrete.fitted import fitted_for
-from pymc_z.fitting.discrete.likelihood import AnnealedDraws
 from pymc_z.fitting.discrete.problem import DiscreteProblem
 from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.weights import log_sum
+from pymc_z.numerics.weights import log_sum, spread_sample
+from pymc_z.posterior.phases import Phases
 from pymc_z.posterior.simulator import Simulator
 
 _FEW_ROWS, _SOURCES, _MOST_ROUNDS = 30, 16, 100
+_MOST_SEARCHES, _DRAWS_SCREENED = 3, 512
+_HARMLESS_LOSS = 0.02  # in the log-likelihood of all the rows
 _FEWEST_DRAWS, _MOST_NUMBERS = 4096, 2**21
 
 
@@ -42,15 +47,28 @@ def anchor(
         options: Any = {"target_se": min(target_se / problem.n, 0.02), "max_evaluations": budget}
         found = method(fitted.model, **options, random_seed=rng, progressbar=False)
     # Whether the error is small enough is judged on the total.
-    problems = [text for text in found.problems if "target_se" not in text]
+    problems = [text for text in found.problems if not isinstance(text, Imprecision)]
     return np.full(problem.n, found.log_z), problem.n * found.se, problems
+
+
+@dataclass(frozen=True)
+class Likelihoods:
+    """For each θ: -E(x; θ) - log(Z(θ) / Z(θ̂)) by row, and the variance that the draws leave in its sum.
+
+    ``losses`` is what other phases took from that sum, and ``errors`` is how uncertain that is.
+    """
+
+    pointwise: Floats
+    variances: Floats
+    losses: Floats
+    errors: Floats
 
 
 class Ratios:
     """Z(θ) / Z(θ̂) is the mean of exp(E(y; θ̂) - E(y; θ)) over draws y at θ̂.
 
     With few rows the posterior is too wide for that, and the draws are spread over several θ, whose own
-    ratios are solved for together (Geyer, 1994).
+    ratios are solved for together (Geyer, 1994). The mass of any `Phases` that no draw lies in is added.
     """
 
     def __init__(self, simulator: Simulator, theta: Floats, copies: int, rng: np.random.Generator) -> None:
@@ -62,8 +80,29 @@ class Ratios:
         self._rows = np.arange(max(count // self._sums, 8) * self._sums) % problem.n
         self._sources, self._u = [problem.parameters.at(theta)], problem.u[self._rows]
         if isinstance(problem, DiscreteProblem) and self._sums == 1:
-            self._u = AnnealedDraws(problem, rng).rows(theta, self._rows.size)
+            self._u = simulator.at_rest(theta, self._rows.size, rng)
+        self.phases, self._log_z = Phases(simulator, theta, rng), math.nan
         self.redraw(3)
+
+    def add_phases(self, thetas: Floats, log_z: Callable[[], float]) -> tuple[Floats, list[str]]:
+        """Search about these draws of θ. Returns some that no other phase rules out, and any problems.
+
+        ``log_z`` gives that at θ̂, if it is needed. Each search is at the edge of what the last has left,
+        which is where a phase's mass must be known best.
+        """
+        if self._problem.parameters.by_row:
+            return thetas, self.phases.problems_by_row(thetas)
+        for _ in range(_MOST_SEARCHES):
+            known = len(self.phases)
+            self.phases.look(thetas, self._u)
+            if len(self.phases) == known:
+                break
+            self._log_z, some = log_z(), spread_sample(thetas, _DRAWS_SCREENED)
+            losses = np.abs(self.log_likelihoods(some).losses)
+            if (losses < 1).mean() > 0.9 or (losses < 1).sum() < _SOURCES:
+                return some[losses <= max(_HARMLESS_LOSS, np.quantile(losses, 0.1))], []
+            thetas = some[losses < 1]
+        return thetas, []
 
     def spread_over(self, thetas: Floats) -> None:
         """Given draws of the posterior."""
@@ -90,6 +129,7 @@ class Ratios:
             before, log_z = log_z, log_sum(heights - self._log_density)[:, None]
             if np.ptp(log_z - before) < 1e-4:
                 break
+        self._heights = heights[0]
         self._totals, self._shares = self._summed(heights[0])
 
     def _summed(self, heights: Floats) -> tuple[Floats, Floats]:
@@ -102,15 +142,22 @@ class Ratios:
         """The draws, and the rows that they belong to."""
         return self._u, self._rows
 
-    def log_likelihoods(self, thetas: Floats) -> tuple[Floats, Floats]:
-        """-E(x; θ) - log(Z(θ) / Z(θ̂)) for each θ and row; and the variance of its sum over the rows."""
-        problem, results, variances = self._problem, [], []
+    def log_likelihoods(self, thetas: Floats) -> Likelihoods:
+        problem, results = self._problem, []
         of_data = problem.energies_of(problem.u, np.arange(problem.n))
         for theta in thetas:
             values = problem.parameters.at(theta)
-            totals, shares = self._summed(-self._of_draws(values))
-            variances.append((problem.n / self._sums) ** 2 * np.sum((shares - self._shares) ** 2))
-            results.append(self._totals - totals - of_data(values))
+            totals, shares = self._summed(heights := -self._of_draws(values))
+            variance = (problem.n / self._sums) ** 2 * np.sum((shares - self._shares) ** 2)
+            ratio, loss, error = totals - self._totals, 0.0, 0.0
+            if (far := self.phases.far_mass(values, heights - self._heights)).here > -math.inf:
+                # Z(θ̂) holds its own share of those states, for which the draws do not speak.
+                before = min(math.exp(min(far.at_the_fit - self._log_z, 0)), 0.99)
+                loss = float(np.logaddexp(math.log1p(-before), far.here - self._log_z - ratio[0]))
+                after = math.exp(far.here - self._log_z - ratio[0] - loss)
+                error = far.error * abs(after - before) / (1 - before)
+            results.append((-ratio - loss - of_data(values), variance, problem.n * loss, problem.n * error))
             progress.advance(1)
+        pointwise, *others = map(np.array, zip(*results, strict=True))
         # Energies are those over u, and Z is in the data's own coordinates.
-        return np.array(results) - problem.support.log_slope(problem.u).sum(axis=1), np.array(variances)
+        return Likelihoods(pointwise - problem.support.log_slope(problem.u).sum(axis=1), *others)

@@ -36,6 +36,7 @@ class Simulator:
 
     def __init__(self, problem: Problem, settings: Settings) -> None:
         self.problem, self.settings = problem, settings
+        self._at_rest: dict[bytes, Floats] = {}
         self._chains: Mover = (
             GibbsChains(problem)
             if isinstance(problem, DiscreteProblem)
@@ -67,6 +68,15 @@ class Simulator:
             values, self.problem.u, np.arange(self.problem.n), lengths * self.settings.steps, rng
         )
 
+    def at_rest(self, theta: Floats, count: int, rng: np.random.Generator) -> Floats:
+        """Annealed draws of a discrete energy. They are dear, so the last θ's serve again."""
+        assert isinstance(self.problem, DiscreteProblem)
+        known = self._at_rest.get(theta.tobytes())
+        if known is None or len(known) < min(count, _CHAINS):
+            known = AnnealedDraws(self.problem, rng).rows(theta, count)
+            self._at_rest = {theta.tobytes(): known}
+        return np.resize(known, (count, self.problem.dim))
+
     def _tune(self, values: Values, u: Floats, rows: Integers, rng: np.random.Generator) -> None:
         if isinstance(self._chains, Chains) and self.settings.step_size is None:
             for _ in range(40):
@@ -88,7 +98,7 @@ class Simulator:
         self._tune(values, u[:256], rows[:256], rng)
         if isinstance(problem, DiscreteProblem) and not problem.parameters.by_row:
             # Chains from one row would share its slow features, and so seem to have none.
-            u = AnnealedDraws(problem, rng).rows(theta, rows.size)
+            u = self.at_rest(theta, rows.size, rng)
 
         def features(points: Floats) -> Floats:
             slopes = np.nan_to_num(problem.energy_slopes(theta, points, rows) @ axes, posinf=0, neginf=0)

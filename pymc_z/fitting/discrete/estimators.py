@@ -100,6 +100,8 @@ class DiscreteEstimators:
         outcome.lost = self._runaways(outcome, start, direct, isinstance(method, methods.CD))
         outcome.problems[:0] = existence.problems_of(problem, outcome.lost)
         outcome.problems += problem.cut_off(outcome.theta, self.rng)
+        if isinstance(method, methods.MLE) and problem.parameters.posterior_of is not None:
+            return outcome  # it centres a posterior, which needs no sandwich
         return self._with_honest_spread(outcome, isinstance(method, methods.RatioMatching))
 
     def _start(self, initvals: Any) -> Floats:

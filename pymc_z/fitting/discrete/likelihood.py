@@ -53,7 +53,9 @@ class AnnealedDraws:
 
     def __init__(self, problem: DiscreteProblem, rng: np.random.Generator) -> None:
         self._problem, self._rng = problem, rng
-        wanted = max(30 * problem.n, 100 * problem.space.dim, 4096)
+        # A fit that only centres a posterior need not be as precise.
+        fewest = 4096 if problem.parameters.posterior_of is None else 1024
+        wanted = max(30 * problem.n, 100 * problem.space.dim, fewest)
         self._count = max(min(wanted, _MOST_NUMBERS_DRAWN // problem.dim, 2**18), 256)
         self.problems: list[str] = []
 

@@ -1,0 +1,146 @@
+"""Phases that take over an energy's mass as θ moves, which draws at the fit θ̂ know nothing of.
+
+A random graph may turn complete, a lattice ordered, or a far well deep. Draws at θ̂ speak for Z(θ) only over
+the range that E(y; θ̂) - E(y; θ) takes among them. States well outside that range are searched for at the
+posterior's outermost θ, and their mass is added.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from pymc_z import progress
+from pymc_z.graph.parameters import Values
+from pymc_z.numerics.arrays import Flags, Floats
+from pymc_z.numerics.grids import extreme_rows
+from pymc_z.numerics.weights import effective_size, log_sum, resample
+from pymc_z.posterior.phase_search import PhaseSearch
+from pymc_z.posterior.simulator import Simulator
+
+_MARGIN = 0.25  # of the range; for a normal statistic, about two standard deviations
+_STATES_KEPT, _CHAINS = 256, 1024
+_WORST_GAP = 0.1  # in the log-likelihood of all the rows
+
+
+def outside(statistics: Floats, seen: Floats) -> Flags:
+    finite = np.isfinite(seen)
+    low, high = np.min(seen, where=finite, initial=np.inf), np.max(seen, where=finite, initial=-np.inf)
+    margin = _MARGIN * (high - low) + 1e-6
+    return (statistics < low - margin) | (statistics > high + margin)
+
+
+def outermost(thetas: Floats, moving: Flags, count: int, share: float = 0.995) -> Floats:
+    """Draws far from each other, among the ``share`` of them nearest the centre."""
+    centred = (thetas - thetas.mean(axis=0))[:, moving]
+    z, spreads, _ = np.linalg.svd(centred / (centred.std(axis=0) + 1e-300), full_matrices=False)
+    z = z[:, spreads >= 1e-8 * spreads[0]]
+    radii = np.sum(z**2, axis=1)
+    gaps, picked = np.where(radii <= np.quantile(radii, share), radii, -1.0), []
+    for _ in range(count):
+        picked.append(int(np.argmax(gaps)))
+        gaps = np.minimum(gaps, np.sum((z - z[picked[-1]]) ** 2, axis=1))
+    return thetas[np.unique(picked)]
+
+
+@dataclass(frozen=True)
+class FarMass:
+    """The log masses at θ and at θ̂ of the states that θ finds out of range, and their relative error."""
+
+    here: float = -math.inf
+    at_the_fit: float = -math.inf
+    error: float = 0.0
+
+
+class Phases:
+    def __init__(self, simulator: Simulator, theta: Floats, rng: np.random.Generator) -> None:
+        self._simulator, self._problem, self._rng = simulator, simulator.problem, rng
+        self._fit, self.search = self._problem.parameters.at(theta), PhaseSearch(self._problem, rng)
+        self._runs: list[tuple[Callable[[Values], Floats], Floats, Floats]] = []
+        """The energies of some states and of their successors; those at θ̂; log weights for a density of 1."""
+
+    def __len__(self) -> int:
+        return len(self._runs)
+
+    def _probes(self, thetas: Floats) -> Floats:
+        """A search among real numbers costs far more than one among units."""
+        size = int((moving := self._problem.parameters.moving).sum())
+        return outermost(
+            thetas, moving, min(4 * size - 2, 12) if self._problem.support.step else min(3 * size - 1, 8)
+        )
+
+    def _changes(self, u: Floats, row: int, others: list[Values]) -> Floats:
+        energies = self._problem.energies_of(u, np.full(len(u), row))
+        return energies(self._fit) - np.array([energies(values) for values in others])
+
+    def _is_new(self, u: Floats, row: int, others: list[Values], seen: Floats) -> Flags:
+        return np.any(list(map(outside, self._changes(u, row, others), seen)), axis=0)
+
+    def _found(
+        self, theta: Floats, row: int, others: list[Values], seen: Floats
+    ) -> tuple[Floats, Floats, Floats, float]:
+        """States out of range that stay so under an inner chain, as those that are merely rare do not.
+
+        With where that chain took them, their log weights, and the search's log Z.
+        """
+        wanted = partial(self._is_new, row=row, others=others, seen=seen)
+        u, log_weights, log_z = self.search.states(theta, row, wanted)
+        if len(u) > _STATES_KEPT:
+            total, u = log_sum(log_weights), u[resample(log_weights, _STATES_KEPT, self._rng)]
+            log_weights = np.full(_STATES_KEPT, total - math.log(_STATES_KEPT))
+        if not len(u):
+            return u, u, log_weights, log_z
+        values, steps = self._problem.parameters.at(theta), self._simulator.settings.steps
+        moved = self._simulator.advanced(values, u, np.full(len(u), row), steps, self._rng)
+        stayed = wanted(moved)
+        return u[stayed], moved[stayed], log_weights[stayed], log_z
+
+    def look(self, thetas: Floats, draws: Floats) -> None:
+        """At the outermost of ``thetas``, for what these ``draws`` at θ̂ leave out. All rows share one Z."""
+        problem, probes = self._problem, self._probes(thetas)
+        progress.stage("Looking for other phases")
+        others = list(map(problem.parameters.at, probes))
+        seen = self._changes(draws, 0, others)
+        for theta, values in zip(probes, others, strict=True):
+            u, moved, log_weights, _ = self._found(theta, 0, others, seen)
+            if len(u):
+                energies = problem.energies_of(np.vstack([u, moved]), np.zeros(2 * len(u), int))
+                at_the_fit, own = (energies(v).reshape(2, -1) for v in (self._fit, values))
+                self._runs.append((energies, at_the_fit, log_weights + own[0]))
+
+    def far_mass(self, values: Values, seen: Floats) -> FarMass:
+        """``seen`` holds E(y; θ̂) - E(y; θ) for the draws. A run at a distant θ tends to come out low."""
+        best = FarMass()
+        for energies, at_the_fit, log_weights in self._runs:
+            here = energies(values).reshape(2, -1)
+            new = outside(at_the_fit - here, seen).all(axis=0) & np.isfinite(here[0])
+            terms = (log_weights - here[0])[new]
+            if new.any() and (mass := float(log_sum(terms))) > best.here:
+                best = FarMass(
+                    mass, float(log_sum((log_weights - at_the_fit[0])[new])), effective_size(terms) ** -0.5
+                )
+        return best
+
+    def problems_by_row(self, thetas: Floats) -> list[str]:
+        """Where each row has its own Z, a phase that chains from that row miss is reported, not added."""
+        problem, simulator = self._problem, self._simulator
+        progress.stage("Looking for other phases")
+        for theta in outermost(
+            thetas, problem.parameters.moving, min(2 * problem.parameters.moving.sum(), 4), 0.95
+        ):
+            values = problem.parameters.at(theta)
+            for row in extreme_rows(values.by_row.T, 2):
+                rows = np.full(_CHAINS, row)
+                draws = simulator.advanced(
+                    values, problem.u[rows], rows, 2 * simulator.settings.steps, self._rng
+                )
+                *_, far, log_z = self._found(theta, row, [values], self._changes(draws, row, [values]))
+                if far.size and problem.n * np.exp(log_sum(far) - log_z) > _WORST_GAP:
+                    return [
+                        f"At some draws, the energy of row {row} has mass in a phase or a mode where no "
+                        "simulation goes, so its Z was misjudged. Keep the parameters from such values with "
+                        "their priors, or use the exact method if Z can be summed."
+                    ]
+        return []
