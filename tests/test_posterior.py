@@ -246,6 +246,9 @@ def test_counts_are_summed_fitted_and_checked():
         assert pz.estimate_z(**QUIET).log_z == pytest.approx(300, abs=1e-8)
     with pm.Model():
         pz.Energy("n", energy=lambda n: 2 * pt.log(n + 1), support="count")
+        assert pz.exact(**QUIET).log_z == pytest.approx(np.log(np.pi**2 / 6), abs=1e-8)
+    with pm.Model():
+        pz.Energy("n", energy=lambda n: 1.05 * pt.log(n + 1), support="count")
         with pytest.warns(pz.ReliabilityWarning, match="series has not converged"):
             pz.exact(**QUIET)
     y = np.random.default_rng(0).poisson(4, 100)

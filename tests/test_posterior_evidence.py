@@ -91,9 +91,11 @@ def test_a_mode_of_the_energy_far_from_the_data():
         heights = (
             np.sum(h * y - 100 * (y**2 - 1) ** 2, axis=1) - 30 * log_z + stats.norm.logpdf(h[:, 0], 0, 2)
         )
-        assert_right(pz.estimate_z(**QUIET), special.logsumexp(heights) + np.log(16 / 799))
-        with pytest.warns(pz.ReliabilityWarning, match="where no simulation goes"):
-            pz.estimate_z(normaliser="estimated", target_se=0.2, **QUIET)
+        expected = special.logsumexp(heights) + np.log(16 / 799)
+        assert_right(pz.estimate_z(**QUIET), expected)
+        estimated = pz.estimate_z(normaliser="estimated", target_se=0.2, **QUIET)
+    assert estimated.reliable
+    assert abs(estimated.log_z - expected) < 4 * estimated.se
 
 
 def test_parameters_with_no_finite_z_are_left_out_or_reported():

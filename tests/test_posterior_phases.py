@@ -98,7 +98,7 @@ def wells(rows=20):
     )
 
 
-@pytest.mark.parametrize("case", [triples, wells, pytest.param(colours, marks=slow)])
+@pytest.mark.parametrize("case", [triples, *(pytest.param(c, marks=slow) for c in (wells, colours))])
 def test_the_evidence_counts_a_phase_that_the_fit_does_not_show(case):
     evidence = pz.estimate_z(case().model, **QUIET)
     assert evidence.reliable
@@ -106,7 +106,8 @@ def test_the_evidence_counts_a_phase_that_the_fit_does_not_show(case):
     case().assert_sampled(evidence.idata)
 
 
-@pytest.mark.parametrize("case", [wells, pytest.param(triples, marks=slow)])
+@slow
+@pytest.mark.parametrize("case", [wells, triples])
 def test_so_do_the_exchange_algorithm_and_its_log_likelihood(case):
     idata = pz.sample_posterior(1000, model=case().model, **SHORT | {"posterior_predictive": False})
     assert idata.posterior.attrs["method"] == "exchange"
@@ -124,19 +125,19 @@ def test_where_each_row_has_its_own_z_a_missed_phase_is_reported():
             pm.Normal("b", 0, 3) * dose,
             energy=lambda x, b: 3 * x.sum() - b * x.sum() ** 6 / 40**5,
             support="binary",
-            signature="()->()",
+            signature="()->(a)",
             observed=x.astype(int),
         )
         with pytest.warns(pz.ReliabilityWarning, match="phase or a mode where no simulation goes"):
             pz.sample_posterior(200, **SHORT | BARE | {"tune": 50})
 
 
-@pytest.mark.parametrize("cause", ["a narrow basin", "the prior"])
+@pytest.mark.parametrize("cause", [pytest.param("a narrow basin", marks=slow), "the prior"])
 def test_a_second_mode_of_the_parameters_is_reported(cause):
     x = np.random.default_rng(0).normal(size=(30, 3))
     with pm.Model():
         if cause == "the prior":
-            mean = pm.NormalMixture("a", [0.5, 0.5], [-0.3, 0.3] + x.mean(), 0.02, initval=0.3)
+            mean = pm.NormalMixture("a", [0.5, 0.5], x.mean() + np.array([-0.3, 0.3]), 0.02, initval=0.3)
         else:
             a = pm.Uniform("a", 0, 10, initval=1)
             mean = (a - 1) * (1 - pt.exp(-(((a - 7) / 0.3) ** 2)))

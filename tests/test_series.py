@@ -75,6 +75,20 @@ def test_what_lies_past_the_last_node_is_reported(log_terms):
     assert "has not converged" in summed(log_terms).problems[0]
 
 
+@pytest.mark.parametrize(
+    ("log_terms", "dim", "rate"),
+    [
+        (lambda n: -1e-4 * n[:, 0] + normal(n[:, 1], n[:, 0] + 30, 2), 2, 1e-4),
+        (lambda n: -1e-3 * n[:, 0] + normal(n[:, 1], 3 * n[:, 0] + 30, 1.2), 2, 1e-3),
+        (lambda n: np.where(n[:, 0] % 1000, -np.inf, -1e-6 * n[:, 0]), 1, 1e-3),
+    ],
+)
+def test_thin_ridges_and_combs_are_within_the_error(log_terms, dim, rate):
+    """Each adds up to a geometric series."""
+    found = summed(log_terms, dim)
+    assert abs(found.log_z + np.log(-np.expm1(-rate))) < 4 * found.se
+
+
 @pytest.mark.parametrize(("mean", "shape"), [(1e4, ()), (1e7, ()), (1e5, (2,))])
 def test_a_count_energy_with_two_modes(mean, shape):
     with pm.Model():
@@ -111,7 +125,7 @@ def with_a_far_mode(support):
     return model
 
 
-@pytest.mark.parametrize("support", ["count", "real"])
+@pytest.mark.parametrize("support", ["count", pytest.param("real", marks=pytest.mark.slow)])
 def test_mass_far_beyond_the_nodes_is_reported(support):
     model = with_a_far_mode(support)
     with pytest.warns(pz.ReliabilityWarning, match="log-likelihood by 21.*mass far from the data"):

@@ -11,15 +11,14 @@ from pymc_z.numerics.discrete.general import General
 _WORST_ERROR = 0.01
 
 
-def by_series(head: General) -> tuple[Estimate, float]:
-    """With a lower bound on log Z, which holds even if the series has not converged."""
+def by_series(head: General) -> tuple[Estimate, series.Total]:
     known = int(head.counts[0]), head.log_sum()
     total = series.over_counts(lambda n: head.function(n)[0], head.size, series.THOROUGH[head.size], known)
     if total.log_z == -math.inf:
         raise discrete.nothing_to_sum()
     estimate = of_total(total)
     estimate.problems += discrete.of_definition(head)
-    return estimate, total.log_z - 8 * total.se - _rounding(total)
+    return estimate, total
 
 
 def _rounding(total: series.Total) -> float:
@@ -29,22 +28,28 @@ def _rounding(total: series.Total) -> float:
 
 def of_total(total: series.Total) -> Estimate:
     # The sampling error comes from a few replicates, so it is itself uncertain.
-    se, problems = max(2 * total.se + total.rest + _rounding(total), 1e-10, 1e-13 * abs(total.log_z)), []
+    se, problems = (
+        max(2 * total.se + total.tail + total.rest + _rounding(total), 1e-10, 1e-13 * abs(total.log_z)),
+        [],
+    )
     if not se < _WORST_ERROR:
         problems.append(
             f"The series has not converged: its error is {se:.2g}. The energy has no finite Z, a very heavy "
-            "tail, mass on counts beyond 10¹², or long narrow ridges. Confine it, or write so large a count "
+            "tail, mass on counts beyond 10¹², or thin ridges or spikes. Confine it, or write so large a count "
             "as a positive real number."
         )
     return Estimate("exact", total.log_z, se, problems)
 
 
-def checked(estimate: Estimate, least: float) -> Estimate:
-    """Another method's estimate, against the series' lower bound."""
-    if not (gap := least - estimate.log_z) > 4 * estimate.se + 1e-3:
+def checked(estimate: Estimate, total: series.Total) -> Estimate:
+    """Another method's estimate. Even a series that has not converged bounds log Z from below."""
+    if (gap := total.log_z - 8 * total.se - _rounding(total) - estimate.log_z) > 4 * estimate.se + 1e-3:
+        problem = (
+            f"Summing over the counts puts log Z higher, by at least {gap:.2g}, so this run missed part of "
+            "the mass. Use pz.exact."
+        )
+    elif total.tail > _WORST_ERROR:
+        problem = "The energy has mass on counts beyond 2^48, where no run can follow it. Confine it."
+    else:
         return estimate
-    problem = (
-        f"Summing over the counts puts log Z higher, by at least {gap:.2g}, so this run missed part of the "
-        "mass. Use pz.exact."
-    )
     return replace(estimate, problems=[*estimate.problems, problem])

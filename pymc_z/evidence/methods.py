@@ -85,12 +85,11 @@ def _best(job: Job, idata: compat.Trace, reference: Any, any_precision: bool) ->
     trace = None if idata is None else job.trace(idata)
     if (head := first_counts(job.plain_space)) is None:
         return _by_density(job, trace, any_precision)
-    summed, least = by_series(head)
+    summed, total = by_series(head)
     if not summed.problems:
         return summed
-    other = checked(_by_density(job, trace, any_precision), least)
-    # No sampler sees further along a tail than the series does.
-    return summed if other.problems or summed.se == math.inf else other
+    other = checked(_by_density(job, trace, any_precision), total)
+    return summed if other.problems else other
 
 
 def _by_density(job: Job, trace: TraceDraws | None, any_precision: bool) -> Estimate:

@@ -8,14 +8,14 @@ large, sampled in strata. Fixed nodes and cut-off series are checked against suc
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy.ndimage import maximum_filter, minimum_filter
+from scipy.ndimage import maximum_filter, maximum_filter1d, minimum_filter, minimum_filter1d
 
 from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.weights import log_sum
+from pymc_z.numerics.weights import effective_size, log_mean, log_sum
 
 LogTerms = Callable[[Floats], Floats]
 """From points, (count, dim), to the logs of their terms."""
@@ -26,7 +26,7 @@ _END = 2.0**48  # beyond it, doubles cannot hold log n! to within 1
 _STEPS_IN_A_SPREAD = 2.0**18
 _NEGLIGIBLE = 40.0
 _REPLICATES, _FINER_LINES = 8, 64
-_MOST_CLIMBS, _MOST_CLIMBING_STEPS = 128, 200
+_MOST_CLIMBS, _MOST_CROSSINGS, _MOST_CLIMBING_STEPS = 128, 4096, 200
 _MOST_PEAKS = {1: 256, 2: 8}
 _WINDOWS = {1: 16, 2: 4}  # in nodes; wider than a cell, as the terms may vanish at every other count
 
@@ -46,19 +46,19 @@ QUICK = {1: Scan(256, 256, 2**13), 2: Scan(8, 8, 2**16)}
 
 @dataclass(frozen=True)
 class Total:
-    """``se`` is the error of the sampling. ``rest`` is what may lie in the tail, or in peaks left out.
-
-    Both are relative. ``mean`` is about that of the largest coordinate.
+    """The errors are relative: ``se`` is the sampling's, ``tail`` is about what lies past the last node, and
+    ``rest`` bounds any peaks left out. ``mean`` is about that of the largest coordinate.
     """
 
     log_z: float
     se: float
+    tail: float
     rest: float
     mean: float
 
     def excess_over(self, log_z: float) -> float:
         """How far this total is surely above another, which has then missed mass."""
-        return math.inf if self.rest == math.inf else max(self.log_z - log_z - 8 * self.se, 0.0)
+        return math.inf if self.tail == math.inf else max(self.log_z - log_z - 8 * self.se, 0.0)
 
 
 @np.errstate(all="ignore")
@@ -68,7 +68,7 @@ def over_counts(log_terms: LogTerms, dim: int, scan: Scan, head: tuple[int, floa
     steps = np.arange(0, math.log(_END / scan.dense), 1 / scan.resolution)
     axis = np.unique(np.r_[np.arange(scan.dense), np.round(scan.dense * np.exp(steps)), cut, _END])
     total = _total(lambda n: np.where(n.max(axis=1) < cut, -np.inf, log_terms(n)), [axis] * dim, scan, known)
-    return Total(total.log_z, total.se, math.inf, total.mean) if _rises_at_the_end(log_terms, dim) else total
+    return replace(total, tail=math.inf) if _rises_at_the_end(log_terms, dim) else total
 
 
 @np.errstate(all="ignore")
@@ -111,36 +111,81 @@ def _total(log_terms: LogTerms, axes: list[Floats], scan: Scan, known: float) ->
 
     if (dim := len(axes)) > 1:
         axes = [np.union1d(axes[0], _peaks_on_lines(defined, axes[0], dim))] * dim
-    raw = _on_grid(log_terms, axes)
+    # A cell runs from a node up to the next along each axis.
+    cells, raw = (slice(-1),) * dim, _on_grid(log_terms, axes)
+    spikes, dense = _spikes(_defined(raw), _log_volumes(axes))
     ladders, left_out = _peaks(defined, axes, _defined(raw), known)
     if ladders.size:
         axes = [np.union1d(axis, ladders[..., j].clip(axis[0], axis[-1])) for j, axis in enumerate(axes)]
         raw = _on_grid(log_terms, axes)
-    # A cell runs from a node up to the next along each axis.
-    cells, heights = (slice(-1),) * dim, _defined(raw)
-    log_volumes = sum(np.ix_(*(np.log(np.diff(axis)) for axis in axes)))
-    bounds = maximum_filter(heights, _WINDOWS[dim], mode="nearest", origin=-1)[cells] + log_volumes
+    heights, log_volumes = _defined(raw), _log_volumes(axes)
+    crests, on_ridges = _ridges(defined, axes, heights) if dim > 1 else (heights, -math.inf)
+    bounds = maximum_filter(crests, _WINDOWS[dim], mode="nearest", origin=-1)[cells] + log_volumes
     rough = heights[cells] + log_volumes
-    scale = float(np.logaddexp(known, log_sum(rough.ravel())))
+    scale = float(log_sum(np.array([known, on_ridges, log_sum(rough.ravel())])))
     if scale == -math.inf:
-        return Total(scale, 0.0, 0.0, 0.0)
+        return Total(scale, 0.0, 0.0, 0.0, 0.0)
     live = (bounds > scale - _NEGLIGIBLE) & (log_volumes > 0)
     places = np.nonzero(live)
     lows = np.column_stack([axis[i] for axis, i in zip(axes, places, strict=True)])
     widths = np.column_stack([np.diff(axis)[i] for axis, i in zip(axes, places, strict=True)])
-    sums = _over_cells(defined, lows, widths, bounds[live], scan.samples)
-    sums = np.logaddexp(sums, np.logaddexp(known, log_sum(rough[log_volumes == 0])))
-    log_z = float(log_sum(sums)) - math.log(sums.size)
+    sums = np.logaddexp(
+        _over_cells(defined, lows, widths, bounds[live], scan.samples), log_sum(rough[log_volumes == 0])
+    )
+    found, sums = log_mean(sums), np.logaddexp(sums, known)
+    log_z = log_mean(sums)
     radii = np.max(np.broadcast_arrays(*np.ix_(*(np.abs(axis[:-1]) for axis in axes))), axis=0)
-    # Where the terms overflow before they have died away, the rest of them is unknown.
-    overflowed = log_sum(bounds[~(raw[cells] < np.inf) & (log_volumes > 0)])
-    rest = log_sum(np.array([left_out, overflowed, _tail(rough, radii, log_z)]))
+    doubts = [
+        left_out,
+        # Where the terms overflow before they have died away, the rest of them is unknown.
+        log_sum(bounds[~(raw[cells] < np.inf) & (log_volumes > 0)]),
+        # The samples have fallen between the teeth of a comb, or beside a thin ridge.
+        spikes if np.logaddexp(spikes - math.log(2), dense) > found + 1e-9 else -math.inf,
+        on_ridges if on_ridges - math.log(2) > found else -math.inf,
+    ]
     return Total(
         log_z,
         float(np.exp(sums - log_z).std(ddof=1)) / math.sqrt(sums.size),
-        float(np.exp(rest - log_z)),
+        float(np.exp(_tail(rough, radii, log_z) - log_z)),
+        float(np.exp(log_sum(np.array(doubts)) - log_z)),
         float(np.sum(np.exp(rough - scale) * radii)),
     )
+
+
+def _log_volumes(axes: list[Floats]) -> Any:
+    return sum(np.ix_(*(np.log(np.diff(axis)) for axis in axes)))
+
+
+def _spikes(heights: Floats, log_volumes: Floats) -> tuple[float, float]:
+    """The log mass that nodes stand for which fell on lone spikes, if several did; and that of unit cells."""
+    cells, around = (slice(-1),) * heights.ndim, np.ones((3,) * heights.ndim, bool)
+    around[(1,) * heights.ndim] = False
+    lone = (heights > maximum_filter(heights, footprint=around, mode="nearest") + 10)[cells]
+    masses = heights[cells] + log_volumes
+    spikes = masses[lone & (log_volumes > 0)]
+    several = spikes.size and effective_size(spikes) > 2.5
+    return float(log_sum(spikes)) if several else -math.inf, float(log_sum(masses[log_volumes == 0]))
+
+
+def _ridges(log_terms: LogTerms, axes: list[Floats], heights: Floats) -> tuple[Floats, float]:
+    """The plane's heights, raised to the ridges that pass between nodes; and about their least log mass."""
+    crests, least = heights.copy(), -math.inf
+    for j, axis in enumerate(axes):
+        lowest = minimum_filter1d(heights, 3, j, mode="nearest")
+        places = np.nonzero(
+            (heights == maximum_filter1d(heights, 3, j, mode="nearest")) & (heights > lowest + 3)
+        )
+        highest = np.argsort(-np.nan_to_num((heights - lowest)[places], posinf=0.0))[:_MOST_CROSSINGS]
+        places = tuple(i[highest] for i in places)
+        points = np.column_stack([nodes[i] for nodes, i in zip(axes, places, strict=True)])
+        if len(points):
+            gaps = np.gradient(axis)[places[j], None] * np.eye(2)[j]
+            crests[places] = np.maximum(crests[places], _climbed(log_terms, points, gaps, axis[0])[1])
+        profile = crests.max(axis=j)
+        least = max(
+            least, float(log_sum(np.minimum(profile[:-1], profile[1:]) + np.log(np.diff(axes[1 - j]))))
+        )
+    return crests, least
 
 
 def _tail(log_masses: Floats, radii: Floats, log_z: float) -> float:
@@ -196,9 +241,10 @@ def _peaks(log_terms: LogTerms, axes: list[Floats], heights: Floats, known: floa
 
 
 def _climbed(log_terms: LogTerms, points: Floats, steps: Floats, least: float) -> tuple[Floats, Floats]:
-    """The peaks that a pattern search reaches, and their heights."""
+    """The peaks that a pattern search reaches, along the axes that have steps; and their heights."""
     dim, points, steps = points.shape[1], points.copy(), np.ceil(steps / 4)
-    pattern = np.array(list(itertools.product((0, -1, 1, -2, 2, -3, 3, -4, 4), repeat=dim)))
+    moves = [(0, -1, 1, -2, 2, -3, 3, -4, 4) if step else (0,) for step in steps[0]]
+    pattern = np.array(list(itertools.product(*moves)))
     tops, going = np.empty(len(points)), np.arange(len(points))
     for _ in range(_MOST_CLIMBING_STEPS):
         trials = np.clip(points[going, None] + steps[going, None] * pattern, least, _END)

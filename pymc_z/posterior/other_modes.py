@@ -1,6 +1,7 @@
 """Search for a second mode of the parameters' posterior, on a loss that needs no Z."""
 
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 
@@ -15,7 +16,6 @@ from pymc_z.numerics import descent
 from pymc_z.numerics.arrays import Floats
 from pymc_z.posterior.curvature import curvature
 
-_MOST_SEARCHED = 200
 _DRAWN_STARTS, _SCREENED, _BEST_STARTS = 10, 512, 10
 _RIVAL = 5.0  # in log mass; the loss is only roughly the likelihood
 _FARTHEST = 3.0  # in standard deviations
@@ -27,12 +27,6 @@ def of_other_modes(
     """An energy that is ``linear`` in θ has a log-concave likelihood, so only its prior can add a mode."""
     if linear and _has_one_prior_mode(problem, theta, rng):
         return []
-    if (size := int(problem.parameters.moving.sum())) > _MOST_SEARCHED:
-        return [
-            f"The posterior of the {size:,} parameters may have several modes, and only up to "
-            f"{_MOST_SEARCHED} can be searched for them. Use fewer; or an energy that is linear in them, "
-            "with normal priors."
-        ]
     loss: Objective = (
         conditional(problem, log_score)
         if isinstance(problem, DiscreteProblem)
@@ -50,7 +44,7 @@ def of_other_modes(
         return -height(point) - float(np.log(np.abs(np.linalg.eigvalsh(hessian(point))) + 1e-3).sum()) / 2
 
     own = descent.lbfgs(loss, theta, axes, 100, [])[0]
-    least, mass, bend, back = height(own), log_mass(own), hessian(own), np.linalg.pinv(axes)
+    least, back, bend = height(own), np.linalg.pinv(axes), cache(lambda: hessian(own))
     for start in _starts(problem, theta, height, rng):
         other = descent.lbfgs(loss, start, axes, 100, [])[0]
         level, step = height(other), back @ (other - own)
@@ -58,8 +52,8 @@ def of_other_modes(
             continue
         ridge = max(height(own + share * (other - own)) for share in np.linspace(0, 1, 9)[1:-1])
         ridge -= max(level, least)
-        apart = ridge > 3 or (ridge > 0.5 and step @ bend @ step > _FARTHEST**2)
-        if apart and (level < least + _RIVAL or log_mass(other) > mass - _RIVAL):
+        apart = ridge > 3 or (ridge > 0.5 and step @ bend() @ step > _FARTHEST**2)
+        if apart and (level < least + _RIVAL or log_mass(other) > log_mass(own) - _RIVAL):
             return [
                 "The parameters have another mode about as good, such as with a sign or two labels "
                 "swapped, and only one was explored. Constrain them, as with pm.HalfNormal or an ordered "

@@ -14,12 +14,14 @@ from pymc_z.evidence import methods
 from pymc_z.evidence.estimate import Imprecision
 from pymc_z.fitting.discrete.fitted import fitted_for
 from pymc_z.fitting.discrete.problem import DiscreteProblem
+from pymc_z.graph.parameters import Values
 from pymc_z.numerics.arrays import Floats
 from pymc_z.numerics.weights import log_sum, spread_sample
 from pymc_z.posterior.phases import Phases
 from pymc_z.posterior.simulator import Simulator
 
 _FEW_ROWS, _SOURCES, _MOST_ROUNDS = 30, 16, 100
+_MOST_TABLED = 16
 _MOST_SEARCHES, _DRAWS_SCREENED = 3, 512
 _HARMLESS_LOSS = 0.02  # in the log-likelihood of all the rows
 _FEWEST_DRAWS, _MOST_NUMBERS = 4096, 2**21
@@ -49,6 +51,25 @@ def anchor(
     # Whether the error is small enough is judged on the total.
     problems = [text for text in found.problems if not isinstance(text, Imprecision)]
     return np.full(problem.n, found.log_z), problem.n * found.se, problems
+
+
+def _tabled(energies: Callable[[Values], Floats], origin: Values) -> Callable[[Values], Floats]:
+    """The same function; as one matrix product, if it is linear in a few parameters that all rows share."""
+    if len(origin.by_row) or (size := origin.shared.size) > _MOST_TABLED:
+        return energies
+    first = energies(origin)
+    slopes = np.array(
+        [energies(origin._replace(shared=origin.shared + step)) - first for step in np.eye(size)]
+    )
+
+    def linear(values: Values) -> Floats:
+        return first + (values.shared - origin.shared) @ slopes
+
+    # Far out on both sides, so that a kink shows too.
+    step = np.random.default_rng(0).uniform(5, 10, size) * (1 + np.abs(origin.shared))
+    trials = (origin._replace(shared=origin.shared + sign * step) for sign in (1, -1, 0.01))
+    same = all(np.all(np.abs(energies(t) - linear(t)) < 1e-7) for t in trials)
+    return linear if same else energies
 
 
 @dataclass(frozen=True)
@@ -118,7 +139,7 @@ class Ratios:
         for values, part in zip(sources, parts, strict=True):
             steps = lengths * simulator.settings.steps
             self._u[part] = simulator.advanced(values, self._u[part], self._rows[part], steps, self._rng)
-        self._of_draws = self._problem.energies_of(self._u, self._rows)
+        self._of_draws = _tabled(self._problem.energies_of(self._u, self._rows), sources[0])
         heights, log_z = (
             -np.array([self._of_draws(values) for values in sources]),
             np.zeros((len(sources), 1)),
