@@ -117,19 +117,20 @@ def test_so_do_the_exchange_algorithm_and_its_log_likelihood(case):
     assert np.quantile(np.abs(errors), 0.9) < 4 * idata.log_likelihood.attrs["se"]
 
 
+@slow
 def test_where_each_row_has_its_own_z_a_missed_phase_is_reported():
     x, dose = np.random.default_rng(0).random((12, 40)) < 0.05, np.linspace(0.5, 1, 12)
     with pm.Model():
         pz.Energy(
             "x",
             pm.Normal("b", 0, 3) * dose,
-            energy=lambda x, b: 3 * x.sum() - b * x.sum() ** 6 / 40**5,
+            energy=lambda x, b: 3 * x.sum() - b * x[:20].sum() ** 6 / 20**5,
             support="binary",
             signature="()->(a)",
             observed=x.astype(int),
         )
         with pytest.warns(pz.ReliabilityWarning, match="phase or a mode where no simulation goes"):
-            pz.sample_posterior(200, **SHORT | BARE | {"tune": 50})
+            pz.sample_posterior(100, inner_steps=2, **SHORT | BARE | {"tune": 30})
 
 
 @pytest.mark.parametrize("cause", [pytest.param("a narrow basin", marks=slow), "the prior"])

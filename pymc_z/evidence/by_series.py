@@ -35,8 +35,8 @@ def of_total(total: series.Total) -> Estimate:
     if not se < _WORST_ERROR:
         problems.append(
             f"The series has not converged: its error is {se:.2g}. The energy has no finite Z, a very heavy "
-            "tail, mass on counts beyond 10¹², or thin ridges or spikes. Confine it, or write so large a count "
-            "as a positive real number."
+            "tail, mass on counts beyond 10¹², or thin ridges or spikes. Confine it, or write so large a "
+            "count as a positive real number."
         )
     return Estimate("exact", total.log_z, se, problems)
 

@@ -1,6 +1,5 @@
 """The estimators of log Z, as users call them."""
 
-import math
 from concurrent.futures import Executor
 from dataclasses import replace
 from os import PathLike

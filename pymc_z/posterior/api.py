@@ -229,11 +229,11 @@ def _by_exchange(
     if log_weights is not None:
         trace = _resampled(trace, log_weights, rng)
         thetas = space.from_natural(_pooled(trace, model), None)
-    doubted = normaliser.ratios.phases.search.failed
-    memory, inner = working(
-        lambda: by_exchange.inner_problems(found.simulator, centre.axes, thetas, doubted, rng)
-    )
-    problems += inner
+    doubted, memory = normaliser.ratios.phases.search.failed, np.nan
+    if not problems:  # longer inner chains would not mend those, and are slow to measure beside a phase
+        memory, problems = working(
+            lambda: by_exchange.inner_problems(found.simulator, centre.axes, thetas, doubted, rng)
+        )
     problems += working(lambda: centre.other_modes(rng))
     attrs = {"inner_steps": found.simulator.settings.steps, "inner_correlation": memory}
     return _Run(trace, rest, problems, attrs, centre, found.simulator, normaliser)

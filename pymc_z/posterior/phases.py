@@ -128,7 +128,7 @@ class Phases:
         problem, simulator = self._problem, self._simulator
         progress.stage("Looking for other phases")
         for theta in outermost(
-            thetas, problem.parameters.moving, min(2 * problem.parameters.moving.sum(), 4), 0.95
+            thetas, problem.parameters.moving, min(2 * int(problem.parameters.moving.sum()), 4), 0.95
         ):
             values = problem.parameters.at(theta)
             for row in extreme_rows(values.by_row.T, 2):
