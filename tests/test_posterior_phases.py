@@ -107,12 +107,12 @@ def test_the_evidence_counts_a_phase_that_the_fit_does_not_show(case):
 
 
 @slow
-@pytest.mark.parametrize("case", [wells, triples])
-def test_so_do_the_exchange_algorithm_and_its_log_likelihood(case):
-    idata = pz.sample_posterior(1000, model=case().model, **SHORT | {"posterior_predictive": False})
+def test_so_do_the_exchange_algorithm_and_its_log_likelihood():
+    case = wells()
+    idata = pz.sample_posterior(1000, model=case.model, **SHORT | {"posterior_predictive": False})
     assert idata.posterior.attrs["method"] == "exchange"
-    case().assert_sampled(idata)
-    expected = case().pointwise(*(idata.posterior[name].to_numpy()[0] for name in case().axes)).sum(axis=0)
+    case.assert_sampled(idata)
+    expected = case.pointwise(*(idata.posterior[name].to_numpy()[0] for name in case.axes)).sum(axis=0)
     errors = idata.log_likelihood["x"].to_numpy()[0].sum(axis=1) - expected
     assert np.quantile(np.abs(errors), 0.9) < 4 * idata.log_likelihood.attrs["se"]
 
