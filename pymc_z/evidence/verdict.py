@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from pymc_z.errors import quoted
+from pymc_z.evidence.estimate import Imprecision
 from pymc_z.evidence.integrand import Integrand
 from pymc_z.numerics.arrays import Flags, Floats
 from pymc_z.numerics.survey import Survey
@@ -51,7 +52,7 @@ def of_weights(log_weights: Floats, pareto_k: float, remedy: str) -> list[str]:
 def of_precision(se: float, target_se: float, remedy: str) -> list[str]:
     if se <= _TOLERATED_MISS * target_se:
         return []
-    return [f"The standard error, {se:.2g}, is well above target_se={target_se:g}. {remedy}"]
+    return [Imprecision(f"The standard error, {se:.2g}, is well above target_se={target_se:g}. {remedy}")]
 
 
 def of_replicates(log_weights: Floats, earlier: list[Floats], remedy: str) -> list[str]:
