@@ -9,7 +9,7 @@ import pytest
 import pymc_z as pz
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 SHARED = {"model", "random_seed", "cores", "progressbar"}
 
 

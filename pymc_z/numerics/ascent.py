@@ -102,7 +102,7 @@ def climb_and_hop(
     ends, heights, settled = climb(density, cells.middle(starts), scale)
     for _ in range(_DISCRETE_ROUNDS if cells.discrete.any() else 0):
         heights, hopped = np.where(np.isfinite(heights), heights, -np.inf), np.zeros(len(ends), bool)
-        for j, step in itertools.product(np.flatnonzero(cells.discrete), (1, -1)):
+        for j, step in itertools.product(np.flatnonzero(cells.discrete).tolist(), (1, -1)):
             own, before = cells.of([j]), ends[:, j].copy()
             ends[:, j] = own.middle(before, step)
             trial = density.log_density(ends)

@@ -122,7 +122,7 @@ def survey(target: Target, start: Mixture, x: Floats, log_share: float, rng: np.
         seen = np.concatenate([tempered, found.modes.x])
         reach = np.quantile(np.abs(seen - broad.centre), 0.98, axis=0)
         axes, scanner = ~nowhere, replace(scanner, scale=np.maximum(broad.scale, reach / 2))
-    scan = rugged.scanned(scanner, start, axes, scale, all_states and target.discrete[axes].all(), rng)
+    scan = rugged.scanned(scanner, start, axes, scale, all_states and all(target.discrete[axes]), rng)
     finder, leads = (
         replace(finder, scale=scan.scale, stepped=scan.stepped),
         np.concatenate([leads, scan.ends]),
