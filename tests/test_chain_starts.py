@@ -116,3 +116,8 @@ def test_a_density_with_no_finite_z_raises_a_warning():
 def test_initvals_skip_the_search(monkeypatch, initvals):
     monkeypatch.delattr(api, "continuous_starts")
     assert np.mean(last(two_normals(1), initvals=initvals) < 15) > 0.99
+
+
+def test_chains_do_not_stay_in_a_negligible_mode_at_the_initial_point():
+    model = model_of(lambda x: -pt.logaddexp(-500 - (x**2).sum() / 2, -((x - 30) ** 2).sum() / 2), shape=65)
+    assert np.all(last(model, chains=16) > 15)

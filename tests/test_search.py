@@ -51,9 +51,21 @@ def test_one_good_value_on_level_ground_is_found():
     assert_right(pz.estimate_z(model, **QUIET), special.logsumexp(each))
 
 
+@pytest.mark.slow
 def test_a_frequency_among_thousands_of_peaks_is_found():
     model, truth = build(models.frequency)
     assert_right(pz.estimate_z(model, **QUIET), truth)
+
+
+def test_a_broad_peak_does_not_end_the_search_for_a_narrow_one():
+    rng = np.random.default_rng(0)
+    time = rng.uniform(0, 1000, 40)
+    y = np.sin(2 * np.pi * time / 300) + 1.5 * np.sin(2 * np.pi * time / 1.37)
+    with pm.Model() as model:
+        pm.Normal("y", pt.sin(2 * np.pi * time / pm.Uniform("period", 1, 500)), 0.5, observed=y)
+    found = explore(integrand_for(model), rng)
+    heaviest = found.modes.peaks[found.modes.log_masses.argmax()]
+    assert 1 + 499 * special.expit(heaviest.centre) == pytest.approx(1.37, abs=1e-3)
 
 
 @pytest.mark.parametrize("method", ["ais", "importance", "bridge"])

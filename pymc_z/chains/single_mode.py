@@ -40,17 +40,19 @@ def has_one_mode(integrand: Integrand, rng: np.random.Generator) -> bool:
         [start.draw(_SCATTERED, rng), centre + _SHIFTS[:, None] * scale, [integrand.initial]]
     )
     ends, heights, _ = climb(density, starts, scale)
-    ends, heights = ends[np.isfinite(heights)], heights[np.isfinite(heights)]
+    # However low its peak, chains that were given no start would stay in the initial point's basin.
+    usual, ends, heights = ends[-1], ends[np.isfinite(heights)], heights[np.isfinite(heights)]
     for _ in range(_ROUNDS if len(ends) >= _SCATTERED // 4 else 0):
         best, least = (
             ends[np.argmax(heights)],
             heights.max() - _NEGLIGIBLE - _NEGLIGIBLE_A_DIMENSION * len(scale),
         )
-        apart = [end for end in ends[heights > least] if _has_a_valley(density, end, best)]
+        apart = [end for end in (*ends[heights > least], usual) if _has_a_valley(density, end, best)]
         if not apart:
             return True
         # On a curved ridge, climbs that have not ended look like separate modes.
         ends, heights, settled = climb(density, np.array([best, *apart]), scale)
+        usual = ends[-1] if apart[-1] is usual else best
         if settled.all() and len(ends) > 1 and _has_a_valley(density, ends[1], ends[0]):
             break
     return False

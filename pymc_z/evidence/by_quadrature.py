@@ -16,7 +16,7 @@ from pymc_z.numerics.pilot import covering_reference
 from pymc_z.numerics.quadrature import integrate
 from pymc_z.numerics.survey import Survey
 from pymc_z.numerics.weights import log_mean, normalised, resample, standard_error
-from pymc_z.numerics.witnesses import unseen_after_walk
+from pymc_z.numerics.witnesses import BY_CHANCE, RESOLUTION, unseen_after_walk
 
 _MOST_DIMENSIONS = 2
 _MOST_PEAKS = {1: 64, 2: 12}
@@ -68,6 +68,7 @@ def by_quadrature(integrand: Integrand, rng: np.random.Generator, found: Survey 
         unseen = unseen_after_walk(weigher, target, found, x, log_weights, rng)
         problems += verdict.of_coverage(unseen, standard_error(log_weights), "the nodes", _REMEDY)
         problems += verdict.of_search(integrand, found)
+        se += unseen if unseen > BY_CHANCE * RESOLUTION else 0.0
     problems += verdict.of_density(integrand, x[resample(log_weights, 2048, rng)], rng)
     # What lies just inside the reach of floating point is a measure of what lies beyond it.
     se += float(normalised(log_weights) @ verdict.near_cut_off(integrand, x).any(axis=1))

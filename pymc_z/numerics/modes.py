@@ -71,7 +71,7 @@ class ModeFinder:
         return self.scanner.cells
 
     @property
-    def _held(self) -> Flags:
+    def held(self) -> Flags:
         """The coordinates whose gradient says nothing."""
         return self.cells.discrete | self.stepped
 
@@ -81,19 +81,19 @@ class ModeFinder:
             centre.copy(),
             np.where(self.stepped, 1e-5 * self.scale, self.cells.widths(centre) / 2),
         )
-        for j in np.flatnonzero(self._held):
+        for j in np.flatnonzero(self.held):
             steps = np.linspace(-12, 12, 97) if self.stepped[j] else np.linspace(-7, 7, 57)
             points = np.tile(centre, (steps.size, 1))
             points[:, j] += spreads[j] * np.sinh(steps)
             shares = normalised(self.density.log_density(points) + np.log(np.cosh(steps)))
             means[j] = shares @ points[:, j]
             spreads[j] = max(spreads[j], np.sqrt(shares @ (points[:, j] - means[j]) ** 2))
-        return means, spreads[self._held]
+        return means, spreads[self.held]
 
     @np.errstate(all="ignore")
     def _laplace(self, centre: Floats) -> Component | None:
         """The normal with the density's curvature, by differences of gradients, if that is negative."""
-        nudge, held, (mean, spreads) = 1e-4 * self.scale, self._held, self._over_lines(centre)
+        nudge, held, (mean, spreads) = 1e-4 * self.scale, self.held, self._over_lines(centre)
         for _ in range(2):  # the first pass finds the mode's own width, the second differences over it
             slopes = self.density(centre + np.concatenate([np.diag(nudge), -np.diag(nudge)]))[1]
             precision = (slopes[centre.size :] - slopes[: centre.size]) / (2 * nudge[:, None])
@@ -111,9 +111,9 @@ class ModeFinder:
 
     def _near(self, peak: Component, ends: Floats) -> Flags:
         """Labels may differ, as moves change them easily. Places may not."""
-        places = self._held & ~self.cells.few_valued
+        places = self.held & ~self.cells.few_valued
         within = (np.abs(ends - peak.centre) < _PLACE_SPREADS * peak.scale)[:, places].all(axis=1)
-        return within & (peak.squared_distance(np.where(self._held, peak.centre, ends)) < 0.25)
+        return within & (peak.squared_distance(np.where(self.held, peak.centre, ends)) < 0.25)
 
     def _add_peaks(self, starts: Floats, peaks: list[Component], visits: list[int]) -> Floats:
         """Climb, count each end towards a known peak or, highest first, a new one, and give their heights."""
@@ -146,7 +146,7 @@ class ModeFinder:
         visits: list[int] = []
         heights = self._add_peaks(starts, peaks, visits)
         if 0 < len(peaks) < MOST_MODES:
-            starts = promising_starts(self.density, broad, peaks, len(starts) // 2, self._held, rng)
+            starts = promising_starts(self.density, broad, peaks, len(starts) // 2, self.held, rng)
             self._add_peaks(starts, peaks, visits)
         return weighed(self.density, peaks, np.array(visits), rng), heights
 

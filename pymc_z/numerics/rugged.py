@@ -18,7 +18,9 @@ from pymc_z.numerics.mixture import Mixture
 from pymc_z.numerics.scans import NEARBY_POINTS, Scanner
 
 _CLIMBERS, _POINTS, _ROUNDS = 128, 128, 4
-_MOST_CLIMBERS = 1024
+_FEWEST_CLIMBERS, _MOST_CLIMBERS = 16, 1024
+_HITS = 4  # the points that all the climbers together should lay on each peak
+_BLURRED_SOUGHT, _MOST_BLURRED = 0.001, 0.02  # shares of a prior
 _MOST_ALONE, _MOST_ALONE_ON_A_LINE = 0.01, 0.05
 _VALLEY = 0.25  # a dip in the log density that parts two peaks
 _TIE = 1e-5  # settled climbs to one peak, or to its mirror images, agree to this
@@ -82,11 +84,15 @@ def enumerated(scanner: Scanner, x: Floats) -> tuple[Floats, bool]:
 
 
 def scanned(
-    scanner: Scanner, start: Mixture, axes: Flags, scale: Floats, only_once: bool, rng: np.random.Generator
+    scanner: Scanner, start: Mixture, axes: Flags, scale: Floats, all_tried: bool, rng: np.random.Generator
 ) -> Scanned:
-    """Search along ``axes`` from draws of ``start``. ``scale`` is that of the local climbs."""
-    left = scanner.density.affordable(_SCAN_OPERATIONS, _MOST_SCANNED)
-    climbers, points, highest = _CLIMBERS // (4 if only_once else 1), _POINTS, []
+    """Search along ``axes`` from draws of ``start``. ``scale`` is that of the local climbs.
+
+    If their joint values were ``all_tried``, it only allows for the other coordinates, and so costs less.
+    """
+    count, left = int(axes.sum()), scanner.density.affordable(_SCAN_OPERATIONS, _MOST_SCANNED)
+    left, points, highest = left // (8 if all_tried else 1), _POINTS, []
+    climbers = int(np.clip(left / _ROUNDS / (points + NEARBY_POINTS) / count, _FEWEST_CLIMBERS, _CLIMBERS))
     while True:
         progress.stage(f"Scanning a rugged density from {climbers} starts")
         ends, spent = _climbed(scanner, start.draw(climbers, rng), axes, scale, points, rng)
@@ -99,9 +105,11 @@ def scanned(
         alone = _alone(scanner, ends, axes)
         if smooth and not (axes & scanner.cells.discrete).any():  # among counts, heights tie by chance
             alone &= untied(heights)
-        finished, left = is_exhausted(heights, alone, int(axes.sum())), left - spent
-        if finished or only_once or left < 4 * spent:
-            finished = finished or only_once or is_dominated(heights, alone)
+        # Climbers also agree when a broad peak draws them all, and the narrow ones fall between their points.
+        blurred = scanner.unresolved(highest[-1][:1], axes, climbers * points // _HITS, rng)
+        exhausted, left = is_exhausted(heights, alone, count), left - spent
+        if (exhausted and blurred < _BLURRED_SOUGHT) or left < 4 * spent:
+            finished = all_tried or (blurred < _MOST_BLURRED and (exhausted or is_dominated(heights, alone)))
             return Scanned(np.concatenate(highest), fine, axes & ~scanner.cells.discrete & ~smooth, finished)
         climbers, points = (2 * climbers, 2 * points) if climbers < _MOST_CLIMBERS else (climbers, 4 * points)
 

@@ -13,6 +13,7 @@ from pymc_z.numerics.cells import Cells
 
 _PROBE_POINTS, _LINES = 128, 128
 _RUGGED = 8  # peaks on one line; a mixture's mean or an angle has fewer
+_CLOSE = 4  # points between two peaks; at random heights they are three apart
 _NEARBY = 2.0 ** -np.arange(2, 18)  # of the prior's scale
 _NUMBERS_AT_ONCE = 2**21
 _STATES_KEPT = 8
@@ -69,6 +70,16 @@ class Scanner:
             summits = self._summits(x, j, self._across(j, len(x), _PROBE_POINTS, rng))
             rugged[j] = max(places.size for places, _ in summits) >= _RUGGED
         return rugged
+
+    def unresolved(self, x: Floats, axes: Flags, points: int, rng: np.random.Generator) -> float:
+        """The greatest share of any of these lines in which peaks lie too close for so many points."""
+        share = 0.0
+        for j in np.flatnonzero(axes & ~((self.cells.levels > 0) & (self.cells.levels <= points))).tolist():
+            line = self._across(j, len(x), points, rng)
+            for own, (places, _) in zip(line, self._summits(x, j, line), strict=True):
+                gaps = np.diff(np.searchsorted(own, places))
+                share = max(share, gaps[gaps <= _CLOSE].sum() / points)
+        return share
 
     def neighbours(self, peaks: Floats, known: Floats, count: int, rng: np.random.Generator) -> Floats:
         """The highest other local maxima, up to ``count``, on the coordinate lines through ``peaks``.

@@ -111,11 +111,12 @@ def survey(target: Target, start: Mixture, x: Floats, log_share: float, rng: np.
         density = Differenced(density, 1e-6 * scale * ~target.discrete)
     scanner = Scanner(density, target.cells, broad.centre, broad.scale)
     finder = ModeFinder(scanner, scale, nowhere)
+    first_count = int(np.clip(_MOST_STARTS // target.dim, 32, 512 if target.has_gradient else 64))
     # Lines through the bulk show its fine structure, and lines through the prior what the bulk has shed.
     bases = np.stack([rng.choice(points, _BASES) for points in (x, tempered)], axis=1).reshape(-1, target.dim)
     (leads, all_states), axes = rugged.enumerated(scanner, bases), scanner.rugged_axes(bases, rng)
     if not axes.any():
-        found, many_heights = _with_modes(found, target, finder, start, leads, rng)
+        found, many_heights = _with_modes(found, finder, start, leads, first_count, rng)
         if not many_heights:
             return found
         # Each line has few peaks, but their combinations are many. The lines must reach all that was seen.
@@ -123,46 +124,38 @@ def survey(target: Target, start: Mixture, x: Floats, log_share: float, rng: np.
         reach = np.quantile(np.abs(seen - broad.centre), 0.98, axis=0)
         axes, scanner = ~nowhere, replace(scanner, scale=np.maximum(broad.scale, reach / 2))
     scan = rugged.scanned(scanner, start, axes, scale, all_states and all(target.discrete[axes]), rng)
-    finder, leads = (
-        replace(finder, scale=scan.scale, stepped=scan.stepped),
-        np.concatenate([leads, scan.ends]),
-    )
-    found = _with_modes(found, target, finder, start, leads, rng)[0]
+    leads = np.vstack([leads, scan.ends, *(peak.centre for peak in found.modes.peaks)])
+    finder = replace(finder, scale=scan.scale, stepped=scan.stepped)
+    found = _with_modes(found, finder, start, leads, first_count, rng)[0]
     return found if scan.finished else replace(found, unfinished=tuple(np.flatnonzero(axes)))
 
 
 def _with_modes(
-    found: Survey, target: Target, finder: ModeFinder, start: Mixture, leads: Floats, rng: np.random.Generator
+    found: Survey, finder: ModeFinder, start: Mixture, leads: Floats, count: int, rng: np.random.Generator
 ) -> tuple[Survey, bool]:
     """With the modes that local climbs reach, and whether those climbs keep ending at new heights."""
-    count = int(np.clip(_MOST_STARTS // target.dim, 32, 512 if target.has_gradient else 64))
     while True:
         starts = np.concatenate([start.draw(count, rng), spread_sample(found.x, count // 4), leads])
         modes, heights = finder.find(start, starts, rng)
         is_full, modes = len(modes.peaks) == MOST_MODES, finder.with_neighbours(modes, found.log_z, rng)
         shares = np.exp(modes.log_masses - max(found.log_z, float(log_sum(modes.log_masses))))
         # By Good and Turing, what was seen only once is about as much as was never seen.
-        unseen, last = shares[modes.visits == 1].sum(), count >= _MOST_STARTS // 2
-        if target.discrete.any() or finder.stepped.any():
-            # Labels make countless peaks, and moves between them cover most. Only a heavy one is news.
-            if last or unseen <= _MOSTLY:
-                heavy = np.flatnonzero(shares > NEGLIGIBLE)
-                modes = weighed(finder.density, [modes.peaks[k] for k in heavy], modes.visits[heavy], rng)
-                held = np.flatnonzero((target.discrete | finder.stepped) & (unseen > _MOSTLY))
-                return _led_by(replace(found, modes=modes, unfinished=tuple(held)), rng), False
-        else:
-            many, is_open = np.sum(shares > NEGLIGIBLE / 4) > MOST_MODES * 3 // 4, unseen > 5 * NEGLIGIBLE
-            if many or last or not is_open:
-                found, alone = (
-                    replace(found, modes=modes, crowded=bool(many or is_open)),
-                    rugged.untied(heights),
-                )
-                if not (found.crowded or is_full):
-                    return found, False
-                return found, not (
-                    rugged.is_exhausted(heights, alone, 1) or rugged.is_dominated(heights, alone)
-                )
+        unseen = shares[modes.visits == 1].sum()
+        is_open = unseen > (_MOSTLY if finder.held.any() else 5 * NEGLIGIBLE)
+        many = np.sum(shares > NEGLIGIBLE / 4) > MOST_MODES * 3 // 4
+        if many or not is_open or count >= _MOST_STARTS // 2:
+            break
         count *= 4
+    if finder.held.any():
+        # Labels make countless peaks, and moves between them cover most. Only a heavy one is news, and a
+        # crowd of them only if tempering lost it.
+        heavy, lost = np.flatnonzero(shares > NEGLIGIBLE), log_sum(modes.log_weights) > found.log_z + 1
+        modes = weighed(finder.density, [modes.peaks[k] for k in heavy], modes.visits[heavy], rng)
+        unfinished = np.flatnonzero(finder.held & (lost if many else is_open))
+        return _led_by(replace(found, modes=modes, crowded=False, unfinished=tuple(unfinished)), rng), False
+    found, alone = replace(found, modes=modes, crowded=bool(many or is_open)), rugged.untied(heights)
+    has_ended = rugged.is_exhausted(heights, alone, start.inputs) or rugged.is_dominated(heights, alone)
+    return found, (found.crowded or is_full) and not has_ended
 
 
 def _led_by(found: Survey, rng: np.random.Generator) -> Survey:
