@@ -109,3 +109,12 @@ def test_a_likelihood_written_as_a_potential_is_data_too():
 )
 def test_a_model_without_data_is_not_ambiguous(energy, prior):
     assert not problems(model_with(rising, energy, observed=False, prior=prior))
+
+
+@pytest.mark.parametrize("size", [6, 7, 12])
+def test_a_constraint_that_few_draws_meet_is_still_one(size):
+    with pm.Model() as model:
+        mu = pm.Normal("mu", shape=size)
+        pm.Potential("order", pt.switch(pt.all(mu[:-1] < mu[1:]), 0, -np.inf))
+        pm.Normal("y", mu, observed=np.zeros(size))
+    assert problems(model)

@@ -168,3 +168,23 @@ def test_a_file_without_digests_is_compared():
 
 def test_the_digest_that_files_hold_never_changes():
     assert numbers_of([0, 1.5, -2]) == (3, 17708408869092622056, 12101761017624953586)
+
+
+def test_the_columns_of_an_outcome_may_not_change_places():
+    def pairs(y):
+        with pm.Model() as model:
+            pm.MvNormal("y", pm.Normal("m", [0, 5]), np.eye(2), observed=y)
+        return recorded(model)
+
+    y = np.column_stack([X, W])
+    assert pz.bayes_factor(pairs(y), pairs(y[ORDER])).reliable
+    with pytest.warns(pz.ReliabilityWarning, match="different data"):
+        pz.bayes_factor(pairs(y), pairs(y[:, ::-1]))
+
+
+def test_a_users_density_may_close_over_predictors():
+    with pm.Model() as hidden:
+        b = pm.Normal("b")
+        pm.CustomDist("y", b, logp=lambda y, b: -pt.softplus((1 - 2 * y) * b * X), observed=OTHER)
+    with pytest.warns(pz.ReliabilityWarning, match="different data"):
+        pz.bayes_factor(recorded(hidden), recorded(logistic(Y, W)))

@@ -26,7 +26,7 @@ def beside_a_near_mode(far):
 
 
 def summed(log_terms, dim=1):
-    return of_total(series.over_counts(log_terms, dim, series.THOROUGH[dim]))
+    return of_total(series.over_counts(log_terms, dim, 1.0, scans=series.THOROUGH))
 
 
 @pytest.mark.parametrize(
@@ -191,3 +191,25 @@ def test_a_normalised_model_never_uses_its_nodes_on_other_data():
         logp(point)
     pm.set_data({"dose": np.zeros(500), "counts": np.zeros(500, int)}, model=copy)
     assert abs(pm.draw(copy["y"], random_seed=1).mean() - 1) < 4 / np.sqrt(500)
+
+
+def test_a_count_prior_is_normalised_by_its_whole_series():
+    def energy(n):
+        return -pt.logaddexp(poisson(n, 20), np.log(9) + poisson(n, 1e6))
+
+    with pm.Model():
+        pm.Normal("y", pz.Energy("n", energy=energy, support="count"), 5, observed=20)
+        evidence = pz.estimate_z(**QUIET)
+    n = np.arange(200)
+    assert evidence.reliable
+    assert evidence.log_z == pytest.approx(np.log(stats.poisson.pmf(n, 20) @ stats.norm.pdf(n, 20, 5) / 10))
+
+
+def test_a_looped_series_stays_where_its_terms_are_cheap_and_integers_do_not_wrap():
+    def log_terms(n):
+        assert n.max() <= 2**20
+        return beside_a_near_mode(lambda n: stats.poisson.logpmf(n, 1e4))(n)
+
+    found = of_total(series.over_counts(log_terms, 1, np.inf))
+    assert not found.problems
+    assert abs(found.log_z - np.log(10)) < 4 * found.se + 1e-9

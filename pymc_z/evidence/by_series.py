@@ -3,17 +3,30 @@
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from pymc_z.evidence import discrete
 from pymc_z.evidence.estimate import Estimate
 from pymc_z.numerics import series
+from pymc_z.numerics.arrays import Floats
+from pymc_z.numerics.blocks import even_slices
 from pymc_z.numerics.discrete.general import General
 
 _WORST_ERROR = 0.01
+_NUMBERS_AT_ONCE = 2**22
 
 
 def by_series(head: General) -> tuple[Estimate, series.Total]:
+    def log_terms(counts: Floats) -> Floats:
+        parts = [np.zeros(0)]
+        for cut in even_slices(len(counts), _NUMBERS_AT_ONCE // len(head.context) + 1):
+            x = np.tile(head.context.T, (len(counts[cut]), 1))
+            x[:, head.places] = counts[cut]
+            parts.append(head.function(x)[0])
+        return np.concatenate(parts)
+
     known = int(head.counts[0]), head.log_sum()
-    total = series.over_counts(lambda n: head.function(n)[0], head.size, series.THOROUGH[head.size], known)
+    total = series.over_counts(log_terms, head.size, head.function.operations, known, series.THOROUGH)
     if total.log_z == -math.inf:
         raise discrete.nothing_to_sum()
     estimate = of_total(total)
@@ -35,7 +48,7 @@ def of_total(total: series.Total) -> Estimate:
     if not se < _WORST_ERROR:
         problems.append(
             f"The series has not converged: its error is {se:.2g}. The energy has no finite Z, a very heavy "
-            "tail, mass on counts beyond 10¹², or thin ridges or spikes. Confine it, or write so large a "
+            "tail, mass on very large counts, or thin ridges or spikes. Confine it, or write so large a "
             "count as a positive real number."
         )
     return Estimate("exact", total.log_z, se, problems)
@@ -49,7 +62,7 @@ def checked(estimate: Estimate, total: series.Total) -> Estimate:
             "the mass. Use pz.exact."
         )
     elif total.tail > _WORST_ERROR:
-        problem = "The energy has mass on counts beyond 2^48, where no run can follow it. Confine it."
+        problem = "The energy has mass on counts too large to sum, where no run can follow it. Confine it."
     else:
         return estimate
     return replace(estimate, problems=[*estimate.problems, problem])

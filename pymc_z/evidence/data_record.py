@@ -9,6 +9,7 @@ import pytensor.tensor as pt
 import xarray as xr
 from pytensor.graph.traversal import ancestors
 
+from pymc_z.graph.closures import is_users_distribution
 from pymc_z.graph.lowering import drawn
 from pymc_z.graph.potentials import numbers_in
 from pymc_z.graph.space import Space
@@ -50,6 +51,8 @@ def _rows(space: Space, rv: Any) -> dict[str, Any]:
 def _is_exchangeable(space: Space, rv: Any, sources: set[Any]) -> bool:
     """Whether its rows are independent draws of one distribution."""
     if not rv.ndim or rv.ndim == getattr(rv.owner.op, "ndim_supp", 0):
+        return False
+    if any(is_users_distribution(part.owner.op) for part in components(rv)):  # it may close over predictors
         return False
     # A wrapper's own inputs are draws, so it is those of the distributions in it that are read.
     inputs = [v for part in components(rv) if part in sources for v in part.owner.inputs]

@@ -8,13 +8,14 @@ import numpy as np
 from pymc_z.errors import SamplingError, quoted
 from pymc_z.evidence import discrete
 from pymc_z.evidence.by_quadrature import by_quadrature, within_reach
+from pymc_z.evidence.by_series import by_series
 from pymc_z.evidence.estimate import Estimate
 from pymc_z.evidence.exploration import InfiniteMassError, explore
 from pymc_z.evidence.integrand import Integrand, integrand_of
 from pymc_z.evidence.runs import Effort
 from pymc_z.evidence.weighted import cheapest
 from pymc_z.graph.audit import Audit, Factor, improper_prior, varying_mass
-from pymc_z.graph.discrete import has_discrete_energies_alone, units_of
+from pymc_z.graph.discrete import first_counts, has_discrete_energies_alone, is_discrete_energy, units_of
 from pymc_z.graph.prior_draws import prior_draws
 from pymc_z.graph.space import Space
 from pymc_z.numerics.arrays import Floats
@@ -85,9 +86,15 @@ def best_estimate(integrand: Integrand, effort: Effort, rng: np.random.Generator
 
 
 def _mass(space: Space, factor: Factor, effort: Effort, rng: np.random.Generator) -> Estimate:
-    if not factor.parents and has_discrete_energies_alone(space, factor.variables):
-        units = units_of(Space(space.model, integrable=False), factor.variables, factor.terms)
-        return discrete.best_estimate(units.field, effort, rng)
+    if factor.variables and not factor.parents and all(map(is_discrete_energy, factor.variables)):
+        plain = Space(space.model, integrable=False)
+        if has_discrete_energies_alone(space, factor.variables):
+            return discrete.best_estimate(units_of(plain, factor.variables, factor.terms).field, effort, rng)
+        # An infinite mass is left to the search below, which says so.
+        if (head := first_counts(plain, factor.variables, factor.terms)) and (found := by_series(head))[
+            1
+        ].tail < math.inf:
+            return found[0]
     whole, free = integrand_of(space, factor.terms), space.coordinates(factor.variables)
     if not free.any():
         return Estimate("exact", float(whole.target.density(space.initial[None])[0][0]), 0.0)

@@ -1,6 +1,7 @@
 """Annealed and plain importance sampling: a final run with fixed settings, and the verdict on it."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from pymc_z.numerics.mixture import Reference
 from pymc_z.numerics.schedule import profile_of, respaced
 from pymc_z.numerics.survey import PARTICLES, Survey
 from pymc_z.numerics.weights import log_mean, resample, spread_sample, standard_error
-from pymc_z.numerics.witnesses import RESOLUTION, unseen_after_walk, unseen_share
+from pymc_z.numerics.witnesses import BY_CHANCE, RESOLUTION, unseen_after_walk, unseen_share
 from pymc_z.results import traces
 from pymc_z.results.diagnostics import pareto_k
 
@@ -146,8 +147,12 @@ def _by_plan(
             rng,
         )
         left -= run[1].size * annealer.evaluations
-        witnesses = found, pilot.wandered(annealer, found, *run, rng)
-        unseen = max(unseen_share(annealer, witness, run[1], rng) for witness in witnesses)
+        walked = pilot.wandered(annealer, found, *run, rng)
+        if (unseen := unseen_share(annealer, found, run[1], rng)) > BY_CHANCE * RESOLUTION:
+            # The search's draws come in clumps. Moves scatter one in a tail, but not one in a missed mode.
+            found = replace(found, x=pilot.moved(annealer, found.x, pilot.WALK, rng))
+            unseen = unseen_share(annealer, found, run[1], rng)
+        unseen = max(unseen, unseen_share(annealer, walked, run[1], rng))
         passage = Passage.join(list(annealer.run(annealer.reference.draw(256, rng), rng)))
         profile = profile_of(annealer.betas, passage)
         # Mass or a heavy tail that the pilot was too small to show calls for a better path, and a fresh run.
@@ -157,7 +162,7 @@ def _by_plan(
         if unseen < effort.target_se / 2 and not verdict.tail_is_heavy(run[1], pareto_k(run[1]), 0.5):
             break
         if refit and not found.crowded:
-            annealer = pilot.refitted(annealer, found.joined_by(witnesses[1].x), *run, rng)
+            annealer = pilot.refitted(annealer, found.joined_by(walked.x), *run, rng)
         annealer, earlier, expected = respaced(annealer, profile, steps), [*earlier, run[1]], None
     estimate = _judged("ais", integrand, found, run, unseen, earlier, effort, remedy, rng)
     starts = rng.permutation(spread_sample(found.x if draws is None else draws, 512))

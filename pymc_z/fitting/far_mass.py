@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from pymc_z.fitting.problem import Problem
+from pymc_z.fitting.problem import Problem, plain_energy
 from pymc_z.graph.parameters import Values
 from pymc_z.numerics import series
 from pymc_z.numerics.arrays import Floats, Integers
@@ -17,6 +17,10 @@ _MOST_LINES = 8
 def log_density(problem: Problem, values: Values, row: int, u: Floats) -> Floats:
     """Under one row's parameters."""
     return -problem.energies_of(u, np.full(len(u), row))(values)
+
+
+def operations(problem: Problem, values: Values) -> float:
+    return problem.function(plain_energy, 0, gradient=False).at(values.shared).operations
 
 
 def _summed(log_terms: Floats) -> float:
@@ -60,5 +64,6 @@ def beyond_cut_off(problem: Problem, theta: Floats) -> float:
 
             dim = len(axes)
             head = _summed(log_terms(np.indices([cut] * dim, float).reshape(dim, -1).T))
-            gaps.append(series.over_counts(log_terms, dim, series.QUICK[dim], (cut, head)).excess_over(head))
+            total = series.over_counts(log_terms, dim, operations(problem, values), (cut, head))
+            gaps.append(total.excess_over(head))
     return float(np.mean(gaps))

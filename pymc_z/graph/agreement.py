@@ -22,6 +22,7 @@ _POINTS_WITH_NO_VALUE = 4  # such a function only changes coordinates
 _NOISE = {"float64": 2.0**-42, "float32": 2.0**-20}  # well above the error of any compiled function
 _UNDETERMINED = 0.01
 _HUGE, _TINY, _FAR_FROM_ANY_MASS = 1e150, 1e-300, 1e6
+_NO_DENSITY = -1e30  # where single precision is about to overflow
 _OVERFLOWING = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Pow": np.power}
 
 
@@ -89,7 +90,7 @@ class Original:
         # NaN and both infinities all count as no density, and there the vector means nothing.
         differs = np.isfinite(expected) & ~(gaps <= self._absolute + self._relative * np.abs(expected))
         if not np.isfinite(expected[0]):
-            differs[0], differs[1:] = np.isfinite(actual[0]), False
+            differs[0], differs[1:] = _NO_DENSITY < actual[0] < np.inf, False
         if not differs.any() or self._is_out_of_range(values, actual[0], whole):
             return None
         differs &= ~self._undetermined(given, whole, expected, gaps)

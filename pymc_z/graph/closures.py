@@ -25,7 +25,7 @@ def data_of(graphs: Sequence[Any]) -> list[Any]:
     return list(filter(is_data, graph_inputs(graphs)))
 
 
-def _is_users_distribution(op: Any) -> bool:
+def is_users_distribution(op: Any) -> bool:
     if isinstance(op, CustomDistRV | CustomSymbolicDistRV):
         return True
     # PyMC makes some of its own classes at run time, which leaves them in the module abc.
@@ -45,7 +45,7 @@ def traced_functions(model: pm.Model) -> list[Any]:
     graphs, variables = [], model.basic_RVs
     for rv in variables:
         nodes = nodes_within([rv], [other for other in variables if other is not rv])
-        if not isinstance(rv.owner.op, EnergyRV) and any(_is_users_distribution(node.op) for node in nodes):
+        if not isinstance(rv.owner.op, EnergyRV) and any(is_users_distribution(node.op) for node in nodes):
             with quiet():  # of the parents in the graph, which are meant
                 graphs.append(pm.logp(rv, model.rvs_to_values[rv].type()))
         if _is_users_transform(transform := model.rvs_to_transforms[rv]):

@@ -109,15 +109,18 @@ def _fast_field(space: Space, variables: list[Any], terms: Sequence[Any] | None)
     return node.op.structure.field(flat_parameters(rv.name, interpret(node.inputs)))
 
 
-def first_counts(space: Space) -> General | None:
-    """For a model of one or two counts alone, the field of their first values."""
-    counts = all(is_discrete_energy(rv) and not has_few_values(rv, space) for rv in space.model.free_RVs)
-    if space.dim > MOST_DIMENSIONS or not counts:
+def first_counts(
+    space: Space, variables: Sequence[Any] | None = None, terms: Sequence[Any] | None = None
+) -> General | None:
+    """Where the model, or these of its variables, are one or two counts: the field of their first values."""
+    variables = variables or space.model.free_RVs
+    places = np.flatnonzero(space.coordinates(variables))
+    counts = all(is_discrete_energy(rv) and not has_few_values(rv, space) for rv in variables)
+    if places.size > MOST_DIMENSIONS or not counts:
         return None
-    ones, places = np.ones(space.dim, np.int64), np.arange(space.dim)
-    return General(
-        space.heights(), Alphabet(0 * ones, ones, MOST_LEVELS * ones), places, space.initial[:, None]
-    )
+    ones = np.ones(places.size, np.int64)
+    alphabet = Alphabet(0 * ones, ones, MOST_LEVELS * ones)
+    return General(space.heights(terms), alphabet, places, space.initial[:, None])
 
 
 def flat_parameters(name: str, values: Sequence[Any]) -> Floats:

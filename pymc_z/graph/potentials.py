@@ -17,7 +17,6 @@ from pymc_z.numerics.arrays import Floats
 
 _WALL = 100.0  # a drop in log density that stands in for -inf, as -1e10 often does
 _WIDTHS = np.geomspace(0.03, 30, 16)  # in many dimensions, a wide sample misses what a narrow one meets
-_NUDGES = np.array([[0.0], [1e-9], [1e-6]])  # of many conditions at once, only the start may meet all
 
 
 def is_constraint(space: Space, potential: Any) -> bool:
@@ -26,13 +25,13 @@ def is_constraint(space: Space, potential: Any) -> bool:
     def judge() -> bool:
         if not _has_only_walls(_near_the_start(space, potential)):  # most are settled with nothing compiled
             return False
-        x = np.vstack([space.initial + _NUDGES, wide_draws(space, _WIDTHS)])
+        x = np.vstack([space.initial, space.initial + 1e-9, wide_draws(space, _WIDTHS)])
         values = space.heights([potential]).log_density(x)
         finite = values[np.isfinite(values)]
         levels = np.unique(finite)
         rules_out = np.isneginf(values).any() or (levels.size and np.ptp(levels) >= _WALL)
         # Every step of a very steep likelihood is a wall too, but none of its values comes twice.
-        return bool(rules_out and _has_only_walls(finite) and 2 * levels.size <= finite.size)
+        return bool(rules_out and _has_only_walls(finite) and levels.size <= max(finite.size / 2, 1))
 
     return space.kept(("is constraint", potential), judge)
 

@@ -81,7 +81,7 @@ class AtParameters:
         for row, log_z in zip(own, self._log_z(rule, own), strict=True):
             log_terms = partial(self._heights, row[None])
             if rule.support.step:
-                total = series.over_counts(log_terms, rule.dim, series.QUICK[rule.dim])
+                total = series.over_counts(log_terms, rule.dim, self._density.operations)
             else:
                 frame = grids.centre_and_spread(rule.u, False)
                 total = series.over_reals(log_terms, *frame, rule.support.limits(rule.u))

@@ -65,6 +65,7 @@ def _log_density(component: Component, distance: Floats) -> Floats:
     )
 
 
+@np.errstate(over="ignore")  # most draws may lie on the centre itself
 def _with_best_tails(component: Component, distance: Floats, weights: Floats) -> Component:
     """Choose the degrees of freedom, and a factor on the scale, by maximum likelihood on a grid."""
     dim, weights = component.centre.size, weights / weights.sum()

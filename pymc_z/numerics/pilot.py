@@ -25,7 +25,7 @@ FEWEST_PARTICLES = 2048
 _WANTED_VARIANCE = 0.3
 _FEWEST_STEPS, _MOST_STEPS = 4, 8192
 _MOST_ROUNDS = 24
-_CLOUD_MOVES, _WALK = 4, 32
+_CLOUD_MOVES, WALK = 4, 32
 _WORTHWHILE_GAIN = 0.02
 _CHANCES = 2  # refits in a row that may gain nothing
 _DEFENSIVE_SHARE = 0.05
@@ -104,7 +104,7 @@ def wandered(
     """
     if not np.isfinite(log_weights[: len(x)]).any():
         return found
-    walkers = moved(annealer, x[resample(log_weights[: len(x)], PARTICLES // 2, rng)], _WALK, rng)
+    walkers = moved(annealer, x[resample(log_weights[: len(x)], PARTICLES // 2, rng)], WALK, rng)
     walkers = far_walk(
         annealer.target, found.modes.peaks, walkers, FEWEST_PARTICLES * annealer.evaluations / 2, rng
     )

@@ -38,10 +38,13 @@ class Scan:
     resolution: int
     dense: int
     samples: int
+    end: float = _END
 
 
 THOROUGH = {1: Scan(2**14, 2**20, 2**20), 2: Scan(24, 24, 2**21)}
 QUICK = {1: Scan(256, 256, 2**13), 2: Scan(8, 8, 2**16)}
+# Outside the lanes, integers wrap around, and a term may take time in proportion to its count.
+NEAR = {1: Scan(32, 256, 2**14, 2.0**20), 2: Scan(4, 8, 2**16, 2.0**20)}
 
 
 @dataclass(frozen=True)
@@ -62,13 +65,22 @@ class Total:
 
 
 @np.errstate(all="ignore")
-def over_counts(log_terms: LogTerms, dim: int, scan: Scan, head: tuple[int, float] = (0, -math.inf)) -> Total:
-    """``head`` is a count, and the log sum over all the points below it, if that is known."""
-    cut, known = head
-    steps = np.arange(0, math.log(_END / scan.dense), 1 / scan.resolution)
-    axis = np.unique(np.r_[np.arange(scan.dense), np.round(scan.dense * np.exp(steps)), cut, _END])
+def over_counts(
+    log_terms: LogTerms,
+    dim: int,
+    operations: float,
+    head: tuple[int, float] = (0, -math.inf),
+    scans: dict[int, Scan] = QUICK,
+) -> Total:
+    """``head`` is a count, and the log sum over all the points below it, if that is known.
+
+    ``operations`` are those of the function behind ``log_terms``.
+    """
+    (cut, known), scan = head, (scans if operations < math.inf else NEAR)[dim]
+    steps = np.arange(0, math.log(scan.end / scan.dense), 1 / scan.resolution)
+    axis = np.unique(np.r_[np.arange(scan.dense), np.round(scan.dense * np.exp(steps)), cut, scan.end])
     total = _total(lambda n: np.where(n.max(axis=1) < cut, -np.inf, log_terms(n)), [axis] * dim, scan, known)
-    return replace(total, tail=math.inf) if _rises_at_the_end(log_terms, dim) else total
+    return replace(total, tail=math.inf) if scan.end == _END and _rises_at_the_end(log_terms, dim) else total
 
 
 @np.errstate(all="ignore")
@@ -146,7 +158,7 @@ def _total(log_terms: LogTerms, axes: list[Floats], scan: Scan, known: float) ->
     return Total(
         log_z,
         float(np.exp(sums - log_z).std(ddof=1)) / math.sqrt(sums.size),
-        float(np.exp(_tail(rough, radii, log_z) - log_z)),
+        float(np.exp(_tail(rough, radii / axes[0][-1], log_z) - log_z)),
         float(np.exp(log_sum(np.array(doubts)) - log_z)),
         float(np.sum(np.exp(rough - scale) * radii)),
     )
@@ -180,7 +192,7 @@ def _ridges(log_terms: LogTerms, axes: list[Floats], heights: Floats) -> tuple[F
         points = np.column_stack([nodes[i] for nodes, i in zip(axes, places, strict=True)])
         if len(points):
             gaps = np.gradient(axis)[places[j], None] * np.eye(2)[j]
-            crests[places] = np.maximum(crests[places], _climbed(log_terms, points, gaps, axis[0])[1])
+            crests[places] = np.maximum(crests[places], _climbed(log_terms, points, gaps, axis)[1])
         profile = crests.max(axis=j)
         least = max(
             least, float(log_sum(np.minimum(profile[:-1], profile[1:]) + np.log(np.diff(axes[1 - j]))))
@@ -189,10 +201,8 @@ def _ridges(log_terms: LogTerms, axes: list[Floats], heights: Floats) -> tuple[F
 
 
 def _tail(log_masses: Floats, radii: Floats, log_z: float) -> float:
-    """The log mass past the last node, if it goes on falling as over the last two factors of 16."""
-    before, last = (
-        float(log_sum(log_masses[(radii >= _END / k) & (radii < 16 * _END / k)])) for k in (256, 16)
-    )
+    """The log mass past the last node, at radius 1, if it falls on as over the last two factors of 16."""
+    before, last = (float(log_sum(log_masses[(radii >= 1 / k) & (radii < 16 / k)])) for k in (256, 16))
     if last < log_z - _NEGLIGIBLE:
         return -math.inf
     return last - float(np.log(np.expm1(before - last))) if last < before else math.inf
@@ -228,7 +238,7 @@ def _peaks(log_terms: LogTerms, axes: list[Floats], heights: Floats, known: floa
     picked = np.unique([coarse[np.argsort(-merit[coarse])[:_MOST_CLIMBS]] for merit in merits])
     if not picked.size:
         return np.zeros((0, dim)), -math.inf
-    points, tops = _climbed(log_terms, points[picked], gaps[picked], axes[0][0])
+    points, tops = _climbed(log_terms, points[picked], gaps[picked], axes[0])
     first, lowest, gaps = first[picked], lowest[picked], gaps[picked]
     bounds = tops + np.log(gaps).sum(axis=1)
     narrow = (tops > lowest + 3) & (bounds > max(known, heights.max(), tops.max()) - _NEGLIGIBLE)
@@ -240,14 +250,14 @@ def _peaks(log_terms: LogTerms, axes: list[Floats], heights: Floats, known: floa
     return ladders, float(log_sum(bounds[others][tops[others] > first[others] + 1]))
 
 
-def _climbed(log_terms: LogTerms, points: Floats, steps: Floats, least: float) -> tuple[Floats, Floats]:
+def _climbed(log_terms: LogTerms, points: Floats, steps: Floats, nodes: Floats) -> tuple[Floats, Floats]:
     """The peaks that a pattern search reaches, along the axes that have steps; and their heights."""
     dim, points, steps = points.shape[1], points.copy(), np.ceil(steps / 4)
     moves = [(0, -1, 1, -2, 2, -3, 3, -4, 4) if step else (0,) for step in steps[0]]
     pattern = np.array(list(itertools.product(*moves)))
     tops, going = np.empty(len(points)), np.arange(len(points))
     for _ in range(_MOST_CLIMBING_STEPS):
-        trials = np.clip(points[going, None] + steps[going, None] * pattern, least, _END)
+        trials = np.clip(points[going, None] + steps[going, None] * pattern, nodes[0], nodes[-1])
         heights = log_terms(trials.reshape(-1, dim)).reshape(going.size, -1)
         best = heights.argmax(axis=1)
         points[going], tops[going] = trials[np.arange(going.size), best], heights.max(axis=1)

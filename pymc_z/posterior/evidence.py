@@ -77,6 +77,7 @@ def estimate_z(
     prior
         Names of potentials that belong to the prior, not the likelihood. Each is normalised together with
         the variables it depends on. Naming a free variable normalises it together with its ancestors.
+        A constraint beside data needs this: name its potential, or pass ``[]`` to count it as data.
     allow_improper
         Accept an improper prior in a model with data. Only ratios between models that share it then
         mean anything.

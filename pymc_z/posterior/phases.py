@@ -58,8 +58,8 @@ class Phases:
     def __init__(self, simulator: Simulator, theta: Floats, rng: np.random.Generator) -> None:
         self._simulator, self._problem, self._rng = simulator, simulator.problem, rng
         self._fit, self.search = self._problem.parameters.at(theta), PhaseSearch(self._problem, rng)
-        self._runs: list[tuple[Callable[[Values], Floats], Floats, Floats]] = []
-        """The energies of some states and of their successors; those at θ̂; log weights for a density of 1."""
+        self._runs: list[tuple[Callable[[Values], Floats], Floats, Floats, float]] = []
+        """The energies of some states and of their successors; those at θ̂; log weights; their error."""
 
     def __len__(self) -> int:
         return len(self._runs)
@@ -80,22 +80,25 @@ class Phases:
 
     def _found(
         self, theta: Floats, row: int, others: list[Values], seen: Floats
-    ) -> tuple[Floats, Floats, Floats, float]:
+    ) -> tuple[Floats, Floats, Floats, float, float]:
         """States out of range that stay so under an inner chain, as those that are merely rare do not.
 
-        With where that chain took them, their log weights, and the search's log Z.
+        With where that chain took them, their log weights, the search's log Z, and the relative error
+        that thinning them has hidden.
         """
         wanted = partial(self._is_new, row=row, others=others, seen=seen)
         u, log_weights, log_z = self.search.states(theta, row, wanted)
+        hidden = 0.0
         if len(u) > _STATES_KEPT:
+            hidden = effective_size(log_weights) ** -0.5
             total, u = log_sum(log_weights), u[resample(log_weights, _STATES_KEPT, self._rng)]
             log_weights = np.full(_STATES_KEPT, total - math.log(_STATES_KEPT))
         if not len(u):
-            return u, u, log_weights, log_z
+            return u, u, log_weights, log_z, hidden
         values, steps = self._problem.parameters.at(theta), self._simulator.settings.steps
         moved = self._simulator.advanced(values, u, np.full(len(u), row), steps, self._rng)
         stayed = wanted(moved)
-        return u[stayed], moved[stayed], log_weights[stayed], log_z
+        return u[stayed], moved[stayed], log_weights[stayed], log_z, hidden
 
     def look(self, thetas: Floats, draws: Floats) -> None:
         """At the outermost of ``thetas``, for what these ``draws`` at θ̂ leave out. All rows share one Z."""
@@ -104,22 +107,24 @@ class Phases:
         others = list(map(problem.parameters.at, probes))
         seen = self._changes(draws, 0, others)
         for theta, values in zip(probes, others, strict=True):
-            u, moved, log_weights, _ = self._found(theta, 0, others, seen)
+            u, moved, log_weights, _, hidden = self._found(theta, 0, others, seen)
             if len(u):
                 energies = problem.energies_of(np.vstack([u, moved]), np.zeros(2 * len(u), int))
                 at_the_fit, own = (energies(v).reshape(2, -1) for v in (self._fit, values))
-                self._runs.append((energies, at_the_fit, log_weights + own[0]))
+                self._runs.append((energies, at_the_fit, log_weights + own[0], hidden))
 
     def far_mass(self, values: Values, seen: Floats) -> FarMass:
         """``seen`` holds E(y; θ̂) - E(y; θ) for the draws. A run at a distant θ tends to come out low."""
         best = FarMass()
-        for energies, at_the_fit, log_weights in self._runs:
+        for energies, at_the_fit, log_weights, hidden in self._runs:
             here = energies(values).reshape(2, -1)
             new = outside(at_the_fit - here, seen).all(axis=0) & np.isfinite(here[0])
             terms = (log_weights - here[0])[new]
             if new.any() and (mass := float(log_sum(terms))) > best.here:
                 best = FarMass(
-                    mass, float(log_sum((log_weights - at_the_fit[0])[new])), effective_size(terms) ** -0.5
+                    mass,
+                    float(log_sum((log_weights - at_the_fit[0])[new])),
+                    math.hypot(effective_size(terms) ** -0.5, hidden),
                 )
         return best
 
@@ -136,7 +141,7 @@ class Phases:
                 draws = simulator.advanced(
                     values, problem.u[rows], rows, 2 * simulator.settings.steps, self._rng
                 )
-                *_, far, log_z = self._found(theta, row, [values], self._changes(draws, row, [values]))
+                *_, far, log_z, _ = self._found(theta, row, [values], self._changes(draws, row, [values]))
                 if far.size and problem.n * np.exp(log_sum(far) - log_z) > _WORST_GAP:
                     return [
                         f"At some draws, the energy of row {row} has mass in a phase or a mode where no "

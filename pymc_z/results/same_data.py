@@ -113,6 +113,10 @@ def _is_exchangeable(outcome: xr.DataArray) -> bool:
     return bool(outcome.attrs.get(digests.EXCHANGEABLE, False))
 
 
+def _rows_of(outcome: xr.DataArray) -> list[bytes]:
+    return sorted(row.tobytes() for row in hashes(outcome.to_numpy()).reshape(len(outcome), -1))
+
+
 def _match_rows(one: xr.DataArray, a: Groups, other: xr.DataArray, b: Groups) -> Match:
     """For outcomes with the same values in different orders. A shared predictor must have moved with them."""
     mine, theirs = digests.stored_predictors(one, a), digests.stored_predictors(other, b)
@@ -128,6 +132,8 @@ def _match_rows(one: xr.DataArray, a: Groups, other: xr.DataArray, b: Groups) ->
         return Match.DIFFERENT
     if kept:
         return Match.SAME
+    if one.ndim > 1 and one.shape == other.shape and _rows_of(one) != _rows_of(other):
+        return Match.UNMATCHED_ROWS  # only whole rows may change places
     if _is_varied(_joined([one])):
         in_sequence = [
             not columns and outcome.attrs.get(digests.EXCHANGEABLE) == 0

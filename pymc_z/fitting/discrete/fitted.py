@@ -12,7 +12,7 @@ from pymc_z.evidence.by_series import of_total
 from pymc_z.evidence.estimate import Estimate
 from pymc_z.evidence.runs import Effort
 from pymc_z.fitting.discrete.problem import DiscreteProblem, problem_for
-from pymc_z.fitting.far_mass import beyond_cut_off, log_density
+from pymc_z.fitting.far_mass import beyond_cut_off, log_density, operations
 from pymc_z.fitting.fitted import Fitted
 from pymc_z.fitting.held_rows import like
 from pymc_z.fitting.problem import Problem
@@ -24,7 +24,7 @@ from pymc_z.numerics.discrete.annealing import Tempered
 from pymc_z.numerics.discrete.field import Field, States, all_states
 from pymc_z.numerics.discrete.independent import Independent
 from pymc_z.numerics.random import generator
-from pymc_z.numerics.series import MOST_DIMENSIONS, QUICK, over_counts
+from pymc_z.numerics.series import MOST_DIMENSIONS, over_counts
 from pymc_z.numerics.weights import effective_size, normalised
 
 _MOST_LOG2_LISTED = 12
@@ -106,7 +106,8 @@ class DiscreteFitted(Fitted):
 
 
 def _series(problem: DiscreteProblem, values: Values, row: int) -> Estimate:
-    return of_total(over_counts(partial(log_density, problem, values, row), problem.dim, QUICK[problem.dim]))
+    log_terms = partial(log_density, problem, values, row)
+    return of_total(over_counts(log_terms, problem.dim, operations(problem, values)))
 
 
 def _weighted_states(field: Field, rng: np.random.Generator) -> tuple[States, Floats, bool]:
