@@ -44,5 +44,6 @@ def tail_of(draws: Floats) -> Tail:
     matters = sizes[-1] / deviations.size > _HARMLESS_PULL
     lone = matters and bool(np.sum((sizes / sizes[-1]) ** 2) < 1 / _LONE_SHARE)
     worst = _WORST_SHAPE if draws.size >= _ENOUGH_DRAWS else 0.5
-    heavy = lone or k > (worst if matters else _NEARLY_INFINITE_MEAN)
+    # A tail that has not yet pulled the mean counts only if its shape is too great by more than its error.
+    heavy = lone or (k > worst if matters else k * (1 - top.size**-0.5) > _NEARLY_INFINITE_MEAN)
     return Tail(2 * last / deviations.size * upper / (1 - upper), bool(heavy), bool(lone))

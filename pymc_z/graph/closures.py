@@ -1,6 +1,7 @@
 """Data that a user's functions close over, and that the model's own graphs therefore do not show."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import pymc as pm
@@ -46,7 +47,8 @@ def traced_functions(model: pm.Model) -> list[Any]:
     for rv in variables:
         nodes = nodes_within([rv], [other for other in variables if other is not rv])
         if not isinstance(rv.owner.op, EnergyRV) and any(is_users_distribution(node.op) for node in nodes):
-            with quiet():  # of the parents in the graph, which are meant
+            # The warning is of parents in the graph, which are meant. The audit says why one has no density.
+            with quiet(), suppress(NotImplementedError):
                 graphs.append(pm.logp(rv, model.rvs_to_values[rv].type()))
         if _is_users_transform(transform := model.rvs_to_transforms[rv]):
             arguments = model.rvs_to_values[rv], *rv.owner.inputs
