@@ -98,6 +98,12 @@ def test_a_cluster_gives_the_local_answer(cluster, trace, method):
     assert len(executor.futures) >= 4
 
 
+def test_a_result_is_saved_beside_an_open_client(cluster, tmp_path):
+    evidence = pz.importance(MODEL, **QUIET)
+    evidence.to_netcdf(tmp_path / "evidence.nc")
+    assert pz.load(tmp_path / "evidence.nc").log_z == evidence.log_z
+
+
 def test_each_worker_compiles_once(cluster):
     def compiled():
         from pymc_z.simd.jit import machine_code

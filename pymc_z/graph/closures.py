@@ -6,6 +6,7 @@ from typing import Any
 
 import pymc as pm
 from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
+from pymc.distributions.distribution import PartialObservedRV
 from pytensor.compile import SharedVariable
 from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.random.op import RNGConsumerOp
@@ -49,7 +50,8 @@ def traced_functions(model: pm.Model) -> list[Any]:
         if not isinstance(rv.owner.op, EnergyRV) and any(is_users_distribution(node.op) for node in nodes):
             # The warning is of parents in the graph, which are meant. The audit says why one has no density.
             with quiet(), suppress(NotImplementedError):
-                graphs.append(pm.logp(rv, model.rvs_to_values[rv].type()))
+                whole = rv.owner.inputs[0] if isinstance(rv.owner.op, PartialObservedRV) else rv
+                graphs.append(pm.logp(whole, whole.type()))
         if _is_users_transform(transform := model.rvs_to_transforms[rv]):
             arguments = model.rvs_to_values[rv], *rv.owner.inputs
             graphs += [transform.backward(*arguments), transform.log_jac_det(*arguments)]

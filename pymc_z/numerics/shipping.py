@@ -135,7 +135,6 @@ def _next_of(ended: SimpleQueue[Future[Any]], executor: Executor) -> Future[Any]
     while True:
         with giving_way(), suppress(Empty):
             return ended.get(timeout=patience)
-        executor.submit(
-            int
-        ).cancel()  # one that has closed may drop its tasks in silence, but refuses new ones
+        # One that has closed may drop its tasks in silence, but refuses new ones.
+        executor.submit(int).cancel()
         patience *= 2

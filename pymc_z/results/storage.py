@@ -17,6 +17,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from urllib.parse import unquote
 
+import h5netcdf
 import xarray as xr
 
 from pymc_z.compat import renamed
@@ -31,9 +32,12 @@ def write(
     path: str | PathLike[str], kind: str, values: Mapping[str, Any], groups: Mapping[str, xr.Dataset]
 ) -> None:
     target = file_to_write("path", path)
-    tree = xr.DataTree.from_dict({name: _storable(group) for name, group in groups.items()})
-    tree.attrs = {"pymc_z_format": FORMAT_VERSION, "pymc_z_kind": kind, "pymc_z_fields": json.dumps(values)}
-    tree.to_netcdf(content := io.BytesIO(), engine="h5netcdf")  # HDF5 crashes after a failed write of its own
+    # In memory, as HDF5 crashes after a failed write of its own; and not by to_netcdf, which would ask any
+    # open Dask client for a lock on the buffer.
+    with h5netcdf.File(content := io.BytesIO(), "w") as file:
+        file.attrs.update(pymc_z_format=FORMAT_VERSION, pymc_z_kind=kind, pymc_z_fields=json.dumps(values))
+        for name, group in groups.items():
+            _storable(group).dump_to_store(xr.backends.H5NetCDFStore(file, group=name, mode="w"))
     try:
         _replace(target, content.getbuffer())
     except OSError as error:
@@ -82,9 +86,8 @@ def damaged(path: str | PathLike[str]) -> InputError:
 
 def read(path: str | PathLike[str]) -> tuple[str, dict[str, Any], dict[str, xr.Dataset]]:
     """The kind of result, its fields and its groups, all in memory."""
-    with open(
-        os.path.expanduser(path), "rb"
-    ) as file:  # a missing file is Python's own error, not a damaged one
+    # A missing file is Python's own error, not a damaged one.
+    with open(os.path.expanduser(path), "rb") as file:
         try:
             with xr.open_datatree(file, engine="h5netcdf") as opened:
                 tree = opened.load()
