@@ -89,6 +89,12 @@ def test_an_interval_among_millions_is_right_or_flagged(continuous):
     assert not evidence.reliable or abs(evidence.log_z - truth) < 4 * evidence.se
 
 
+@pytest.mark.slow
+def test_a_search_that_agrees_on_noise_has_not_finished():
+    integrand = integrand_for(build(partial(models.outbreak, peak=3.0))[0])
+    assert all(explore(integrand, np.random.default_rng(seed)).unfinished for seed in range(5))
+
+
 def test_the_modes_next_to_the_best_are_counted():
     model, truth = build(models.conflict)
     assert_right(pz.ais(model, **QUIET), truth)

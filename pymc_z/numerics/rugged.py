@@ -67,6 +67,15 @@ def is_dominated(heights: Floats, alone: Flags) -> bool:
     return _top_recurs(heights) and bool(np.all(heights[alone] < heights.max() - _FAR_BELOW))
 
 
+def _stands_out(heights: Floats) -> bool:
+    """Whether nearly all climbers reach the top, or it towers over the lower ends.
+
+    Otherwise it is one of the many peaks that noise makes, and climbers agree only on the broadest of those.
+    """
+    drop = heights.max() - np.quantile(heights, 0.1) if heights.size else 1.0
+    return bool(drop < 1 or drop > _FAR_BELOW)
+
+
 def enumerated(scanner: Scanner, x: Floats) -> tuple[Floats, bool]:
     """The best discrete states beside a few of ``x``, and whether all joint states could be tried.
 
@@ -84,11 +93,19 @@ def enumerated(scanner: Scanner, x: Floats) -> tuple[Floats, bool]:
 
 
 def scanned(
-    scanner: Scanner, start: Mixture, axes: Flags, scale: Floats, all_tried: bool, rng: np.random.Generator
+    scanner: Scanner,
+    start: Mixture,
+    axes: Flags,
+    scale: Floats,
+    rng: np.random.Generator,
+    *,
+    all_tried: bool,
+    vast: bool,
 ) -> Scanned:
     """Search along ``axes`` from draws of ``start``. ``scale`` is that of the local climbs.
 
     If their joint values were ``all_tried``, it only allows for the other coordinates, and so costs less.
+    Lines cover a sliver of a ``vast`` space: one with several rugged axes, whose values were not all tried.
     """
     count, left = int(axes.sum()), scanner.density.affordable(_SCAN_OPERATIONS, _MOST_SCANNED)
     left, points, highest = left // (8 if all_tried else 1), _POINTS, []
@@ -108,8 +125,10 @@ def scanned(
         # Climbers also agree when a broad peak draws them all, and the narrow ones fall between their points.
         blurred = scanner.unresolved(highest[-1][:1], axes, climbers * points // _HITS, rng)
         exhausted, left = is_exhausted(heights, alone, count), left - spent
-        if (exhausted and blurred < _BLURRED_SOUGHT) or left < 4 * spent:
-            finished = all_tried or (blurred < _MOST_BLURRED and (exhausted or is_dominated(heights, alone)))
+        is_sliver = vast and not _stands_out(heights)
+        if (exhausted and blurred < _BLURRED_SOUGHT and not is_sliver) or left < 4 * spent:
+            is_sliver |= blurred >= _MOST_BLURRED
+            finished = all_tried or (not is_sliver and (exhausted or is_dominated(heights, alone)))
             return Scanned(np.concatenate(highest), fine, axes & ~scanner.cells.discrete & ~smooth, finished)
         climbers, points = (2 * climbers, 2 * points) if climbers < _MOST_CLIMBERS else (climbers, 4 * points)
 

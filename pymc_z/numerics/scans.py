@@ -12,6 +12,7 @@ from pymc_z.numerics.blocks import even_slices
 from pymc_z.numerics.cells import Cells
 
 _PROBE_POINTS, _LINES = 128, 128
+_MORE_PROBES = 4
 _RUGGED = 8  # peaks on one line; a mixture's mean or an angle has fewer
 _CLOSE = 4  # points between two peaks; at random heights they are three apart
 _NEARBY = 2.0 ** -np.arange(2, 18)  # of the prior's scale
@@ -70,6 +71,13 @@ class Scanner:
             summits = self._summits(x, j, self._across(j, len(x), _PROBE_POINTS, rng))
             rugged[j] = max(places.size for places, _ in summits) >= _RUGGED
         return rugged
+
+    def all_rugged_axes(self, x: Floats, known: Flags) -> Flags:
+        """With those that only a few lines show, as one end of an interval does only beside the other."""
+        rng = np.random.default_rng(0)
+        for _ in range(_MORE_PROBES):
+            known = known | self.rugged_axes(rng.permutation(x), rng)
+        return known
 
     def unresolved(self, x: Floats, axes: Flags, points: int, rng: np.random.Generator) -> float:
         """The greatest share of any of these lines in which peaks lie too close for so many points."""

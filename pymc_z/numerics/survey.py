@@ -28,6 +28,7 @@ _MOST_TEMPERATURES = 400
 _MOST_STARTS = 4096
 _BASES = 8
 _MOSTLY = 0.5
+_MANY_PLACES = 100
 _LOST = 15.0  # so far below the modes' log Z, tempering has ended in the wrong place
 NEGLIGIBLE = 0.002
 """A mode with less than this share of Z is not worth a component."""
@@ -115,6 +116,10 @@ def survey(target: Target, start: Mixture, x: Floats, log_share: float, rng: np.
     # Lines through the bulk show its fine structure, and lines through the prior what the bulk has shed.
     bases = np.stack([rng.choice(points, _BASES) for points in (x, tempered)], axis=1).reshape(-1, target.dim)
     (leads, all_states), axes = rugged.enumerated(scanner, bases), scanner.rugged_axes(bases, rng)
+    if not all_states and (axes.any() or np.sum(target.cells.levels > _MANY_PLACES) > 1):
+        axes = scanner.all_rugged_axes(np.concatenate([x, tempered]), axes)
+    all_tried = all_states and bool(axes.any()) and all(target.discrete[axes])
+    vast = int(axes.sum()) > 1 and not all_tried
     if not axes.any():
         found, many_heights = _with_modes(found, finder, start, leads, first_count, rng)
         if not many_heights:
@@ -123,7 +128,7 @@ def survey(target: Target, start: Mixture, x: Floats, log_share: float, rng: np.
         seen = np.concatenate([tempered, found.modes.x])
         reach = np.quantile(np.abs(seen - broad.centre), 0.98, axis=0)
         axes, scanner = ~nowhere, replace(scanner, scale=np.maximum(broad.scale, reach / 2))
-    scan = rugged.scanned(scanner, start, axes, scale, all_states and all(target.discrete[axes]), rng)
+    scan = rugged.scanned(scanner, start, axes, scale, rng, all_tried=all_tried, vast=vast)
     leads = np.vstack([leads, scan.ends, *(peak.centre for peak in found.modes.peaks)])
     finder = replace(finder, scale=scan.scale, stepped=scan.stepped)
     found = _with_modes(found, finder, start, leads, first_count, rng)[0]
