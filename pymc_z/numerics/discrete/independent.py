@@ -99,7 +99,7 @@ def fit_phases(walks: States, counts: Integers) -> Independent:
 
     mixture = best = _fitted(train, np.zeros(train.shape[2], np.int64), counts)
     highest, failures = merit(best), 0
-    while failures < _PATIENCE and len(mixture.shares) < MOST_COMPONENTS:
+    while failures < min(_PATIENCE, train.shape[2]) and len(mixture.shares) < MOST_COMPONENTS:
         scores = _scores(mixture, train)
         # The new component starts on the chain that stands to gain most from having its own.
         hopes = [_gain_alone(train[:, :, p]) for p in range(train.shape[2])] - scores.max(axis=0)
