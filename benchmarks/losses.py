@@ -17,7 +17,7 @@ from pymc_z.fitting import contrastive, nce, score
 from pymc_z.fitting.maximum_likelihood import Grid
 from pymc_z.fitting.noise import default_noise
 from pymc_z.fitting.problem import Problem
-from pymc_z.numerics.blocks import threads
+from pymc_z.runtime.blocks import threads
 
 jax.config.update("jax_enable_x64", True)
 SIGMA, RATIO = 0.1, 2

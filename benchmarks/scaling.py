@@ -18,12 +18,12 @@ from known_models import LOG_2PI, log_integral
 from scipy import stats
 
 import pymc_z as pz
+from pymc_z.evidence.block_runner import BlockRunner
 from pymc_z.evidence.exploration import explore, fitted_space
 from pymc_z.evidence.integrand import integrand_of
-from pymc_z.evidence.ledger import Ledger
 from pymc_z.graph.space import Space
-from pymc_z.numerics import pilot
-from pymc_z.numerics.blocks import threads
+from pymc_z.montecarlo import pilot
+from pymc_z.runtime.blocks import threads
 
 QUIET = {"random_seed": 1, "progressbar": False}
 
@@ -72,7 +72,7 @@ def two_threads(name):
     model, rng = built(name)[0], np.random.default_rng(0)
     with threads(None):
         integrand = integrand_of(fitted_space(Space(model, integrable=True)))
-        annealer = pilot.plan(integrand.target, explore(integrand, rng), None, 10**8, rng).annealer
+        annealer = pilot.run_pilots(integrand.target, explore(integrand, rng), None, 10**8, rng).annealer
     function = integrand.target.density
     count = int(1e9 / (function.operations + annealer.reference.operations))
     x = annealer.reference.draw(count, rng)
@@ -83,7 +83,7 @@ def two_threads(name):
 
     def final_run(cores):
         with threads(cores):
-            Ledger().begin(annealer, function.inputs, rng).extend_to(4 * count // annealer.evaluations)
+            BlockRunner().begin(annealer, function.inputs, rng).extend_to(4 * count // annealer.evaluations)
 
     runs = {
         "density": (densities, 7),

@@ -3,12 +3,17 @@
 from importlib.metadata import version as _version
 
 from pymc_z import objectives
+from pymc_z.api.estimate_z import estimate_z
+from pymc_z.api.estimators import ais, bridge, exact, importance
 from pymc_z.chains.api import sample_chains
+from pymc_z.comparison.bayes_factors import bayes_factor, compare
+from pymc_z.comparison.plots import plot_compare
+from pymc_z.comparison.pooling import pool
+from pymc_z.diagnostics.problem import Problem
 from pymc_z.errors import PymcZError, ReliabilityWarning
-from pymc_z.evidence.elbo import elbo
-from pymc_z.evidence.methods import ais, bridge, exact, importance
-from pymc_z.evidence.rate_distortion import rate_distortion
-from pymc_z.evidence.rows import estimate_rows
+from pymc_z.evidence.rowwise.estimate_rows import estimate_rows
+from pymc_z.evidence.variational.elbo import elbo
+from pymc_z.evidence.variational.rate_distortion import rate_distortion
 from pymc_z.fitting.api import fit
 from pymc_z.fitting.loading import load
 from pymc_z.fitting.methods import (
@@ -28,13 +33,10 @@ from pymc_z.models.ising import Ising
 from pymc_z.models.rbm import RBM
 from pymc_z.normalising.model import normalised_model
 from pymc_z.posterior.api import sample_posterior
-from pymc_z.posterior.evidence import estimate_z
-from pymc_z.results.comparison import bayes_factor, compare
 from pymc_z.results.evidence import Evidence
 from pymc_z.results.fit import Fit
 from pymc_z.results.fit_plots import plot_energy, plot_loss
-from pymc_z.results.plots import plot_annealing, plot_compare, plot_rate_distortion
-from pymc_z.results.pooling import pool
+from pymc_z.results.plots import plot_annealing, plot_rate_distortion
 from pymc_z.sampling.gibbs import Gibbs
 from pymc_z.sampling.sgld import SGLD
 from pymc_z.sampling.steps import MALA, ULA
@@ -57,6 +59,7 @@ __all__ = [
     "Flow",
     "Gibbs",
     "Ising",
+    "Problem",
     "Pseudolikelihood",
     "PymcZError",
     "RatioMatching",

@@ -18,7 +18,12 @@ class PymcZError(Exception):
 
 
 class ReliabilityWarning(UserWarning):
-    """A result should not be trusted as it stands. The message gives the cause and a remedy."""
+    """A result should not be trusted as it stands. The message gives the cause and a remedy.
+
+    ``problems`` holds the same as a `Problem` each.
+    """
+
+    problems: tuple[Any, ...] = ()
 
 
 class InputError(PymcZError, ValueError):
@@ -58,13 +63,13 @@ def quiet(category: type[Warning] = Warning, message: str = "") -> Iterator[None
                 holder.remove(entry)
 
 
-def warn_unreliable(message: str) -> None:
-    """Warn, pointing at the user's call however deep in the package the cause was found."""
+def warn_at_caller(warning: Warning) -> None:
+    """Point at the user's call, however deep in the package the cause was found."""
     package = str(Path(__file__).parent)
     level = 1
     while _getframe(level - 1).f_code.co_filename.startswith(package):
         level += 1
-    warnings.warn(message, ReliabilityWarning, stacklevel=level)
+    warnings.warn(warning, stacklevel=level)
 
 
 def positive_number(name: str, value: Any, example: float) -> float:

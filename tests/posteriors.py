@@ -11,7 +11,7 @@ from lattices import kaufman, torus
 from scipy import special, stats
 
 import pymc_z as pz
-from pymc_z.results.diagnostics import effective_draws
+from pymc_z.diagnostics.statistics import effective_draws
 
 SHORT = {"tune": 300, "chains": 2, "cores": 1, "random_seed": 1, "progressbar": False}
 BARE = {"log_likelihood": False, "posterior_predictive": False}

@@ -7,32 +7,33 @@ import numpy as np
 import psutil
 import pymc as pm
 
-from pymc_z import compat, progress
+from pymc_z import compat
 from pymc_z.chains.weighted_starts import Starts, continuous_starts, discrete_starts
+from pymc_z.diagnostics.problem import as_problems, warn_unreliable
+from pymc_z.diagnostics.validity import of_compiled_code
 from pymc_z.errors import (
     InputError,
     one_of,
     positive_number,
     probability,
     quoted,
-    warn_unreliable,
     whole_number,
 )
-from pymc_z.graph.compiling import chosen_backend, require_processor
+from pymc_z.graph.compiler.compiling import chosen_backend, require_processor
 from pymc_z.graph.discrete import units_of
 from pymc_z.graph.layout import unflatten
 from pymc_z.graph.space import Space, model_in_use
-from pymc_z.numerics.batched import Batched
-from pymc_z.numerics.blocks import threads
-from pymc_z.numerics.chains import Record
-from pymc_z.numerics.ensemble import TARGET_ACCEPT, Block, Ensemble
-from pymc_z.numerics.random import generator
-from pymc_z.numerics.spot_checks import mismatches
+from pymc_z.montecarlo.mcmc.chains import Record
+from pymc_z.montecarlo.mcmc.ensemble import TARGET_ACCEPT, Block, Ensemble
 from pymc_z.results import traces
+from pymc_z.runtime import progress
+from pymc_z.runtime.batched import Batched
+from pymc_z.runtime.blocks import threads
+from pymc_z.runtime.locking import in_turn
+from pymc_z.runtime.random import generator
 from pymc_z.sampling.gibbs import run_gibbs_chains
 from pymc_z.sampling.starts import starting_points
 from pymc_z.sampling.steps import gradient_of
-from pymc_z.turns import in_turn
 
 # Work is handed out in pieces of about this many numbers, between which the bar moves and Ctrl-C is heard.
 _NUMBERS_IN_A_PIECE = 2**21
@@ -139,9 +140,11 @@ def sample_chains(
             values, stats = _sample(ensemble, density, natural, chains, draws, thin)
             posterior = unflatten(values, slots)
         for problem in starts.problems:
-            warn_unreliable(f"The chains may not give each mode its share of the mass. {problem}")
-        for problem in mismatches():
-            warn_unreliable(f"These draws are not reliable. {problem}")
+            warn_unreliable(
+                as_problems([f"The chains may not give each mode its share of the mass. {problem}"])
+            )
+        for problem in of_compiled_code():
+            warn_unreliable(as_problems([f"These draws are not reliable. {problem}"]))
     groups = {"posterior": traces.dataset(posterior, model), "sample_stats": traces.dataset(stats, None)}
     return compat.make_trace(groups | traces.data_groups(model))
 

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from pymc_z import progress
-from pymc_z.evidence.integrand import Integrand
-from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.ascent import climb
-from pymc_z.numerics.batched import Batched
-from pymc_z.numerics.discrete import chains as gibbs
-from pymc_z.numerics.discrete.field import Field
-from pymc_z.numerics.random import streams
+from pymc_z.montecarlo.discrete import chains as gibbs
+from pymc_z.montecarlo.discrete.field import Field
+from pymc_z.montecarlo.integrand import Integrand
+from pymc_z.montecarlo.mode_search.ascent import climb
+from pymc_z.runtime import progress
+from pymc_z.runtime.arrays import Floats
+from pymc_z.runtime.batched import Batched
+from pymc_z.runtime.random import streams
 
 _SCATTERED, _ROUNDS = 48, 8
 _RANDOM_STATES, _SWEEPS = 13, 128

@@ -5,19 +5,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pymc_z import progress
 from pymc_z.chains.single_mode import has_one_mode, has_one_phase
 from pymc_z.errors import SamplingError
 from pymc_z.evidence import discrete
+from pymc_z.evidence.ais import annealed
+from pymc_z.evidence.driver import Effort
 from pymc_z.evidence.estimate import Estimate
 from pymc_z.evidence.exploration import InfiniteMassError, fitted_space
 from pymc_z.evidence.integrand import integrand_of
-from pymc_z.evidence.runs import Effort
-from pymc_z.evidence.weighted import annealed
-from pymc_z.graph.charts import is_angle
 from pymc_z.graph.space import Space
-from pymc_z.numerics.discrete.field import Field
-from pymc_z.numerics.weights import effective_size, power_for_size, resample
+from pymc_z.graph.transforms import is_angle
+from pymc_z.montecarlo.discrete.field import Field
+from pymc_z.montecarlo.weights import effective_size, power_for_size, resample
+from pymc_z.runtime import progress
 
 _TARGET_SE = 0.05
 _EVALUATIONS, _FEWER_EVALUATIONS = 10**7, 2 * 10**6
@@ -112,7 +112,7 @@ def _resampled(estimate: Estimate, effort: Effort, chains: int, rng: np.random.G
     if not estimate.problems and (size := effective_size(log_weights)) < chains:
         progress.stage(f"Weighing starts for {chains:,} chains")
         count = math.ceil(min(len(x) * (chains / size - 1), _MOST_PARTICLES_A_CHAIN * chains))
-        more = effort.ledger.runs[-1].weigher.forward(count, rng)
+        more = effort.runner.runs[-1].sampler.forward(count, rng)
         x, log_weights = np.concatenate([x, more[0]]), np.concatenate([log_weights, more[1]])
     # Chains that all start at one heavy particle would hide the trouble from R-hat too.
     log_weights = log_weights * power_for_size(

@@ -10,10 +10,10 @@ import xarray as xr
 from pytensor.graph.traversal import ancestors
 
 from pymc_z.graph.closures import is_users_distribution
-from pymc_z.graph.lowering import drawn
-from pymc_z.graph.potentials import numbers_in
+from pymc_z.graph.compiler.lowering import drawn
+from pymc_z.graph.priors.potentials import numbers_in
+from pymc_z.graph.priors.wrappers import components, is_distribution
 from pymc_z.graph.space import Space
-from pymc_z.graph.wrappers import components, is_distribution
 from pymc_z.results import data_digests, traces
 
 

@@ -1,57 +1,35 @@
-"""log Z of a discrete field: by enumeration, by annealing, and by importance sampling."""
+"""Annealed and plain importance sampling of a discrete field, with Gibbs sweeps for moves."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
+import xarray as xr
 
-from pymc_z import progress
-from pymc_z.errors import InputError
-from pymc_z.evidence import verdict
+from pymc_z.diagnostics.agreement import of_gap
+from pymc_z.diagnostics.bounds import bounds
+from pymc_z.diagnostics.validity import of_states
+from pymc_z.evidence.ais import path_group
+from pymc_z.evidence.block_runner import Run
+from pymc_z.evidence.driver import Effort, Estimator, Plan, drive
 from pymc_z.evidence.estimate import Estimate
-from pymc_z.evidence.runs import Effort, bounds, run_to_target
-from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.discrete import chains, pilot
-from pymc_z.numerics.discrete.annealing import Tempered
-from pymc_z.numerics.discrete.field import Field, States
-from pymc_z.numerics.weights import effective_size, log_mean, log_sum, resample, spread_sample, standard_error
+from pymc_z.evidence.exact.enumeration import is_quick_to_sum, summed
+from pymc_z.evidence.importance import USE_ANNEALING, direct_plan
+from pymc_z.montecarlo.discrete import chains, pilot
+from pymc_z.montecarlo.discrete.annealing import Tempered
+from pymc_z.montecarlo.discrete.field import Field, States
+from pymc_z.montecarlo.weights import (
+    log_mean,
+    log_sum,
+    resample,
+    spread_sample,
+    standard_error,
+)
 from pymc_z.results import traces
-from pymc_z.results.diagnostics import pareto_k
+from pymc_z.runtime.arrays import Floats
 
-_QUICK_SUM = 2.0**-4
 _REVERSE_RUNS = 256
 _MOST_NUMBERS_DRAWN = 2**24
-_REMEDY = "Raise max_evaluations. If the energy has hard constraints, write them as large finite penalties."
-
-
-def of_definition(field: Field) -> list[str]:
-    if not field.met_nan:
-        return []
-    return [
-        "The energy is NaN or -inf at some states. They were counted as impossible. If that is meant, make "
-        "it explicit with pm.math.switch and inf; if not, look for a log of zero or a division by it."
-    ]
-
-
-def nothing_to_sum() -> InputError:
-    return InputError("The energy is infinite or undefined at every state. Check it, as model.debug() does.")
-
-
-def summed(field: Field) -> Estimate:
-    if field.sum_cost > 1:
-        raise InputError(
-            f"exact enumerates up to {field.limit}, and this model has "
-            f"2^{field.core().field.log2_states:.0f} states. Use pz.ais."
-        )
-    progress.stage("Enumerating", 1)
-    log_z = field.log_sum()
-    if log_z == -math.inf:
-        raise nothing_to_sum()
-    return Estimate("exact", log_z, max(1e-10, 1e-13 * abs(log_z)), of_definition(field))
-
-
-def is_quick_to_sum(field: Field) -> bool:
-    return field.sum_cost <= _QUICK_SUM
 
 
 def best_estimate(field: Field, effort: Effort, rng: np.random.Generator) -> Estimate:
@@ -65,7 +43,8 @@ def weighted(
     core = field.core()
     if core.field.size:
         draws = None if draws is None else draws.reshape(-1, field.size)[:, core.kept]
-        estimate = (_annealed if method == "ais" else _direct)(core.field, effort, rng, draws)
+        estimator = FieldAnnealing if method == "ais" else FieldImportance
+        estimate = drive(estimator(core.field, draws, rng), effort)
     else:
         estimate = replace(summed(field), x=np.zeros((2000, 0)), log_weights=np.zeros(2000))
     if peeled := field.size - core.field.size:
@@ -79,104 +58,85 @@ def weighted(
     return estimate
 
 
-def _annealed(field: Field, effort: Effort, rng: np.random.Generator, draws: States | None) -> Estimate:
-    """What the pilot was too small to show calls for a longer path, while the budget lasts."""
-    left, fewest_steps = float(effort.max_evaluations), 0
-    earlier: list[Floats] = []
-    while True:
-        plan = pilot.plan(field, draws, effort.target_se, left, rng, fewest_steps)
-        annealer, earlier = plan.annealer, earlier + plan.rounds
-        left -= plan.evaluations + 2 * _REVERSE_RUNS * annealer.evaluations
-        run = run_to_target(annealer, field.size, pilot.FEWEST_PARTICLES, None, effort.within(left), rng)
-        left, fewest_steps = left - run[1].size * annealer.evaluations, 4 * annealer.steps
-        estimate = _judged(
-            "ais", run, plan.unseen(annealer, run[1], rng), [*earlier, run[1]], effort, _REMEDY
-        )
+@dataclass(eq=False)
+class FieldAnnealing(Estimator):
+    """``draws`` of the field, if any, join the search for phases and start the reverse run."""
+
+    field: Field
+    draws: States | None
+    rng: np.random.Generator
+    method = "ais"
+    remedy = (
+        "Raise max_evaluations. If the energy has hard constraints, write them as large finite penalties."
+    )
+
+    def plan(self, effort: Effort, fewest_steps: int = 0) -> Plan:
+        budget = effort.target_se, effort.max_evaluations
+        self._pilots = pilots = pilot.run_pilots(self.field, self.draws, *budget, self.rng, fewest_steps)
+        spent = pilots.evaluations + 2 * _REVERSE_RUNS * pilots.annealer.evaluations
+        return Plan(pilots.annealer, self.field.size, pilot.FEWEST_PARTICLES, spent, pilots.rounds)
+
+    def missed_share(self, run: Run) -> float:
+        return self._pilots.missed(self._pilots.annealer, run.log_weights, self.rng)
+
+    def complete(self, run: Run, estimate: Estimate) -> None:
         if estimate.x is not None:
-            _reverse(estimate, *run, annealer, draws, rng)
-        doubted = estimate.problems or verdict.tail_is_heavy(run[1], estimate.pareto_k, 0.5)
-        if not doubted or len(earlier) > 20 or left < 16 * pilot.FEWEST_PARTICLES * annealer.evaluations:
-            break
-        earlier.append(run[1])
-    estimate.problems += of_definition(field)
-    _describe_path(estimate, annealer, rng)
-    return estimate
+            self._reverse(run.x, run.log_weights, estimate)
+        estimate.problems += of_states(self.field.met_nan)
+        estimate.groups["annealing"] = _path(self._pilots.annealer, self.rng)
+
+    def refine(self, run: Run, estimate: Estimate, effort: Effort) -> Plan | None:
+        """A path four times as long."""
+        affordable = effort.max_evaluations >= 16 * pilot.FEWEST_PARTICLES * run.sampler.evaluations
+        return self.plan(effort, 4 * self._pilots.annealer.steps) if affordable else None
+
+    def _reverse(self, x: States, forward: Floats, estimate: Estimate) -> None:
+        """Run back from the trace or else from resampled particles, moved on. The mean of 1 / w is 1 / Z."""
+        annealer, rng = self._pilots.annealer, self.rng
+        if self.draws is None:
+            starts = x[rng.permutation(resample(forward[: len(x)], _REVERSE_RUNS, rng))].T.copy()
+            chains.sweep(self.field, starts, annealer.steps // 4 + 1, rng)
+        else:
+            starts = rng.permutation(spread_sample(self.draws, _REVERSE_RUNS)).T
+        backward, alive = annealer.backward(starts.T, rng), np.isfinite(forward).mean()
+        estimate.bounds = bounds(forward, backward)
+        estimate.groups["reverse"] = traces.dataset({"log_weight": backward}, None, ["particle"])
+        if self.draws is None and not estimate.problems:
+            gap = math.log(alive) - log_mean(-backward) - estimate.log_z
+            # A run that strays from its component's phase has a tiny weight, which reverse runs seldom meet.
+            strays = -math.log(np.mean(forward > backward.min() - 1) / alive + 1e-300)
+            cause = f"The reverse run puts log Z higher, by {gap:.2g}, so the forward run missed some mass."
+            se = math.hypot(standard_error(-backward), estimate.se)
+            estimate.problems += of_gap(gap - strays, se, cause, self.remedy)
 
 
-def _direct(field: Field, effort: Effort, rng: np.random.Generator, draws: States | None) -> Estimate:
-    plan = pilot.plan(field, draws, 0.05, effort.max_evaluations / 8, rng)
-    annealed = plan.annealer.run(2 * pilot.FEWEST_PARTICLES, rng)
-    weigher = pilot.for_importance(field, annealed, rng)
-    # Past this many draws, annealing is both quicker and safer.
-    limited = effort.within(min(effort.max_evaluations, max(int(400 / effort.target_se**2), 2**20)))
-    run = run_to_target(weigher, field.size, 8 * pilot.FEWEST_PARTICLES, None, limited, rng)
-    remedy, earlier = "Use pz.ais, which copes with a poor reference.", [*plan.rounds, annealed.log_weights]
-    unseen = max(plan.unseen(weigher, run[1], rng), pilot.unseen_share(weigher, run[1], annealed, rng))
-    estimate = _judged("importance", run, unseen, earlier, effort, remedy)
-    estimate.problems += of_definition(field)
-    return estimate
+@dataclass(eq=False)
+class FieldImportance(Estimator):
+    """From a mixture of independent units, fitted to a short annealing run."""
+
+    field: Field
+    draws: States | None
+    rng: np.random.Generator
+    method = "importance"
+    remedy = USE_ANNEALING
+
+    def plan(self, effort: Effort) -> Plan:
+        self._pilots = pilot.run_pilots(self.field, self.draws, 0.05, effort.max_evaluations / 8, self.rng)
+        self._annealed = self._pilots.annealer.run(2 * pilot.FEWEST_PARTICLES, self.rng)
+        self._sampler = pilot.for_importance(self.field, self._annealed, self.rng)
+        earlier = [*self._pilots.rounds, self._annealed.log_weights]
+        # The annealing run comes last, as the one that the final run must agree with both ways.
+        return replace(direct_plan(self._sampler, self.field.size, [], effort, self.rng), pilots=earlier)
+
+    def missed_share(self, run: Run) -> float:
+        by_annealing = pilot.missed_share(self._sampler, run.log_weights, self._annealed, self.rng)
+        return max(by_annealing, self._pilots.missed(self._sampler, run.log_weights, self.rng))
+
+    def complete(self, run: Run, estimate: Estimate) -> None:
+        estimate.problems += of_states(self.field.met_nan)
 
 
-def _judged(
-    method: str,
-    run: tuple[States, Floats],
-    unseen: float,
-    earlier: list[Floats],
-    effort: Effort,
-    remedy: str,
-) -> Estimate:
-    x, log_weights = run
-    se, k = standard_error(log_weights), pareto_k(log_weights)
-    problems = verdict.of_weights(log_weights, k, remedy) or verdict.of_precision(
-        se, effort.target_se, remedy
-    )
-    problems += verdict.of_replicates(log_weights, earlier, remedy)
-    problems += verdict.of_coverage(unseen, se, "the particles", remedy)
-    kept = x if np.isfinite(log_weights[: len(x)]).any() else None
-    log_z, ess = log_mean(log_weights), effective_size(log_weights)
-    return Estimate(
-        method,
-        log_z,
-        math.hypot(se, unseen),
-        problems,
-        ess=ess,
-        pareto_k=k,
-        x=kept,
-        log_weights=log_weights,
-        shared_se=unseen,
-    )
-
-
-def _reverse(
-    estimate: Estimate,
-    x: States,
-    forward: Floats,
-    annealer: Tempered,
-    draws: States | None,
-    rng: np.random.Generator,
-) -> None:
-    """Run back from the trace or else from resampled particles, moved on. The mean of 1 / w is 1 / Z."""
-    field = annealer.field
-    if draws is None:
-        starts = x[rng.permutation(resample(forward[: len(x)], _REVERSE_RUNS, rng))].T.copy()
-        chains.sweep(field, starts, annealer.steps // 4 + 1, rng)
-    else:
-        starts = rng.permutation(spread_sample(draws, _REVERSE_RUNS)).T
-    backward = annealer.backward(starts.T, rng)
-    estimate.bounds = bounds(forward, backward)
-    estimate.groups["reverse"] = traces.dataset({"log_weight": backward}, None, ["particle"])
-    reverse, se = math.log(np.isfinite(forward).mean()) - log_mean(-backward), standard_error(-backward)
-    # A run that strays from its component's phase has a tiny weight, which reverse runs seldom meet.
-    strays = -math.log(np.mean(forward > backward.min() - 1) / np.isfinite(forward).mean() + 1e-300)
-    margin = 5 * math.hypot(se, estimate.se) + 0.01
-    if draws is None and reverse - estimate.log_z > margin + strays and not estimate.problems:
-        estimate.problems.append(
-            f"The reverse run puts log Z higher, by {reverse - estimate.log_z:.2g}, so the forward run "
-            f"misses part of the mass. {_REMEDY}"
-        )
-
-
-def _describe_path(estimate: Estimate, annealer: Tempered, rng: np.random.Generator) -> None:
+def _path(annealer: Tempered, rng: np.random.Generator) -> xr.Dataset:
     run, marks = annealer.run(64, rng), annealer.marks
     so_far: Floats = np.cumsum(run.gains, axis=0)
     with np.errstate(invalid="ignore"):
@@ -184,10 +144,9 @@ def _describe_path(estimate: Estimate, annealer: Tempered, rng: np.random.Genera
         groups = [so_far[:, run.labels == c] for c in np.unique(run.labels)]
         sizes = np.nansum([np.exp(2 * log_sum(group) - log_sum(2 * group)) for group in groups], axis=0)
     lengths, steps = np.diff(marks), np.arange(1, annealer.steps + 1)
-    along = {
-        "beta": annealer.betas[1:],
-        "barrier": np.repeat(np.sqrt(annealer.variances(run) / lengths), lengths),
-        "acceptance_rate": np.ones(steps.size),
-        "ess_share": np.interp(steps, marks[1:], sizes / run.labels.size),
-    }
-    estimate.groups["annealing"] = traces.dataset(along, None, ["step"]).assign_coords(step=steps)
+    return path_group(
+        beta=annealer.betas[1:],
+        barrier=np.repeat(np.sqrt(annealer.variances(run) / lengths), lengths),
+        acceptance_rate=np.ones(steps.size),
+        ess_share=np.interp(steps, marks[1:], sizes / run.labels.size),
+    )

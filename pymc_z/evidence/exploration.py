@@ -2,15 +2,16 @@
 
 import numpy as np
 
-from pymc_z import progress
 from pymc_z.errors import SamplingError, quoted
-from pymc_z.evidence.integrand import Integrand, integrand_of
+from pymc_z.evidence.integrand import integrand_of
 from pymc_z.graph.space import Space
-from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.ascent import climb
-from pymc_z.numerics.pooling import Pooling, fit_pooling
-from pymc_z.numerics.rays import escapes, flattest_direction, is_pole
-from pymc_z.numerics.survey import Survey, draws_near, supported_draws, survey, temper
+from pymc_z.montecarlo.integrand import Integrand
+from pymc_z.montecarlo.mode_search.ascent import climb
+from pymc_z.montecarlo.mode_search.integrability import escapes, flattest_direction, is_pole
+from pymc_z.montecarlo.mode_search.search import ModeSearch, draws_near, search_modes, supported_draws, temper
+from pymc_z.montecarlo.references.centring import Pooling, fit_pooling
+from pymc_z.runtime import progress
+from pymc_z.runtime.arrays import Floats
 
 _MOST_AXES = 200
 
@@ -44,7 +45,7 @@ def fitted_space(space: Space) -> Space:
     return space.pooled_by(space.kept("pooling", fit))
 
 
-def explore(integrand: Integrand, rng: np.random.Generator, seeds: Floats | None = None) -> Survey:
+def explore(integrand: Integrand, rng: np.random.Generator, seeds: Floats | None = None) -> ModeSearch:
     """Survey from the broad start. If it misses the support, ``seeds`` or the initial point lead there."""
     progress.stage("Searching for the density's mass")
     target, start = integrand.target, integrand.start()
@@ -61,7 +62,7 @@ def explore(integrand: Integrand, rng: np.random.Generator, seeds: Floats | None
         x = draws_near(target, start, known[0], rng)
     # From a start far out in a funnel's mouth, even a proper density can look flat.
     require_finite_mass(integrand, x[np.argsort(-target.density.log_density(x))[: len(x) // 32 + 2]], rng)
-    found = survey(target, start, x, log_share, rng)
+    found = search_modes(target, start, x, log_share, rng)
     require_finite_mass(integrand, found.x, rng)
     _require_no_pole(integrand, found.x, rng)
     return found

@@ -9,37 +9,40 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pymc_z import compat, progress
-from pymc_z.errors import InputError, positive_number, quoted, warn_unreliable
-from pymc_z.evidence import checkpoints
+from pymc_z import compat
+from pymc_z.diagnostics.problem import warn_unreliable
+from pymc_z.diagnostics.se_parts import SeParts
+from pymc_z.diagnostics.validity import of_compiled_code
+from pymc_z.errors import InputError, positive_number, quoted
+from pymc_z.evidence.bridge.discrete import read_states
+from pymc_z.evidence.bridge.trace_draws import TraceDraws, read_trace
 from pymc_z.evidence.data_record import data_record
-from pymc_z.evidence.discrete_bridge import read_states
+from pymc_z.evidence.driver import MAX_EVALUATIONS, TARGET_SE, Effort, interrupted
 from pymc_z.evidence.estimate import Estimate
 from pymc_z.evidence.exploration import fitted_space
-from pymc_z.evidence.integrand import Integrand, integrand_of
+from pymc_z.evidence.integrand import integrand_of
 from pymc_z.evidence.prior_mass import Correction, correction_for
-from pymc_z.evidence.runs import Effort, interrupted
-from pymc_z.evidence.trace_draws import TraceDraws, read_trace
 from pymc_z.evidence.user_reference import UserReference
 from pymc_z.flows.options import Flow, flow_in
-from pymc_z.graph.audit import Audit, audit, with_whole_data
-from pymc_z.graph.compiling import chosen_backend, require_processor
+from pymc_z.graph.compiler.compiling import chosen_backend, require_processor
 from pymc_z.graph.copies import RowsRV
 from pymc_z.graph.digests import digest
 from pymc_z.graph.discrete import Units, has_discrete_energies_alone, units_of
 from pymc_z.graph.energy_ops import observed_energies
-from pymc_z.graph.repairs import repaired
+from pymc_z.graph.priors.audit import Audit, audit, with_whole_data
+from pymc_z.graph.priors.repairs import repaired
 from pymc_z.graph.space import Space, model_in_use
+from pymc_z.montecarlo.integrand import Integrand
+from pymc_z.montecarlo.weights import resample
 from pymc_z.normalising.model import Normalised, normalised
-from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.blocks import threads
-from pymc_z.numerics.random import entropy
-from pymc_z.numerics.shipping import require_executor
-from pymc_z.numerics.spot_checks import mismatches
-from pymc_z.numerics.weights import resample
 from pymc_z.results import traces
 from pymc_z.results.evidence import FINGERPRINT, IMPROPER_DIMENSIONS, SEEDS, SHARED_SE, Evidence
-from pymc_z.turns import cached_property
+from pymc_z.runtime import checkpoints, progress
+from pymc_z.runtime.arrays import Floats
+from pymc_z.runtime.blocks import threads
+from pymc_z.runtime.executors import require_executor
+from pymc_z.runtime.locking import cached_property
+from pymc_z.runtime.random import entropy
 
 _CHAINS, _DRAWS = 4, 500
 _LARGEST_DETERMINISTIC = 1000
@@ -99,7 +102,7 @@ class Job:
 
     @cached_property
     def correction(self) -> Correction:
-        effort = replace(self.effort, ledger=self.effort.ledger.aside())
+        effort = replace(self.effort, runner=self.effort.runner.aside())
         return correction_for(self.prior_space, self.audit, self.allow_improper, effort, self.rng)
 
     @cached_property
@@ -138,24 +141,24 @@ class Job:
             return None
         return flow_in("reference", reference, self.prior_space.dim) or UserReference(self.space, reference)
 
-    def finished_or_not(self, method: str, find: Callable[[], Estimate]) -> Evidence:
+    def finished_or_not(self, find: Callable[[], Estimate]) -> Evidence:
         """The evidence of ``find()`` or, after Ctrl-C, of the blocks that it had finished."""
         try:
             return self.evidence(find())
         except KeyboardInterrupt:
-            if (so_far := interrupted(method, self.effort.ledger)) is None:
+            if (so_far := interrupted(self.effort.runner)) is None:
                 raise
         return self.evidence(so_far)
 
     def evidence(self, estimate: Estimate) -> Evidence:
         correction, shift = self.correction, self.correction.value
+        parts, problems = estimate.se_parts + SeParts(prior_mass=correction.se), estimate.problems
         groups = self._posterior(estimate) | estimate.groups | self.data_groups()
         if estimate.log_weights is not None and estimate.method != "exact":
             log_weights = estimate.log_weights[:_MOST_STORED_WEIGHTS] + shift
             groups["weights"] = traces.dataset({"log_weight": log_weights}, None, ["particle"])
-            shared = math.hypot(estimate.shared_se, correction.se)
             marks = {SEEDS: float(self.seed[0] >> 11), FINGERPRINT: self.fingerprint}
-            groups["weights"].attrs |= {SHARED_SE: shared, **marks}
+            groups["weights"].attrs |= marks
         for name in groups.keys() & {"bridge", "reverse"}:
             groups[name] = groups[name] + shift
         if "observed_data" in groups:
@@ -165,29 +168,29 @@ class Job:
                 rv.name: posterior[rv.name].transpose("chain", "draw", ...)
                 for rv in self.prior_space.model.free_RVs
             }
-            gap, problems = self.normalised.judged(
+            gap, of_nodes = self.normalised.judged(
                 {k: np.concatenate(v.to_numpy()) for k, v in arrays.items()}
             )
-            estimate.se, estimate.problems = math.hypot(estimate.se, gap), estimate.problems + problems
-            if "weights" in groups:
-                groups["weights"].attrs[SHARED_SE] = math.hypot(shared, gap)
-        margin, ledger = 3 * correction.se, self.effort.ledger
-        kept = ledger.checkpoint.notes if ledger.checkpoint else []
+            parts, problems = parts + SeParts(normaliser=gap), problems + of_nodes
+        if "weights" in groups:
+            groups["weights"].attrs[SHARED_SE] = parts.shared
+        margin, runner = 3 * correction.se, self.effort.runner
+        kept = runner.checkpoint.notes if runner.checkpoint else []
         evidence = Evidence(
             estimate.log_z + shift,
-            math.hypot(estimate.se, correction.se),
-            problems=(*estimate.problems, *correction.problems, *mismatches()),
+            parts.total,
+            se_parts=parts,
+            problems=(*problems, *correction.problems, *of_compiled_code()),
             method=estimate.method,
             idata=compat.make_trace(groups),
-            notes=(*self.notes, *estimate.notes, *correction.notes, *dict.fromkeys(ledger.notes), *kept),
+            notes=(*self.notes, *estimate.notes, *correction.notes, *dict.fromkeys(runner.notes), *kept),
             correction=shift,
             ess=estimate.ess,
             pareto_k=estimate.pareto_k,
             bounds=estimate.bounds
             and (estimate.bounds[0] + shift - margin, estimate.bounds[1] + shift + margin),
         )
-        if not evidence.reliable:
-            warn_unreliable(" ".join(["This estimate of log Z is not reliable.", *evidence.problems]))
+        warn_unreliable(evidence.problems, "This estimate of log Z is not reliable.")
         return evidence
 
     def _posterior(self, estimate: Estimate) -> dict[str, xr.Dataset]:
@@ -220,13 +223,13 @@ class Job:
 def job_for(
     model: Any,
     *,
-    prior: Any,
-    allow_improper: Any,
-    target_se: Any,
-    max_evaluations: Any,
-    random_seed: Any,
-    cores: int | None,
-    progressbar: bool,
+    prior: Any = None,
+    allow_improper: Any = False,
+    target_se: Any = TARGET_SE,
+    max_evaluations: Any = MAX_EVALUATIONS,
+    random_seed: Any = None,
+    cores: int | None = None,
+    progressbar: bool = True,
     backend: Any = None,
     executor: Any = None,
     checkpoint: Any = None,
@@ -239,7 +242,7 @@ def job_for(
         raise InputError(f"allow_improper must be True or False; got {allow_improper!r}.")
     if executor is not None:
         require_executor(executor)
-    given, backend, effort.ledger.executor = model_in_use(model), chosen_backend(backend), executor
+    given, backend, effort.runner.executor = model_in_use(model), chosen_backend(backend), executor
     whole = with_whole_data(given)
     notes = [] if whole is given else ["Each pm.Minibatch was replaced by the whole of its data."]
     repair = repaired(whole)
@@ -264,5 +267,5 @@ def job_for(
             kept = files.enter_context(
                 checkpoints.opened(checkpoint, settings, graph, seed, random_seed is not None)
             )
-            effort.ledger.checkpoint, job.seed = kept, kept.seed
+            effort.runner.checkpoint, job.seed = kept, kept.seed
         yield job

@@ -1,25 +1,28 @@
 """Estimate the masses that the audit could not give in closed form."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from pymc_z.diagnostics import thresholds
+from pymc_z.diagnostics.problem import Problem
+from pymc_z.diagnostics.se_parts import SeParts
 from pymc_z.errors import SamplingError, quoted
 from pymc_z.evidence import discrete
-from pymc_z.evidence.by_quadrature import by_quadrature, within_reach
-from pymc_z.evidence.by_series import by_series
+from pymc_z.evidence.driver import Effort
 from pymc_z.evidence.estimate import Estimate
-from pymc_z.evidence.exploration import InfiniteMassError, explore
-from pymc_z.evidence.integrand import Integrand, integrand_of
-from pymc_z.evidence.runs import Effort
-from pymc_z.evidence.weighted import cheapest
-from pymc_z.graph.audit import Audit, Factor, improper_prior, varying_mass
+from pymc_z.evidence.exact.series import by_series
+from pymc_z.evidence.exploration import InfiniteMassError
+from pymc_z.evidence.integrand import integrand_of
+from pymc_z.evidence.selection import best_estimate
 from pymc_z.graph.discrete import first_counts, has_discrete_energies_alone, is_discrete_energy, units_of
-from pymc_z.graph.prior_draws import prior_draws
+from pymc_z.graph.priors.audit import Audit, Factor, improper_prior, varying_mass
+from pymc_z.graph.priors.prior_draws import prior_draws
 from pymc_z.graph.space import Space
-from pymc_z.numerics.arrays import Floats
+from pymc_z.montecarlo.integrand import Integrand
 from pymc_z.results.evidence import with_error
+from pymc_z.runtime.arrays import Floats
 
 _PARENT_VALUES = 4
 _DISCRETE_STATES = 12
@@ -31,7 +34,7 @@ class Correction:
 
     value: float = 0.0
     se: float = 0.0
-    problems: list[str] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     improper_dimensions: int = 0
 
@@ -70,19 +73,9 @@ def correction_for(
             continue
         correction.divide_by(factor.label, mass.log_z, mass.se)
         correction.problems += [
-            f"In the mass of the prior of {factor.label}: {text}" for text in mass.problems
+            problem.within(f"In the mass of the prior of {factor.label}:") for problem in mass.problems
         ]
     return correction
-
-
-def best_estimate(integrand: Integrand, effort: Effort, rng: np.random.Generator) -> Estimate:
-    """Quadrature where it reaches and converges, and weighted particles elsewhere."""
-    found = explore(integrand, rng)
-    if within_reach(integrand.target.dim, bool(integrand.target.discrete.any())):
-        estimate = by_quadrature(integrand, rng, found)
-        if not estimate.problems and estimate.se <= effort.target_se:
-            return estimate
-    return cheapest(integrand, effort, rng, found)
 
 
 def _mass(space: Space, factor: Factor, effort: Effort, rng: np.random.Generator) -> Estimate:
@@ -91,13 +84,13 @@ def _mass(space: Space, factor: Factor, effort: Effort, rng: np.random.Generator
         if has_discrete_energies_alone(space, factor.variables):
             return discrete.best_estimate(units_of(plain, factor.variables, factor.terms).field, effort, rng)
         # An infinite mass is left to the search below, which says so.
-        if (head := first_counts(plain, factor.variables, factor.terms)) and (found := by_series(head))[
-            1
-        ].tail < math.inf:
-            return found[0]
+        if head := first_counts(plain, factor.variables, factor.terms):
+            estimate, total = by_series(head)
+            if total.tail < math.inf:
+                return estimate
     whole, free = integrand_of(space, factor.terms), space.coordinates(factor.variables)
     if not free.any():
-        return Estimate("exact", float(whole.target.density(space.initial[None])[0][0]), 0.0)
+        return Estimate("exact", float(whole.target.density(space.initial[None])[0][0]), SeParts())
     if not factor.parents:
         return best_estimate(whole.restricted(free, space.initial), effort, rng)
     masses, empty = [], False
@@ -113,16 +106,16 @@ def _mass(space: Space, factor: Factor, effort: Effort, rng: np.random.Generator
         raise varying_mass(factor, [-math.inf, *(mass.log_z for mass in masses)])
     sound = [mass for mass in masses if not mass.problems]
     if len(sound) < 2:
-        unchecked = "It could not be checked that this mass is the same at all values of its parents."
-        first = masses[0] if masses else Estimate("exact", 0.0, 0.0)
-        return Estimate(
-            first.method, first.log_z, first.se, [unchecked + " Name it in prior=.", *first.problems]
+        cause = "It could not be checked that this mass is the same at all values of its parents."
+        first = masses[0] if masses else Estimate("exact", 0.0, SeParts())
+        return replace(
+            first, problems=[Problem("unchecked_prior", cause, "Name it in prior=."), *first.problems]
         )
     values, errors = np.array([[mass.log_z, max(mass.se, 1e-9)] for mass in sound]).T
     mean = float(np.average(values, weights=errors**-2))
-    if np.any(np.abs(values - mean) > 4.5 * errors + 1e-3):
+    if np.any(np.abs(values - mean) > thresholds.DISAGREEMENT * errors + thresholds.VARYING_MASS):
         raise varying_mass(factor, values)
-    return Estimate(sound[0].method, mean, float(np.sum(errors**-2) ** -0.5) + float(values.std()) / 2)
+    return Estimate(sound[0].method, mean, SeParts(sampling=np.sum(errors**-2) ** -0.5 + values.std() / 2))
 
 
 def _parent_values(space: Space, whole: Integrand, rng: np.random.Generator) -> Floats:

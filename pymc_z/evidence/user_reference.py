@@ -13,17 +13,17 @@ from pymc_z.graph.approximation import flat_density, is_approximation, normal_of
 from pymc_z.graph.given_distributions import Given, given_distribution
 from pymc_z.graph.layout import Slot, unflatten
 from pymc_z.graph.space import Space
-from pymc_z.numerics.approximation import BlockNormal
-from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.batched import Callback, Handle
-from pymc_z.numerics.mixture import Mixture, Reference
-from pymc_z.numerics.mixture_fit import fit_single
-from pymc_z.numerics.shipping import Shipped
+from pymc_z.montecarlo.references.mixture import Mixture, Reference
+from pymc_z.montecarlo.references.mixture_fit import fit_single
+from pymc_z.montecarlo.references.normal import BlockNormal
+from pymc_z.runtime.arrays import Floats
+from pymc_z.runtime.batched import Callback, Handle
+from pymc_z.runtime.executors import Portable
 
 _TRIAL_DRAWS, _FEWEST_INSIDE = 2048, 10
 
 
-class UserReference(Reference, Shipped):
+class UserReference(Reference, Portable):
     """Draws that fall outside the model's support are NaN: they count, and have no weight."""
 
     def __init__(self, space: Space, reference: Any) -> None:

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 import pymc as pm
 
-from pymc_z import compat, progress
-from pymc_z.errors import one_of, positive_number, warn_unreliable, whole_number
+from pymc_z import compat
+from pymc_z.diagnostics.problem import as_problems, warn_unreliable
+from pymc_z.diagnostics.validity import of_compiled_code
+from pymc_z.errors import one_of, positive_number, whole_number
 from pymc_z.fitting import methods, verdict
 from pymc_z.fitting.discrete.fitted import fitted_for
 from pymc_z.fitting.discrete.labels import labelled
@@ -18,16 +20,16 @@ from pymc_z.fitting.optimiser import Optimiser
 from pymc_z.fitting.problem import Problem
 from pymc_z.fitting.running import run_method
 from pymc_z.fitting.sandwich import Sandwich, sandwich
-from pymc_z.graph.compiling import chosen_backend
+from pymc_z.graph.compiler.compiling import chosen_backend
 from pymc_z.graph.layout import unflatten
 from pymc_z.graph.space import model_in_use
-from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.blocks import threads
-from pymc_z.numerics.random import generator
-from pymc_z.numerics.spot_checks import mismatches
 from pymc_z.results import traces
 from pymc_z.results.fit import Errors, Fit
-from pymc_z.turns import in_turn
+from pymc_z.runtime import progress
+from pymc_z.runtime.arrays import Floats
+from pymc_z.runtime.blocks import threads
+from pymc_z.runtime.locking import in_turn
+from pymc_z.runtime.random import generator
 
 
 @in_turn
@@ -117,13 +119,13 @@ def fit(
         problems += of_errors() if optimiser.small and converged else []
         if check_density and not discrete:
             problems += verdict.of_fitted_energy(fitted, weighs_modes=weighs_modes, rng=rng)
-        problems += mismatches()
+        problems += of_compiled_code()
 
     def errors() -> Errors:
         with threads(cores), progress.showing(progressbar), np.errstate(all="ignore"):
             found = _errors(problem, outcome.theta, spread())
         if not optimiser.small and (late := [t for t in outcome.problems + of_errors() if t not in problems]):
-            warn_unreliable(" ".join(["These errors are not reliable.", *late]))
+            warn_unreliable(as_problems(late), "These errors are not reliable.")
         return found
 
     params = problem.space.point(fitted.theta)
@@ -149,7 +151,7 @@ def fit(
         optimiser.small,
     )
     if problems:
-        warn_unreliable(" ".join(["This fit is not reliable.", *problems]))
+        warn_unreliable(as_problems(problems), "This fit is not reliable.")
     return result
 
 

@@ -8,12 +8,12 @@ import numpy as np
 from pymc_z.fitting.noise import Noise
 from pymc_z.fitting.problem import Problem, log_density
 from pymc_z.graph.parameters import Values
-from pymc_z.numerics.arrays import Floats, Integers
-from pymc_z.numerics.batched import OnDevice
-from pymc_z.numerics.blocks import in_parallel
-from pymc_z.numerics.chains import adjusted, blank_record
-from pymc_z.numerics.hamiltonian import blank_state
-from pymc_z.numerics.random import streams
+from pymc_z.montecarlo.mcmc.chains import adjusted, blank_record
+from pymc_z.montecarlo.mcmc.hamiltonian import blank_state
+from pymc_z.runtime.arrays import Floats, Integers
+from pymc_z.runtime.batched import OnDevice
+from pymc_z.runtime.blocks import in_parallel
+from pymc_z.runtime.random import streams
 
 _MOST_IN_A_BLOCK = 512
 _FURTHEST = 5.0  # times the data's own extent

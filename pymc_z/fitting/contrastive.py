@@ -7,7 +7,7 @@ from pymc_z.fitting.noise import Noise
 from pymc_z.fitting.objective import Objective
 from pymc_z.fitting.problem import Problem
 from pymc_z.graph.parameters import Values
-from pymc_z.numerics.arrays import Floats, Integers
+from pymc_z.runtime.arrays import Floats, Integers
 
 _CHAINS_FOR_ERRORS = 2**17
 

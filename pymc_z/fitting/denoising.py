@@ -14,9 +14,9 @@ from pymc_z.errors import InputError
 from pymc_z.fitting.held_rows import shape_of
 from pymc_z.fitting.problem import Problem, log_density
 from pymc_z.models.rows import first_of
-from pymc_z.numerics.arrays import Floats, Integers
-from pymc_z.numerics.blocks import even_slices, in_parallel
-from pymc_z.turns import cached_property
+from pymc_z.runtime.arrays import Floats, Integers
+from pymc_z.runtime.blocks import even_slices, in_parallel
+from pymc_z.runtime.locking import cached_property
 
 _NUMBERS_CHECKED, _FEWEST_CHECKED = 2**18, 1024
 _ERRORS_ALLOWED = 4.0

@@ -13,8 +13,8 @@ from pymc_z.fitting.noise import Noise, chosen_noise, default_noise
 from pymc_z.fitting.objective import CaseObjective, Objective
 from pymc_z.fitting.optimiser import Optimiser
 from pymc_z.fitting.problem import Problem
-from pymc_z.numerics.arrays import Flags, Floats
-from pymc_z.turns import cached_property
+from pymc_z.runtime.arrays import Flags, Floats
+from pymc_z.runtime.locking import cached_property
 
 _LARGE_DATA = 50_000
 _MOST_REFITS, _LIKE_WIDTHS = 6, 0.2

@@ -6,10 +6,10 @@ import numpy as np
 
 from pymc_z.fitting.problem import Problem, plain_energy
 from pymc_z.graph.parameters import Values
-from pymc_z.numerics import series
-from pymc_z.numerics.arrays import Floats, Integers
-from pymc_z.numerics.grids import extreme_rows
-from pymc_z.numerics.weights import log_sum
+from pymc_z.montecarlo.quadrature import series
+from pymc_z.montecarlo.quadrature.grids import extreme_rows
+from pymc_z.montecarlo.weights import log_sum
+from pymc_z.runtime.arrays import Floats, Integers
 
 _MOST_LINES = 8
 

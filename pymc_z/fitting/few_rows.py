@@ -3,7 +3,7 @@
 import numpy as np
 
 from pymc_z.fitting.objective import Objective
-from pymc_z.numerics.arrays import Floats
+from pymc_z.runtime.arrays import Floats
 
 _ENOUGH_ROWS = 10
 

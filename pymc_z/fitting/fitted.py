@@ -9,8 +9,9 @@ import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
 
-from pymc_z.errors import InputError, quoted, warn_unreliable
-from pymc_z.evidence.methods import estimate_z
+from pymc_z.diagnostics.problem import as_problems, warn_unreliable
+from pymc_z.errors import InputError, quoted
+from pymc_z.evidence.methods import best_evidence
 from pymc_z.fitting.denoising import Denoiser, noise_levels, require_unbounded
 from pymc_z.fitting.held_rows import axes_for, covariates_in_order, like, shape_of
 from pymc_z.fitting.likelihood import RowNodes
@@ -19,12 +20,12 @@ from pymc_z.fitting.noise import default_noise
 from pymc_z.fitting.problem import Problem
 from pymc_z.models.declaration import add_energy
 from pymc_z.models.labels import as_array, broadcastable, is_labelled
-from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.blocks import threads
-from pymc_z.numerics.random import generator
 from pymc_z.objectives._rows import over_rows
 from pymc_z.results.fit import LogLikelihood
-from pymc_z.turns import cached_property
+from pymc_z.runtime.arrays import Floats
+from pymc_z.runtime.blocks import threads
+from pymc_z.runtime.locking import cached_property
+from pymc_z.runtime.random import generator
 
 _DRAWS_FOR_A_ROW = 2048
 _WORST_VARIANCE = 0.05
@@ -105,7 +106,7 @@ class Fitted:
         else:
             energies = self.energies(data)
             if self._evidence is None or random_seed is not None:
-                self._evidence = estimate_z(self.model, random_seed=random_seed, progressbar=progressbar)
+                self._evidence = best_evidence(self.model, random_seed=random_seed, progressbar=progressbar)
             pointwise, se, problems = (
                 -energies - self._evidence.log_z,
                 self._evidence.se,
@@ -201,7 +202,7 @@ class Fitted:
         else:
             losses, se, problems = self._sampled_losses(problem, rng)
         for text in problems:
-            warn_unreliable(text)
+            warn_unreliable(as_problems([text]))
         return -losses - log_slopes, se, problems
 
     def _sampled_losses(self, problem: Problem, rng: np.random.Generator) -> tuple[Floats, float, list[str]]:

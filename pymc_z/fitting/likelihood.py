@@ -7,9 +7,9 @@ import numpy as np
 
 from pymc_z.fitting.objective import CaseObjective, Objective
 from pymc_z.fitting.problem import Problem, weighted_energy
-from pymc_z.graph.case_functions import CaseFunction
-from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.weights import log_sum
+from pymc_z.graph.compiler.case_functions import CaseFunction
+from pymc_z.montecarlo.weights import log_sum
+from pymc_z.runtime.arrays import Floats
 
 Nodes = Callable[[Any, np.random.Generator], tuple[Floats, Floats]]
 """For some rows: the nodes y, (count, rows or 1, dim), and their log weights b, (count, rows or 1)."""

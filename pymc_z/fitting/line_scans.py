@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_z.fitting.samples import Sample
-from pymc_z.numerics.arrays import Floats, Integers
-from pymc_z.turns import cached_property
+from pymc_z.runtime.arrays import Floats, Integers
+from pymc_z.runtime.locking import cached_property
 
 _COARSE_POINTS, _MOST_LINES, _REACH = 96, 12, 300.0
 _RUGGED, _MOST_RUGGED_LINES = 2, 3  # dips beside the minimum's own

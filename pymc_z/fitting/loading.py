@@ -16,7 +16,7 @@ from pymc_z.graph.space import model_in_use
 from pymc_z.results import storage
 from pymc_z.results.evidence import Evidence
 from pymc_z.results.fit import Fit, restored
-from pymc_z.turns import in_turn
+from pymc_z.runtime.locking import in_turn
 
 
 @in_turn

@@ -6,7 +6,6 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from pymc_z import progress
 from pymc_z.fitting.chains import Mover
 from pymc_z.fitting.far_mass import beyond_nodes
 from pymc_z.fitting.likelihood import RowNodes, SharedNodes, log_terms
@@ -14,9 +13,11 @@ from pymc_z.fitting.noise import Noise
 from pymc_z.fitting.objective import Objective
 from pymc_z.fitting.optimiser import Optimiser
 from pymc_z.fitting.problem import Problem
-from pymc_z.numerics import descent, grids
-from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.weights import log_sum
+from pymc_z.montecarlo import optimisers
+from pymc_z.montecarlo.quadrature import grids
+from pymc_z.montecarlo.weights import log_sum
+from pymc_z.runtime import progress
+from pymc_z.runtime.arrays import Floats
 
 _SPACINGS = {1: 0.02, 2: 0.08}
 _MOST_NODES, _MOST_CASES = 2**20, 2**26
@@ -195,7 +196,7 @@ def by_monte_carlo(
     for turn in range(1, min(optimiser.max_steps or _MOST_ROUNDS, _MOST_ROUNDS) + 1):
         progress.stage(f"Monte Carlo likelihood, round {turn}")
         objective = draws.objective(theta)
-        best, z = descent.lbfgs(
+        best, z = optimisers.lbfgs(
             objective, theta, optimiser.axes(theta, 0, 0.0), 200, optimiser.history, reach
         )
         step, held_back = best - theta, bool(np.any(np.abs(z) >= reach))

@@ -18,9 +18,9 @@ from pymc_z.fitting.optimiser import Optimiser
 from pymc_z.fitting.problem import Problem
 from pymc_z.fitting.samples import CaseSample, PooledRanking, Sample
 from pymc_z.fitting.starts import first_theta, other_starts
-from pymc_z.numerics import descent
-from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.discrete.structures import RbmStructure
+from pymc_z.montecarlo import optimisers
+from pymc_z.montecarlo.discrete.structures import RbmStructure
+from pymc_z.runtime.arrays import Floats
 
 _QUICK_ROWS, _QUICK_CASES = 2048, 8192
 _CHECK_ROWS, _CHECK_CASES = 16_384, 65_536
@@ -50,7 +50,7 @@ def of_continuous(
         return PooledRanking(problem, noise(), rows, cases // 2, rng)
 
     for _ in range(3 * local):  # only a fit knows the widths
-        theta = descent.lbfgs(
+        theta = optimisers.lbfgs(
             sample(_QUICK_ROWS, _QUICK_CASES), theta, optimiser.axes(theta, 0, 0.0), 30, []
         )[0]
         widths = problem.widths(theta)

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy import stats
 
-from pymc_z import progress
 from pymc_z.errors import quoted
 from pymc_z.fitting.line_scans import LineScans
 from pymc_z.fitting.optimiser import Optimiser, prior_curvature
 from pymc_z.fitting.samples import Sample
-from pymc_z.numerics import descent
-from pymc_z.numerics.arrays import Floats
-from pymc_z.turns import cached_property
+from pymc_z.montecarlo import optimisers
+from pymc_z.runtime import progress
+from pymc_z.runtime.arrays import Floats
+from pymc_z.runtime.locking import cached_property
 
 _ENOUGH_ARRIVALS = 3
 _STARTS_IF_RUGGED, _MOST_STARTS = 8, 48
@@ -53,7 +53,7 @@ def descended_while_it_helps(
     best = Minimum(theta, check(theta)[0])
     for _ in range(rounds):
         axes = optimiser.axes(theta, quick.own, 0.03)
-        theta = descent.lbfgs(quick, theta, axes, _STEPS_IN_A_LONG_ROUND, [])[0]
+        theta = optimisers.lbfgs(quick, theta, axes, _STEPS_IN_A_LONG_ROUND, [])[0]
         before, best = best, min(best, Minimum(theta, check(theta)[0]), key=lambda minimum: minimum.loss)
         if not before.loss - best.loss > tolerance(quick) / 20:
             break
@@ -132,7 +132,7 @@ class Multistart:
         loss = sample(theta)[0]
         for _ in range(_ROUNDS * math.isfinite(loss)):
             axes = self.optimiser.axes(theta, 0, 0.0)
-            theta = descent.lbfgs(sample, theta, axes, _STEPS_IN_A_ROUND, [], gtol=1e-4)[0]
+            theta = optimisers.lbfgs(sample, theta, axes, _STEPS_IN_A_ROUND, [], gtol=1e-4)[0]
             before, loss = loss, sample(theta)[0]
             if not before - loss > self._same / 5 or (sample is self.quick and self._known(loss)):
                 break

@@ -10,9 +10,9 @@ from pymc_z.fitting.likelihood import RowNodes, log_terms
 from pymc_z.fitting.noise import RowNoise
 from pymc_z.fitting.objective import CaseObjective
 from pymc_z.fitting.problem import Case, Problem
-from pymc_z.graph.case_functions import CaseFunction
-from pymc_z.numerics.arrays import Floats, Integers
+from pymc_z.graph.compiler.case_functions import CaseFunction
 from pymc_z.objectives._contrast import nce_point
+from pymc_z.runtime.arrays import Floats, Integers
 
 _FEWEST_CONFUSED, _LEAST_CONFUSION = 10, 0.02
 _TOO_EASY = (

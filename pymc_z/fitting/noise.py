@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 from scipy.special import i0e
 
-from pymc_z import progress
 from pymc_z.errors import InputError
 from pymc_z.fitting.problem import Problem
 from pymc_z.flows.options import Flow, flow_in
 from pymc_z.flows.training import on_rows
 from pymc_z.graph.given_distributions import given_distribution
 from pymc_z.models.rows import first_of
-from pymc_z.numerics.arrays import Floats, Integers
-from pymc_z.numerics.mixture import Mixture
-from pymc_z.numerics.mixture_fit import fit_mixture, fit_moments
+from pymc_z.montecarlo.references.mixture import Mixture
+from pymc_z.montecarlo.references.mixture_fit import fit_mixture, fit_moments
+from pymc_z.runtime import progress
+from pymc_z.runtime.arrays import Floats, Integers
 
 _WIDE_SHARE = 0.25
 _ROWS_FITTED = 2048

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from pymc_z.fitting.problem import Problem
-from pymc_z.graph.case_functions import CaseFunction
+from pymc_z.graph.compiler.case_functions import CaseFunction
 from pymc_z.graph.parameters import Values
-from pymc_z.numerics.arrays import Floats, Integers
-from pymc_z.numerics.blocks import even_slices, in_parallel
-from pymc_z.numerics.descent import Loss
+from pymc_z.montecarlo.optimisers import Loss
+from pymc_z.runtime.arrays import Floats, Integers
+from pymc_z.runtime.blocks import even_slices, in_parallel
 
 _NUMBERS_KEPT = 2**23
 _MOST_TASKS = 64

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from pymc_z import progress
 from pymc_z.fitting.objective import Objective, penalised
 from pymc_z.fitting.problem import Problem
-from pymc_z.numerics import descent
-from pymc_z.numerics.arrays import Floats, Integers
-from pymc_z.numerics.descent import Frame
-from pymc_z.numerics.discrete.structures import RbmStructure
-from pymc_z.turns import cached_property
+from pymc_z.montecarlo import optimisers
+from pymc_z.montecarlo.discrete.structures import RbmStructure
+from pymc_z.montecarlo.optimisers import Frame
+from pymc_z.runtime import progress
+from pymc_z.runtime.arrays import Floats, Integers
+from pymc_z.runtime.locking import cached_property
 
 FEW_PARAMETERS = 100
 """Up to this many, dense matrices over the parameters cost next to nothing."""
@@ -47,16 +47,18 @@ def frame_at(
     slopes = _slopes(problem, theta, problem.probe_rows(max(4096, 4 * theta.size) if dense else 512))
     if dense:
         curvature = np.abs(np.diag(prior_curvature(problem, theta, np.eye(theta.size)))) * prior
-        frame = descent.whitening([slopes], curvature, floor)
+        frame = optimisers.whitening([slopes], curvature, floor)
         if (frame.unknown & problem.parameters.moving).any() and len(
             slopes
         ) < problem.n:  # a rare group may have been passed over
             groups = (_slopes(problem, theta, rows) for rows in problem.all_rows(theta.size))
-            frame = descent.whitening(groups, curvature, floor)
+            frame = optimisers.whitening(groups, curvature, floor)
     else:
         curvature = np.abs(prior_curvature(problem, theta, np.ones((1, theta.size)))[0])
         frame = Frame(
-            descent.Diagonal(np.minimum(descent.scales(slopes, curvature), 1 / floor if floor else np.inf)),
+            optimisers.Diagonal(
+                np.minimum(optimisers.scales(slopes, curvature), 1 / floor if floor else np.inf)
+            ),
             np.zeros(theta.size, bool),
         )
     if not own:
@@ -115,7 +117,7 @@ class Optimiser:
             if (left := self.scipy_steps_left) <= 0:
                 break
             axes = self.axes(theta, objective.own, 0.0)
-            theta, z = descent.lbfgs(
+            theta, z = optimisers.lbfgs(
                 objective, theta, axes, left if self.linear else min(left, 500), self.history
             )
             if np.all(np.abs(z) < 1e-4):
@@ -144,8 +146,8 @@ class Optimiser:
 
         axes, window = self.axes(theta, theta.size - size, 0.03), 250 if self.dense else 1000
         # An RBM's step is bound by memory, and its gradient's noise is far above a single's rounding.
-        single = isinstance(axes, descent.Diagonal) and isinstance(problem.op.structure, RbmStructure)
-        return descent.adam(
+        single = isinstance(axes, optimisers.Diagonal) and isinstance(problem.op.structure, RbmStructure)
+        return optimisers.adam(
             loss,
             theta.astype(np.float32 if single and not falls else float),
             axes,

@@ -10,19 +10,19 @@ import pytensor.tensor as pt
 from pytensor.graph.replace import graph_replace
 
 from pymc_z.errors import InputError, quoted
-from pymc_z.graph.case_functions import CaseFunction, CaseGraph
+from pymc_z.graph.compiler.case_functions import CaseFunction, CaseGraph
+from pymc_z.graph.compiler.lowering import interpret
 from pymc_z.graph.energy_ops import energy_node, observed_energies
 from pymc_z.graph.layout import flatten, lay_out
-from pymc_z.graph.lowering import interpret
 from pymc_z.graph.parameters import Parameters, Values
 from pymc_z.graph.space import Space
 from pymc_z.models.labels import Axis, arranged, model_axes
 from pymc_z.models.rows import first_of, read_rows
-from pymc_z.numerics import grids
-from pymc_z.numerics.arrays import Floats, Integers
-from pymc_z.numerics.blocks import even_slices, in_parallel
+from pymc_z.montecarlo.quadrature import grids
 from pymc_z.objectives._rows import EnergyOf, derivative, unconstrained
-from pymc_z.turns import cached_property
+from pymc_z.runtime.arrays import Floats, Integers
+from pymc_z.runtime.blocks import even_slices, in_parallel
+from pymc_z.runtime.locking import cached_property
 
 _ON_A_BOUND = 21.0  # in u: a value on a bound is moved inside by a billionth of the typical distance
 _NUMBERS_AT_ONCE = 2**19

@@ -9,8 +9,8 @@ from pymc_z.fitting.nce import noise_cases
 from pymc_z.fitting.noise import Noise, dequantised
 from pymc_z.fitting.objective import CaseObjective, penalised
 from pymc_z.fitting.problem import Problem
-from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.weights import log_sum
+from pymc_z.montecarlo.weights import log_sum
+from pymc_z.runtime.arrays import Floats
 
 
 class Sample(ABC):

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from pymc_z import progress
 from pymc_z.errors import InputError
 from pymc_z.fitting import few_rows
 from pymc_z.fitting.objective import Objective
 from pymc_z.fitting.optimiser import frame_at, prior_curvature
 from pymc_z.fitting.problem import Problem
-from pymc_z.numerics.arrays import Flags, Floats
-from pymc_z.numerics.descent import Frame
+from pymc_z.montecarlo.optimisers import Frame
+from pymc_z.runtime import progress
+from pymc_z.runtime.arrays import Flags, Floats
 
 MOST_PARAMETERS = 3000
 _FLAT = 1e-6

@@ -10,10 +10,10 @@ from pytensor.graph.replace import graph_replace
 
 from pymc_z.fitting.objective import CaseObjective
 from pymc_z.fitting.problem import Case, Problem
-from pymc_z.graph.case_functions import CaseFunction
-from pymc_z.numerics.arrays import Floats
+from pymc_z.graph.compiler.case_functions import CaseFunction
 from pymc_z.objectives._rows import EnergyOf
 from pymc_z.objectives._score import denoising_row, exact_row, sliced_row
+from pymc_z.runtime.arrays import Floats
 
 _LIKE_SPREADS = 10.0
 _DEFAULT_SIGMA = 0.02

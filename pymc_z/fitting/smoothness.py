@@ -4,7 +4,7 @@ import numpy as np
 
 from pymc_z.errors import InputError
 from pymc_z.fitting.problem import Problem
-from pymc_z.numerics.arrays import Floats
+from pymc_z.runtime.arrays import Floats
 
 _WITHIN, _BEYOND = 10.0, 20.0  # rises in energy above a row's, on either side of a wall
 

@@ -6,12 +6,12 @@ settled. L-BFGS on a fixed sample has no such noise, and goes on.
 
 import numpy as np
 
-from pymc_z import progress
 from pymc_z.fitting.multistart import descended_while_it_helps, tolerance
 from pymc_z.fitting.objective import CaseObjective
 from pymc_z.fitting.optimiser import Optimiser
 from pymc_z.fitting.samples import CaseSample
-from pymc_z.numerics.arrays import Floats
+from pymc_z.runtime import progress
+from pymc_z.runtime.arrays import Floats
 
 _RUNS, _ROUNDS = 3, 8
 _BATCHES_FITTED, _BATCHES_CHECKED = 8, 32

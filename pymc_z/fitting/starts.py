@@ -9,11 +9,11 @@ import numpy as np
 from pymc_z.errors import InputError, SamplingError, quoted
 from pymc_z.fitting.discrete.labels import labelled
 from pymc_z.fitting.problem import Problem
-from pymc_z.graph.prior_draws import prior_draws
+from pymc_z.graph.priors.prior_draws import prior_draws
 from pymc_z.models.labels import Axis, broadcastable, held_axes, is_labelled
 from pymc_z.models.rows import first_of
-from pymc_z.numerics.arrays import Flags, Floats
 from pymc_z.results import traces
+from pymc_z.runtime.arrays import Flags, Floats
 
 _TRIES = 20
 

@@ -12,11 +12,11 @@ from pymc_z.fitting.fitted import Fitted
 from pymc_z.fitting.problem import Problem
 from pymc_z.fitting.sandwich import Sandwich
 from pymc_z.graph.space import Space
-from pymc_z.numerics.arrays import Floats, Integers
-from pymc_z.numerics.batched import Batched
-from pymc_z.numerics.discrete.structures import RbmStructure
-from pymc_z.numerics.mixture import Mixture
-from pymc_z.numerics.mixture_fit import fit_mixture
+from pymc_z.montecarlo.discrete.structures import RbmStructure
+from pymc_z.montecarlo.references.mixture import Mixture
+from pymc_z.montecarlo.references.mixture_fit import fit_mixture
+from pymc_z.runtime.arrays import Floats, Integers
+from pymc_z.runtime.batched import Batched
 
 _MOST_DIMENSIONS_SEARCHED = 32
 _FARTHEST = {"scipy": 0.3, "adam": 2.0}  # in standard errors; the step itself is added to them

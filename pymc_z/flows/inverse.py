@@ -3,7 +3,7 @@
 import numpy as np
 
 from pymc_z.flows.network import Layer, Network, Transformer, conditioned, context_of
-from pymc_z.numerics.arrays import Floats, exp, kernel, leaf, log
+from pymc_z.runtime.arrays import Floats, exp, kernel, leaf, log
 
 _NEWTON_STEPS, _MOST_ITERATIONS = 8, 200
 _LAST_ERROR = 1e-7  # one more of Newton's steps squares it

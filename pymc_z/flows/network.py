@@ -10,11 +10,11 @@ import pytensor.tensor as pt
 from pytensor.gradient import disconnected_grad
 
 from pymc_z.flows.options import Flow
-from pymc_z.graph.case_functions import CaseFunction, CaseGraph
+from pymc_z.graph.compiler.case_functions import CaseFunction, CaseGraph
 from pymc_z.graph.layout import Slot, lay_out
-from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.mixture import log_t_constant
-from pymc_z.turns import cached_property
+from pymc_z.montecarlo.references.mixture import log_t_constant
+from pymc_z.runtime.arrays import Floats
+from pymc_z.runtime.locking import cached_property
 
 HEAVY_DOF = 4.0
 _SIGMOIDS = 4

@@ -11,11 +11,11 @@ from scipy.special import ndtri
 
 from pymc_z.flows.inverse import inverted
 from pymc_z.flows.network import HEAVY_DOF, Network
-from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.batched import Batched, Callback, Handle
-from pymc_z.numerics.blocks import even_slices, in_parallel
-from pymc_z.numerics.mixture import Mixture, Reference
-from pymc_z.turns import cached_property
+from pymc_z.montecarlo.references.mixture import Mixture, Reference
+from pymc_z.runtime.arrays import Floats
+from pymc_z.runtime.batched import Batched, Callback, Handle
+from pymc_z.runtime.blocks import even_slices, in_parallel
+from pymc_z.runtime.locking import cached_property
 
 _DRAWN_TOGETHER = 2048
 

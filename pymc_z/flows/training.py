@@ -7,16 +7,16 @@ from typing import cast
 
 import numpy as np
 
-from pymc_z import progress
 from pymc_z.flows.network import network_for
 from pymc_z.flows.options import Flow
 from pymc_z.flows.reference import FlowReference, blend, whitening_of
-from pymc_z.numerics.annealing import Annealer
-from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.blocks import even_slices, in_parallel
-from pymc_z.numerics.mixture import Mixture
-from pymc_z.numerics.pilot import moved
-from pymc_z.numerics.weights import effective_size, log_mean, log_sum, resample
+from pymc_z.montecarlo.annealing import Annealer
+from pymc_z.montecarlo.pilot import moved
+from pymc_z.montecarlo.references.mixture import Mixture
+from pymc_z.montecarlo.weights import effective_size, log_mean, log_sum, resample
+from pymc_z.runtime import progress
+from pymc_z.runtime.arrays import Floats
+from pymc_z.runtime.blocks import even_slices, in_parallel
 
 BATCH = 128
 _FIRST_STAGE, _WARM_UP = 250, 20
@@ -83,7 +83,7 @@ def _rates(length: int, highest: float) -> Floats:
     return highest * np.minimum((step + 1) / _WARM_UP, 1) * (1 - step / length)
 
 
-class Pupil:
+class FlowTrainer:
     """A flow that learns the target of ``mover``, whose reference is the mixture to blend it with.
 
     It starts from ``x``, rough draws of the target, and from the Z of some earlier run's ``log_weights``.

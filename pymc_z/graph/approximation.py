@@ -13,15 +13,15 @@ from pymc.variational.opvi import Approximation
 from scipy.linalg import solve_triangular
 
 from pymc_z.errors import InputError, quoted
-from pymc_z.graph.charts import is_angle
-from pymc_z.graph.compiling import GraphFunction
+from pymc_z.graph.compiler.compiling import GraphFunction
+from pymc_z.graph.compiler.lowering import interpret
 from pymc_z.graph.flat_graphs import is_random
 from pymc_z.graph.layout import flatten
-from pymc_z.graph.lowering import interpret
 from pymc_z.graph.space import Space
-from pymc_z.numerics.approximation import BlockNormal, NormalBlock
-from pymc_z.numerics.arrays import Flags
-from pymc_z.numerics.batched import Batched
+from pymc_z.graph.transforms import is_angle
+from pymc_z.montecarlo.references.normal import BlockNormal, NormalBlock
+from pymc_z.runtime.arrays import Flags
+from pymc_z.runtime.batched import Batched
 
 _REACH = 7  # standard deviations, past which a further turn of an angle adds nothing
 _MOST_TURNS = 3**7

@@ -17,7 +17,7 @@ _Value = TypeVar("_Value")
 
 
 @dataclass
-class Shelf:
+class ModelCache:
     """Nothing kept here may refer to the model itself, or the model would never be freed."""
 
     parts: list[Any]
@@ -40,18 +40,18 @@ class Shelf:
         return self.by_data[key]
 
 
-_shelves: WeakKeyDictionary[pm.Model, Shelf] = WeakKeyDictionary()
+_caches: WeakKeyDictionary[pm.Model, ModelCache] = WeakKeyDictionary()
 
 
-def shelf_for(model: pm.Model) -> Shelf:
+def cache_for(model: pm.Model) -> ModelCache:
     variables = [*model.basic_RVs, *model.potentials, *model.deterministics, *model.rvs_to_values.values()]
     initvals, traced = list(model.rvs_to_initial_values.values()), traced_functions(model)
     parts = [*variables, *model.rvs_to_transforms.values(), *initvals, *data_of(traced)]
-    shelf, functions = _shelves.get(model), digest(traced, with_data=False)
-    if shelf is None or list(map(id, shelf.parts)) != list(map(id, parts)) or shelf.functions != functions:
+    cache, functions = _caches.get(model), digest(traced, with_data=False)
+    if cache is None or list(map(id, cache.parts)) != list(map(id, parts)) or cache.functions != functions:
         graphs = [*variables, *traced, *model.data_vars, *(v for v in initvals if isinstance(v, Variable))]
-        shelf = _shelves[model] = Shelf(parts, functions, data_of(graphs))
-    values = hashlib.sha1(pickle.dumps([shared.get_value(borrow=True) for shared in shelf.data])).digest()
-    if values != shelf.digest:
-        shelf.digest, shelf.by_data = values, {}
-    return shelf
+        cache = _caches[model] = ModelCache(parts, functions, data_of(graphs))
+    values = hashlib.sha1(pickle.dumps([shared.get_value(borrow=True) for shared in cache.data])).digest()
+    if values != cache.digest:
+        cache.digest, cache.by_data = values, {}
+    return cache

@@ -13,8 +13,8 @@ from pytensor.tensor.random.op import RNGConsumerOp
 from pytensor.tensor.random.type import RandomType
 
 from pymc_z.errors import quiet
+from pymc_z.graph.compiler.ties import nodes_within
 from pymc_z.graph.energy_ops import EnergyRV
-from pymc_z.graph.ties import nodes_within
 
 _LIBRARIES = "pymc.", "pytensor.", "pymc_z."
 

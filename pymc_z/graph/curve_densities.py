@@ -10,13 +10,13 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 
-from pymc_z.graph.compiling import GraphFunction
+from pymc_z.graph.compiler.compiling import GraphFunction
 from pymc_z.graph.layout import flatten
 from pymc_z.graph.space import Space
-from pymc_z.numerics.annealing import Target
-from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.batched import Batched
-from pymc_z.numerics.pooling import Pooling
+from pymc_z.montecarlo.annealing import Target
+from pymc_z.montecarlo.references.centring import Pooling
+from pymc_z.runtime.arrays import Floats
+from pymc_z.runtime.batched import Batched
 
 _POOLING_RATIO = 4.0
 

@@ -9,15 +9,15 @@ import pytensor.tensor as pt
 from pytensor.graph.traversal import ancestors
 
 from pymc_z.errors import InputError, quoted
-from pymc_z.graph.charts import chart_for
+from pymc_z.graph.compiler.lowering import interpret
 from pymc_z.graph.energy_ops import DiscreteEnergyRV, energy_node, potential_name, require_fixed_parameters
 from pymc_z.graph.layout import Slot, lay_out, unflatten
-from pymc_z.graph.lowering import interpret
 from pymc_z.graph.space import Space
-from pymc_z.numerics.arrays import Floats, Integers
-from pymc_z.numerics.discrete.field import MOST_LEVELS, Alphabet, Field, States
-from pymc_z.numerics.discrete.general import General
-from pymc_z.numerics.series import MOST_DIMENSIONS
+from pymc_z.graph.transforms import chart_for
+from pymc_z.montecarlo.discrete.field import MOST_LEVELS, Alphabet, Field, States
+from pymc_z.montecarlo.discrete.general import General
+from pymc_z.montecarlo.quadrature.series import MOST_DIMENSIONS
+from pymc_z.runtime.arrays import Floats, Integers
 
 
 def is_discrete_energy(rv: Any) -> bool:

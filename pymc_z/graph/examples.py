@@ -8,7 +8,7 @@ from pymc.pytensorf import constant_fold
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
-from pymc_z.graph.lowering import drawn
+from pymc_z.graph.compiler.lowering import drawn
 
 
 def shape_of(tensor: Any) -> tuple[int, ...]:

@@ -18,13 +18,13 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.type import RandomType
 
 from pymc_z.errors import InputError
-from pymc_z.graph.charts import Chart
-from pymc_z.graph.compiling import GraphFunction, shared_inputs
+from pymc_z.graph.compiler.compiling import GraphFunction, shared_inputs
+from pymc_z.graph.compiler.precision import in_double_precision
 from pymc_z.graph.energy_ops import DiscreteEnergyRV, energy_node, require_fixed_parameters
-from pymc_z.graph.hierarchy import location_and_scale
 from pymc_z.graph.layout import Slot, as_type_of, flatten, lay_out
-from pymc_z.graph.precision import in_double_precision
-from pymc_z.numerics.pooling import centre_and_width
+from pymc_z.graph.priors.hierarchy import location_and_scale
+from pymc_z.graph.transforms import Chart
+from pymc_z.montecarlo.references.centring import centre_and_width
 
 
 def is_random(graph: Any) -> bool:

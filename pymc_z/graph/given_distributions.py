@@ -11,10 +11,10 @@ from pymc.distributions.shape_utils import change_dist_size
 from pymc.pytensorf import rvs_in_graph
 
 from pymc_z.errors import InputError
-from pymc_z.graph.lowering import drawn, interpret
-from pymc_z.graph.prior_kinds import has_atoms, has_wrong_constant, is_improper
-from pymc_z.graph.wrappers import is_discrete
-from pymc_z.numerics.arrays import Floats
+from pymc_z.graph.compiler.lowering import drawn, interpret
+from pymc_z.graph.priors.prior_kinds import has_atoms, has_wrong_constant, is_improper
+from pymc_z.graph.priors.wrappers import is_discrete
+from pymc_z.runtime.arrays import Floats
 
 
 @dataclass(frozen=True)

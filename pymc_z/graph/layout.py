@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 
-from pymc_z.numerics.arrays import Floats
+from pymc_z.runtime.arrays import Floats
 
 
 @dataclass(frozen=True, eq=False)

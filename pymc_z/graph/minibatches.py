@@ -13,10 +13,10 @@ from pytensor.graph.replace import clone_replace, graph_replace
 from pytensor.graph.traversal import ancestors
 
 from pymc_z.errors import InputError
+from pymc_z.graph.compiler.lowering import interpret
 from pymc_z.graph.layout import as_type_of
-from pymc_z.graph.lowering import interpret
 from pymc_z.graph.space import Space
-from pymc_z.numerics.arrays import Floats
+from pymc_z.runtime.arrays import Floats
 
 
 def minibatch_nodes(graphs: Sequence[Any], blockers: Sequence[Any] = ()) -> list[Any]:

@@ -11,14 +11,14 @@ from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import ancestors
 
 from pymc_z.errors import InputError
-from pymc_z.graph.compiling import GraphFunction, rewritten, shared_inputs
+from pymc_z.graph.compiler.compiling import GraphFunction, rewritten, shared_inputs
+from pymc_z.graph.compiler.lowering import interpret
 from pymc_z.graph.layout import flatten, lay_out
-from pymc_z.graph.lowering import interpret
 from pymc_z.graph.space import Space
-from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.batched import Batched
-from pymc_z.numerics.descent import add_squares
-from pymc_z.turns import cached_property
+from pymc_z.montecarlo.optimisers import add_squares
+from pymc_z.runtime.arrays import Floats
+from pymc_z.runtime.batched import Batched
+from pymc_z.runtime.locking import cached_property
 
 
 class Values(NamedTuple):

@@ -13,21 +13,22 @@ import pytensor.tensor as pt
 from pymc.initial_point import make_initial_point_expression
 from pymc.logprob.utils import ParameterValueError
 
-from pymc_z import compat, progress
+from pymc_z import compat
 from pymc_z.errors import InputError, quoted
-from pymc_z.graph.cache import shelf_for
-from pymc_z.graph.charts import Chart, chart_for
-from pymc_z.graph.compiling import GraphFunction
+from pymc_z.graph.cache import cache_for
+from pymc_z.graph.compiler.compiling import GraphFunction
+from pymc_z.graph.compiler.lowering import drawn, interpret
 from pymc_z.graph.energy_ops import observed_energies, unknown_normaliser
 from pymc_z.graph.flat_graphs import FlatGraphs, is_random, transformed_values
 from pymc_z.graph.layout import Slot, lay_out, unflatten
-from pymc_z.graph.lowering import drawn, interpret
-from pymc_z.graph.wrappers import is_mistyped, is_wrapper, op_name
-from pymc_z.numerics.annealing import Target
-from pymc_z.numerics.arrays import Flags, Floats
-from pymc_z.numerics.batched import Batched
-from pymc_z.numerics.cells import Cells
-from pymc_z.numerics.pooling import Pooling, centre_and_width
+from pymc_z.graph.priors.wrappers import is_mistyped, is_wrapper, op_name
+from pymc_z.graph.transforms import Chart, chart_for
+from pymc_z.montecarlo.annealing import Target
+from pymc_z.montecarlo.dequantisation import Dequantisation
+from pymc_z.montecarlo.references.centring import Pooling, centre_and_width
+from pymc_z.runtime import progress
+from pymc_z.runtime.arrays import Flags, Floats
+from pymc_z.runtime.batched import Batched
 
 
 def model_in_use(model: Any) -> pm.Model:
@@ -88,14 +89,14 @@ class Space:
         if not model.free_RVs:
             raise InputError("The model has no free variables. Add one, such as a pz.Energy or a prior.")
         _require_usable_variables(model)
-        self.model, self._shelf, self._pooling = model, shelf_for(model), pooling
+        self.model, self._cache, self._pooling = model, cache_for(model), pooling
         self._options = {"integrable": integrable, "fitting": fitting, "backend": backend}
         self.backend = backend
-        values, self.example = self._shelf.for_data("initial", self._initial_values)
+        values, self.example = self._cache.for_data("initial", self._initial_values)
         self.slots = _slots(model.free_RVs, values)
         self.natural = _slots(model.free_RVs, [self.example[rv] for rv in model.free_RVs])
         self.dim = self.slots[-1].span.stop
-        self._charts: list[Chart | None] = self._shelf.for_data(
+        self._charts: list[Chart | None] = self._cache.for_data(
             ("charts", integrable),
             lambda: [chart_for(rv, model, self.example) if integrable else None for rv in model.free_RVs],
         )
@@ -141,11 +142,11 @@ class Space:
 
     def kept(self, key: Hashable, build: Callable[[], Any]) -> Any:
         """``build()``, remembered until the model or its data change."""
-        return self._shelf.for_data((key, self._layout, self._pooling, self.backend), build)
+        return self._cache.for_data((key, self._layout, self._pooling, self.backend), build)
 
     def graph(self, key: Hashable, build: Callable[[], Any]) -> Any:
         """``build()``, remembered through changes of data that keep every shape."""
-        return self._shelf.for_structure((key, self._layout), build)
+        return self._cache.for_structure((key, self._layout), build)
 
     def pooling_data(self) -> tuple[Floats, Floats]:
         none = np.zeros(self.pooled.sum())
@@ -161,13 +162,13 @@ class Space:
         probe = self.initial + np.random.default_rng(0).uniform(0, 0.1, self.dim) * ~self.discrete
         return function.bind(probe, outputs, self.pooling_inputs(), backend)
 
-    def _cells(self) -> Cells:
+    def _cells(self) -> Dequantisation:
         levels = np.where(self.discrete, -np.inf, 0.0)
         for slot, chart in zip(self.slots, self._charts, strict=True):
             if chart and chart.integer and chart.low is not None:
                 count = np.inf if chart.high is None else interpret([pt.as_tensor(chart.high - chart.low)])[0]
                 levels[slot.span] = np.broadcast_to(count, slot.shape).ravel()
-        return Cells(levels)
+        return Dequantisation(levels)
 
     def target(self, terms: Sequence[Any] | None = None) -> Target:
         """The log density and its gradient: of the whole model, or of these variables and potentials."""
@@ -247,7 +248,7 @@ class Space:
             function = self.graph("forward", lambda: transformed_values(self.model, self.natural))
             return function.bind(probe, self.dim)
 
-        return self._shelf.for_data(("forward", self._layout), bind)(flat(draws))[1]
+        return self._cache.for_data(("forward", self._layout), bind)(flat(draws))[1]
 
     def pooled_priors(self, values: Floats) -> list[Floats]:
         """The location and the scale of each pooled coordinate, given PyMC's transformed values."""
@@ -256,7 +257,7 @@ class Space:
             function = self.graph("pooled", self.graphs.pooled_priors)
             return function.bind(self._first_values, 2 * int(self.pooled.sum()))
 
-        return np.split(self._shelf.for_data(("pooled", self._layout), bind)(values)[1], 2, axis=1)
+        return np.split(self._cache.for_data(("pooled", self._layout), bind)(values)[1], 2, axis=1)
 
     @np.errstate(all="ignore")
     def from_values(self, values: Floats, rng: np.random.Generator | None) -> Floats:

@@ -17,11 +17,11 @@ from pytensor.tensor.random.op import RNGConsumerOp
 from pymc_z.errors import InputError, quoted
 from pymc_z.graph import energy_ops
 from pymc_z.graph.closures import is_data
-from pymc_z.graph.lowering import interpret
+from pymc_z.graph.compiler.lowering import interpret
 from pymc_z.models.labels import held_axes, is_labelled, observed_in_order
 from pymc_z.models.rows import read_rows, rows_in_signature
 from pymc_z.models.supports import Support, parse_support
-from pymc_z.numerics.arrays import Floats
+from pymc_z.runtime.arrays import Floats
 
 
 def as_parameter(name: str, label: str, value: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from pymc_z.errors import InputError
-from pymc_z.numerics.arrays import Integers
+from pymc_z.runtime.arrays import Integers
 
 
 def read_edges(edges: Any) -> tuple[Integers, list[Any] | None, int | None]:

@@ -17,9 +17,9 @@ from pymc_z.models.declaration import add_energy, as_parameter, declared_shape
 from pymc_z.models.graphs import read_edges
 from pymc_z.models.labels import in_order, observed_in_order
 from pymc_z.models.supports import parse_support
-from pymc_z.numerics.arrays import Integers
-from pymc_z.numerics.discrete.pairwise import Graph
-from pymc_z.numerics.discrete.structures import IsingStructure
+from pymc_z.montecarlo.discrete.pairwise import Graph
+from pymc_z.montecarlo.discrete.structures import IsingStructure
+from pymc_z.runtime.arrays import Integers
 
 _MOST_DENSE = 4096
 

@@ -8,7 +8,7 @@ from pymc_z.errors import InputError
 from pymc_z.graph.examples import shape_of
 from pymc_z.models.declaration import add_energy, as_parameter, declared_shape
 from pymc_z.models.supports import parse_support
-from pymc_z.numerics.discrete.structures import RbmStructure
+from pymc_z.montecarlo.discrete.structures import RbmStructure
 
 
 def RBM(

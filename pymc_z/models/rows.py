@@ -9,7 +9,7 @@ import pandas as pd
 
 from pymc_z.errors import InputError
 from pymc_z.models.supports import Support, parse_support
-from pymc_z.numerics.arrays import Flags, Floats
+from pymc_z.runtime.arrays import Flags, Floats
 
 _CORE = r"\(([\w,]*)\)"
 

@@ -12,8 +12,8 @@ from pymc.distributions import transforms
 from scipy.special import expit
 
 from pymc_z.errors import InputError, quoted
-from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.discrete.field import MOST_LEVELS, Alphabet
+from pymc_z.montecarlo.discrete.field import MOST_LEVELS, Alphabet
+from pymc_z.runtime.arrays import Floats
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,13 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 
-from pymc_z.graph.compiling import GraphFunction
+from pymc_z.graph.compiler.compiling import GraphFunction
 from pymc_z.graph.energy_ops import EnergyFunction
+from pymc_z.montecarlo.quadrature import grids, series
+from pymc_z.montecarlo.weights import log_sum
 from pymc_z.normalising.rules import Rule
-from pymc_z.numerics import grids, series
-from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.blocks import even_slices
-from pymc_z.numerics.weights import log_sum
+from pymc_z.runtime.arrays import Floats
+from pymc_z.runtime.blocks import even_slices
 
 _NUMBERS_AT_ONCE = 2**20
 _functions: WeakKeyDictionary[EnergyFunction, dict[Any, Any]] = WeakKeyDictionary()

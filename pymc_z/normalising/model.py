@@ -7,24 +7,25 @@ from typing import Any
 import numpy as np
 import pymc as pm
 
-from pymc_z import progress
-from pymc_z.errors import InputError, SamplingError, warn_unreliable
-from pymc_z.graph.cache import shelf_for
+from pymc_z.diagnostics.problem import as_problems, warn_unreliable
+from pymc_z.errors import InputError, SamplingError
+from pymc_z.graph.cache import cache_for
+from pymc_z.graph.compiler.lowering import interpret
 from pymc_z.graph.copies import parameters_of, with_likelihoods
 from pymc_z.graph.energy_ops import energy_node, observed_energies, unknown_normaliser
-from pymc_z.graph.lowering import interpret
 from pymc_z.graph.space import Space, model_in_use
 from pymc_z.models.rows import read_rows
+from pymc_z.montecarlo.mcmc.ensemble import Ensemble
+from pymc_z.montecarlo.quadrature.grids import extreme_rows
 from pymc_z.normalising import rules
 from pymc_z.normalising.checks import AtParameters
 from pymc_z.normalising.rules import Rule
 from pymc_z.normalising.staleness import Snapshot
 from pymc_z.normalising.sums import Sums
-from pymc_z.numerics.blocks import threads
-from pymc_z.numerics.ensemble import Ensemble
-from pymc_z.numerics.grids import extreme_rows
+from pymc_z.runtime import progress
+from pymc_z.runtime.blocks import threads
+from pymc_z.runtime.locking import in_turn
 from pymc_z.sampling.starts import starting_points
-from pymc_z.turns import in_turn
 
 _PILOT_CHAINS, _PILOT_STEPS, _MOST_PILOTS = 8, 200, 8
 _AIMED_GAP, _WORST_GAP = 1e-3, 0.05  # in the log-likelihood of all the rows
@@ -209,7 +210,7 @@ def normalised(model: pm.Model) -> tuple[Normalised, list[str]]:
             "parameters vary by row. Use pz.sample_posterior and pz.estimate_z with their defaults, which "
             "then simulate."
         )
-    return shelf_for(model).for_data("normalised", lambda: _build(model))
+    return cache_for(model).for_data("normalised", lambda: _build(model))
 
 
 @in_turn
@@ -236,7 +237,7 @@ def normalised_model(model: pm.Model | None = None) -> pm.Model:
     with threads(None):
         found, problems = normalised(model)
     for text in problems:
-        warn_unreliable(text)
+        warn_unreliable(as_problems([text]))
     copy = _with(model, found.rules, snapshot := Snapshot()).model
     snapshot.take(copy)
     return copy

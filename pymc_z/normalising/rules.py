@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from pymc_z.models.supports import Support
-from pymc_z.numerics import grids
-from pymc_z.numerics.arrays import Flags, Floats
-from pymc_z.numerics.discrete.structures import IsingStructure, RbmStructure
-from pymc_z.turns import cached_property
+from pymc_z.montecarlo.discrete.structures import IsingStructure, RbmStructure
+from pymc_z.montecarlo.quadrature import grids
+from pymc_z.runtime.arrays import Flags, Floats
+from pymc_z.runtime.locking import cached_property
 
 QUICK, MOST = 2**15, 2**22
 """Terms in each evaluation of the likelihood: up to which a sum beats simulation, and the most allowed."""

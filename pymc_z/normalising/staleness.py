@@ -7,7 +7,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
-from pymc_z.graph.compiling import shared_inputs
+from pymc_z.graph.compiler.compiling import shared_inputs
 
 
 class Snapshot:

@@ -11,10 +11,10 @@ from pytensor.raise_op import CheckAndRaise
 
 from pymc_z.errors import InputError
 from pymc_z.graph.energy_ops import EnergyFunction
+from pymc_z.montecarlo.discrete.field import all_states
+from pymc_z.montecarlo.discrete.structures import IsingStructure, RbmStructure
 from pymc_z.normalising.rules import MOST, Rule
 from pymc_z.normalising.staleness import Snapshot
-from pymc_z.numerics.discrete.field import all_states
-from pymc_z.numerics.discrete.structures import IsingStructure, RbmStructure
 from pymc_z.objectives._rows import over_rows
 
 _LARGEST_OUTER_SHARE, _RAMP = 0.01, 1000.0

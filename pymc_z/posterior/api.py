@@ -9,24 +9,26 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
-from pymc_z import compat, progress
-from pymc_z.errors import InputError, one_of, quiet, quoted, warn_unreliable, whole_number
+from pymc_z import compat
+from pymc_z.diagnostics.mixing import of_chains, of_divergences
+from pymc_z.diagnostics.problem import as_problems, warn_unreliable
+from pymc_z.diagnostics.validity import of_compiled_code
+from pymc_z.errors import InputError, one_of, quiet, quoted, whole_number
 from pymc_z.fitting.discrete.problem import DiscreteProblem
 from pymc_z.fitting.noise import default_noise
 from pymc_z.graph.space import Space, model_in_use
+from pymc_z.montecarlo.weights import resample
 from pymc_z.normalising import model as exact
 from pymc_z.normalising import rules
-from pymc_z.numerics.blocks import core_count, threads
-from pymc_z.numerics.random import generator
-from pymc_z.numerics.spot_checks import mismatches
-from pymc_z.numerics.weights import resample
 from pymc_z.posterior import by_exchange, extras
 from pymc_z.posterior.centre import Centre, problem_of
 from pymc_z.posterior.generalised import generalised
 from pymc_z.posterior.simulator import Settings, Simulator
 from pymc_z.results import traces
-from pymc_z.results.diagnostics import of_chains
-from pymc_z.turns import in_turn
+from pymc_z.runtime import progress
+from pymc_z.runtime.blocks import core_count, threads
+from pymc_z.runtime.locking import in_turn
+from pymc_z.runtime.random import generator
 
 METHODS = ("auto", "exact", "exchange", "pseudolikelihood", "score_matching")
 _MOST_FOR_EXCHANGE, _MOST_FOR_A_DENSE_METRIC = 50, 10
@@ -133,7 +135,7 @@ def sample_posterior(
         """PyMC forks, and draws its own bars, so our threads and bar must be closed while it samples."""
         with threads(cores), progress.showing(progressbar), np.errstate(all="ignore"):
             result = task()
-            differences.extend(mismatches())
+            differences.extend(of_compiled_code())
             return result
 
     if method == "exact":
@@ -155,15 +157,11 @@ def sample_posterior(
         name for name, flag in asked_for.items() if (size < _MOST_NUMBERS_ADDED if flag is None else flag)
     ]
     groups = compat.trace_groups(run.trace) | working(lambda: _added(model, run, wanted, rng))
-    problems = (
-        of_chains(_free_draws(run.trace, model), traces.divergences(run.trace))
-        + run.problems
-        + differences[:1]
-    )
+    problems = _of_mixing(run.trace, model) + run.problems + differences[:1]
     summary = {"method": method, traces.GENERALISED: int(is_generalised), "problems": " ".join(problems)}
     groups["posterior"] = groups["posterior"].assign_attrs(summary | run.attrs)
     if problems:
-        warn_unreliable(" ".join(["This posterior is not reliable.", *problems]))
+        warn_unreliable(as_problems(problems), "This posterior is not reliable.")
     return compat.make_trace(groups)
 
 
@@ -197,6 +195,14 @@ def _chosen(model: pm.Model) -> str:
 def _free_draws(trace: compat.Trace, model: pm.Model) -> dict[str, Any]:
     posterior = compat.trace_groups(trace)["posterior"]
     return {rv.name: posterior[rv.name].to_numpy() for rv in model.free_RVs}
+
+
+def _of_mixing(trace: compat.Trace, model: pm.Model) -> list[Any]:
+    draws = {name: v.reshape(*v.shape[:2], -1) for name, v in _free_draws(trace, model).items()}
+    x, labels = np.dstack([*draws.values()]), [repr(name) for name, v in draws.items() for _ in v[0, 0]]
+    remedy = "Raise target_accept, non-centre a hierarchy, or keep the priors from where Z is infinite."
+    diverged = of_divergences(traces.divergences(trace), x[..., 0].size, remedy)
+    return of_chains(x.astype(float), labels, "Raise draws and tune, or give tighter priors.") + diverged
 
 
 def _pooled(trace: compat.Trace, model: pm.Model) -> dict[str, Any]:

@@ -6,9 +6,9 @@ from pymc_z.fitting import verdict
 from pymc_z.fitting.discrete.problem import DiscreteProblem
 from pymc_z.fitting.fitted import Fitted
 from pymc_z.fitting.problem import Problem
-from pymc_z.numerics.arrays import Flags, Floats
-from pymc_z.numerics.weights import spread_sample
+from pymc_z.montecarlo.weights import spread_sample
 from pymc_z.posterior.phases import outermost
+from pymc_z.runtime.arrays import Flags, Floats
 
 # Times the data's extent, for each of 128 rays: closely spaced where another mode may lie, then far out.
 _DISTANCES = np.vstack(

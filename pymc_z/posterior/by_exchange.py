@@ -12,14 +12,14 @@ from pymc_z.fitting import methods
 from pymc_z.fitting.discrete.problem import DiscreteProblem
 from pymc_z.fitting.noise import default_noise
 from pymc_z.graph.copies import without_energies
-from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.weights import effective_size, normalised
+from pymc_z.montecarlo.weights import effective_size, normalised
 from pymc_z.posterior import blind_spots
 from pymc_z.posterior.centre import Centre, centre_of, problem_of
 from pymc_z.posterior.curvature import curvature
 from pymc_z.posterior.exchange import Exchange
 from pymc_z.posterior.ratios import Ratios
 from pymc_z.posterior.simulator import Settings, Simulator, memory_after
+from pymc_z.runtime.arrays import Floats
 
 MOST_PARAMETERS = 200
 _WORST_MEMORY = 0.1

@@ -14,8 +14,8 @@ from pymc_z.fitting.optimiser import Optimiser, frame_at
 from pymc_z.fitting.problem import Problem
 from pymc_z.fitting.running import run_method
 from pymc_z.graph.energy_ops import observed_energies
-from pymc_z.numerics.arrays import Floats
 from pymc_z.posterior.other_modes import of_other_modes
+from pymc_z.runtime.arrays import Floats
 
 
 def problem_of(model: pm.Model) -> Problem:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from pymc_z.numerics.arrays import Floats
+from pymc_z.runtime.arrays import Floats
 
 
 def curvature(gradient: Any, theta: Floats, axes: Floats) -> Floats:

@@ -14,22 +14,23 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
-from pymc_z import progress
+from pymc_z.diagnostics.se_parts import SeParts
+from pymc_z.diagnostics.statistics import pareto_k
+from pymc_z.diagnostics.weights import of_precision, of_weights
 from pymc_z.errors import SamplingError
-from pymc_z.evidence import verdict
+from pymc_z.evidence.ais import annealed
 from pymc_z.evidence.estimate import Estimate
 from pymc_z.evidence.job import Job
-from pymc_z.evidence.weighted import annealed
 from pymc_z.fitting.problem import Problem
 from pymc_z.graph.copies import parameters_of, without_energies
 from pymc_z.graph.layout import flatten
 from pymc_z.graph.parameters import Values
-from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.weights import effective_size, log_mean, normalised, resample, standard_error
+from pymc_z.montecarlo.weights import effective_size, log_mean, normalised, resample, standard_error
 from pymc_z.posterior import blind_spots
 from pymc_z.posterior.by_exchange import Laplace, laplace
 from pymc_z.posterior.ratios import Ratios, anchor
-from pymc_z.results.diagnostics import pareto_k
+from pymc_z.runtime import progress
+from pymc_z.runtime.arrays import Floats
 
 _GROUPS, _COPIES = 16, 32
 _DRAWS = 4096
@@ -129,10 +130,11 @@ def estimated_evidence(
             simulator, theta, 0.7 * effort.target_se, effort.max_evaluations, summed, rng
         )
         estimate, thetas = _reweighted(job, outer, problem, ratios, curve, float(log_z[0]))
-        estimate.log_z, estimate.se = estimate.log_z - float(log_z.sum()), math.hypot(estimate.se, se)
+        estimate.log_z -= float(log_z.sum())
+        estimate.se_parts += SeParts(sampling=se)
         estimate.problems += [f"In the Z of {problem.name!r}: {text}" for text in problems]
         by_rows = f"Each of the {problem.n:,} rows adds the error of log Z. Raise max_evaluations."
-        estimate.problems += verdict.of_precision(
+        estimate.problems += of_precision(
             estimate.se, accepted_se, by_rows if se > estimate.se / 2 else _REMEDY
         )
         if np.abs(np.linalg.pinv(found.root) @ (np.median(thetas, axis=0) - theta)).max() > _FARTHEST:
@@ -185,7 +187,7 @@ def _reweighted(
     # With few groups their spread is itself uncertain, so it is not let fall below the draws' own.
     own = np.linalg.norm(normalised(after) - normalised(before))
     se = max(math.sqrt(np.sum(residuals**2) * _GROUPS / (_GROUPS - 3)), float(own))
-    problems = outer.problems + missed + verdict.of_weights(after, k, _REMEDY)
+    problems = outer.problems + missed + of_weights(after, k, _REMEDY)
     if (variance := float(normalised(after) @ variances)) > min(
         _WORST_VARIANCE, problem.n**2 / _FEWEST_EFFECTIVE
     ):
@@ -198,7 +200,7 @@ def _reweighted(
     estimate = Estimate(
         "ais",
         outer.log_z + shift,
-        total_se,
+        SeParts(sampling=total_se),
         problems,
         outer.notes,
         effective_size(after),

@@ -21,9 +21,9 @@ from pymc.util import get_random_generator
 
 from pymc_z.graph.layout import unflatten
 from pymc_z.graph.space import Space
-from pymc_z.numerics.arrays import Floats
 from pymc_z.posterior.centre import problem_of
 from pymc_z.posterior.simulator import Settings, Simulator
+from pymc_z.runtime.arrays import Floats
 
 _TARGET_ACCEPT = 0.3
 

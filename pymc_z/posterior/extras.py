@@ -8,13 +8,15 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
-from pymc_z import compat, progress
-from pymc_z.errors import InputError, warn_unreliable
+from pymc_z import compat
+from pymc_z.diagnostics.problem import as_problems, warn_unreliable
+from pymc_z.errors import InputError
 from pymc_z.graph.copies import without_initvals
-from pymc_z.numerics.arrays import Floats
 from pymc_z.posterior.ratios import Ratios, anchor
 from pymc_z.posterior.simulator import Simulator
 from pymc_z.results import traces
+from pymc_z.runtime import progress
+from pymc_z.runtime.arrays import Floats
 
 _TOTAL_SE, _BUDGET = 0.5, 30_000_000
 
@@ -33,8 +35,12 @@ def by_pymc(
             found["posterior_predictive"] = compat.trace_groups(drawn)["posterior_predictive"]
         except InputError:  # the posterior itself must not be lost
             warn_unreliable(
-                "The trace has no posterior_predictive, as at some draws the energy's mass lies beyond its "
-                "nodes."
+                as_problems(
+                    [
+                        "The trace has no posterior_predictive, as at some draws the energy's mass lies beyond its "
+                        "nodes."
+                    ]
+                )
             )
     return found
 

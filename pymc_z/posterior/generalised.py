@@ -19,13 +19,13 @@ from pymc_z.fitting.sandwich import sandwich
 from pymc_z.fitting.score import Exact, scaled_loss
 from pymc_z.graph.copies import parameters_of, without_energies
 from pymc_z.graph.layout import Slot, flatten
+from pymc_z.montecarlo.discrete.structures import IsingStructure
 from pymc_z.normalising.sums import for_each_row
-from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.discrete.structures import IsingStructure
 from pymc_z.objectives._conditional import log_conditionals
 from pymc_z.objectives._rows import unconstrained
 from pymc_z.posterior.centre import Centre, centre_of, problem_of
 from pymc_z.posterior.curvature import curvature
+from pymc_z.runtime.arrays import Floats
 
 _MOST_PARAMETERS, _MOST_NUMBERS = 1000, 2**25
 _FLAT, _FEWEST_ROWS = 1e-6, 10

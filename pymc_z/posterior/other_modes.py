@@ -11,10 +11,10 @@ from pymc_z.fitting.discrete.problem import DiscreteProblem
 from pymc_z.fitting.noise import default_noise
 from pymc_z.fitting.objective import Objective
 from pymc_z.fitting.problem import Problem
-from pymc_z.graph.prior_draws import prior_draws
-from pymc_z.numerics import descent
-from pymc_z.numerics.arrays import Floats
+from pymc_z.graph.priors.prior_draws import prior_draws
+from pymc_z.montecarlo import optimisers
 from pymc_z.posterior.curvature import curvature
+from pymc_z.runtime.arrays import Floats
 
 _DRAWN_STARTS, _SCREENED, _BEST_STARTS = 10, 512, 10
 _RIVAL = 5.0  # in log mass; the loss is only roughly the likelihood
@@ -43,10 +43,10 @@ def of_other_modes(
         """By Laplace's method, as a wide mode may outweigh a high one."""
         return -height(point) - float(np.log(np.abs(np.linalg.eigvalsh(hessian(point))) + 1e-3).sum()) / 2
 
-    own = descent.lbfgs(loss, theta, axes, 100, [])[0]
+    own = optimisers.lbfgs(loss, theta, axes, 100, [])[0]
     least, back, bend = height(own), np.linalg.pinv(axes), cache(lambda: hessian(own))
     for start in _starts(problem, theta, height, rng):
-        other = descent.lbfgs(loss, start, axes, 100, [])[0]
+        other = optimisers.lbfgs(loss, start, axes, 100, [])[0]
         level, step = height(other), back @ (other - own)
         if not level < least + _RIVAL + 10 or np.abs(step).max(initial=0) < 1e-3:
             continue

@@ -7,20 +7,20 @@ import numpy as np
 import pymc as pm
 
 from pymc_z.errors import SamplingError
+from pymc_z.evidence.ais import annealed
+from pymc_z.evidence.driver import Effort
 from pymc_z.evidence.integrand import integrand_of
-from pymc_z.evidence.runs import Effort
-from pymc_z.evidence.weighted import annealed
 from pymc_z.fitting.discrete.problem import DiscreteProblem
 from pymc_z.fitting.problem import Problem
 from pymc_z.graph.space import Space
 from pymc_z.models.declaration import add_energy
-from pymc_z.numerics.arrays import Flags, Floats
-from pymc_z.numerics.discrete import chains
-from pymc_z.numerics.discrete.annealing import Tempered
-from pymc_z.numerics.discrete.field import Field, States
-from pymc_z.numerics.discrete.independent import fit_phases
-from pymc_z.numerics.weights import effective_size, log_mean
-from pymc_z.turns import cached_property
+from pymc_z.montecarlo.discrete import chains
+from pymc_z.montecarlo.discrete.annealing import Tempered
+from pymc_z.montecarlo.discrete.field import Field, States
+from pymc_z.montecarlo.discrete.independent import fit_phases
+from pymc_z.montecarlo.weights import effective_size, log_mean
+from pymc_z.runtime.arrays import Flags, Floats
+from pymc_z.runtime.locking import cached_property
 
 Wanted = Callable[[Floats], Flags]
 """Which of some points u are of interest."""

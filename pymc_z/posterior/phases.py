@@ -12,13 +12,13 @@ from functools import partial
 
 import numpy as np
 
-from pymc_z import progress
 from pymc_z.graph.parameters import Values
-from pymc_z.numerics.arrays import Flags, Floats
-from pymc_z.numerics.grids import extreme_rows
-from pymc_z.numerics.weights import effective_size, log_sum, resample
+from pymc_z.montecarlo.quadrature.grids import extreme_rows
+from pymc_z.montecarlo.weights import effective_size, log_sum, resample
 from pymc_z.posterior.phase_search import PhaseSearch
 from pymc_z.posterior.simulator import Simulator
+from pymc_z.runtime import progress
+from pymc_z.runtime.arrays import Flags, Floats
 
 _MARGIN = 0.25  # of the range; for a normal statistic, about two standard deviations
 _STATES_KEPT, _CHAINS = 256, 1024

@@ -3,21 +3,21 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from pymc_z import progress
 from pymc_z.errors import ReliabilityWarning, quiet
 from pymc_z.evidence import methods
-from pymc_z.evidence.estimate import Imprecision
 from pymc_z.fitting.discrete.fitted import fitted_for
 from pymc_z.fitting.discrete.problem import DiscreteProblem
 from pymc_z.graph.parameters import Values
-from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.weights import log_sum, spread_sample
+from pymc_z.montecarlo.weights import log_sum, spread_sample
 from pymc_z.posterior.phases import Phases
 from pymc_z.posterior.simulator import Simulator
+from pymc_z.runtime import progress
+from pymc_z.runtime.arrays import Floats
 
 _FEW_ROWS, _SOURCES, _MOST_ROUNDS = 30, 16, 100
 _MOST_TABLED = 16
@@ -44,11 +44,15 @@ def anchor(
                 list(result.problems),
             )
         direct = problem.dim * math.log2(problem.support.count if problem.support.step else 4) <= 12
-        method = methods.estimate_z if summed else methods.importance if direct else methods.ais
+        method = (
+            methods.best_evidence
+            if summed
+            else partial(methods.weighted_evidence, "importance" if direct else "ais")
+        )
         options: Any = {"target_se": min(target_se / problem.n, 0.02), "max_evaluations": budget}
         found = method(fitted.model, **options, random_seed=rng, progressbar=False)
     # Whether the error is small enough is judged on the total.
-    problems = [text for text in found.problems if not isinstance(text, Imprecision)]
+    problems = [problem for problem in found.problems if problem.code != "imprecise"]
     return np.full(problem.n, found.log_z), problem.n * found.se, problems
 
 

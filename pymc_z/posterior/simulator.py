@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pymc_z import progress
 from pymc_z.fitting.chains import Chains, Mover
 from pymc_z.fitting.discrete.chains import GibbsChains
 from pymc_z.fitting.discrete.likelihood import AnnealedDraws
@@ -13,7 +12,8 @@ from pymc_z.fitting.discrete.problem import DiscreteProblem
 from pymc_z.fitting.noise import Noise
 from pymc_z.fitting.problem import Problem
 from pymc_z.graph.parameters import Values
-from pymc_z.numerics.arrays import Floats, Integers
+from pymc_z.runtime import progress
+from pymc_z.runtime.arrays import Floats, Integers
 
 _MOST_SWEEPS, _MOST_MOVES = 4096, 128
 _CHAINS, _NUMBERS = 4096, 2**19

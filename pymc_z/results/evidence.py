@@ -8,8 +8,10 @@ from os import PathLike
 import numpy as np
 
 from pymc_z import compat
-from pymc_z.numerics.arrays import Floats
+from pymc_z.diagnostics.problem import Problem, as_problems
+from pymc_z.diagnostics.se_parts import SeParts
 from pymc_z.results import storage
+from pymc_z.runtime.arrays import Floats
 
 IMPROPER_DIMENSIONS = "improper_prior_dimensions"
 """The attribute of ``observed_data`` that counts the dimensions whose prior was left improper."""
@@ -55,9 +57,10 @@ class Evidence:
     log_z: float
     se: float
     reliable: bool = True
-    problems: tuple[str, ...] = ()
+    problems: tuple[Problem, ...] = ()
     method: str = "given"
     idata: compat.Trace = None
+    se_parts: SeParts = field(default_factory=SeParts, kw_only=True)
     notes: tuple[str, ...] = field(default=(), kw_only=True)
     correction: float = field(default=0.0, kw_only=True)
     ess: float = field(default=math.nan, kw_only=True)
@@ -70,7 +73,7 @@ class Evidence:
         }
         sound = bool(self.reliable) and not self.problems and math.isfinite(self.log_z + self.se)
         bounds = None if self.bounds is None else tuple(map(float, self.bounds))
-        sequences = {"problems": tuple(self.problems), "notes": tuple(self.notes), "bounds": bounds}
+        sequences = {"problems": as_problems(self.problems), "notes": tuple(self.notes), "bounds": bounds}
         for name, value in {**settled, **sequences, "reliable": sound}.items():
             object.__setattr__(self, name, value)
 
@@ -96,7 +99,11 @@ class Evidence:
 
     def to_netcdf(self, path: str | PathLike[str]) -> None:
         """Save everything to one netCDF file, for `load`. A failed write leaves an older file whole."""
-        values = {item.name: getattr(self, item.name) for item in fields(self) if item.name != "idata"}
+        values = {
+            item.name: getattr(self, item.name)
+            for item in fields(self)
+            if item.name not in ("idata", "se_parts")
+        }
         storage.write(path, "Evidence", values, compat.trace_groups(self.idata))
 
 

@@ -14,11 +14,12 @@ import pymc as pm
 import xarray as xr
 
 from pymc_z import compat
-from pymc_z.errors import InputError, warn_unreliable
-from pymc_z.numerics.arrays import Floats
+from pymc_z.diagnostics.problem import as_problems, warn_unreliable
+from pymc_z.errors import InputError
 from pymc_z.results import storage
 from pymc_z.results.evidence import with_error
-from pymc_z.turns import cached_property, in_turn
+from pymc_z.runtime.arrays import Floats
+from pymc_z.runtime.locking import cached_property, in_turn
 
 _MOST_SHOWN = 20
 
@@ -195,7 +196,7 @@ class Fit:
         if self.problems:
             problems = [*problems, "They rest on a fit that is not reliable.", *self.problems]
         if problems:
-            warn_unreliable(" ".join(["These denoised rows are not reliable.", *problems]))
+            warn_unreliable(as_problems(problems), "These denoised rows are not reliable.")
         return clean
 
     def summary(self) -> pd.DataFrame:

@@ -7,9 +7,9 @@ import pandas as pd
 
 from pymc_z import compat
 from pymc_z.errors import InputError
-from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.weights import spread_sample
+from pymc_z.montecarlo.weights import spread_sample
 from pymc_z.results.fit import Fit, energy_of
+from pymc_z.runtime.arrays import Floats
 
 _LINE, _DATA = "#1f6f9f", "0.75"
 _DEPTH = 10.0  # energies further above the least are not told apart

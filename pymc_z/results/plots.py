@@ -9,45 +9,10 @@ import pandas as pd
 from pymc_z import compat
 from pymc_z.errors import InputError
 from pymc_z.results.bound import Elbo
-from pymc_z.results.comparison import compare
 from pymc_z.results.curve import RateDistortion
 from pymc_z.results.evidence import Evidence, with_error
 
-_TRUSTED, _DOUBTED = "#1f6f9f", "#c8402f"
-
-
-def plot_compare(comparison: pd.DataFrame | Mapping[Any, Evidence], *, ax: Any = None) -> Any:
-    """Plot each model's log Bayes factor against the best, with a 95% interval and its probability.
-
-    ``comparison`` is the table from `compare`, or the dict that it takes. Returns the Matplotlib axes.
-
-    Examples
-    --------
-    >>> pz.plot_compare(pz.compare(evidences)).figure.savefig("models.png")
-    """
-    from matplotlib import pyplot as plt
-
-    table = comparison if isinstance(comparison, pd.DataFrame) else compare(comparison)
-    if not {"log_bf", "log_bf_se", "probability", "reliable"} <= set(table):
-        raise InputError("plot_compare needs the table that pz.compare returns, with all its columns.")
-    if ax is None:
-        ax = plt.subplots(figsize=(7.5, 1.4 + 0.45 * len(table)), layout="constrained")[1]
-    for place, row in enumerate(table.itertuples()):
-        colour, marker = (_TRUSTED, "o") if row.reliable else (_DOUBTED, "X")
-        ax.barh(place, row.log_bf, height=0.5, color=colour, alpha=0.2)
-        ax.errorbar(row.log_bf, place, xerr=1.96 * row.log_bf_se, color=colour, marker=marker, capsize=4)
-    ax.axvline(0, color="0.5", linewidth=0.8)
-    ax.set_yticks(range(len(table)), [str(name) for name in table.index], parse_math=False)
-    verdicts = [
-        f"{row.probability:.3g}" + ("" if row.reliable else ", not reliable") for row in table.itertuples()
-    ]
-    right = ax.secondary_yaxis("right")
-    right.set_yticks(range(len(table)), verdicts)
-    right.set_ylabel("probability")
-    ax.use_sticky_edges = False
-    ax.set(xlabel="log Bayes factor against the best model, with 95% interval", ylim=(len(table) - 0.5, -0.5))
-    ax.margins(x=0.05)
-    return ax
+TRUSTED, DOUBTED = "#1f6f9f", "#c8402f"
 
 
 def plot_annealing(evidence: Evidence, *, axes: Any = None) -> Any:
@@ -75,7 +40,7 @@ def plot_annealing(evidence: Evidence, *, axes: Any = None) -> Any:
     if np.size(axes) != 3:
         raise InputError(f"axes must be three Matplotlib axes; got {np.size(axes)}.")
     weights, schedule, health = np.ravel(axes)
-    colour, annealing = _TRUSTED if evidence.reliable else _DOUBTED, groups["annealing"]
+    colour, annealing = TRUSTED if evidence.reliable else DOUBTED, groups["annealing"]
 
     relative = groups["weights"]["log_weight"].to_numpy() - evidence.log_z
     # A few draws from the reference's far tails would otherwise squeeze the rest into one bar.
@@ -132,7 +97,7 @@ def plot_rate_distortion(
         label = str(label) + ("" if reliable else ", not reliable")
         entries.append((ax.errorbar(rows.rate, rows.distortion, label=label, **errors, **style), label))
 
-    colour = _TRUSTED if curve.reliable else _DOUBTED
+    colour = TRUSTED if curve.reliable else DOUBTED
     draw(table, "prior × likelihood^β", curve.reliable, color=colour, marker=".")
     ends = [*table.index[:1], 1.0, *table.index[-1:]]
     for beta, row in table[table.index.isin(ends)].iterrows():

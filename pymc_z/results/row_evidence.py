@@ -7,8 +7,8 @@ from html import escape
 import numpy as np
 import pandas as pd
 
-from pymc_z.numerics.arrays import Flags, Floats
 from pymc_z.results.evidence import with_error
+from pymc_z.runtime.arrays import Flags, Floats
 
 
 @dataclass(frozen=True, eq=False, repr=False)

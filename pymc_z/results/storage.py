@@ -22,7 +22,7 @@ import xarray as xr
 
 from pymc_z.compat import renamed
 from pymc_z.errors import InputError, WriteError, file_to_write
-from pymc_z.turns import in_turn
+from pymc_z.runtime.locking import in_turn
 
 FORMAT_VERSION = 1
 

@@ -9,14 +9,14 @@ from pymc.step_methods.compound import BlockedStep, StepMethodState
 from pymc.step_methods.state import dataclass_state
 from pymc.util import get_random_generator, get_value_vars_from_user_vars
 
-from pymc_z import progress
 from pymc_z.errors import InputError, SamplingError, quoted
 from pymc_z.graph.discrete import Units, has_few_values, units_of
 from pymc_z.graph.space import Space, model_in_use
-from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.discrete import chains as gibbs
-from pymc_z.numerics.discrete.field import States
-from pymc_z.numerics.random import Streams, streams
+from pymc_z.montecarlo.discrete import chains as gibbs
+from pymc_z.montecarlo.discrete.field import States
+from pymc_z.runtime import progress
+from pymc_z.runtime.arrays import Floats
+from pymc_z.runtime.random import Streams, streams
 from pymc_z.sampling.starts import one_value_a_chain
 
 _COOLING_SWEEPS = 200

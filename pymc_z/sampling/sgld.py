@@ -12,11 +12,11 @@ from pymc.step_methods.state import dataclass_state
 from pymc.util import get_random_generator
 
 from pymc_z.errors import InputError, SamplingError, positive_number
-from pymc_z.graph.audit import with_whole_data
 from pymc_z.graph.minibatches import MinibatchDifference
+from pymc_z.graph.priors.audit import with_whole_data
 from pymc_z.graph.space import Space, model_in_use
-from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.ensemble import Ensemble
+from pymc_z.montecarlo.mcmc.ensemble import Ensemble
+from pymc_z.runtime.arrays import Floats
 from pymc_z.sampling.steps import continuous_variables, gradient_of
 
 _WARM_UP = 300

@@ -8,8 +8,8 @@ import numpy as np
 from pymc_z.errors import InputError, SamplingError, quoted
 from pymc_z.graph.space import Space
 from pymc_z.models.labels import broadcastable, model_axes
-from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.batched import Batched
+from pymc_z.runtime.arrays import Floats
+from pymc_z.runtime.batched import Batched
 
 # PyMC's own jitter first; then narrower and wider ones, for a support that is small or lies elsewhere.
 _JITTERS = (1, 1, 1, 0.3, 3, 0.1, 10, 0.01, 100, 1e-4, 1e4, 0)

@@ -10,9 +10,9 @@ from pymc.util import get_random_generator, get_value_vars_from_user_vars
 
 from pymc_z.errors import InputError, positive_number, probability, quoted
 from pymc_z.graph.space import Space, model_in_use
-from pymc_z.numerics.batched import Batched
-from pymc_z.numerics.chains import Record
-from pymc_z.numerics.ensemble import Block, Ensemble
+from pymc_z.montecarlo.mcmc.chains import Record
+from pymc_z.montecarlo.mcmc.ensemble import Block, Ensemble
+from pymc_z.runtime.batched import Batched
 
 
 @dataclass_state

@@ -6,10 +6,10 @@ import numpy as np
 
 from pymc_z.fitting.discrete.problem import DiscreteProblem
 from pymc_z.graph.parameters import Values
-from pymc_z.numerics.arrays import Floats, Integers
-from pymc_z.numerics.discrete.chains import each_block
-from pymc_z.numerics.discrete.field import States
-from pymc_z.numerics.random import streams
+from pymc_z.montecarlo.discrete.chains import each_block
+from pymc_z.montecarlo.discrete.field import States
+from pymc_z.runtime.arrays import Floats, Integers
+from pymc_z.runtime.random import streams
 
 _UPDATES_FOR_THREADS = 2**18
 

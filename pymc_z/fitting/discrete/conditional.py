@@ -13,10 +13,10 @@ from pymc_z.errors import InputError, quoted
 from pymc_z.fitting.discrete.problem import DiscreteProblem
 from pymc_z.fitting.objective import CaseObjective, Objective
 from pymc_z.fitting.problem import weighted_energy
-from pymc_z.graph.case_functions import CaseFunction
-from pymc_z.numerics.arrays import Floats, Integers
-from pymc_z.numerics.blocks import even_slices, in_parallel
-from pymc_z.numerics.discrete.field import all_states
+from pymc_z.graph.compiler.case_functions import CaseFunction
+from pymc_z.montecarlo.discrete.field import all_states
+from pymc_z.runtime.arrays import Floats, Integers
+from pymc_z.runtime.blocks import even_slices, in_parallel
 
 _MOST_NUMBERS_FOR_A_ROW = 2**25
 _NUMBERS_IN_A_TASK = 2**17

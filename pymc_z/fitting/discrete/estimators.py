@@ -21,9 +21,9 @@ from pymc_z.fitting.objective import Objective
 from pymc_z.fitting.optimiser import Optimiser
 from pymc_z.fitting.sandwich import MOST_PARAMETERS
 from pymc_z.fitting.starts import first_theta, theta_of
-from pymc_z.numerics import descent
-from pymc_z.numerics.arrays import Flags, Floats
-from pymc_z.numerics.discrete.structures import RbmStructure
+from pymc_z.montecarlo import optimisers
+from pymc_z.montecarlo.discrete.structures import RbmStructure
+from pymc_z.runtime.arrays import Flags, Floats
 
 _FEW_ROWS, _LARGE_DATA = 30, 50_000
 _NUMBERS_IN_A_BATCH = 2**19
@@ -132,7 +132,8 @@ class DiscreteEstimators:
 
         size = axes.shape[1]
         return (
-            theta + axes @ descent.lbfgs(ridged, np.zeros(size), descent.Diagonal(np.ones(size)), 100, [])[0]
+            theta
+            + axes @ optimisers.lbfgs(ridged, np.zeros(size), optimisers.Diagonal(np.ones(size)), 100, [])[0]
         )
 
     def _minimised(self, objective: Any, theta: Floats) -> Outcome:

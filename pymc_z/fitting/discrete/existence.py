@@ -7,9 +7,9 @@ import numpy as np
 from pymc_z.errors import quoted
 from pymc_z.fitting.discrete.problem import DiscreteProblem
 from pymc_z.fitting.objective import Objective
-from pymc_z.numerics import descent
-from pymc_z.numerics.arrays import Flags, Floats
-from pymc_z.numerics.discrete.structures import IsingStructure, RbmStructure
+from pymc_z.montecarlo import optimisers
+from pymc_z.montecarlo.discrete.structures import IsingStructure, RbmStructure
+from pymc_z.runtime.arrays import Flags, Floats
 
 _STEPS = 1000
 _FAR = 2.0  # in whitened coordinates; a runaway has gone much further by the time its gradient vanishes
@@ -21,11 +21,11 @@ def runaways(objective: Objective, theta: Floats, axes: Any, found: Floats | Non
     ``theta`` is a start of moderate size, and the energy must be linear in it. The minimum may be ``found``
     already.
     """
-    first = descent.lbfgs(objective, theta, axes, _STEPS, [])[0] if found is None else found
-    z = descent.coordinates(axes, first - theta)
+    first = optimisers.lbfgs(objective, theta, axes, _STEPS, [])[0] if found is None else found
+    z = optimisers.coordinates(axes, first - theta)
     if not np.any(np.abs(z) > _FAR):
         return np.zeros(theta.size, bool)
-    second, back = descent.lbfgs(objective, first + axes @ z, axes, _STEPS, [])
+    second, back = optimisers.lbfgs(objective, first + axes @ z, axes, _STEPS, [])
     if objective(second)[0] > objective(first)[0] + 1e-7 or not np.any(np.abs(z + back) > _FAR / 2):
         return np.zeros(theta.size, bool)
     moved = np.abs(second - first)
@@ -38,8 +38,8 @@ def flat_for_the_rows(problem: DiscreteProblem, theta: Floats, axes: Any) -> Any
     size = max(2**22 // theta.size, 1)
     cuts = (np.arange(start, min(start + size, problem.n)) for start in range(0, problem.n, size))
     groups = (problem.energy_slopes(theta, problem.u[rows], rows) - first for rows in cuts)
-    if isinstance(axes, descent.Diagonal):
-        return descent.Diagonal(axes.scales * (sum(np.abs(group).sum(axis=0) for group in groups) < 1e-9))
+    if isinstance(axes, optimisers.Diagonal):
+        return optimisers.Diagonal(axes.scales * (sum(np.abs(group).sum(axis=0) for group in groups) < 1e-9))
     whitened = (group @ axes for group in groups)
     values, vectors = np.linalg.eigh(sum(group.T @ group for group in whitened))
     return axes @ vectors[:, values < 1e-7]

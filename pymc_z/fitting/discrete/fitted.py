@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from pymc_z.errors import InputError, one_of, warn_unreliable
+from pymc_z.diagnostics.problem import as_problems, warn_unreliable
+from pymc_z.errors import InputError, one_of
 from pymc_z.evidence import discrete
-from pymc_z.evidence.by_series import of_total
+from pymc_z.evidence.driver import Effort
 from pymc_z.evidence.estimate import Estimate
-from pymc_z.evidence.runs import Effort
+from pymc_z.evidence.exact.series import of_total
 from pymc_z.fitting.discrete.problem import DiscreteProblem, problem_for
 from pymc_z.fitting.far_mass import beyond_cut_off, log_density, operations
 from pymc_z.fitting.fitted import Fitted
@@ -18,14 +19,14 @@ from pymc_z.fitting.held_rows import like
 from pymc_z.fitting.problem import Problem
 from pymc_z.graph.parameters import Values
 from pymc_z.models.rows import first_of, read_rows
-from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.blocks import threads
-from pymc_z.numerics.discrete.annealing import Tempered
-from pymc_z.numerics.discrete.field import Field, States, all_states
-from pymc_z.numerics.discrete.independent import Independent
-from pymc_z.numerics.random import generator
-from pymc_z.numerics.series import MOST_DIMENSIONS, over_counts
-from pymc_z.numerics.weights import effective_size, normalised
+from pymc_z.montecarlo.discrete.annealing import Tempered
+from pymc_z.montecarlo.discrete.field import Field, States, all_states
+from pymc_z.montecarlo.discrete.independent import Independent
+from pymc_z.montecarlo.quadrature.series import MOST_DIMENSIONS, over_counts
+from pymc_z.montecarlo.weights import effective_size, normalised
+from pymc_z.runtime.arrays import Floats
+from pymc_z.runtime.blocks import threads
+from pymc_z.runtime.random import generator
 
 _MOST_LOG2_LISTED = 12
 _PARTICLES, _ENOUGH = 1024, 400
@@ -59,7 +60,7 @@ class DiscreteFitted(Fitted):
         log_z, se = np.array([(estimate.log_z, estimate.se) for estimate in found]).T
         problems = list(dict.fromkeys(text for estimate in found for text in estimate.problems))[:3]
         for text in problems:
-            warn_unreliable(text)
+            warn_unreliable(as_problems([text]))
         pointwise = -problem.energies(values, problem.u, np.arange(problem.n)) - log_z[which]
         return pointwise, float(np.linalg.norm(se * np.bincount(which)) / problem.n), problems
 
@@ -96,11 +97,15 @@ class DiscreteFitted(Fitted):
                 levels, doubted[row] = _summary(x, normalised(log_weights), fill, rng), not sound
                 u[row, gaps[row]] = problem.support.low + problem.support.step * levels
         for text in problem.cut_off(self.theta, rng):
-            warn_unreliable(text)
+            warn_unreliable(as_problems([text]))
         if doubted.any():
             warn_unreliable(
-                f"The draws that fill {first_of(doubted, data)} rest on few particles, as so many entries "
-                "are missing. Treat them as rough."
+                as_problems(
+                    [
+                        f"The draws that fill {first_of(doubted, data)} rest on few particles, as so many entries "
+                        "are missing. Treat them as rough."
+                    ]
+                )
             )
         return like(data, ordered, (u if fill == "mean" else u.astype(np.int64)).reshape(rows.shape))
 

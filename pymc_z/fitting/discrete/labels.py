@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 
 from pymc_z.fitting.problem import Problem
-from pymc_z.numerics.discrete.structures import IsingStructure
+from pymc_z.montecarlo.discrete.structures import IsingStructure
 
 
 def labelled(params: xr.Dataset, problem: Problem) -> xr.Dataset:

@@ -4,16 +4,17 @@ import math
 
 import numpy as np
 
-from pymc_z.evidence import verdict
+from pymc_z.diagnostics.coverage import of_coverage
+from pymc_z.diagnostics.statistics import pareto_k
+from pymc_z.diagnostics.weights import of_weights
 from pymc_z.fitting.discrete.problem import DiscreteProblem
 from pymc_z.fitting.likelihood import SharedNodes, log_terms
 from pymc_z.fitting.maximum_likelihood import over_nodes
 from pymc_z.fitting.objective import Objective
-from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.discrete import pilot
-from pymc_z.numerics.discrete.field import all_states
-from pymc_z.numerics.weights import effective_size, resample, spread_sample, standard_error
-from pymc_z.results.diagnostics import pareto_k
+from pymc_z.montecarlo.discrete import pilot
+from pymc_z.montecarlo.discrete.field import all_states
+from pymc_z.montecarlo.weights import effective_size, resample, spread_sample, standard_error
+from pymc_z.runtime.arrays import Floats
 
 _MOST_LOG2_STATES, _MOST_LOG2_CASES = 16, 23
 _MOST_NUMBERS_DRAWN = 2**24
@@ -64,12 +65,12 @@ class AnnealedDraws:
         x, log_weights = np.zeros((count, 0), np.int16), np.full(count, 0.0)
         if core.field.size:
             rows = problem.alphabet.levels(spread_sample(problem.u, 256))[:, core.kept]
-            plan = pilot.plan(core.field, rows, 0.03, _BUDGET * max(1024 / count, 0.1), rng)
+            plan = pilot.run_pilots(core.field, rows, 0.03, _BUDGET * max(1024 / count, 0.1), rng)
             x, log_weights = plan.annealer.forward(count, rng)
-            unseen = plan.unseen(plan.annealer, log_weights, rng)
-            self.problems = verdict.of_weights(
-                log_weights, pareto_k(log_weights), _REMEDY
-            ) or verdict.of_coverage(unseen, max(standard_error(log_weights), 0.02), "the draws", _REMEDY)
+            missed = plan.missed(plan.annealer, log_weights, rng)
+            self.problems = of_weights(log_weights, pareto_k(log_weights), _REMEDY) or of_coverage(
+                missed, max(standard_error(log_weights), 0.02), "the draws", _REMEDY
+            )
         else:
             log_weights += core.field.log_sum()
         return problem.alphabet.values(core.expand(x.T, rng).T).astype(float), log_weights

@@ -3,8 +3,8 @@
 import numpy as np
 
 from pymc_z.fitting.discrete.problem import DiscreteProblem
-from pymc_z.numerics.arrays import Floats
-from pymc_z.numerics.random import streams
+from pymc_z.runtime.arrays import Floats
+from pymc_z.runtime.random import streams
 
 
 class PersistentSweeps:

@@ -12,17 +12,17 @@ import pymc as pm
 from pymc_z.errors import InputError
 from pymc_z.fitting.far_mass import beyond_cut_off
 from pymc_z.fitting.problem import Problem, Terms, plain_energy, the_energy
-from pymc_z.graph.compiling import require_processor
+from pymc_z.graph.compiler.compiling import require_processor
 from pymc_z.graph.discrete import is_discrete_energy
 from pymc_z.graph.parameters import Values
-from pymc_z.numerics.arrays import Floats, Integers
-from pymc_z.numerics.blocks import even_slices, in_parallel
-from pymc_z.numerics.discrete.field import MOST_LEVELS, Alphabet, Field
-from pymc_z.numerics.discrete.general import General
-from pymc_z.numerics.discrete.structures import Structure
-from pymc_z.numerics.random import streams
-from pymc_z.numerics.series import MOST_DIMENSIONS
-from pymc_z.turns import cached_property
+from pymc_z.montecarlo.discrete.field import MOST_LEVELS, Alphabet, Field
+from pymc_z.montecarlo.discrete.general import General
+from pymc_z.montecarlo.discrete.structures import Structure
+from pymc_z.montecarlo.quadrature.series import MOST_DIMENSIONS
+from pymc_z.runtime.arrays import Floats, Integers
+from pymc_z.runtime.blocks import even_slices, in_parallel
+from pymc_z.runtime.locking import cached_property
+from pymc_z.runtime.random import streams
 
 _WORST_GAP = 0.05  # in the log-likelihood of all the rows
 _SHAKEN_SHARE, _SHAKEN_LEVELS = 0.25, 8

@@ -1,0 +1,1 @@
+"""The public calls that choose among the other layers."""

@@ -1,0 +1,142 @@
+"""`estimate_z`, the front door: for ordinary models, and for those with an observed energy."""
+
+from concurrent.futures import Executor
+from functools import partial
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import pymc as pm
+
+from pymc_z import compat
+from pymc_z.errors import InputError, one_of
+from pymc_z.evidence import methods
+from pymc_z.evidence.driver import MAX_EVALUATIONS
+from pymc_z.evidence.job import job_for
+from pymc_z.graph.compiler.compiling import chosen_backend
+from pymc_z.graph.copies import without_energies
+from pymc_z.graph.energy_ops import observed_energies
+from pymc_z.graph.space import model_in_use
+from pymc_z.normalising.model import is_summed
+from pymc_z.posterior.estimated import estimated_evidence
+from pymc_z.results import traces
+from pymc_z.results.evidence import Evidence
+from pymc_z.runtime import progress
+from pymc_z.runtime.blocks import threads
+from pymc_z.runtime.locking import in_turn
+from pymc_z.runtime.random import generator
+
+_AIMED_SE, _ACCEPTED_SE = 0.035, 0.1
+
+
+@in_turn
+def estimate_z(
+    model: pm.Model | None = None,
+    *,
+    idata: compat.Trace = None,
+    target_se: float | None = None,
+    max_evaluations: int = MAX_EVALUATIONS,
+    reference: Any = None,
+    prior: Any = None,
+    allow_improper: bool = False,
+    normaliser: str = "auto",
+    backend: str | None = None,
+    executor: Executor | None = None,
+    checkpoint: str | PathLike[str] | None = None,
+    random_seed: Any = None,
+    cores: int | None = None,
+    progressbar: bool = True,
+) -> Evidence:
+    """Estimate log Z by the method that suits the model, and say which in ``method``.
+
+    Z is the integral of the model's density with every prior normalised: the partition function of an
+    energy model, and the marginal likelihood of a model with data.
+
+    With a trace this is `bridge`, unless any check on it fails; then `ais`, with the reason in ``notes``.
+    Without one it is `exact` in one or two continuous dimensions, and `ais` otherwise. For a discrete
+    energy it is `exact` where that takes about a second, and `ais` otherwise. Where annealing would take
+    far longer than training a `Flow`, it is `importance` from that flow.
+
+    An observed energy's own Z(θ) is part of the likelihood. It is summed in the graph, as by
+    `normalised_model`, where that is quick. Otherwise it is estimated, and n rows bring n times its error.
+
+    Parameters
+    ----------
+    model
+        By default, the model in context.
+    idata
+        A trace of this model.
+    target_se
+        The standard error to reach. By default 0.02, or less where that costs only tenths of a second, but a
+        bridge is accepted up to 0.05; and 0.035, with 0.1 accepted, where an observed energy's Z is
+        estimated.
+    max_evaluations
+        The budget for annealing, in evaluations of the density. A run that it cuts short says so.
+    reference
+        A normalised distribution to anneal from, in the variables' own coordinates: a frozen SciPy
+        distribution, a PyMC ``.dist()``, or a dict with one for each free variable. Or a `pm.fit`
+        approximation; or ``"flow"`` or a `Flow`, to train one. By default a mixture is fitted.
+    prior
+        Names of potentials that belong to the prior, not the likelihood. Each is normalised together with
+        the variables it depends on. Naming a free variable normalises it together with its ancestors.
+        A constraint beside data needs this: name its potential, or pass ``[]`` to count it as data.
+    allow_improper
+        Accept an improper prior in a model with data. Only ratios between models that share it then
+        mean anything.
+    normaliser
+        For an observed energy: ``"exact"`` or ``"estimated"``, in place of the choice above.
+    backend
+        ``"jax"`` anneals on JAX's device, such as a GPU. Discrete energies need the default, ``"numba"``.
+    executor
+        A `concurrent.futures.Executor`, such as Dask's ``client.get_executor()``, for the blocks of the final
+        run. A seed gives the same result with it and without.
+    checkpoint
+        A file that keeps each block of the final run. After a kill the same call resumes from it, to the same
+        answer. With or without one, Ctrl-C in the final run returns the estimate so far, as not reliable.
+    random_seed, cores, progressbar
+        As in `pm.sample`. A seed gives the same result on any number of cores.
+
+    Examples
+    --------
+    >>> pz.estimate_z(model)
+    >>> pz.estimate_z(model, idata=pm.sample(model=model))
+    """
+    model = model_in_use(model)
+    one_of("normaliser", normaliser, ("auto", "exact", "estimated"))
+    options: dict[str, Any] = {
+        "prior": prior,
+        "allow_improper": allow_improper,
+        "max_evaluations": max_evaluations,
+        "cores": cores,
+    }
+    for_one_integral: dict[str, Any] = {
+        "reference": reference,
+        "backend": "jax" if chosen_backend(backend) == "jax" else None,
+        "executor": executor,
+        "checkpoint": checkpoint,
+    }
+    if not observed_energies(model) or normaliser == "exact" or (normaliser == "auto" and is_summed(model)):
+        return methods.best_evidence(
+            model,
+            idata=idata,
+            target_se=target_se,
+            random_seed=random_seed,
+            progressbar=progressbar,
+            **options,
+            **for_one_integral,
+        )
+    for name in (name for name, value in for_one_integral.items() if value is not None):
+        raise InputError(f"{name}= needs a Z that can be summed, as with normaliser='exact'. Leave it out.")
+    if idata is not None:
+        traces.posterior_draws(
+            idata, model, {}
+        )  # it adds nothing, but a wrong one should not pass in silence
+    rng, (target_se, accepted) = (
+        generator(random_seed),
+        (_AIMED_SE, _ACCEPTED_SE) if target_se is None else [target_se] * 2,
+    )
+    open_job: Any = partial(job_for, target_se=target_se, random_seed=rng, progressbar=progressbar, **options)
+    with open_job(without_energies(model)):
+        pass  # bad arguments and improper priors are refused before the long work
+    with threads(cores), progress.showing(progressbar), np.errstate(all="ignore"):
+        return estimated_evidence(model, open_job, normaliser == "auto", accepted, rng)

@@ -1,0 +1,1 @@
+"""Compare and combine estimates of Z."""

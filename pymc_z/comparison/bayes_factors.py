@@ -1,0 +1,168 @@
+"""Compare models by ratios of Z."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pymc_z import compat
+from pymc_z.diagnostics.problem import as_problems, warn_unreliable
+from pymc_z.errors import InputError, positive_number, quoted
+from pymc_z.results.evidence import Evidence, improper_dimensions, with_error
+from pymc_z.results.same_data import Match, match, potentials_in
+from pymc_z.runtime.locking import in_turn
+
+_MOST_PAIRS_SHOWN = 3
+_OF_DATA = {
+    Match.DIFFERENT: (
+        "The models were given different data ({models}), so the ratio of their Z is no Bayes factor. Give "
+        "each the same observed values, on the same scale."
+    ),
+    Match.UNMATCHED_ROWS: (
+        "The models may have been given different data ({models}): their observed values are the same but "
+        "in another order, and no shared predictor shows that the rows are the same. Give each the same "
+        "outcome, with its rows in the same order."
+    ),
+    Match.UNCHECKED: (
+        "The data could not be checked ({models}), as the potential {potentials} counts as a likelihood, and "
+        "the ratio of Z is a Bayes factor only for the same data. Write it as an observed pm.CustomDist; or "
+        "name it in prior=, if it holds no data; or, if you know the data to be the same, subtract the log_z."
+    ),
+    Match.SAME_AS_FAR_AS_SEEN: (
+        "The data could not be checked in full ({models}), as the potential {potentials} counts as a "
+        "likelihood. The observed values and the arrays in it agree."
+    ),
+}
+
+
+@dataclass(frozen=True, repr=False)
+class BayesFactor:
+    """``log_bf`` = log Z_a - log Z_b, with its standard error and the verdict on both."""
+
+    log_bf: float
+    se: float
+    reliable: bool
+    problems: tuple[str, ...]
+    notes: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        verdict = "reliable" if self.reliable else "NOT RELIABLE"
+        lines = [f"log Bayes factor = {with_error(self.log_bf, self.se)}, {verdict}"]
+        remarks = [f"Problem: {text}" for text in self.problems] + [f"Note: {text}" for text in self.notes]
+        return "\n  ".join(lines + remarks)
+
+
+@in_turn
+def bayes_factor(a: Evidence, b: Evidence) -> BayesFactor:
+    """The ratio Z_a / Z_b, as ``log_bf`` and ``se``. A positive ``log_bf`` favours ``a``.
+
+    The errors add in quadrature, as those of independent runs do.
+
+    Examples
+    --------
+    >>> pz.bayes_factor(pz.estimate_z(by_county), pz.estimate_z(pooled)).log_bf
+    """
+    problems, notes = _check({"a": a, "b": b})
+    se = 0.0 if a is b else math.hypot(a.se, b.se)
+    return BayesFactor(a.log_z - b.log_z, se, not problems, problems, notes)
+
+
+@in_turn
+def compare(
+    evidences: Mapping[Any, Evidence], *, prior_probabilities: Mapping[Any, float] | None = None
+) -> pd.DataFrame:
+    """Rank models by their posterior probability, p(M | data) ∝ p(M) Z_M.
+
+    It warns if an estimate is unreliable, if the models differ in their data or their improper priors, or
+    if their data could not be checked.
+
+    Parameters
+    ----------
+    evidences
+        An `Evidence` for each model's name.
+    prior_probabilities
+        p(M) for each name, up to a common factor. By default all are equal.
+
+    Returns
+    -------
+    pandas.DataFrame
+        Indexed by name, best first, with ``log_z``, ``se``, ``log_bf`` (against the first row),
+        ``log_bf_se``, ``probability`` and ``reliable``. Its ``attrs`` hold the ``problems`` and ``notes``.
+
+    Examples
+    --------
+    >>> pz.compare({"pooled": pz.estimate_z(pooled), "by county": pz.estimate_z(by_county)})
+    """
+    if not isinstance(evidences, Mapping) or not evidences:
+        raise InputError(
+            'compare needs a dict of names and results, such as {"pooled": pz.estimate_z(pooled)}.'
+        )
+    log_priors = _log_priors(list(evidences), prior_probabilities)
+    problems, notes = _check(evidences)
+    columns = {key: [getattr(e, key) for e in evidences.values()] for key in ("log_z", "se", "reliable")}
+    table = pd.DataFrame(columns, index=pd.Index(list(evidences), name="model", tupleize_cols=False))
+    scores = table["log_z"] + log_priors
+    odds = np.exp(scores - scores.max())  # pandas passes over the NaN of an estimate that failed
+    table = table.assign(probability=odds / odds.sum()).iloc[np.argsort(-scores.to_numpy(), kind="stable")]
+    errors = np.where(np.arange(len(table)) > 0, np.hypot(table["se"], table["se"].iloc[0]), 0.0)
+    table = table.assign(log_bf=table["log_z"] - table["log_z"].iloc[0], log_bf_se=errors)
+    table = table[["log_z", "se", "log_bf", "log_bf_se", "probability", "reliable"]]
+    table.attrs = {"problems": problems, "notes": notes}
+    return table
+
+
+def _log_priors(names: list[Any], given: Mapping[Any, float] | None) -> Any:
+    if given is None:
+        return 0.0
+    if not hasattr(given, "keys") or set(given.keys()) != set(names):
+        raise InputError(f"prior_probabilities must be a dict with exactly the keys {quoted(names)}.")
+    return np.log([positive_number(f"prior_probabilities[{name!r}]", given[name], 0.5) for name in names])
+
+
+def _check(evidences: Mapping[Any, Evidence]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The problems, each of which is also a warning, and the notes."""
+    problems = []
+    for name, evidence in evidences.items():
+        if not isinstance(evidence, Evidence):
+            raise InputError(
+                f"{name!r} must be an Evidence, as pz.estimate_z(model) returns; got "
+                f"{type(evidence).__name__}."
+            )
+        if not evidence.reliable:
+            problems.append(" ".join([f"The estimate for {name!r} is not reliable.", *evidence.problems]))
+    of_data, notes = _of_data(evidences)
+    problems += of_data
+    improper = {name: improper_dimensions(evidence) for name, evidence in evidences.items()}
+    if len(set(improper.values()) - {None}) > 1:
+        counts = ", ".join(f"{count} in {name!r}" for name, count in improper.items() if count is not None)
+        problems.append(
+            f"The models do not share their improper priors (dimensions with one: {counts}), so the ratio of "
+            "their Z holds an arbitrary constant. Give a proper prior to whatever is not in every model."
+        )
+    for problem in problems:
+        warn_unreliable(as_problems([problem]))
+    return tuple(problems), tuple(notes)
+
+
+def _of_data(evidences: Mapping[Any, Evidence]) -> tuple[list[str], list[str]]:
+    """Problems and notes. Every pair is tried, as two models may each match a third and not each other."""
+    traces = {name: compat.trace_groups(e.idata) for name, e in evidences.items() if e.idata is not None}
+    found: dict[Match, list[tuple[Any, Any]]] = {}
+    for a, b in itertools.combinations(traces, 2):
+        if evidences[a] is not evidences[b]:
+            found.setdefault(match(traces[a], traces[b]), []).append((a, b))
+
+    def said(kind: Match) -> list[str]:
+        if not (pairs := found.get(kind)):
+            return []
+        shown = [f"{a!r} against {b!r}" for a, b in pairs[:_MOST_PAIRS_SHOWN]]
+        models = "; ".join(shown + ["…"] * (len(pairs) > len(shown)))
+        potentials = potentials_in(*(traces[name] for pair in pairs for name in pair))
+        return [_OF_DATA[kind].format(models=models, potentials=potentials)]
+
+    faults = Match.DIFFERENT, Match.UNMATCHED_ROWS, Match.UNCHECKED
+    return [text for kind in faults for text in said(kind)], said(Match.SAME_AS_FAR_AS_SEEN)

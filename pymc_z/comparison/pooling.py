@@ -1,0 +1,147 @@
+"""Combine independent runs on one model."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import xarray as xr
+from scipy import stats
+
+from pymc_z import compat
+from pymc_z.diagnostics.problem import as_problems, warn_unreliable
+from pymc_z.errors import InputError
+from pymc_z.montecarlo.weights import log_sum
+from pymc_z.results.data_digests import POTENTIALS
+from pymc_z.results.evidence import FINGERPRINT, SEEDS, SHARED_SE, Evidence, improper_dimensions
+from pymc_z.results.same_data import may_be_of_one_model
+from pymc_z.runtime.arrays import Floats
+from pymc_z.runtime.locking import in_turn
+
+_FALSE_ALARMS = 1e-4
+
+
+@in_turn
+def pool(evidences: Iterable[Evidence]) -> Evidence:
+    """One estimate from independent runs on the same model: log Σᵢ aᵢ Zᵢ, with shares aᵢ ∝ 1 / seᵢ².
+
+    Runs of about the same error get the same share, as one that came out low tends to understate its error.
+    What the runs have in common does not shrink: mass that none reached, and all the error of bridges, which
+    may share a trace. The result keeps every run's problems, and has one more if the runs disagree.
+
+    Parameters
+    ----------
+    evidences
+        Results of different seeds, from any sessions or machines. Loaded and pooled ones will do.
+
+    Examples
+    --------
+    >>> pz.pool([pz.ais(model, random_seed=seed) for seed in range(4)])
+    >>> pz.pool(map(pz.load, ["monday.nc", "tuesday.nc"]))
+    """
+    runs = _checked(evidences)
+    log_z, se = np.array([[run.log_z, max(run.se, 1e-12)] for run in runs]).T
+    shared = np.array([min(_shared_se(run), error) for run, error in zip(runs, se, strict=True)])
+    alike = np.abs(np.log(se / se[:, None])) < math.log(2)
+    shares = alike.sum(axis=1) / (alike @ se**2)
+    shares /= shares.sum()
+    pooled, common = float(log_sum(log_z + np.log(shares))), float(shares @ shared)
+    problems = list(dict.fromkeys(text for run in runs for text in run.problems))
+    problems += _of_one_density(_stored(runs, FINGERPRINT)) + _of_agreement(log_z, se, pooled)
+    groups = _groups(runs)
+    groups["pooled"] = xr.Dataset(
+        {"log_z": ("run", log_z), "se": ("run", se), "share": ("run", shares)},
+        {"run": np.arange(len(runs))},
+        {SHARED_SE: common} | {name: held for name in (SEEDS, FINGERPRINT) if (held := _stored(runs, name))},
+    )
+    evidence = Evidence(
+        pooled,
+        math.sqrt(shares**2 @ (se**2 - shared**2) + common**2),
+        all(run.reliable for run in runs),
+        tuple(problems),
+        runs[0].method if len({run.method for run in runs}) == 1 else "pooled",
+        compat.make_trace(groups),
+        notes=(f"Pooled from {len(runs)} runs.",),
+        correction=float(shares @ [run.correction for run in runs]),
+        ess=sum(run.ess for run in runs),
+        pareto_k=float(np.fmax.reduce([run.pareto_k for run in runs])),
+    )
+    if not evidence.reliable:
+        warn_unreliable(as_problems(problems), "This estimate of log Z is not reliable.")
+    return evidence
+
+
+def _checked(evidences: Iterable[Evidence]) -> list[Evidence]:
+    given = evidences.values() if isinstance(evidences, Mapping) else evidences
+    runs = list(given) if isinstance(given, Iterable) else []
+    if not runs or not all(isinstance(run, Evidence) for run in runs):
+        raise InputError("pool needs a list of results, such as [pz.ais(model), pz.load('earlier.nc')].")
+    if not all(math.isfinite(run.log_z + run.se) for run in runs):
+        raise InputError("A run has no finite log Z and error, so it cannot be pooled. Leave it out.")
+    known = [run for run in runs if run.idata is not None]
+    variables = {
+        frozenset((name, array.shape[2:]) for name, array in groups["posterior"].items())
+        for groups in (compat.trace_groups(run.idata) for run in known)
+        if "posterior" in groups
+    }
+    # One with potentials on record comes first, so that it is held against all the others.
+    each = sorted((compat.trace_groups(run.idata) for run in known), key=lambda own: POTENTIALS not in own)
+    same = all(may_be_of_one_model(each[0], other) for other in each[1:])
+    if not same or len(set(map(improper_dimensions, known))) > 1 or len(variables) > 1:
+        raise InputError(
+            "The runs differ in their data or their variables, so they are not of one model. To rank "
+            "models, use pz.compare."
+        )
+    seen = [mark for run in runs if _shared_se(run) < run.se for mark in _marks(run)]
+    if len(set(seen)) < len(seen):
+        raise InputError(
+            "Two of the runs share their particles, as with the same random_seed, so they are not "
+            "independent. Give each run a seed of its own, and pool each only once."
+        )
+    return runs
+
+
+def _stored(runs: Iterable[Evidence], name: str) -> list[float]:
+    """Every value of an attribute that weighted runs and pools keep."""
+    each = [compat.trace_groups(run.idata) for run in runs]
+    groups = [own.get("pooled", own.get("weights", xr.Dataset())) for own in each]
+    return [float(value) for group in groups for value in np.ravel(group.attrs.get(name, []))]
+
+
+def _marks(run: Evidence) -> list[float]:
+    """What a repeat of this run, another from its seed, or a pool that holds it would show too."""
+    groups = compat.trace_groups(run.idata)
+    estimates = groups["pooled"]["log_z"].to_numpy() if "pooled" in groups else [run.log_z]
+    return [*set(estimates), *_stored([run], SEEDS)]
+
+
+def _shared_se(run: Evidence) -> float:
+    return run.se if run.method in ("bridge", "exact") else sum(_stored([run], SHARED_SE))
+
+
+def _of_one_density(fingerprints: list[float]) -> list[str]:
+    if np.allclose(fingerprints, fingerprints[:1], rtol=1e-8):
+        return []
+    return [
+        "The pooled runs' models differ in a prior, a covariate or an initial value. Pool only runs of one "
+        "model; to rank models, use pz.compare."
+    ]
+
+
+def _of_agreement(log_z: Floats, se: Floats, pooled: float) -> list[str]:
+    if log_z.size < 2 or stats.chi2.sf(np.sum(((log_z - pooled) / se) ** 2), log_z.size - 1) > _FALSE_ALARMS:
+        return []
+    return [
+        f"The pooled runs disagree by up to {np.ptp(log_z):.2g} in log Z, far beyond their errors. Check "
+        "that they are of one model; if so, some missed part of its density, so raise max_evaluations."
+    ]
+
+
+def _groups(runs: list[Evidence]) -> dict[str, xr.Dataset]:
+    """The model's data, and the chains of every run that has posterior draws."""
+    each = [compat.trace_groups(run.idata) for run in runs]
+    data = {"observed_data", "constant_data", POTENTIALS}
+    groups = {name: own[name] for own in each for name in own.keys() & data}
+    if posteriors := [own["posterior"] for own in each if "posterior" in own]:
+        joined = xr.concat(posteriors, "chain", data_vars="all", join="inner")
+        groups["posterior"] = joined.assign_coords(chain=np.arange(joined.sizes["chain"]))
+    return groups

@@ -1,0 +1,1 @@
+"""The checks behind ``reliable``, their thresholds, and the `Problem` that each may return."""

@@ -1,0 +1,130 @@
+"""Where the blocks of final runs are computed, and the record of those that have ended."""
+
+import hashlib
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, Executor
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pymc_z.montecarlo.missed_mass import Sampler
+from pymc_z.runtime import progress
+from pymc_z.runtime.arrays import Floats, Integers
+from pymc_z.runtime.batched import Batched
+from pymc_z.runtime.checkpoints import Checkpoint
+from pymc_z.runtime.executors import Results, as_finished
+
+_KEPT_PARTICLES = 8192
+_NUMBERS_IN_A_BLOCK = 2**21
+_BLOCKS_IN_A_ROUND, _SMALLEST_SHARE = 16, 512
+
+
+class Block(NamedTuple):
+    """``x`` holds only those particles that are among the run's first."""
+
+    x: Any
+    log_weights: Floats
+    alarms: Integers
+
+
+def _block(sampler: Sampler, seed: int, task: tuple[int, int]) -> Block:
+    first, count = task
+    x, log_weights = sampler.forward(count, np.random.default_rng([seed, first]))
+    return Block(x[: max(_KEPT_PARTICLES - first, 0)].copy(), log_weights, sampler.alarms)
+
+
+@dataclass
+class BlockRunner:
+    executor: Executor | None = None
+    checkpoint: Checkpoint | None = None
+    runs: list["Run"] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def finished(self, work: Callable[[Any], Any], tasks: dict[int, Any]) -> Results:
+        """As `as_finished`. What an executor that breaks leaves undone is done here."""
+        left = dict(tasks)
+        while left:
+            try:
+                with closing(as_finished(work, dict(left), self.executor)) as results:
+                    for key, result in results:
+                        del left[key]
+                        yield key, result
+            except BrokenExecutor as error:
+                if self.executor is None:
+                    raise
+                self.executor = None
+                progress.say(f"The executor broke ({error}). This process is finishing the run.")
+                self.notes.append(
+                    f"The executor broke ({error}), so the remaining blocks ran in this process."
+                )
+
+    def aside(self) -> "BlockRunner":
+        """For runs on another integral, such as a prior's mass."""
+        return replace(self, runs=[])
+
+    def log_density(self, density: Batched, x: Floats) -> Floats:
+        """As the density's own, but on the executor if there is one."""
+        if self.executor is None or not len(x):
+            return density.log_density(x)
+        size = max(-(-len(x) // _BLOCKS_IN_A_ROUND), density.batch)
+        firsts = range(0, len(x), size)
+        parts = dict(self.finished(density.log_density, {first: x[first : first + size] for first in firsts}))
+        return np.concatenate([parts[first] for first in firsts])
+
+    def begin(self, sampler: Sampler, dim: int, rng: np.random.Generator, method: str = "ais") -> "Run":
+        self.runs.append(run := Run(self, sampler, dim, int(rng.integers(2**63)), method))
+        return run
+
+
+class Run:
+    """Particles with one set of settings. A block's seed is its place, so it is the same wherever it runs."""
+
+    def __init__(self, runner: BlockRunner, sampler: Sampler, dim: int, seed: int, method: str) -> None:
+        self.method = method
+        self._runner, self.sampler, self._work = runner, sampler, partial(_block, sampler, seed)
+        self._largest = _NUMBERS_IN_A_BLOCK // (dim + sampler.evaluations)
+        self._blocks: dict[int, Block] = {}
+        self._digest = ""
+        if runner.checkpoint:
+            # A change in the reference, the moves or the arithmetic shows in the bits of a few particles.
+            x, log_weights, _ = self._work((0, 16))
+            rest = f"{seed} {runner.checkpoint.model}".encode()
+            self._digest = hashlib.sha1(x.tobytes() + log_weights.tobytes() + rest).hexdigest()
+
+    @property
+    def size(self) -> int:
+        return sum(block.log_weights.size for block in self._blocks.values())
+
+    @property
+    def x(self) -> Any:
+        return np.concatenate([self._blocks[first].x for first in sorted(self._blocks)])
+
+    @property
+    def log_weights(self) -> Floats:
+        return np.concatenate([self._blocks[first].log_weights for first in sorted(self._blocks)])
+
+    def extend_to(self, wanted: int) -> None:
+        runner, done = self._runner, self.size
+        share = max(-(-(wanted - done) // (64 * _BLOCKS_IN_A_ROUND)) * 64, _SMALLEST_SHARE)
+        size = max(min(share, self._largest), self.sampler.batch)
+        progress.stage(f"Running {wanted:,} particles", wanted - done)
+        tasks = {}
+        for first in range(done, wanted, size):
+            task = first, min(size, wanted - first)
+            if runner.checkpoint and (stored := runner.checkpoint.read(self._digest, *task)):
+                self._keep(first, Block(*stored))
+            else:
+                tasks[first] = task
+        with closing(runner.finished(self._work, tasks)) as results:
+            for first, block in results:
+                if runner.checkpoint:
+                    runner.checkpoint.write(self._digest, *tasks[first], block)
+                self._keep(first, block)
+
+    def _keep(self, first: int, block: Block) -> None:
+        self._blocks[first] = block
+        self.sampler.alarms[:] |= block.alarms
+        progress.advance(block.log_weights.size)

@@ -1,0 +1,1 @@
+"""Bridge sampling from a trace, and the checks on that trace."""

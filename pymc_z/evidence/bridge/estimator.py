@@ -1,0 +1,64 @@
+"""The bridge's estimate, error and verdict, from log p/q at a trace's draws and at a proposal's."""
+
+import math
+
+import numpy as np
+import xarray as xr
+
+from pymc_z.diagnostics import thresholds
+from pymc_z.diagnostics.agreement import of_gap
+from pymc_z.diagnostics.problem import Problem
+from pymc_z.diagnostics.se_parts import SeParts
+from pymc_z.diagnostics.statistics import effective_draws
+from pymc_z.diagnostics.weights import of_precision
+from pymc_z.evidence.estimate import Estimate
+from pymc_z.montecarlo.bridge import Bridge, solve_bridge
+from pymc_z.montecarlo.weights import effective_size
+from pymc_z.runtime.arrays import Floats
+
+REMEDY = "Sample for longer, or use pz.ais, which needs no trace."
+
+
+def _solved(at_posterior: Floats, at_proposal: Floats) -> Bridge | None:
+    if not (finite := at_posterior[np.isfinite(at_posterior)]).size:
+        return None
+    independent = effective_draws(np.clip(at_posterior, *np.quantile(finite, [0.02, 0.98])))
+    return solve_bridge(at_posterior.ravel(), at_proposal, independent)
+
+
+def bridge_estimate(folds: list[tuple[Floats, Floats]], target_se: float, distinct: float = 1.0) -> Estimate:
+    """Each fold is the log ratios at a stretch of the trace, (chain, draw), and at draws of its proposal.
+
+    Only a ``distinct`` share of the trace counts. With no solution, log Z is NaN.
+    """
+    bridges = [bridge for fold in folds if (bridge := _solved(*fold))]
+    if len(bridges) < len(folds):
+        cause = "The trace and the proposal do not overlap, so the bridge has no solution."
+        problem = Problem("poor_overlap", cause, REMEDY, 0, thresholds.FEWEST_OVERLAPPING)
+        return Estimate("bridge", math.nan, SeParts(sampling=math.inf), [problem])
+    estimates = np.array([bridge.log_z for bridge in bridges])
+    posterior = np.hstack([bridge.at_posterior.reshape(len(folds[0][0]), -1) for bridge in bridges])
+    proposed = np.concatenate([bridge.at_proposal for bridge in bridges])
+    independent = effective_draws(posterior) * distinct
+    se = math.sqrt(posterior.var() / independent + proposed.var() / proposed.size)
+    with np.errstate(divide="ignore"):
+        overlap = effective_size(np.log(posterior.ravel())) * independent / posterior.size
+        overlap = min(overlap, effective_size(np.log(proposed)))
+    problems = of_precision(se, target_se, REMEDY)
+    if overlap < thresholds.FEWEST_OVERLAPPING:
+        cause = f"Only about {overlap:.0f} draws lie where the trace and the proposal overlap."
+        problems = [Problem("poor_overlap", cause, REMEDY, overlap, thresholds.FEWEST_OVERLAPPING)]
+    cause = f"The parts of the trace disagree by {np.ptp(estimates):.2g} in log Z."
+    problems += of_gap(np.ptp(estimates), math.sqrt(2 * len(folds)) * se, cause, REMEDY)
+    groups = {"bridge": xr.Dataset({"log_z": ("fold", estimates)}, {"fold": np.arange(len(folds))})}
+    return Estimate(
+        "bridge", float(estimates.mean()), SeParts(sampling=se), problems, ess=overlap, groups=groups
+    )
+
+
+def drift_of(what: str, errors: float, limit: float) -> Problem:
+    cause = (
+        f"The trace does not follow this model's posterior: {what} drifts when its draws are moved under the "
+        "model. It comes from another model, other data, too little tuning or a biased sampler such as ULA."
+    )
+    return Problem("trace_drift", cause, "Sample this model again, or use pz.ais.", errors, limit)

@@ -1,0 +1,1 @@
+"""log Z without sampling: by quadrature, as a series, or by enumeration."""

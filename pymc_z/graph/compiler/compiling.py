@@ -1,0 +1,260 @@
+"""Compile a graph for one particle into a function of many.
+
+The lane compiler is tried first: it takes a fraction of a second and runs eight particles in each
+instruction. A graph it cannot express (scan, large linear algebra, a user's Op) is compiled by PyTensor's
+Numba backend instead and called in a Numba loop. What Numba cannot compile either is called from Python.
+With ``backend="jax"``, JAX takes the place of all three.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from threading import Lock
+from typing import Any
+
+import numba
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from numba.core.errors import NumbaError
+from pytensor.compile import SharedVariable
+from pytensor.graph import FunctionGraph
+from pytensor.graph.basic import Constant
+from pytensor.graph.replace import clone_replace
+from pytensor.graph.rewriting.basic import in2out, node_rewriter
+from pytensor.graph.rewriting.db import RewriteDatabaseQuery
+from pytensor.graph.traversal import graph_inputs, toposort
+
+from pymc_z import compat
+from pymc_z.errors import InputError, one_of, quiet
+from pymc_z.graph.compiler.agreement import Original
+from pymc_z.graph.compiler.lowering import lower
+from pymc_z.graph.compiler.ties import is_real
+from pymc_z.runtime import progress
+from pymc_z.runtime.arrays import Floats, Integers
+from pymc_z.runtime.batched import Batched, Callback, Compiled
+from pymc_z.runtime.executors import Portable
+from pymc_z.runtime.locking import cached_property
+from pymc_z.runtime.simd.emit import emit
+from pymc_z.runtime.simd.jit import machine_code
+from pymc_z.runtime.simd.program import Program, UnsupportedError
+from pymc_z.runtime.spot_checks import Source
+
+_REWRITES = RewriteDatabaseQuery(
+    include=["canonicalize", "stabilize", "specialize", "merge", "ShapeOpt"],
+    exclude=["cxx_only", "BlasOpt", "fusion", "inplace", *compat.HARMFUL_REWRITES],
+)
+# These say that a point is bad. Any other error says that the Op is, as do this many failures from the start.
+_NUMERICAL_ERRORS = ArithmeticError, AssertionError, IndexError, RuntimeError, ValueError
+_PATIENCE = 10_000
+
+
+def shared_inputs(outputs: Sequence[Any]) -> list[Any]:
+    return [variable for variable in graph_inputs(outputs) if isinstance(variable, SharedVariable)]
+
+
+@node_rewriter([pt.le])
+def _sigmoid_is_at_most_one(graph: FunctionGraph, node: Any) -> list[Any] | None:
+    """Unless it is NaN. PyMC's check on p would otherwise cost a logistic model a third of its time."""
+    p, bound = node.inputs
+    if not (p.owner and p.owner.op == pt.sigmoid and isinstance(bound, Constant) and np.all(bound.data == 1)):
+        return None
+    defined = ~pt.isnan(p.owner.inputs[0])
+    return [defined] if defined.type == node.outputs[0].type else None
+
+
+@node_rewriter([pt.int_div, pt.mod])
+def _zero_divisor_gives_zero(graph: FunctionGraph, node: Any) -> list[Any] | None:
+    """As in PyTensor, and not in JAX."""
+    (a, b), (result,) = node.inputs, node.outputs
+    return None if is_real(result) else [pt.switch(pt.eq(b, 0), np.zeros((), result.dtype), node.op(a, b))]
+
+
+def rewritten(inputs: Sequence[Any], outputs: Sequence[Any]) -> FunctionGraph:
+    """A simplified and stabilised copy, with the same inputs."""
+    graph = FunctionGraph([*inputs, *shared_inputs(outputs)], list(outputs), clone=True, copy_inputs=False)
+    users_own = {v: v.tag.trace for v in graph.variables if not v.owner and hasattr(v.tag, "trace")}
+    # Rewrites join their variables' stack traces, which on second derivatives can double until memory ends.
+    for variable in graph.variables:
+        variable.tag.trace = []
+    with pytensor.config.change_flags(traceback__limit=0):
+        pytensor.compile.optdb.query(_REWRITES).rewrite(graph)
+        in2out(_sigmoid_is_at_most_one).rewrite(graph)
+    for variable, trace in users_own.items():
+        variable.tag.trace = trace
+    return graph
+
+
+def chosen_backend(backend: Any) -> str:
+    if one_of("backend", "numba" if backend is None else backend, ("numba", "jax")) != "jax":
+        return "numba"
+    if find_spec("jax") is None:
+        raise InputError('backend="jax" needs JAX. Install it with: pip install "pymc_z[jax]"')
+    return "jax"
+
+
+def require_processor(backend: str) -> None:
+    if backend == "jax":
+        raise InputError(
+            "backend='jax' moves continuous variables, and has no Gibbs sweeps or sums for a discrete "
+            "energy. Leave backend= out."
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class _Looped(Callback):
+    """Its function is a closure, so it is pickled as the call that made it."""
+
+    made_by: tuple[Any, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GraphFunction.looped, self.made_by
+
+
+class GraphFunction(Portable):
+    """A scalar ``value`` and a flat ``vector`` as functions of the vector ``x`` and of shared data."""
+
+    def __init__(self, x: Any, value: Any, vector: Any) -> None:
+        self._x, self._outputs = x, [pt.cast(value, "float64"), pt.cast(vector, "float64")]
+        self._shared = shared_inputs(self._outputs)
+        self._loop: Callable[..., None] | None = None
+        self._turn: AbstractContextManager[Any] = nullcontext()
+
+    def recipe(self) -> Callable[[], "GraphFunction"]:
+        return partial(GraphFunction, self._x, *self._outputs)
+
+    @cached_property
+    def _rewritten(self) -> FunctionGraph:
+        return rewritten([self._x], self._outputs)
+
+    @cached_property
+    def _original(self) -> Original:
+        return Original(self._rewritten.outputs, [self._x])
+
+    def _checked(self, function: Batched, data: dict[Any, Any]) -> Batched:
+        original = self._original
+
+        def difference(function: Batched, x: Floats, whole: bool) -> str | None:
+            compiled = function.on_columns(x[:, None])
+            with self._turn:
+                return original.difference(data | {self._x: x}, compiled, whole)
+
+        return function.checked_against(
+            Source(original, original.affordable_points(function.operations), difference)
+        )
+
+    @cached_property
+    def _for_jax(self) -> Any:
+        from pymc_z.graph.compiler.jax_graphs import JaxGraph
+
+        graph = FunctionGraph(outputs=self._rewritten.outputs, clone=True, copy_inputs=False)
+        in2out(_zero_divisor_gives_zero, ignore_newtrees=True).rewrite(graph)
+        return JaxGraph(self._x, graph.outputs)
+
+    def bind(
+        self, probe: Floats, outputs: int, given: Mapping[Any, Any] | None = None, backend: str = "numba"
+    ) -> Batched:
+        """The function at the data's present values, or at those ``given`` in their place.
+
+        ``probe`` is a point at which it can be evaluated.
+        """
+        data = self._data(given or {})
+        if backend == "jax":
+            return self._on_jax(probe, outputs, data)
+        try:
+            return self._in_lanes(probe, outputs, data)
+        except UnsupportedError as reason:
+            return self.in_a_loop(probe.size, outputs, data, str(reason))
+
+    def _data(self, given: Mapping[Any, Any]) -> dict[Any, Any]:
+        return {v: given[v] if v in given else v.get_value() for v in self._shared}
+
+    def _on_jax(self, probe: Floats, outputs: int, data: dict[Any, Any]) -> Batched:
+        from pymc_z.graph.compiler.jax_graphs import unsupported
+
+        function = self._for_jax.bind(probe, outputs, data)
+        try:
+            self._original.require_agreement(data | {self._x: probe}, function(probe[None]))
+        except UnsupportedError as error:
+            raise unsupported("its result differs from PyTensor's") from error
+        return self._checked(function, data)
+
+    def _in_lanes(self, probe: Floats, outputs: int, data: dict[Any, Any]) -> Batched:
+        program = Program(probe.size)
+        value, vector = lower(program, self._rewritten.outputs, data | {self._x: program.input})
+        emitted = emit(program, value, vector)
+        function = Compiled(
+            probe.size,
+            outputs,
+            machine_code(emitted.source),
+            emitted.data,
+            emitted.work_size,
+            program.operations,
+            emitted.inputs_at,
+        )
+        self._original.require_agreement(data | {self._x: probe}, function(probe[None]))
+        return self._checked(function, data)
+
+    def in_a_loop(self, inputs: int, outputs: int, given: Mapping[Any, Any], reason: str) -> Batched:
+        """As `bind`, for a graph that lanes cannot take, for this ``reason``."""
+        return self.looped(inputs, outputs, tuple(self._data(given).values()), reason)
+
+    def looped(self, inputs: int, outputs: int, data: tuple[Any, ...], reason: str) -> Batched:
+        if self._loop is None:
+            progress.say(f"Compiling with Numba, which can take a minute, as the model uses {reason}.")
+            self._loop = self._compiled_loop(inputs, outputs, data)
+        loop, turn = self._loop, self._turn
+        failures, has_worked = 0, False
+
+        def call(x: Floats) -> tuple[Floats, Floats]:
+            nonlocal failures, has_worked
+            values, vectors = np.full(len(x), np.nan), np.full((len(x), outputs), np.nan)
+            started = np.zeros(1, np.int64)
+            with turn:
+                while started[0] < len(x):
+                    # A particle that makes an Op fail keeps its NaN, and the loop resumes at the next.
+                    first = started[0]
+                    try:
+                        loop(x, data, values, vectors, started)
+                        has_worked = True
+                    except _NUMERICAL_ERRORS:
+                        failures += 1
+                        has_worked |= started[0] > first + 1
+                        if started[0] == first or (failures > _PATIENCE and not has_worked):
+                            raise
+            return values, vectors
+
+        function = _Looped(inputs, outputs, call, (self, inputs, outputs, data, reason))
+        return self._checked(function, dict(zip(self._shared, data, strict=True)))
+
+    def _compiled_loop(self, inputs: int, outputs: int, data: tuple[Any, ...]) -> Callable[..., None]:
+        stand_ins = [variable.type() for variable in self._shared]
+        graph = clone_replace(self._outputs, dict(zip(self._shared, stand_ins, strict=True)))
+        compile_in = partial(pytensor.function, [self._x, *stand_ins], graph, on_unused_input="ignore")
+        # A user's own Op may keep state, so it is never called from two threads at once.
+        if not all(type(node.op).__module__.startswith(("pytensor.", "pymc.")) for node in toposort(graph)):
+            self._turn = Lock()
+        # Fast math would turn a / b into a * (1 / b), and so change a floor.
+        strict = pytensor.config.change_flags(numba__fastmath=False)
+        with strict, quiet():
+            try:
+                loop = numba.njit(nogil=True)(_loop_over(compile_in(mode="NUMBA").vm.jit_fn))
+                loop(np.zeros((0, inputs)), data, np.zeros(0), np.zeros((0, outputs)), np.zeros(1, np.int64))
+            except (NumbaError, NotImplementedError):
+                progress.say("Numba cannot compile the model. It will run slowly, one particle at a time.")
+                loop, self._turn = _loop_over(compile_in(mode="CVM")), Lock()
+        return loop
+
+
+def _loop_over(single: Callable[..., Any]) -> Callable[..., None]:
+    def loop(x: Floats, data: tuple[Any, ...], values: Floats, vectors: Floats, started: Integers) -> None:
+        for i in range(started[0], len(x)):
+            started[0] = i + 1
+            value, vector = single(x[i], *data)
+            values[i] = value.item()
+            for j in range(vectors.shape[1]):
+                vectors[i, j] = vector[j]
+
+    return loop

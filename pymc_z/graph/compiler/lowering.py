@@ -1,0 +1,129 @@
+"""Walk a PyTensor graph, computing what all particles share and writing the rest into an array program."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from pytensor.compile.builders import OpFromGraph
+from pytensor.graph.basic import Apply, Constant
+from pytensor.graph.traversal import graph_inputs, toposort
+from pytensor.scan.op import Scan
+from pytensor.tensor.basic import AllocEmpty
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.random.type import RandomType
+
+from pymc_z.graph.compiler.scalar_ops import is_pytensors_own
+from pymc_z.graph.compiler.tensor_ops import BATCHED, RULES, exact_elementwise
+from pymc_z.graph.compiler.ties import exact_nodes
+from pymc_z.runtime.simd.program import Array, Program, UnsupportedError
+
+_LARGEST_UNROLLED_BATCH = 16
+_NO_PROGRAM = Program(0)  # NumPy values add no statements to it
+
+
+def lower(
+    program: Program, outputs: Sequence[Any], given: Mapping[Any, Any], all_exact: bool = False
+) -> list[Any]:
+    """Each output as an `Array` of the program or, where it depends on none, as a NumPy value."""
+    values = dict(given)
+    varying = [variable for variable, value in given.items() if isinstance(value, Array)]
+    exact = exact_nodes(outputs, varying) if varying else set()
+
+    def value_of(variable: Any) -> Any:
+        if variable in values:
+            return values[variable]
+        return variable.data if isinstance(variable, Constant) else variable.get_value()
+
+    with np.errstate(all="ignore"):
+        for node in toposort(outputs, blockers=list(given)):
+            inputs = [value_of(variable) for variable in node.inputs]
+            results = _apply(program, node, inputs, all_exact or node in exact)
+            values.update(zip(node.outputs, results, strict=True))
+    return [value_of(output) for output in outputs]
+
+
+def interpret(outputs: Sequence[Any], given: Mapping[Any, Any] | None = None) -> list[Any]:
+    """Evaluate a graph with each Op's own Python code, compiling nothing."""
+    return lower(_NO_PROGRAM, outputs, given or {})
+
+
+def performer(node: Any) -> Callable[[list[Any]], list[Any]]:
+    """One node of `interpret`, for use at many points by one thread at a time."""
+    if isinstance(node.op, OpFromGraph | AllocEmpty | Blockwise):
+        return partial(_apply, _NO_PROGRAM, node)
+    if isinstance(node.op, Scan):  # by default its steps would be compiled
+        op = node.op.clone()
+        op.mode = "FAST_COMPILE"
+        node = Apply(op, node.inputs, [variable.type() for variable in node.outputs])
+    return _thunk(node)
+
+
+def drawn(graphs: Sequence[Any], given: Mapping[Any, Any], rng: np.random.Generator) -> list[Any]:
+    """Evaluate graphs that may be random, leaving the model's own generators as they are."""
+    sources = [v for v in graph_inputs(graphs, blockers=list(given)) if isinstance(v.type, RandomType)]
+    return interpret(graphs, {**given, **dict(zip(sources, rng.spawn(len(sources)), strict=True))})
+
+
+def _apply(program: Program, node: Any, inputs: list[Any], exact: bool = False) -> list[Any]:
+    op = node.op
+    if isinstance(op, OpFromGraph):
+        return lower(program, op.inner_outputs, dict(zip(op.inner_inputs, inputs, strict=True)), exact)
+    if isinstance(op, AllocEmpty):
+        return [np.zeros(tuple(map(int, inputs)), op.dtype)]
+    varies = any(isinstance(value, Array) for value in inputs)
+    if isinstance(op, Blockwise):
+        op = op.core_op
+        if not varies or type(op).__name__ not in BATCHED:
+            return _unroll(program, node, inputs)
+    if not varies:
+        return _thunk(node)(inputs)
+    names = [kind.__name__ for kind in type(op).__mro__ if kind.__name__ in RULES]
+    if not names or not (is_pytensors_own(op) or names[0] in ("CheckAndRaise", "TypeCastingOp")):
+        raise UnsupportedError(str(op))
+    rule = exact_elementwise if exact and names[0] in ("Elemwise", "ScalarOp") else RULES[names[0]]
+    results = rule(program, node, *inputs)
+    return results if isinstance(results, list) else [results]
+
+
+def _thunk(node: Any) -> Callable[[list[Any]], list[Any]]:
+    storage: dict[Any, list[Any]] = {variable: [None] for variable in node.inputs + node.outputs}
+    computed = {variable: [variable in node.inputs] for variable in storage}
+    thunk = node.op.make_thunk(node, storage, computed, no_recycling=[], impl="py")
+
+    def call(inputs: list[Any]) -> list[Any]:
+        for variable, value in zip(node.inputs, inputs, strict=True):
+            storage[variable][0] = value
+        try:
+            thunk()
+            return [storage[variable][0] for variable in node.outputs]
+        finally:
+            for cell in storage.values():
+                cell[0] = None  # or the Op may write its next result over this one
+
+    return call
+
+
+def _unroll(program: Program, node: Any, inputs: list[Any]) -> list[Any]:
+    """A batched Op, one batch element at a time."""
+    depth = node.op.batch_ndim(node)
+    batch = np.broadcast_shapes(*(value.shape[:depth] for value in inputs))
+    varies = any(isinstance(value, Array) for value in inputs)
+    if varies and not 0 < math.prod(batch) <= _LARGEST_UNROLLED_BATCH:
+        raise UnsupportedError(f"{node.op} over a batch of {batch}")
+    core = node.op._create_dummy_core_node(node.inputs)
+    pieces = []
+    for index in np.ndindex(batch):
+        picked = [
+            value[(*(i % n for i, n in zip(index, value.shape, strict=False)), ...)] for value in inputs
+        ]
+        pieces.append(_apply(program, core, picked))
+    results: list[Any] = []
+    for parts in zip(*pieces, strict=True):
+        shape = (*batch, *parts[0].shape)
+        if varies:
+            results.append(program.concatenate([part[None] for part in parts], 0).view(np.reshape, shape))
+        else:
+            results.append(np.reshape(parts, shape))
+    return results

@@ -1,0 +1,250 @@
+"""PyTensor's tensor operations as array programs. A rule takes the program, the node and its inputs."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pymc_z import compat
+from pymc_z.graph.compiler.scalar_ops import scalar_formula, wrapped
+from pymc_z.runtime.simd import functions, linalg
+from pymc_z.runtime.simd.program import Array, Program, UnsupportedError, without_repeats
+
+Rule = Callable[..., Any]
+RULES: dict[str, Rule] = {}
+BATCHED = {"Dot", "Cholesky", "SolveTriangular", "CholeskySolve"}
+"""The rules that accept leading batch axes."""
+
+_IDENTITIES = {"Add": 0.0, "Mul": 1.0, "AND": 1.0, "OR": 0.0, "Maximum": -math.inf, "Minimum": math.inf}
+
+
+def _rule(*names: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, rule))
+        return rule
+
+    return register
+
+
+def _fixed(*values: Any) -> tuple[Any, ...]:
+    if any(isinstance(value, Array) for value in values):
+        raise UnsupportedError("a shape or an index that varies between particles")
+    return values
+
+
+def _axes(axis: Any, ndim: int) -> list[int]:
+    return list(range(ndim)) if axis is None else [int(a) % ndim for a in np.atleast_1d(axis)]
+
+
+@_rule("Elemwise", "ScalarOp")
+def _elementwise(program: Program, node: Any, *operands: Any) -> Array:
+    op = getattr(node.op, "scalar_op", node.op)
+    formula = scalar_formula(op, node.outputs[0].dtype, operands)
+    if formula is operator.truediv and _is_shared_divisor(program, node, *operands):
+        return program.map(operator.mul, operands[0], program.map(operator.truediv, 1.0, operands[1]))
+    return program.map(formula, *operands)
+
+
+def exact_elementwise(program: Program, node: Any, *operands: Any) -> Array:
+    """With no shortcut that could change the last bit."""
+    op = getattr(node.op, "scalar_op", node.op)
+    return program.map(scalar_formula(op, node.outputs[0].dtype, operands, exact=True), *operands)
+
+
+def _in_its_type(program: Program, node: Any, total: Array) -> Array:
+    """Sums of booleans or of small integers, which wrap around."""
+    dtype = np.dtype(node.outputs[0].dtype)
+    if dtype.kind == "f" or dtype == np.int64:
+        return total
+    return program.map(lambda x: wrapped(x, dtype), total)
+
+
+def _is_shared_divisor(program: Program, node: Any, dividend: Any, divisor: Any) -> bool:
+    """Such as one scale for many rows. A constant is left out, as the quotient may have to be whole."""
+    if not (isinstance(divisor, Array) and np.dtype(node.inputs[1].dtype).kind == "f"):
+        return False
+    sizes = [
+        (x := program.array(operand).offsets)[without_repeats(x)].size for operand in (dividend, divisor)
+    ]
+    return sizes[0] >= 8 * sizes[1]
+
+
+@_rule("CAReduce")
+def _reduce(program: Program, node: Any, x: Array) -> Array:
+    name, axes = type(node.op.scalar_op).__name__.removeprefix("Scalar"), _axes(node.op.axis, x.ndim)
+    if name not in _IDENTITIES:
+        raise UnsupportedError(str(node.op))
+    formula = scalar_formula(node.op.scalar_op, node.outputs[0].dtype, [x, x])
+    return program.reduce(formula, _IDENTITIES[name], axes, x).view(np.squeeze, tuple(axes))
+
+
+@_rule("TypeCastingOp", "ScalarFromTensor", "TensorFromScalar", "SpecifyShape", "DeepCopyOp")
+def _unchanged(program: Program, node: Any, x: Any, *unused: Any) -> Any:
+    return x
+
+
+@_rule("CheckAndRaise")
+def _checked(program: Program, node: Any, x: Any, *conditions: Any) -> Any:
+    for condition in conditions:
+        if isinstance(condition, Array):
+            x = program.map(lambda value, holds: value.where(holds.differs(0.0), math.nan), x, condition)
+        elif not np.all(condition):
+            raise node.op.exc_type(node.op.msg)
+    return x
+
+
+@_rule("Shape")
+def _shape(program: Program, node: Any, x: Array) -> Any:
+    return np.array(x.shape, dtype=np.int64)
+
+
+@_rule("Shape_i")
+def _length(program: Program, node: Any, x: Array) -> Any:
+    return np.array(x.shape[node.op.i], dtype=np.int64)
+
+
+@_rule("DimShuffle", "Reshape", "Split", "ExtractDiag", "Repeat")
+def _rearrange(program: Program, node: Any, x: Any, *settings: Any) -> list[Array]:
+    """These only move elements, so their own Python code can move the offsets."""
+    results: list[list[Any]] = [[None] for _ in node.outputs]
+    settings = _fixed(*settings)
+    node.op.perform(node, [x.offsets, *settings], results)
+    return [Array(x.buffer, np.asarray(result)) for (result,) in results]
+
+
+@_rule("Alloc")
+def _broadcast(program: Program, node: Any, x: Any, *shape: Any) -> Array:
+    return program.array(x).view(np.broadcast_to, tuple(map(int, _fixed(*shape))))
+
+
+@_rule("MakeVector")
+def _stack(program: Program, node: Any, *elements: Any) -> Array:
+    return program.concatenate([program.array(element)[None] for element in elements], 0)
+
+
+@_rule("Join")
+def _join(program: Program, node: Any, *inputs: Any) -> Array:
+    axis, *parts = (node.op.axis, *inputs) if hasattr(node.op, "axis") else inputs
+    return program.concatenate(parts, int(*_fixed(axis)))
+
+
+def _index(node: Any, values: Sequence[Any]) -> tuple[Any, ...]:
+    index = compat.index_tuple(node.op, values)
+    for entry in index:
+        if isinstance(entry, slice):
+            _fixed(entry.start, entry.stop, entry.step)
+    return index
+
+
+@_rule("Subtensor", "AdvancedSubtensor", "AdvancedSubtensor1")
+def _take(program: Program, node: Any, x: Any, *values: Any) -> Array:
+    x, index = program.array(x), _index(node, values)
+    if not any(isinstance(entry, Array) for entry in index):
+        return x[index]
+    candidates, chosen = _candidates(program, node, x, index)
+    # An index that is out of range picks nothing, and leaves the NaN.
+    return program.reduce(
+        lambda kept, value, hit: value.where(hit > 0.0, kept), math.nan, [0], candidates, chosen
+    )[0]
+
+
+@_rule("IncSubtensor", "AdvancedIncSubtensor", "AdvancedIncSubtensor1")
+def _place(program: Program, node: Any, x: Any, y: Any, *values: Any) -> Array:
+    result, index = program.copy(x), _index(node, values)
+    if getattr(node.op, "ignore_duplicates", False) and not node.op.set_instead_of_inc:
+        raise UnsupportedError(str(node.op))
+    if any(isinstance(entry, Array) for entry in index):
+        candidates, chosen = _candidates(program, node, result, index)
+        if node.op.set_instead_of_inc:
+            program.update(candidates, lambda old, new, hit: new.where(hit > 0.0, old), y, chosen)
+        else:
+            program.update(candidates, lambda old, new, hit: old + new.where(hit > 0.0, 0.0), y, chosen)
+    elif node.op.set_instead_of_inc:
+        program.put(result[index], y)
+    else:
+        program.update(result[index], operator.add, y)
+    return _in_its_type(program, node, result)
+
+
+def _candidates(program: Program, node: Any, x: Array, index: tuple[Any, ...]) -> tuple[Array, Array]:
+    """For an index that varies between particles: every element it could pick, and whether it does."""
+    varying = [i for i, entry in enumerate(index) if isinstance(entry, Array)]
+    if len(varying) > 1 or any(getattr(v, "dtype", None) == "bool" for v in node.inputs[1:]):
+        raise UnsupportedError("a mask, or several indices, that vary between particles")
+    at = varying[0]
+    choice, axis = index[at], sum(entry is not None for entry in index[:at])
+    length = x.shape[axis]
+
+    def picking(entry: Any) -> tuple[Any, ...]:
+        return (*index[:at], entry, *index[at + 1 :])
+
+    lined_up = np.moveaxis(
+        np.broadcast_to(choice.offsets.ravel(), (*np.delete(x.shape, axis), choice.offsets.size)), -1, axis
+    )
+    spread = Array(choice.buffer, lined_up)[picking(np.arange(choice.offsets.size).reshape(choice.shape))]
+    options = np.arange(length).reshape(-1, *[1] * spread.ndim)
+    chosen = program.map(
+        lambda z, k, n: z.indicator(z.unless(z < 0.0, z + n).equals(k)), spread, options, length
+    )
+    offsets = np.stack([x.offsets[picking(np.full(choice.shape, k))] for k in range(length)])
+    return Array(x.buffer, offsets), chosen
+
+
+@_rule("CumOp")
+def _cumulative(program: Program, node: Any, x: Array) -> Array:
+    result = program.copy(x.view(np.ravel) if node.op.axis is None else x)
+    line = result.view(np.moveaxis, node.op.axis or 0, 0)
+    program.update(line[1:], operator.add if node.op.mode == "add" else operator.mul, line[:-1])
+    return _in_its_type(program, node, result)
+
+
+@_rule("Softmax", "LogSoftmax")
+def _softmax(program: Program, node: Any, x: Array) -> Array:
+    axes = _axes(node.op.axis, x.ndim)
+    shifted = program.map(operator.sub, x, program.reduce(functions.maximum, -math.inf, axes, x))
+    powers = program.map(functions.exp, shifted)
+    total = program.reduce(operator.add, 0.0, axes, powers)
+    if type(node.op).__name__ == "Softmax":
+        return program.map(operator.truediv, powers, total)
+    return program.map(operator.sub, shifted, program.map(functions.log, total))
+
+
+@_rule("SoftmaxGrad")
+def _softmax_gradient(program: Program, node: Any, cotangent: Any, softmax: Any) -> Array:
+    weighted = program.map(operator.mul, cotangent, softmax)
+    total = program.reduce(operator.add, 0.0, _axes(node.op.axis, weighted.ndim), weighted)
+    return program.map(lambda w, t, s: w - t * s, weighted, total, softmax)
+
+
+@_rule("Dot", "BatchedDot")
+def _dot(program: Program, node: Any, a: Any, b: Any) -> Array:
+    a, b = program.array(a), program.array(b)
+    product = linalg.matmul(program, a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b)
+    product = product[..., 0, :] if a.ndim == 1 else product
+    return _in_its_type(program, node, product[..., 0] if b.ndim == 1 else product)
+
+
+def _core(node: Any) -> Any:
+    return getattr(node.op, "core_op", node.op)
+
+
+@_rule("Cholesky")
+def _cholesky(program: Program, node: Any, a: Array) -> Array:
+    if _core(node).lower:
+        return linalg.cholesky(program, a)
+    return linalg.transpose(linalg.cholesky(program, linalg.transpose(a)))
+
+
+@_rule("SolveTriangular", "CholeskySolve")
+def _solve(program: Program, node: Any, a: Any, b: Any) -> Array:
+    op, a, b = _core(node), program.array(a), program.array(b)
+    x = b[..., None] if op.b_ndim == 1 else b
+    if type(op).__name__ == "SolveTriangular":
+        x = linalg.solve_triangular(program, a, x, lower=op.lower, unit_diagonal=op.unit_diagonal)
+    else:
+        factor = a if op.lower else linalg.transpose(a)
+        x = linalg.solve_triangular(program, factor, x, lower=True, unit_diagonal=False)
+        x = linalg.solve_triangular(program, linalg.transpose(factor), x, lower=False, unit_diagonal=False)
+    return x[..., 0] if op.b_ndim == 1 else x

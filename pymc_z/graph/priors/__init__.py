@@ -1,0 +1,1 @@
+"""What a model's priors are, and whether each has mass 1."""

@@ -1,0 +1,1 @@
+"""A model of independent rows, as the density of one."""

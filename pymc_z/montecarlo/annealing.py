@@ -1,0 +1,259 @@
+"""Carry particles along the path q^(1-β) p^β, recording log p/q at each temperature."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pymc_z.montecarlo.dequantisation import Dequantisation
+from pymc_z.montecarlo.mcmc.hamiltonian import (
+    Metric,
+    Path,
+    State,
+    accept,
+    blank_state,
+    copy_into,
+    log_density_change,
+    refresh,
+    trajectory,
+)
+from pymc_z.montecarlo.references.mixture import Mixture, Parts, Reference, component_density, unpack
+from pymc_z.runtime.arrays import Flags, Floats, Integers, exp, inlined, kernel, log
+from pymc_z.runtime.batched import NO_ALARMS, Batched, OnDevice
+from pymc_z.runtime.blocks import blocks, in_parallel
+from pymc_z.runtime.random import Streams, fill_normal, fill_uniform, streams
+
+_TRAJECTORY_LENGTH = 1.4  # near a quarter period of a standard normal, where the end forgets the start
+LONGEST_STEP = 1.3  # times the typical one
+COORDINATE_JUMP = 2.4  # times the coordinate's scale
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """An unnormalised density on all of real space.
+
+    It jumps between the ``cells`` of discrete coordinates, and where ``has_gradient`` is false its gradient
+    reads zero.
+    """
+
+    density: Batched
+    cells: Dequantisation
+    has_gradient: bool = True
+
+    @property
+    def discrete(self) -> Flags:
+        return self.cells.discrete
+
+    @property
+    def dim(self) -> int:
+        return self.density.inputs
+
+    @property
+    def target_accept(self) -> float:
+        return 0.72 if self.has_gradient else 0.35
+
+    @property
+    def first_step(self) -> float:
+        return 1.2 * self.dim**-0.25 if self.has_gradient else 1.5 * self.dim**-0.5
+
+
+def log_weights_of(betas: Floats, log_ratios: Floats) -> Floats:
+    """Σₜ (βₜ₊₁ - βₜ) log(p/q)(xₜ), for each particle."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        total = np.einsum("t,ti->i", np.diff(betas), log_ratios[:-1])  # BLAS rounds by its thread count
+    return np.where(total < np.inf, total, -np.inf)
+
+
+@dataclass(frozen=True, eq=False)
+class Annealer:
+    """Everything a run holds fixed. The move at ``betas[t + 1]`` takes leapfrog steps of ``steps[t]``."""
+
+    target: Target
+    reference: Reference
+    metric: Mixture
+    betas: Floats
+    steps: Floats
+    most_leapfrogs: int = 16
+    alarms = NO_ALARMS
+
+    @property
+    def batch(self) -> int:
+        return self.target.density.batch
+
+    @property
+    def leapfrogs(self) -> Integers:
+        if not self.target.has_gradient:
+            return np.ones(self.steps.size, np.int64)
+        return np.ceil(np.minimum(_TRAJECTORY_LENGTH / self.steps, self.most_leapfrogs)).astype(np.int64)
+
+    @property
+    def evaluations(self) -> int:
+        """Evaluations of the target for each particle."""
+        return 1 + int(self.leapfrogs.sum()) + self.steps.size * int(self.target.discrete.sum())
+
+    def forward(self, count: int, rng: np.random.Generator) -> tuple[Floats, Floats]:
+        """Fresh particles after annealing, and their log weights."""
+        parts = [
+            (p.x, log_weights_of(self.betas, p.log_ratios))
+            for p in self.run(self.reference.draw(count, rng), rng)
+        ]
+        return np.concatenate([x for x, _ in parts]), np.concatenate([weights for _, weights in parts])
+
+    def backward(self, x: Floats, rng: np.random.Generator) -> Floats:
+        """The log weights of the same moves made in the opposite order, from ``x`` to the reference."""
+        betas = self.betas[::-1]
+        # Forwards a particle is weighed and then moved, so backwards it is moved and then weighed.
+        reverse = replace(self, betas=np.append(1.0, betas[:-1]), steps=self.steps[::-1])
+        with np.errstate(invalid="ignore"):
+            return np.concatenate([-np.diff(betas) @ p.log_ratios[1:] for p in reverse.run(x, rng)])
+
+    def run(self, x: Floats, rng: np.random.Generator) -> Iterator[Passage]:
+        """Anneal ``x``, (particles, dim), and give each block's passage in order."""
+        if isinstance(self.target.density, OnDevice):
+            return iter(self.target.density.anneal(self, x, rng))
+        cuts = blocks(*x.shape)
+        settings = self.metric.packed, self.target.discrete, self.betas.copy(), self.steps.copy()
+        leapfrogs = self.leapfrogs
+
+        def run_block(task: tuple[slice, Streams]) -> Passage:
+            start = x[task[0]]
+            state = blank_state(*start.T.shape)
+            state.x[:] = start.T
+            log_ratios = np.empty((self.betas.size, len(start)))
+            acceptance = np.empty((self.steps.size, len(start)))
+            with self.target.density.opened() as target, self.reference.opened() as reference:
+                _anneal(Path(target, reference), *settings, leapfrogs, state, task[1], log_ratios, acceptance)
+            return Passage(state.x.T, log_ratios, acceptance)
+
+        return in_parallel(run_block, [(cut, streams(rng)) for cut in cuts])
+
+
+@dataclass(frozen=True, eq=False)
+class Passage:
+    """Where particles ended, (n, dim); their log p/q after each move, (moves + 1, n); and (moves, n)."""
+
+    x: Floats
+    log_ratios: Floats
+    acceptance: Floats
+
+    @staticmethod
+    def join(parts: list[Passage]) -> Passage:
+        return Passage(
+            np.concatenate([part.x for part in parts]),
+            np.concatenate([part.log_ratios for part in parts], axis=1),
+            np.concatenate([part.acceptance for part in parts], axis=1),
+        )
+
+
+@kernel
+def _log_responsibilities(parts: Parts, x: Floats, out: Floats) -> None:
+    count, n = out.shape
+    unused, top, total = np.empty(x.shape), np.full(n, -np.inf), np.zeros(n)
+    for k in range(count):
+        component_density(parts, k, x, out[k], unused)
+        for i in range(n):
+            top[i] = out[k, i] if out[k, i] > top[i] else top[i]
+    for k in range(count):
+        for i in range(n):
+            total[i] += exp(out[k, i] - top[i])
+    for i in range(n):
+        top[i] += log(total[i])
+    for k in range(count):
+        for i in range(n):
+            out[k, i] -= top[i]
+
+
+@inlined
+def _hamiltonian_move(
+    path: Path,
+    beta: float,
+    metric: Metric,
+    discrete: Flags,
+    typical_step: float,
+    leapfrogs: int,
+    state: State,
+    proposal: State,
+    random: Streams,
+    chance: Floats,
+) -> None:
+    """Each particle draws a component by its responsibility r and moves in that component's shape.
+
+    The pair (x, component) has density π(x) r(component | x), so r enters the acceptance ratio.
+    """
+    dim, n = state.x.shape
+    parts, labels = metric.parts, metric.labels
+    count = parts.dof.size
+    step, log_ratio, momentum = np.empty(n), np.empty(n), np.empty((dim, n))
+    before, after = np.zeros((count, n)), np.zeros((count, n))
+    labels[:] = 0
+    if count > 1:
+        _log_responsibilities(parts, state.x, before)
+        fill_uniform(random, step)
+        for k in range(count - 1):
+            for i in range(n):
+                step[i] -= exp(before[k, i])
+                labels[i] += step[i] > 0.0
+    for j in range(dim):
+        for i in range(n):
+            metric.scale[j, i] = 0.0 if discrete[j] else parts.scale[labels[i], j]
+    # Most steps are near the typical one; a few are far shorter, and get into narrow places.
+    fill_uniform(random, step)
+    for i in range(n):
+        step[i] = typical_step * LONGEST_STEP * math.sqrt(step[i])
+    fill_normal(random, momentum.reshape(-1))
+    trajectory(path, beta, metric, step, leapfrogs, momentum, state, proposal, log_ratio)
+    if count > 1:
+        _log_responsibilities(parts, proposal.x, after)
+        for i in range(n):
+            log_ratio[i] += after[labels[i], i] - before[labels[i], i]
+    accept(random, log_ratio, state, proposal, chance)
+
+
+@inlined
+def _coordinate_move(
+    path: Path, beta: float, j: int, width: float, state: State, proposal: State, random: Streams
+) -> None:
+    n = state.x.shape[1]
+    jump, log_ratio = np.empty(n), np.zeros(n)
+    fill_normal(random, jump)
+    copy_into(proposal.x, state.x)
+    for i in range(n):
+        proposal.x[j, i] += COORDINATE_JUMP * width * jump[i]
+    refresh(path, proposal)
+    log_density_change(beta, state, proposal, log_ratio)
+    accept(random, log_ratio, state, proposal, jump)
+
+
+@kernel
+def _anneal(
+    path: Path,
+    packed_metric: Floats,
+    discrete: Flags,
+    betas: Floats,
+    steps: Floats,
+    leapfrogs: Integers,
+    state: State,
+    random: Streams,
+    log_ratios: Floats,
+    acceptance: Floats,
+) -> None:
+    dim, n = state.x.shape
+    parts = unpack(packed_metric)
+    metric, proposal = Metric(np.empty((dim, n)), np.zeros(n, np.int64), parts), blank_state(dim, n)
+    refresh(path, state)
+    for t in range(betas.size):
+        if t:
+            beta, step, count = betas[t], steps[t - 1], leapfrogs[t - 1]
+            _hamiltonian_move(
+                path, beta, metric, discrete, step, count, state, proposal, random, acceptance[t - 1]
+            )
+            for j in range(dim):
+                if discrete[j]:
+                    width = parts.scale[(t + j) % parts.dof.size, j]
+                    _coordinate_move(path, beta, j, width, state, proposal, random)
+        for i in range(n):
+            valid = -np.inf < state.log_p[i] < np.inf
+            log_ratios[t, i] = state.log_p[i] - state.log_q[i] if valid else -np.inf

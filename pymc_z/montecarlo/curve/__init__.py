@@ -1,0 +1,1 @@
+"""Annealing through prior × likelihood^β."""

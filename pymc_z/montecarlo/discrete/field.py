@@ -1,0 +1,154 @@
+"""What every distribution over discrete units offers. Each unit is held as the index of its level."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pymc_z.montecarlo.discrete.bernoulli import COINS
+from pymc_z.runtime.arrays import Flags, Floats, Integers
+from pymc_z.runtime.batched import NO_ALARMS
+from pymc_z.runtime.locking import cached_property
+from pymc_z.runtime.random import Streams
+
+States = NDArray[np.int16]
+"""Levels, shaped (units, particles) in a `Field`'s methods."""
+
+MOST_LEVELS = 4096
+UPDATES_IN_AN_EVALUATION = 2048
+"""A fast sweep is charged to a budget of evaluations at this rate, which is about a microsecond's work."""
+
+_UPDATES_IN_A_BLOCK = 2**14
+
+
+@dataclass(frozen=True, eq=False)
+class Alphabet:
+    """Unit i takes the values ``low[i] + step[i] * level``, for ``counts[i]`` levels."""
+
+    low: Integers
+    step: Integers
+    counts: Integers
+
+    def values(self, levels: Any) -> NDArray[Any]:
+        """Like `levels`, along the last axis."""
+        return self.low + self.step * levels
+
+    def levels(self, values: Any) -> States:
+        levels = np.multiply(values, 1 / self.step)  # floor division of floats is twenty times as slow
+        levels += 0.5 - self.low / self.step
+        return levels.astype(np.int16)
+
+    def holds(self, values: Any) -> Flags:
+        levels = (values - self.low) / self.step
+        return (levels >= 0) & (levels < self.counts) & (levels == np.floor(levels))
+
+
+@dataclass(frozen=True, eq=False)
+class Core:
+    """A field with the same Z over the ``kept`` units. ``expand`` adds draws of the others to its states."""
+
+    field: "Field"
+    kept: Integers
+    expand: Callable[[States, np.random.Generator], States]
+
+
+class Field(ABC):
+    counts: Integers
+    evaluations: float
+    """What one sweep of one particle costs."""
+    limit: str
+    """The largest field of this kind that `log_sum` takes, in words."""
+
+    @property
+    def size(self) -> int:
+        return self.counts.size
+
+    @property
+    def log2_states(self) -> float:
+        return float(np.log2(self.counts).sum())
+
+    @abstractmethod
+    def log_density(self, x: States) -> Floats:
+        """-E for each particle."""
+
+    @abstractmethod
+    def anneal(self, x: States, base: Floats, betas: Floats, random: Streams, backwards: bool) -> Floats:
+        """Move ``x`` in place along densities f_β that run from independent units to this field.
+
+        ``base``, (units, levels), holds the units' log probabilities. At each β after the first, a particle
+        gains log f_β - log f_(the β before) and takes one Gibbs sweep. Returns the gains, (steps, particles).
+        A sweep ``backwards`` is the reverse in time of the usual one.
+        """
+
+    @property
+    @abstractmethod
+    def sum_cost(self) -> float:
+        """The work of `log_sum`, as a share of the most that is allowed."""
+
+    @abstractmethod
+    def log_sum(self) -> float:
+        """log Z, exactly."""
+
+    @abstractmethod
+    def given(self, state: States, free: Flags) -> "Field":
+        """The field over the ``free`` units, up to a constant, with the rest as in one ``state``."""
+
+    @property
+    def alarms(self) -> Integers:
+        return NO_ALARMS
+
+    @property
+    def met_nan(self) -> bool:
+        """Whether the energy has been undefined at any state so far. Such a state counts as impossible."""
+        return bool(self.alarms.any())
+
+    def hints(self, settled: States, rng: np.random.Generator) -> tuple[States, Floats]:
+        """States in phases that no sweep may lead to, heaviest first, with rough shares of the mass."""
+        return settled[:, :0], np.zeros(0)
+
+    def core(self) -> Core:
+        return Core(self, np.arange(self.size), lambda x, rng: x)
+
+    @cached_property
+    def uniform(self) -> Floats:
+        return _uniform_of(self.counts.tobytes())
+
+    def sweep(self, x: States, sweeps: int, random: Streams) -> None:
+        self.anneal(x, self.uniform, np.ones(sweeps + 1), random, False)
+
+    def mirror(self, x: States, rng: np.random.Generator) -> None:
+        """A Metropolis move that shifts every unit's level alike, so between the phases of a magnet."""
+        top = int(self.counts.max())
+        shift = rng.integers(top, size=x.shape[1])
+        moved = np.where(self.counts[:, None] == top, (x + shift) % top, x).astype(np.int16)
+        with np.errstate(invalid="ignore"):
+            taken = self.log_density(moved) - self.log_density(x) > -rng.exponential(size=shift.size)
+        np.copyto(x, moved, where=taken)
+
+
+@lru_cache(maxsize=4)
+def _uniform_of(counts: bytes) -> Floats:
+    """A fit makes a new field at every step."""
+    return uniform_base(np.frombuffer(counts, np.int64))
+
+
+def uniform_base(counts: Integers) -> Floats:
+    return np.where(np.arange(counts.max(initial=1)) < counts[:, None], -np.log(counts)[:, None], -math.inf)
+
+
+def particle_blocks(count: int, units: int) -> list[slice]:
+    """Wide enough to fill vector registers, and the same on any number of cores."""
+    size = min(max(_UPDATES_IN_A_BLOCK // units, 128 if units < 2**14 else 32), -(-count // 2), 1024)
+    size = -(-count // -(-count // size) // COINS) * COINS if count else 1
+    return [slice(first, min(first + size, count)) for first in range(0, count, size)]
+
+
+def all_states(counts: Integers) -> States:
+    """(units, states), with the first unit changing fastest."""
+    strides = np.cumprod([1, *counts])
+    return (np.arange(strides[-1]) // strides[:-1, None] % counts[:, None]).astype(np.int16)

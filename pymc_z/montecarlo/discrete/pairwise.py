@@ -1,0 +1,175 @@
+"""Binary units coupled in pairs along the edges of a graph. A sweep's cost follows the edges."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+
+from pymc_z.montecarlo.discrete import gray, peeling
+from pymc_z.montecarlo.discrete.bernoulli import LARGEST_SINGLE, padded, redraw
+from pymc_z.montecarlo.discrete.field import UPDATES_IN_AN_EVALUATION, Core, Field, States
+from pymc_z.runtime.arrays import Flags, Floats, Integers, kernel
+from pymc_z.runtime.locking import cached_property
+from pymc_z.runtime.random import Streams, streams
+
+_MOST_SUMMED = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """``edges`` is (count, 2), with each pair once."""
+
+    size: int
+    edges: Integers
+
+    @cached_property
+    def adjacency(self) -> tuple[Any, Any, Integers]:
+        """Where each unit's entries start, their neighbours, and their edges."""
+        ends, others = self.edges.ravel(), self.edges[:, ::-1].ravel()
+        starts, order = (
+            np.cumsum(np.bincount(ends + 1, minlength=self.size + 1)),
+            np.argsort(ends, kind="stable"),
+        )
+        return starts, others[order].astype(np.uint32), order // 2
+
+    def within(self, kept: Flags) -> tuple["Graph", Flags]:
+        """The graph on these units, and which edges it keeps."""
+        inside = kept[self.edges].all(axis=1)
+        return Graph(int(kept.sum()), (np.cumsum(kept) - 1)[self.edges[inside]]), inside
+
+    def sums(self, values: Floats) -> Floats:
+        """For each unit, the total of its edges' ``values``."""
+        return np.bincount(self.edges.ravel(), np.repeat(values, 2), self.size)
+
+
+@kernel
+def _heights(fields: Floats, edges: Integers, couplings: Floats, x: States) -> Floats:
+    heights = np.zeros(x.shape[1])
+    for i in range(fields.size):
+        for p in range(heights.size):
+            heights[p] += fields[i] * x[i, p]
+    for e in range(couplings.size):
+        a, b, coupling = x[edges[e, 0]], x[edges[e, 1]], couplings[e]
+        for p in range(heights.size):
+            heights[p] += coupling * (a[p] & b[p])
+    return heights
+
+
+@kernel
+def _anneal(
+    starts: Integers,
+    neighbours: Any,
+    weights: Any,
+    excess: Any,
+    base: Any,
+    x: States,
+    ratios: Floats,
+    betas: Floats,
+    random: Streams,
+    backwards: bool,
+) -> Floats:
+    """A unit's log odds are base + β (excess + Σ weight × neighbour). ``ratios`` follow log p - log q."""
+    size, gains = len(x), np.empty((betas.size - 1, ratios.size))
+    for t in range(betas.size - 1):
+        beta = weights.dtype.type(betas[t + 1])
+        for p in range(ratios.size):
+            gains[t, p] = (betas[t + 1] - betas[t]) * ratios[p]
+        for turn in range(size):
+            i = size - 1 - turn if backwards else turn
+            redraw(
+                x,
+                i,
+                (starts[i], starts[i + 1]),
+                neighbours,
+                weights,
+                (base[i], beta, excess[i]),
+                ratios,
+                random,
+            )
+    return gains
+
+
+@dataclass(eq=False)
+class Pairwise(Field):
+    """log p(x) = constant + Σ fields_i x_i + Σ couplings_e x_i x_j, for x of 0 and 1."""
+
+    graph: Graph
+    fields: Floats
+    couplings: Floats
+    constant: float = 0.0
+    limit = f"{_MOST_SUMMED} connected units in the 2-core of an Ising model"
+
+    def __post_init__(self) -> None:
+        self.counts = np.full(self.graph.size, 2)
+        self.evaluations = max((self.size + self.couplings.size / 2) / UPDATES_IN_AN_EVALUATION, 1.0)
+
+    def log_density(self, x: States) -> Floats:
+        return self.constant + _heights(
+            self.fields, self.graph.edges, self.couplings, np.ascontiguousarray(x)
+        )
+
+    @cached_property
+    def _weights(self) -> Any:
+        strongest = np.max(np.abs(self.fields) + self.graph.sums(np.abs(self.couplings)), initial=0.0)
+        weights = self.couplings[self.graph.adjacency[2]]
+        return weights.astype(np.float32 if strongest < LARGEST_SINGLE else np.float64)
+
+    def anneal(self, x: States, base: Floats, betas: Floats, random: Streams, backwards: bool) -> Floats:
+        log_odds, ratios = base[:, 1] - base[:, 0], np.zeros(x.shape[1])
+        if betas[0] != betas[-1]:
+            ratios += _heights(self.fields - log_odds, self.graph.edges, self.couplings, x)
+            ratios += self.constant - base[:, 0].sum()
+        excess, bias = (part.astype(self._weights.dtype) for part in (self.fields - log_odds, log_odds))
+        wide, (starts, neighbours, _) = padded(x), self.graph.adjacency
+        gains = _anneal(
+            starts, neighbours, self._weights, excess, bias, wide, padded(ratios), betas, random, backwards
+        )
+        x[:] = wide[:, : ratios.size]
+        return gains[:, : ratios.size]
+
+    def _restricted(self, kept: Flags, fields: Floats, constant: float) -> "Pairwise":
+        graph, inside = self.graph.within(kept)
+        return Pairwise(graph, fields[kept], self.couplings[inside], constant)
+
+    def given(self, state: States, free: Flags) -> "Pairwise":
+        edges = self.graph.edges
+        pulls = self.couplings[:, None] * np.where(free, 0, state)[edges[:, ::-1]]
+        return self._restricted(free, self.fields + np.bincount(edges.ravel(), pulls.ravel(), self.size), 0.0)
+
+    @cached_property
+    def _core(self) -> Any:
+        live, fields = self.couplings != 0, self.fields.copy()
+        pruned = Pairwise(Graph(self.size, self.graph.edges[live]), fields, self.couplings[live])
+        order, parents, ties, log_mass = peeling.peel(fields, pruned.graph.edges, pruned.couplings)
+        kept = np.bincount(order, minlength=self.size) == 0
+
+        def expand(x: States, rng: np.random.Generator) -> States:
+            whole = np.empty((kept.size, x.shape[1]), np.int16)
+            whole[kept] = x
+            peeling.regrow(whole, fields, order, parents, ties, streams(rng))
+            return whole
+
+        return Core(pruned._restricted(kept, fields, self.constant + log_mass), np.flatnonzero(kept), expand)
+
+    def core(self) -> Core:
+        return self._core
+
+    @cached_property
+    def _parts(self) -> tuple[Any, list[Integers]]:
+        """The core's couplings as a matrix, and the units of each of its connected parts."""
+        core = self._core.field
+        half = sparse.csr_array((core.couplings, core.graph.edges.T), shape=(core.size, core.size))
+        labels = connected_components(half, directed=False)[1]
+        return half + half.T, np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels)))[:-1]
+
+    @property
+    def sum_cost(self) -> float:
+        return sum(2.0 ** min(part.size - _MOST_SUMMED, 100) for part in self._parts[1])
+
+    def log_sum(self) -> float:
+        core, (matrix, parts) = self._core.field, self._parts
+        return core.constant + sum(
+            gray.pairwise_sum(core.fields[p], matrix[p][:, p].toarray()) for p in parts
+        )

@@ -1,0 +1,190 @@
+"""Find a field's phases, and choose the reference and the temperatures of the final run."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_z.errors import SamplingError
+from pymc_z.montecarlo.discrete import chains
+from pymc_z.montecarlo.discrete.annealing import Run, Tempered
+from pymc_z.montecarlo.discrete.field import Field, States
+from pymc_z.montecarlo.discrete.independent import Independent, fit_phases
+from pymc_z.montecarlo.weights import (
+    effective_size,
+    log_mean,
+    power_for_size,
+    resample,
+    spread_sample,
+    standard_error,
+)
+from pymc_z.runtime import progress
+from pymc_z.runtime.arrays import Floats
+
+FEWEST_PARTICLES = 1024
+_PILOT_PARTICLES = 256
+_NUMBERS_IN_A_SNAPSHOT = 2**20
+_SNAPSHOTS, _SEARCH_SWEEPS = 8, 1000
+_FIRST_STEPS, _GROWTH = 16, 4
+_WITNESSES, _HINTS = 64, 12
+_LARGEST_VARIANCE = 1.0
+
+
+def search_modes(
+    field: Field, draws: States | None, evaluations: float, rng: np.random.Generator
+) -> tuple[States, tuple[States, Floats]]:
+    """Snapshots of chains that have settled, (snapshots, units, chains), unweighted; and the field's hints.
+
+    Most chains are cooled slowly from disorder. That passes by a phase behind a first-order transition, so
+    others are overcooled or quenched and then warmed, or start with all units at one level, at the user's
+    ``draws``, or at a hint.
+    """
+    progress.stage("Looking for phases")
+    count = int(np.clip(_NUMBERS_IN_A_SNAPSHOT // field.size // 32 * 32, 32, 256))
+    sweeps = int(np.clip(evaluations / (2 * count * field.evaluations), 4 * _SNAPSHOTS, _SEARCH_SWEEPS))
+    slow, overcooled, quenched = (chains.scattered(field.counts, count // k, rng) for k in (1, 4, 4))
+    chains.cool(field, slow, np.linspace(0, 1, sweeps * 3 // 4), rng)
+    chains.cool(field, overcooled, 8.0 ** (1 - np.abs(np.linspace(-1.5, 1, sweeps * 3 // 4))), rng)
+    chains.cool(field, quenched, np.geomspace(1e8, 1, sweeps // 4), rng)
+    hints = field.hints(slow, rng)
+    levels = np.repeat(np.linspace(0, field.counts.max(), max(count // 16, 2), endpoint=False).astype(int), 4)
+    ordered = np.minimum(levels, field.counts[:, None] - 1).astype(np.int16)
+    given = [] if draws is None else [rng.permutation(spread_sample(draws, count // 2)).T]
+    x, walks = (
+        np.hstack([slow, overcooled, quenched, ordered, np.repeat(hints[0][:, :_HINTS], 4, axis=1), *given]),
+        [],
+    )
+    for _ in range(_SNAPSHOTS + 2):
+        chains.sweep(field, x, max(sweeps // 4 // _SNAPSHOTS, 1), rng)
+        walks.append(x.copy())
+    alive = np.flatnonzero(field.log_density(walks[2]) > -np.inf)
+    if not alive.size:
+        raise SamplingError(
+            "No state of finite energy was found. Check the energy for NaN and infinity; write a hard "
+            "constraint as a large finite penalty, or pass a trace as idata=."
+        )
+    return np.array(walks[2:])[:, :, np.repeat(alive, 2) if alive.size < 8 else alive], hints
+
+
+@dataclass(frozen=True, eq=False)
+class Pilots:
+    """``witnesses`` are pilot runs from the other reference; ``rounds`` the log weights of all pilot runs."""
+
+    annealer: Tempered
+    witnesses: Run
+    hints: tuple[States, Floats]
+    rounds: list[Floats]
+    evaluations: float
+
+    def missed(self, sampler: Tempered, log_weights: Floats, rng: np.random.Generator) -> float:
+        """About the share of Z that a run with these weights has missed."""
+        return max(
+            missed_share(sampler, log_weights, self.witnesses, rng),
+            _hinted(sampler, log_weights, self.hints, rng),
+        )
+
+
+def _hinted(
+    annealer: Tempered, log_weights: Floats, hints: tuple[States, Floats], rng: np.random.Generator
+) -> float:
+    x, shares = hints
+    if not shares.size:
+        return 0.0
+    picked = resample(np.log(shares), _WITNESSES, rng)
+    return float(np.mean(annealer.backward(x.T[picked], rng) > log_weights.max() + 0.5))
+
+
+def missed_share(annealer: Tempered, log_weights: Floats, other: Run, rng: np.random.Generator) -> float:
+    """The share of the mass that ``other`` found, from which reverse runs beat every forward weight."""
+    if not np.isfinite(other.log_weights).any():
+        return 0.0
+    power = power_for_size(other.log_weights, _WITNESSES / 2)
+    picked = resample(
+        np.where(other.log_weights > -np.inf, power * other.log_weights, -np.inf), _WITNESSES, rng
+    )
+    beyond = annealer.backward(other.x[picked], rng) > log_weights.max() + 0.5
+    # Where a rough run found only a small part of Z, that part is all that its witnesses stand for.
+    spread = np.std(other.log_weights[picked]) / power
+    reach = min(log_mean(other.log_weights) - log_mean(log_weights) + (spread if power < 1 else 0.0), 0.0)
+    return float(beyond.mean()) * math.exp(reach)
+
+
+def _steps_needed(annealer: Tempered, run: Run, target_se: float) -> float:
+    """Longer runs waste less than more particles do, so the fewest particles should reach the target."""
+    allowed = min(math.log1p(FEWEST_PARTICLES * target_se**2), _LARGEST_VARIANCE)
+    alive = np.isfinite(run.log_weights)
+    if alive.sum() < 8:
+        return math.inf
+    seen = math.log(alive.sum() / effective_size(run.log_weights))
+    return annealer.steps * max(annealer.variances(run).sum(), seen - 0.3) / max(allowed, 0.1)
+
+
+def run_pilots(
+    field: Field,
+    draws: States | None,
+    target_se: float,
+    budget: float,
+    rng: np.random.Generator,
+    fewest_steps: int = 0,
+) -> Pilots:
+    """Try a reference fitted to the phases, and a uniform one that presumes nothing, on ever longer paths.
+
+    One is taken once its path is long enough and the other's particles show nothing that it misses.
+    """
+    walks, hints = search_modes(field, draws, budget / 20, rng)
+    count = min(_PILOT_PARTICLES, 2 * walks.shape[2])
+    references = fit_phases(walks, field.counts), Independent.uniform(field.counts)
+    longest = max(int(0.6 * budget / field.evaluations / FEWEST_PARTICLES), 4)
+    steps, spent, rounds = min(_FIRST_STEPS, longest), budget / 20, []
+    annealers = [Tempered(field, reference, np.linspace(0, 1, steps + 1)) for reference in references]
+    while True:
+        progress.stage(f"Trying {steps:,} temperatures")
+        runs = [annealer.run(count, rng) for annealer in annealers]
+        rounds += [run.log_weights for run in runs]
+        spent += (2 * count + 2 * _WITNESSES) * annealers[0].evaluations
+        needs = [_steps_needed(a, run, target_se) for a, run in zip(annealers, runs, strict=True)]
+        last = steps * _GROWTH > longest / 3
+        faults = [
+            _fault(annealers[i], runs[i], runs[1 - i], hints, rng)
+            if last or needs[i] < _GROWTH * steps
+            else math.inf
+            for i in range(2)
+        ]
+        best = min(range(2), key=lambda i: (max(faults[i], target_se / 2), needs[i] * _waste(runs[i])))
+        if last or (faults[best] <= target_se / 2 and _GROWTH * steps >= fewest_steps):
+            best = best if faults[best] <= target_se / 2 or min(needs) < longest else int(np.argmin(needs))
+            final = int(np.clip(needs[best], min(max(_FIRST_STEPS, fewest_steps), longest), longest))
+            annealer = annealers[best].respaced(runs[best], final).reshared(runs[best])
+            return Pilots(annealer, runs[1 - best], hints, rounds, spent)
+        steps *= _GROWTH
+        annealers = [a.respaced(run, steps).reshared(run) for a, run in zip(annealers, runs, strict=True)]
+
+
+def _waste(run: Run) -> float:
+    """Particles that start on an impossible state are lost, however long the path."""
+    return 1 / max(float(np.isfinite(run.log_weights).mean()), 1e-9)
+
+
+def _fault(
+    annealer: Tempered, run: Run, other: Run, hints: tuple[States, Floats], rng: np.random.Generator
+) -> float:
+    """About the share of Z that ``run`` misses and ``other`` has found."""
+    if not np.isfinite(run.log_weights).any():
+        return math.inf
+    errors = standard_error(run.log_weights), standard_error(other.log_weights)
+    gap = log_mean(other.log_weights) - log_mean(run.log_weights)
+    lacking = -math.expm1(-gap) if gap > 4 * math.hypot(*errors) else 0.0
+    return max(
+        lacking,
+        missed_share(annealer, run.log_weights, other, rng),
+        _hinted(annealer, run.log_weights, hints, rng),
+    )
+
+
+def for_importance(field: Field, run: Run, rng: np.random.Generator) -> Tempered:
+    """A mixture fitted to annealed draws, with a uniform share that bounds the weights."""
+    x = run.x[resample(run.log_weights, len(run.x), rng)].T.copy()
+    chains.sweep(field, x, 4, rng)
+    fitted = fit_phases(x[None], field.counts)
+    shares, tables = np.append(0.95 * fitted.shares, 0.05), np.vstack([fitted.tables, field.uniform[None]])
+    return Tempered(field, Independent(shares, tables), np.array([0.0, 1.0]), moves=False)

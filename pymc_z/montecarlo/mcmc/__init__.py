@@ -1,0 +1,1 @@
+"""Markov chain moves, and their tuning."""

@@ -1,0 +1,1 @@
+"""The search for all of a density's mass."""

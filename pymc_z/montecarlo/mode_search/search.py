@@ -1,0 +1,193 @@
+"""Look for all of a density's mass, from a broad start and with no trust in any fitted shape.
+
+Two searches run, as each finds what the other misses. Sequential Monte Carlo reaches wide regions and
+funnels but can lose a narrow mode in resampling; climbing finds every basin that a start falls in.
+Where the peaks are too many for that, whole coordinate lines are scanned as well.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pymc_z.montecarlo.annealing import Annealer, Passage, Target
+from pymc_z.montecarlo.mode_search import rugged
+from pymc_z.montecarlo.mode_search.ascent import Differenced
+from pymc_z.montecarlo.mode_search.modes import MOST_MODES, ModeFinder, Modes, no_modes, weighed
+from pymc_z.montecarlo.mode_search.scans import Scanner
+from pymc_z.montecarlo.references.mixture import Component, Mixture
+from pymc_z.montecarlo.references.mixture_fit import fit_clipped
+from pymc_z.montecarlo.weights import log_mean, log_sum, power_for_size, resample, spread_sample
+from pymc_z.runtime import progress
+from pymc_z.runtime.arrays import Floats
+
+PARTICLES = 1024
+_MOST_TEMPERATURES = 400
+_MOST_STARTS = 4096
+_BASES = 8
+_MOSTLY = 0.5
+_MANY_PLACES = 100
+_LOST = 15.0  # so far below the modes' log Z, tempering has ended in the wrong place
+NEGLIGIBLE = 0.002
+"""A mode with less than this share of Z is not worth a component."""
+
+
+@dataclass(frozen=True, eq=False)
+class ModeSearch:
+    """Rough draws from the density, a rough log Z, and its modes.
+
+    It is ``crowded`` if there seem to be more modes that matter than were found. It is ``unfinished`` in the
+    coordinates, if any, along which it was still turning up new peaks when its budget ended.
+    """
+
+    x: Floats
+    log_z: float
+    modes: Modes
+    crowded: bool
+    unfinished: tuple[int, ...] = ()
+
+    def joined_by(self, draws: Floats | None) -> ModeSearch:
+        """With a trace's draws as well. They add to what was found, and never replace it."""
+        if draws is None:
+            return self
+        return replace(self, x=np.concatenate([self.x, spread_sample(draws, 2 * PARTICLES)]))
+
+
+def supported_draws(target: Target, start: Mixture, rng: np.random.Generator) -> tuple[Floats, float]:
+    """Draws of positive density, perhaps none, and the log of the share of ``start`` that has it."""
+    found, tried = np.zeros((0, target.dim)), 0
+    while len(found) < PARTICLES // 4 and tried * target.dim < 2**21:
+        x = start.draw(max(PARTICLES, tried), rng)
+        found, tried = np.concatenate([found, x[target.density.log_density(x) > -np.inf]]), tried + len(x)
+    log_share = math.log(max(len(found), 1) / tried)
+    return found[:PARTICLES], log_share
+
+
+def draws_near(target: Target, start: Mixture, point: Floats, rng: np.random.Generator) -> Floats:
+    """Draws of positive density, pulled towards ``point`` until they have it."""
+    x = start.draw(PARTICLES, rng)
+    for _ in range(60):
+        outside = target.density.log_density(x) == -np.inf
+        if not outside.any():
+            break
+        x[outside] = point + (x[outside] - point) * np.where(target.discrete, 0.8, 0.5)
+    return x[~outside]
+
+
+def temper(target: Target, start: Mixture, x: Floats, rng: np.random.Generator) -> tuple[Floats, float]:
+    """Adaptive sequential Monte Carlo from ``x``, draws of ``start``: final particles and a rough log Z."""
+    log_ratios = target.density.log_density(x) - start.log_density(x)
+    beta, log_z, step = 0.0, 0.0, target.first_step / 2
+    moves = 2 if target.has_gradient else 10 + 2 * target.dim
+    for remaining in range(_MOST_TEMPERATURES, 0, -1):
+        power = power_for_size((1 - beta) * log_ratios, 0.6 * len(x)) if remaining > 1 else 1.0
+        increments = power * (1 - beta) * log_ratios
+        beta, log_z = beta + power * (1 - beta), log_z + log_mean(increments)
+        parents = x[resample(increments, PARTICLES, rng)]
+        metric = Mixture([fit_clipped(parents if len(x) == PARTICLES else x)])
+        if len(x) < 8:
+            metric = Mixture([replace(start.components[0], scale=start.components[0].scale / 100)])
+        x = parents
+        for _ in range(4 if power == 1.0 else 1):
+            annealer = Annealer(target, start, metric, np.full(moves + 1, beta), np.full(moves, step))
+            passage = Passage.join(list(annealer.run(x, rng)))
+            x, log_ratios = passage.x, passage.log_ratios[-1]
+            step = min(step * math.exp(2 * (passage.acceptance.mean() - target.target_accept)), 1.5)
+        progress.advance(1)
+        if power == 1.0:
+            break
+    return x, log_z
+
+
+def search_modes(
+    target: Target, start: Mixture, x: Floats, log_share: float, rng: np.random.Generator
+) -> ModeSearch:
+    """Search from ``x``: draws of ``start`` within the support, which holds exp(``log_share``) of it."""
+    broad, (tempered, log_z) = start.components[0], temper(target, start, x, rng)
+    found = ModeSearch(tempered, log_z + log_share, no_modes(target.dim), crowded=False)
+    # Climbing is quickest in the density's own scales.
+    scale, nowhere = np.minimum(fit_clipped(tempered).scale, broad.scale), np.zeros(target.dim, bool)
+    density = target.density
+    if not target.has_gradient:
+        density = Differenced(density, 1e-6 * scale * ~target.discrete)
+    scanner = Scanner(density, target.cells, broad.centre, broad.scale)
+    finder = ModeFinder(scanner, scale, nowhere)
+    first_count = int(np.clip(_MOST_STARTS // target.dim, 32, 512 if target.has_gradient else 64))
+    # Lines through the bulk show its fine structure, and lines through the prior what the bulk has shed.
+    bases = np.stack([rng.choice(points, _BASES) for points in (x, tempered)], axis=1).reshape(-1, target.dim)
+    (leads, all_states), axes = rugged.enumerated(scanner, bases), scanner.rugged_axes(bases, rng)
+    if not all_states and (axes.any() or np.sum(target.cells.levels > _MANY_PLACES) > 1):
+        axes = scanner.all_rugged_axes(np.concatenate([x, tempered]), axes)
+    all_tried = all_states and bool(axes.any()) and all(target.discrete[axes])
+    vast = int(axes.sum()) > 1 and not all_tried
+    if not axes.any():
+        found, many_heights = _with_modes(found, finder, start, leads, first_count, rng)
+        if not many_heights:
+            return found
+        # Each line has few peaks, but their combinations are many. The lines must reach all that was seen.
+        seen = np.concatenate([tempered, found.modes.x])
+        reach = np.quantile(np.abs(seen - broad.centre), 0.98, axis=0)
+        axes, scanner = ~nowhere, replace(scanner, scale=np.maximum(broad.scale, reach / 2))
+    scan = rugged.scanned(scanner, start, axes, scale, rng, all_tried=all_tried, vast=vast)
+    leads = np.vstack([leads, scan.ends, *(peak.centre for peak in found.modes.peaks)])
+    finder = replace(finder, scale=scan.scale, stepped=scan.stepped)
+    found = _with_modes(found, finder, start, leads, first_count, rng)[0]
+    return found if scan.finished else replace(found, unfinished=tuple(np.flatnonzero(axes)))
+
+
+def _with_modes(
+    found: ModeSearch, finder: ModeFinder, start: Mixture, leads: Floats, count: int, rng: np.random.Generator
+) -> tuple[ModeSearch, bool]:
+    """With the modes that local climbs reach, and whether those climbs keep ending at new heights."""
+    while True:
+        starts = np.concatenate([start.draw(count, rng), spread_sample(found.x, count // 4), leads])
+        modes, heights = finder.find(start, starts, rng)
+        is_full, modes = len(modes.peaks) == MOST_MODES, finder.with_neighbours(modes, found.log_z, rng)
+        shares = np.exp(modes.log_masses - max(found.log_z, float(log_sum(modes.log_masses))))
+        # By Good and Turing, what was seen only once is about as much as was never seen.
+        missed = shares[modes.visits == 1].sum()
+        is_open = missed > (_MOSTLY if finder.held.any() else 5 * NEGLIGIBLE)
+        many = np.sum(shares > NEGLIGIBLE / 4) > MOST_MODES * 3 // 4
+        if many or not is_open or count >= _MOST_STARTS // 2:
+            break
+        count *= 4
+    if finder.held.any():
+        # Labels make countless peaks, and moves between them cover most. Only a heavy one is news, and a
+        # crowd of them only if tempering lost it.
+        heavy, lost = np.flatnonzero(shares > NEGLIGIBLE), log_sum(modes.log_weights) > found.log_z + 1
+        modes = weighed(finder.density, [modes.peaks[k] for k in heavy], modes.visits[heavy], rng)
+        unfinished = np.flatnonzero(finder.held & (lost if many else is_open))
+        return _led_by(replace(found, modes=modes, crowded=False, unfinished=tuple(unfinished)), rng), False
+    found, alone = replace(found, modes=modes, crowded=bool(many or is_open)), rugged.untied(heights)
+    has_ended = rugged.is_exhausted(heights, alone, start.inputs) or rugged.is_dominated(heights, alone)
+    return found, (found.crowded or is_full) and not has_ended
+
+
+def _led_by(found: ModeSearch, rng: np.random.Generator) -> ModeSearch:
+    """With its modes' draws in place of its own, if tempering has ended in the wrong place."""
+    modes = found.modes
+    if not (log_z := float(log_sum(modes.log_weights))) > found.log_z + _LOST:
+        return found
+    return replace(
+        found, x=modes.x[rng.permutation(resample(modes.log_weights, PARTICLES, rng))], log_z=log_z
+    )
+
+
+def missing_peaks(reference: Mixture, target: Target, modes: Modes, log_z: float) -> list[Component]:
+    """Components, weighted by their share of Z, for the modes that ``reference`` would seldom reach."""
+    if not modes.peaks:
+        return []
+    masses = modes.log_masses
+    excess = target.density.log_density(modes.x) - reference.log_density(modes.x) - log_z
+    missed = np.where(excess > 2.5, modes.log_weights, -np.inf)
+    missed_masses = np.array([log_sum(missed[modes.labels == k]) for k in range(masses.size)])
+    # In many dimensions every mode's mass is underestimated, so modes are also measured against each other.
+    least = min(log_z, float(log_sum(masses))) + math.log(NEGLIGIBLE / 4)
+    # Many light modes add up, so it is their sum that must be negligible.
+    order = np.argsort(missed_masses)
+    with_lighter = np.logaddexp.accumulate(missed_masses[order])[np.argsort(order)]
+    wanted = (with_lighter > least) & (missed_masses > masses + math.log(0.1))
+    shares = np.clip(np.exp(np.minimum(missed_masses - log_z, 0.0)), 0.01, 1.0)
+    return [replace(modes.peaks[k], weight=float(shares[k])) for k in np.flatnonzero(wanted)]

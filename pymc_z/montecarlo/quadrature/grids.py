@@ -1,0 +1,62 @@
+"""Fixed nodes for a Z that must be smooth in an energy's parameters.
+
+They are equal steps in t, where u goes as sinh t, or equal steps round the circle. For a smooth energy both
+converge faster than any power of the step.
+"""
+
+import math
+
+import numpy as np
+
+from pymc_z.montecarlo.weights import spread_sample
+from pymc_z.runtime.arrays import Floats, Integers
+
+REACHES = (1.5, 3.0, 10.0, 100.0, 1e4, 1e8, 1e12)
+"""How far nodes go, as multiples of the data's extent."""
+
+_ROWS_FOR_MOMENTS = 2**16
+
+
+def centre_and_spread(u: Floats, periodic: bool) -> tuple[Floats, Floats]:
+    u = spread_sample(u, _ROWS_FOR_MOMENTS)
+    if periodic:
+        mean = np.exp(1j * u).mean(axis=0)
+        centre, spread = np.angle(mean), np.sqrt(-2 * np.log(np.clip(np.abs(mean), 0.2, 1.0)))
+    else:
+        centre, spread = u.mean(axis=0), np.clip(u, *np.quantile(u, [0.005, 0.995], axis=0)).std(axis=0)
+    fallback = (
+        u.std() if len(u) == 1 else 0.0
+    ) or 1.0  # one row's elements tell a scale, if nothing else does
+    return centre, np.where(spread > 1e-14 * np.abs(centre), spread, fallback)
+
+
+def extent_of(u: Floats, centre: Floats, spread: Floats) -> Floats:
+    """How far each coordinate of the data reaches from its centre."""
+    return np.maximum.reduce([u.max(axis=0) - centre, centre - u.min(axis=0), 2 * spread])
+
+
+def extreme_rows(values: Floats, most: int = 4) -> Integers:
+    """Some of the rows at which a column is least or greatest."""
+    rows = np.unique([values.argmin(axis=0), values.argmax(axis=0)])
+    return np.random.default_rng(0).permutation(rows)[:most]
+
+
+def product(axes: list[tuple[Floats, Floats]]) -> tuple[Floats, Floats]:
+    """Points, (count, dim), with the last coordinate changing fastest, and their log weights."""
+    points, log_weights = (
+        np.stack(np.meshgrid(*part, indexing="ij"), -1).reshape(-1, len(axes))
+        for part in zip(*axes, strict=True)
+    )
+    return points, log_weights.sum(axis=1)
+
+
+def circle_axis(spacing: float) -> tuple[Floats, Floats]:
+    """Nodes and their log weights."""
+    count = math.ceil(math.tau / spacing)
+    return (np.arange(count) + 0.5) * math.tau / count - math.pi, np.full(count, math.log(math.tau / count))
+
+
+def line_axis(centre: float, spread: float, reach: float, spacing: float) -> tuple[Floats, Floats]:
+    count = math.ceil(math.asinh(reach / spread) / spacing)
+    t = spacing * np.arange(-count, count + 1)
+    return centre + spread * np.sinh(t), np.log(spread * spacing * np.cosh(t))

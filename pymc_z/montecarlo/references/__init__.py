@@ -1,0 +1,1 @@
+"""Normalised distributions to anneal from, and their fits."""

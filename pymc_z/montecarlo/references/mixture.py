@@ -1,0 +1,226 @@
+"""Mixtures of multivariate Student-t distributions: references to anneal from, and metrics to move in.
+
+A component's scale matrix is A Aᵀ with A = diag(scale) (I + Σⱼ (stretchⱼ - 1) uⱼ uⱼᵀ) for orthonormal uⱼ,
+so that a density costs dim × rank operations, not dim².
+"""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+
+from pymc_z.runtime.arrays import Floats, c_callback, exp, inlined, kernel, leaf, log
+from pymc_z.runtime.batched import NO_FUNCTION, Batched, Handle
+from pymc_z.runtime.locking import cached_property
+
+
+class Reference(Batched):
+    """A normalised density that can be drawn from."""
+
+    @abstractmethod
+    def draw(self, count: int, rng: np.random.Generator) -> Floats:
+        """Independent draws, (count, dim)."""
+
+
+@dataclass(frozen=True, eq=False)
+class Component:
+    weight: float
+    dof: float
+    centre: Floats
+    scale: Floats
+    stretch: Floats = field(default_factory=lambda: np.zeros(0))
+    basis: Floats = field(default_factory=lambda: np.zeros((0, 0)))
+
+    def _stretched(self, z: Floats, stretch: Floats) -> Floats:
+        return z + (z @ self.basis.T * (stretch - 1)) @ self.basis if stretch.size else z
+
+    def whiten(self, x: Floats) -> Floats:
+        return self._stretched((x - self.centre) / self.scale, 1 / self.stretch)
+
+    def whiten_slope(self, gradient: Floats) -> Floats:
+        return self._stretched(gradient * self.scale, self.stretch)
+
+    def colour(self, z: Floats) -> Floats:
+        return self.centre + self.scale * self._stretched(z, self.stretch)
+
+    def squared_distance(self, x: Floats) -> Floats:
+        z = self.whiten(x)
+        return np.minimum(np.einsum("ij,ij->i", z, z), 1e200)
+
+    @property
+    def log_volume(self) -> float:
+        """log det A."""
+        return float(np.log(self.scale).sum() + np.log(self.stretch).sum())
+
+    @property
+    def log_peak(self) -> float:
+        """The log density at the centre, weight included."""
+        return math.log(self.weight) + log_t_constant(self.dof, self.centre.size) - self.log_volume
+
+    def draw(self, count: int, rng: np.random.Generator) -> Floats:
+        z = rng.standard_normal((count, self.centre.size))
+        return self.colour(z * np.sqrt(self.dof / rng.chisquare(self.dof, (count, 1))))
+
+
+def log_t_constant(dof: float, dim: int) -> float:
+    return math.lgamma((dof + dim) / 2) - math.lgamma(dof / 2) - dim / 2 * math.log(dof * math.pi)
+
+
+class Mixture(Reference):
+    def __init__(self, components: Sequence[Component]) -> None:
+        total = sum(c.weight for c in components)
+        self.components = [replace(c, weight=c.weight / total) for c in components]
+        self.inputs = self.outputs = components[0].centre.size
+        self.operations = 4 * self.inputs * sum(8 + c.stretch.size for c in components)
+
+    def with_share(self, share: float) -> list[Component]:
+        """The components, with weights that sum to ``share``."""
+        return [replace(c, weight=c.weight * share) for c in self.components]
+
+    def draw(self, count: int, rng: np.random.Generator) -> Floats:
+        labels = rng.choice(len(self.components), count, p=[c.weight for c in self.components])
+        x = np.empty((count, self.inputs))
+        for k, component in enumerate(self.components):
+            x[labels == k] = component.draw(int(np.sum(labels == k)), rng)
+        return x
+
+    @cached_property
+    def packed(self) -> Floats:
+        """One flat array, for `unpack` to read inside a kernel."""
+        parts, rank = self.components, max(c.stretch.size for c in self.components)
+        stretch, basis = np.ones((len(parts), rank)), np.zeros((len(parts), rank, self.inputs))
+        for k, c in enumerate(parts):
+            if c.stretch.size:
+                stretch[k, : c.stretch.size], basis[k, : c.stretch.size] = c.stretch, c.basis
+        scalars = [[c.log_peak, c.dof, c.stretch.size] for c in parts]
+        pieces: list[Any] = [
+            np.transpose(scalars),
+            [c.centre for c in parts],
+            [c.scale for c in parts],
+            stretch,
+            basis,
+        ]
+        return np.concatenate([[len(parts), self.inputs, rank], *map(np.ravel, pieces)])
+
+    @contextmanager
+    def opened(self) -> Iterator[Handle]:
+        yield NO_FUNCTION._replace(address=_entry_point().address, data=self.packed)
+
+
+class Parts(NamedTuple):
+    log_peak: Floats
+    dof: Floats
+    rank: Floats
+    centre: Floats
+    scale: Floats
+    stretch: Floats
+    basis: Floats
+
+
+@kernel
+def unpack(packed: Floats) -> Parts:
+    k, dim, rank = int(packed[0]), int(packed[1]), int(packed[2])
+    a = 3 + 3 * k
+    b, c = a + k * dim, a + 2 * k * dim
+    d = c + k * rank
+    return Parts(
+        packed[3 : 3 + k],
+        packed[3 + k : 3 + 2 * k],
+        packed[3 + 2 * k : a],
+        packed[a:b].reshape((k, dim)),
+        packed[b:c].reshape((k, dim)),
+        packed[c:d].reshape((k, rank)),
+        packed[d : d + k * rank * dim].reshape((k, rank, dim)),
+    )
+
+
+@leaf
+def project(direction: Floats, z: Floats, out: Floats) -> None:
+    """``out = direction @ z``, four rows at a time to spare loads and stores."""
+    dim, n = z.shape
+    for i in range(n):
+        out[i] = 0.0
+    for j in range(dim // 4):
+        a, b, c, d = direction[4 * j], direction[4 * j + 1], direction[4 * j + 2], direction[4 * j + 3]
+        for i in range(n):
+            out[i] += a * z[4 * j, i] + b * z[4 * j + 1, i] + c * z[4 * j + 2, i] + d * z[4 * j + 3, i]
+    for j in range(dim - dim % 4, dim):
+        a, row = direction[j], z[j]
+        for i in range(n):
+            out[i] += a * row[i]
+
+
+@leaf
+def add_outer(z: Floats, direction: Floats, amount: Floats) -> None:
+    for j in range(z.shape[0]):
+        a = direction[j]
+        for i in range(z.shape[1]):
+            z[j, i] += a * amount[i]
+
+
+@kernel
+def component_density(parts: Parts, k: int, x: Floats, value: Floats, gradient: Floats) -> None:
+    """The log density of component ``k``, weight included, and its gradient."""
+    dim, n = x.shape
+    distance, along = np.zeros(n), np.empty(n)
+    for j in range(dim):
+        centre, inverse = parts.centre[k, j], 1.0 / parts.scale[k, j]
+        for i in range(n):
+            z = (x[j, i] - centre) * inverse
+            gradient[j, i] = z
+            distance[i] += z * z
+    for r in range(int(parts.rank[k])):
+        project(parts.basis[k, r], gradient, along)
+        excess = 1.0 / parts.stretch[k, r] ** 2 - 1.0
+        for i in range(n):
+            distance[i] += excess * along[i] * along[i]
+            along[i] *= excess
+        add_outer(gradient, parts.basis[k, r], along)
+    dof, log_peak = parts.dof[k], parts.log_peak[k]
+    for i in range(n):
+        value[i] = log_peak - 0.5 * (dof + dim) * log(1.0 + distance[i] / dof)
+        along[i] = -(dof + dim) / (dof + distance[i])
+    for j in range(dim):
+        inverse = 1.0 / parts.scale[k, j]
+        for i in range(n):
+            gradient[j, i] *= along[i] * inverse
+
+
+@inlined
+def _mixture_density(parts: Parts, x: Floats, value: Floats, gradient: Floats) -> None:
+    dim, n = x.shape
+    first: Any = np.int64(0)  # a literal 0 would be compiled apart
+    component_density(parts, first, x, value, gradient)
+    own_value, own_gradient, share = np.empty(n), np.empty((dim, n)), np.empty(n)
+    for k in range(1, parts.dof.size):
+        component_density(parts, k, x, own_value, own_gradient)
+        for i in range(n):
+            gap = own_value[i] - value[i]
+            lesser = exp(-abs(gap))
+            share[i] = (1.0 if gap > 0 else lesser) / (1.0 + lesser)
+            value[i] = (own_value[i] if gap > 0 else value[i]) + log(1.0 + lesser)
+        for j in range(dim):
+            for i in range(n):
+                gradient[j, i] += share[i] * (own_gradient[j, i] - gradient[j, i])
+
+
+def _entry(x: Any, value: Any, gradient: Any, n: int, work: Any, data: Any) -> None:
+    k, dim, rank = int(data[0]), int(data[1]), int(data[2])
+    parts = unpack(numba.carray(data, 3 + k * (3 + 2 * dim + rank + rank * dim)))
+    _mixture_density(
+        parts, numba.carray(x, (dim, n)), numba.carray(value, n), numba.carray(gradient, (dim, n))
+    )
+
+
+@cache
+def _entry_point() -> Any:
+    doubles = numba.types.CPointer(numba.float64)
+    return c_callback(_entry, *[doubles] * 3, numba.int64, doubles, doubles)

@@ -1,0 +1,168 @@
+"""Fit a Student-t mixture to weighted particles."""
+
+import statistics
+from dataclasses import replace
+
+import numpy as np
+
+from pymc_z.montecarlo.references.mixture import Component, Mixture, log_t_constant
+from pymc_z.montecarlo.weights import log_sum
+from pymc_z.runtime.arrays import Floats
+
+_MOST_DIRECTIONS = 100
+_COMPONENT_COUNTS = (2, 4, 8, 14)
+# More components slow every later step, so they must gain this much held-out log density.
+_WORTHWHILE_GAIN = 0.02
+
+
+def principal_directions(variances: Floats, directions: Floats, size: float) -> tuple[float, Floats, Floats]:
+    """Keep the eigenvalues that ``size`` draws can tell from the rest: (common scale, stretch, basis).
+
+    Sample eigenvalues of a spherical distribution spread over (1 ± √(dim / size))², by Marchenko and
+    Pastur. Those within that band are pooled, which removes their noise.
+    """
+    variances = np.maximum(variances, 1e-15 * variances.max())
+    spread = 1.15 * np.sqrt(variances.size / size)
+    common, distinct = float(variances.mean()), np.zeros(variances.size, bool)
+    for _ in range(8):
+        ratio, before = variances / common, common
+        distinct = (ratio > (1 + spread) ** 2) | (ratio < max(1 - spread, 0) ** 2)
+        if variances.size > _MOST_DIRECTIONS:
+            distinct[np.argsort(-np.abs(np.log(ratio)))[_MOST_DIRECTIONS:]] = False
+        alike = variances[~distinct].tolist()
+        common = statistics.fmean(alike) if alike else statistics.median(variances.tolist())
+        if common == before:
+            break
+    return common**0.5, np.sqrt(variances[distinct] / common), np.ascontiguousarray(directions.T[distinct])
+
+
+def from_covariance(centre: Floats, covariance: Floats, size: float, dof: float) -> Component:
+    scale = np.maximum(np.sqrt(np.diag(covariance)), 1e-14 * np.abs(centre) + 1e-150)
+    correlation = covariance / scale / scale[:, None]
+    np.fill_diagonal(correlation, 1.0)
+    common, stretch, basis = principal_directions(*np.linalg.eigh(correlation), size)
+    return Component(1.0, dof, centre, scale * common, stretch, basis)
+
+
+def fit_moments(x: Floats, weights: Floats, dof: float, size: float | None = None) -> Component:
+    """Centre and shape from the weighted mean and covariance; ``size`` is the effective number of draws."""
+    weights = weights / weights.sum()
+    centre = weights @ x
+    rooted = (x - centre) * np.sqrt(weights)[:, None]
+    return from_covariance(centre, rooted.T @ rooted, size or 1 / np.sum(weights**2), dof)
+
+
+def fit_clipped(x: Floats) -> Component:
+    """The shape of equally weighted draws, which a few far ones cannot distort."""
+    low, high = np.quantile(x, [0.02, 0.98], axis=0)
+    reach = (high - low) / 2
+    return fit_moments(np.clip(x, low - reach, high + reach), np.ones(len(x)), 5.0)
+
+
+def _log_density(component: Component, distance: Floats) -> Floats:
+    return component.log_peak - (component.dof + component.centre.size) / 2 * np.log1p(
+        distance / component.dof
+    )
+
+
+@np.errstate(over="ignore")  # most draws may lie on the centre itself
+def _with_best_tails(component: Component, distance: Floats, weights: Floats) -> Component:
+    """Choose the degrees of freedom, and a factor on the scale, by maximum likelihood on a grid."""
+    dim, weights = component.centre.size, weights / weights.sum()
+    dofs = np.geomspace(1.0, 24.0 + 4 * dim, 9)[:, None]
+    factors = np.full(dofs.shape, np.exp(weights @ np.log(distance + 1e-300)) / dim + 1e-300)
+    for _ in range(4):
+        pull = (dofs + dim) / (dofs + distance / factors) * weights
+        factors = (pull @ distance / dim / pull.sum(axis=1))[:, None] + 1e-300
+    constants = np.array([log_t_constant(dof, dim) for dof in dofs[:, 0]]) - dim / 2 * np.log(factors[:, 0])
+    best = np.argmax(constants - (dofs[:, 0] + dim) / 2 * (np.log1p(distance / factors / dofs) @ weights))
+    factor = float(factors[best, 0])
+    return replace(component, dof=float(dofs[best, 0]), scale=component.scale * factor**0.5)
+
+
+def _expectation_maximisation(x: Floats, weights: Floats, shares: Floats, rounds: int) -> list[Component]:
+    """``shares``, (components, n), is the first division of the particles."""
+    dim = x.shape[1]
+    pulls, dofs = np.ones_like(shares), [8.0 + dim] * len(shares)
+    for turn in range(rounds):
+        owned = shares * weights
+        sizes = owned.sum(axis=1) ** 2 / (np.sum(owned**2, axis=1) + 1e-300)
+        components, distances = [], []
+        for k in np.flatnonzero(sizes >= min(12.0, sizes.max())):
+            mine = np.flatnonzero(shares[k] > 1e-3 * shares[k].max())
+            component = fit_moments(x[mine], (owned[k] * pulls[k])[mine], dofs[k], sizes[k])
+            distance = component.squared_distance(x)
+            if turn == rounds - 1 or turn % 4 == 1:
+                fitted = _with_best_tails(component, distance[mine], owned[k, mine])
+                distance = fitted.squared_distance(x)
+                component = fitted
+            components.append(replace(component, weight=owned[k].sum()))
+            distances.append(distance)
+        joint = np.array([_log_density(c, d) for c, d in zip(components, distances, strict=True)])
+        shares = np.exp(joint - log_sum(joint, axis=0))
+        dofs = [c.dof for c in components]
+        pulls = np.array([(c.dof + dim) / (c.dof + d) for c, d in zip(components, distances, strict=True)])
+    return components
+
+
+def _first_division(x: Floats, weights: Floats, count: int, rng: np.random.Generator) -> Floats:
+    """k-means++ seeds and a few of Lloyd's steps, on standardised coordinates."""
+    low, middle, high = np.quantile(x, [0.02, 0.5, 0.98], axis=0)
+    z = np.clip((x - middle) / (high - low + 1e-300), -2, 2)
+    nearest, seeds = np.ones(len(x)), []
+    for _ in range(count):
+        chance = weights * nearest + 1e-300
+        seeds.append(z[rng.choice(len(x), p=chance / chance.sum())])
+        distance = np.sum((z - seeds[-1]) ** 2, axis=1)
+        nearest = np.minimum(nearest, distance) if len(seeds) > 1 else distance
+    centres = np.array(seeds)
+    for _ in range(4):
+        labels = np.argmax(z @ centres.T - np.sum(centres**2, axis=1) / 2, axis=1)
+        shares = (labels == np.arange(count)[:, None]).astype(float)
+        centres = (shares * weights) @ z / (shares @ weights + 1e-300)[:, None]
+    return shares
+
+
+def _shells(x: Floats, count: int) -> Floats:
+    """Divide by distance from the median. A funnel's parts differ in scale, which k-means cannot see."""
+    offsets = np.abs(x - np.median(x, axis=0))
+    sizes = np.log(offsets + 1e-9 * offsets.mean(axis=0) + 1e-300).mean(axis=1)
+    # Equal widths, so that the thinly peopled ends get components of their own.
+    low, high = np.quantile(sizes, [0.015, 0.985])
+    edges = np.linspace(low, high, count - 1)
+    return (np.searchsorted(edges, sizes) == np.arange(count)[:, None]).astype(float)
+
+
+def fit_single(x: Floats, weights: Floats) -> Component:
+    return _expectation_maximisation(x, weights, np.ones((1, len(x))), 4)[0]
+
+
+def fit_mixture(x: Floats, weights: Floats, rng: np.random.Generator) -> Mixture:
+    """As many components as held-out particles justify."""
+    useful = weights > 1e-6 * weights.mean()
+    x, weights = x[useful], weights[useful] / weights[useful].sum()
+    # Runs of particles are held out together, since neighbours may be copies of one parent.
+    held = np.arange(len(x)) * 30 // len(x) % 3 == 2
+
+    def held_out_density(components: list[Component]) -> Floats:
+        return np.maximum(Mixture(components).log_density(x[held]), -1e100)
+
+    if min(held.sum(), 1 / np.sum(weights**2)) < 30:
+        return Mixture([fit_single(x, weights)])
+    best = [fit_single(x[~held], weights[~held])]
+    score, misses, judges = held_out_density(best), 0, weights[held] / weights[held].sum()
+    heavy_tailed = x.shape[1] > 1 and best[0].dof < 5
+    for count in _COMPONENT_COUNTS:
+        divisions = [_first_division(x[~held], weights[~held], count, rng)]
+        divisions += [_shells(x[~held], count)] if heavy_tailed and count > 2 else []
+        fits = [_expectation_maximisation(x[~held], weights[~held], shares, 8) for shares in divisions]
+        candidate, gains = max(
+            ((fit, held_out_density(fit) - score) for fit in fits), key=lambda pair: judges @ pair[1]
+        )
+        gain = judges @ gains
+        if gain > _WORTHWHILE_GAIN + np.sqrt(judges**2 @ (gains - gain) ** 2):
+            best, score, misses = candidate, score + gains, 0
+        elif (misses := misses + 1) == 2:
+            break
+    joint = np.array([_log_density(c, c.squared_distance(x)) for c in best])
+    return Mixture(_expectation_maximisation(x, weights, np.exp(joint - log_sum(joint, axis=0)), 4))

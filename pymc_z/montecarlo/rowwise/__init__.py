@@ -1,0 +1,1 @@
+"""Annealing for many small integrals at once."""

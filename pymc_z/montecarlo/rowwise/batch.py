@@ -1,0 +1,97 @@
+"""A batch of rows on one thread: their settings, and the kernels that use them."""
+
+import numpy as np
+
+from pymc_z.montecarlo.references.mixture import Component, Mixture
+from pymc_z.montecarlo.rowwise.kernels import Cloud, Rows, follow, tune
+from pymc_z.montecarlo.rowwise.references import Components, Shapes, packed
+from pymc_z.montecarlo.rowwise.target import RowTarget
+from pymc_z.montecarlo.rowwise.weights import Tally
+from pymc_z.runtime.arrays import Flags, Floats, Integers
+from pymc_z.runtime.batched import Handle
+from pymc_z.runtime.random import streams
+
+MOST_TEMPERATURES, MOST_COMPONENTS = 1024, 14
+_MOST_WEIGHTS_AT_ONCE = 2**20
+
+
+def block_size(dim: int) -> int:
+    """The particles that move together, and that a search has."""
+    return max(128, 16 * dim)
+
+
+def part_of(cloud: Cloud, rows: Integers | Flags) -> Cloud:
+    return Cloud(*(array[rows] for array in cloud))
+
+
+def picked_from(cloud: Cloud, picks: Integers) -> Cloud:
+    """The particles with these indices, (rows, count)."""
+    return Cloud(*(np.take_along_axis(a, picks[:, None] if a.ndim > 2 else picks, axis=-1) for a in cloud))
+
+
+class Batch:
+    """``chosen`` lists the rows that a method is to work on. ``budget`` is of evaluations, for each row."""
+
+    def __init__(self, target: RowTarget, handle: Handle, budget: int, rng: np.random.Generator) -> None:
+        count, dim = len(target.data), target.pooled.size
+        self.dim, self.size, self.everyone = dim, block_size(dim), np.arange(count)
+        self.budget, self.rng, self.spent = budget, rng, np.zeros(count, np.int64)
+        each = 3 + 3 * dim + dim**2  # numbers in a packed component
+        with Mixture([Component(1.0, 1.0, np.zeros(1), np.ones(1))]).opened() as mixture:
+            self._rows = Rows(
+                handle,
+                mixture.address,
+                target.has_gradient,
+                self.everyone,
+                target.data,
+                np.zeros((count, 3 + MOST_COMPONENTS * each)),
+                np.zeros((count, MOST_COMPONENTS)),
+                np.zeros((count, 3 + each)),
+                np.zeros((count, MOST_TEMPERATURES + 1)),
+                np.zeros((count, MOST_TEMPERATURES + 1)),
+                np.zeros(count, np.int64),
+                self.spent,
+                streams(rng),
+            )
+
+    def left(self, chosen: Integers) -> Integers:
+        return self.budget - self.spent[chosen]
+
+    def set_data(self, data: Floats) -> None:
+        self._rows = self._rows._replace(data=data)
+
+    def set_reference(self, chosen: Integers, components: Components) -> None:
+        values = packed(components)
+        self._rows.references[chosen, : values.shape[1]] = values
+        for k, (weight, _, _) in enumerate(components):
+            self._rows.shares[chosen, k] = weight
+
+    def set_metric(self, chosen: Integers, shapes: Shapes) -> None:
+        self._rows.metrics[chosen] = packed([(1.0, 1, shapes)])
+
+    def tuned(self, chosen: Integers, size: int, barriers: Floats, most: Integers, *, apart: bool) -> Cloud:
+        """Fresh particles, annealed along a path that they choose, and that later runs follow."""
+        cloud = Cloud(*np.zeros((2, chosen.size, self.dim, size)), *np.zeros((3, chosen.size, size)))
+        tune(self._rows._replace(chosen=chosen), True, barriers, most, 0, apart, cloud)
+        return cloud
+
+    def settle(self, chosen: Integers, cloud: Cloud, moves: int) -> None:
+        """Move the particles at β = 1. The reference plays no part, so its density is not computed."""
+        rows = self._rows._replace(chosen=chosen, mixture_address=0)
+        tune(rows, False, np.zeros(0), np.zeros(0, np.int64), moves, True, cloud)
+
+    def backwards(self, chosen: Integers, starts: Floats) -> tuple[Floats, Floats]:
+        """The log weights of paths that end at ``starts``, and each row's evaluations for one path."""
+        log_weights, before = np.zeros((chosen.size, self.size)), self.spent[chosen]
+        follow(self._rows._replace(chosen=chosen), False, np.ones_like(chosen), starts, log_weights)
+        return log_weights, (self.spent[chosen] - before) / self.size
+
+    def forwards(self, chosen: Integers, blocks: Integers, tally: Tally) -> None:
+        """Add the weights of this many blocks of fresh particles to the ``tally``."""
+        no_starts = np.zeros((0, self.dim, self.size))
+        while chosen.size:
+            taken = np.minimum(blocks, max(_MOST_WEIGHTS_AT_ONCE // (self.size * chosen.size), 1))
+            log_weights = np.zeros((taken.sum(), self.size))
+            follow(self._rows._replace(chosen=chosen), True, taken, no_starts, log_weights)
+            tally.add(np.repeat(chosen, taken), Tally.of(log_weights))
+            chosen, blocks = chosen[blocks > taken], (blocks - taken)[blocks > taken]

@@ -1,0 +1,1 @@
+"""How work is run: batched functions, threads, executors, checkpoints and random streams."""

@@ -1,0 +1,224 @@
+"""Functions of many particles at once, in the one form that every kernel can call.
+
+Each maps a particle to a number and a vector: for a density, its logarithm and that logarithm's gradient.
+Kernels reach it through a function pointer, so they are compiled once, not once for each model.
+"""
+
+import ctypes
+import math
+import signal
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from threading import current_thread, main_thread
+from typing import Any, NamedTuple, Self
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.extending import intrinsic
+
+from pymc_z.runtime.arrays import Floats, Integers, kernel, leaf
+from pymc_z.runtime.blocks import blocks, even_slices, in_parallel
+from pymc_z.runtime.simd.jit import MachineCode
+from pymc_z.runtime.simd.lanes import INDEX, WIDTH
+from pymc_z.runtime.spot_checks import Source, note
+
+_DOUBLES = ctypes.POINTER(ctypes.c_double)
+_SIGNATURE = ctypes.CFUNCTYPE(None, _DOUBLES, _DOUBLES, _DOUBLES, ctypes.c_int64, _DOUBLES, _DOUBLES)
+_OPERATIONS_IN_A_TASK = 2**23  # about a millisecond; on less, threads mostly wait for Python's lock
+_IN_A_LOOP = 5e4
+
+
+class Handle(NamedTuple):
+    """``address`` points to ``void f(x, value, vector, n, work, data)``; zero stands for no function."""
+
+    address: int
+    work: Floats
+    data: Floats
+
+
+NO_FUNCTION = Handle(0, np.zeros(0), np.zeros(0))
+NO_ALARMS: Integers = np.zeros(0, np.int64)
+
+
+@intrinsic
+def _call(context: Any, address: Any, arguments: Any) -> tuple[Any, Any]:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        function = builder.inttoptr(values[0], ir.FunctionType(ir.VoidType(), [INDEX] * 6).as_pointer())
+        builder.call(function, [builder.extract_value(values[1], i) for i in range(6)])
+
+    return numba.void(address, arguments), generate
+
+
+@leaf
+def evaluate(handle: Handle, x: Floats, value: Floats, vector: Floats) -> None:
+    """Fill ``value``, (n,), and ``vector``, (outputs, n), from ``x``, (inputs, n). All are contiguous."""
+    arrays = x.ctypes.data, value.ctypes.data, vector.ctypes.data
+    _call(handle.address, (*arrays, x.shape[1], handle.work.ctypes.data, handle.data.ctypes.data))
+
+
+@kernel
+def _on_rows(handle: Handle, x: Floats, size: int, values: Floats, vectors: Floats) -> None:
+    for start in range(0, len(x), size):
+        n = min(size, len(x) - start)
+        columns, value, vector = np.empty((x.shape[1], n)), np.empty(n), np.empty((vectors.shape[1], n))
+        for i in range(n):
+            for j in range(x.shape[1]):
+                columns[j, i] = x[start + i, j]
+        evaluate(handle, columns, value, vector)
+        for i in range(n):
+            values[start + i] = value[i]
+            for j in range(vectors.shape[1]):
+                vectors[start + i, j] = vector[j, i]
+
+
+class Batched(ABC):
+    inputs: int
+    outputs: int
+    operations = math.inf
+    """For each particle: a rough measure of its time, where that is known."""
+    batch = 256
+    """The fewest particles that are worth running together."""
+    source: Source | None = None
+    """What it was compiled from, where it is to be checked against that."""
+
+    def checked_against(self, source: Source) -> Self:
+        object.__setattr__(self, "source", source)
+        return self
+
+    @abstractmethod
+    def opened(self) -> AbstractContextManager[Handle]:
+        """A handle for one thread's use."""
+
+    def on_columns(self, x: Floats) -> tuple[Floats, Floats]:
+        """Evaluate one block, (inputs, n), on this thread."""
+        value, vector = np.empty(x.shape[1]), np.empty((self.outputs, x.shape[1]))
+        with self.opened() as handle:
+            evaluate(handle, np.require(x, np.float64, ["C", "W"]), value, vector)
+        return value, vector
+
+    def __call__(self, x: Floats) -> tuple[Floats, Floats]:
+        """Values, (particles,), and vectors, (particles, outputs), at ``x``, (particles, inputs)."""
+        x = np.require(x, np.float64, ["C", "W"])
+        values, vectors = np.empty(len(x)), np.empty((len(x), self.outputs))
+        if not (cuts := blocks(len(x), max(self.inputs, self.outputs))):
+            return values, vectors
+        size = cuts[0].stop
+
+        def fill(task: slice) -> None:
+            rows = slice(task.start * size, task.stop * size)
+            with self.opened() as handle:
+                _on_rows(handle, x[rows], size, values[rows], vectors[rows])
+
+        together = 1 + int(_OPERATIONS_IN_A_TASK / (size * self.operations + 1))
+        list(in_parallel(fill, even_slices(len(cuts), together)))
+        return values, vectors
+
+    def affordable(self, operations: float, most: int) -> int:
+        """The evaluations, up to ``most``, that so many operations buy. A clock would not repeat."""
+        return int(min(operations / self.cost, most))
+
+    @property
+    def cost(self) -> float:
+        """``operations`` or, outside the lanes, a typical figure."""
+        return max(self.operations, 1.0) if self.operations < math.inf else _IN_A_LOOP
+
+    def log_density(self, x: Floats) -> Floats:
+        """The values alone. NaN and +inf, which no density can be, count as zero density."""
+        values = self(x)[0]
+        return np.where(values < np.inf, values, -np.inf)
+
+
+@dataclass(frozen=True, eq=False)
+class Compiled(Batched):
+    """Machine code, with the data it reads."""
+
+    inputs: int
+    outputs: int
+    code: MachineCode
+    data: Floats
+    work_size: int
+    operations: float
+    inputs_at: int = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"source": None}  # workers check nothing, and need no graph
+
+    @contextmanager
+    def opened(self) -> Iterator[Handle]:
+        work = np.empty(self.work_size + WIDTH)
+        aligned = work[-work.ctypes.data // 8 % WIDTH :]
+        # Kernels call the code directly, so only this shows where they went. NaN stays if they did not.
+        last = aligned[self.inputs_at :][: self.inputs * WIDTH].reshape(-1, WIDTH)
+        last[:1] = np.nan
+        yield Handle(self.code.address, aligned, self.data)
+        note(self, last)
+
+
+class OnDevice(Batched):
+    """A function that no kernel can call. It has moves of its own, with the arguments of the kernels'."""
+
+    anneal: Callable[..., Any]
+    run_adjusted: Callable[..., Any]
+    run_unadjusted: Callable[..., Any]
+    summed: Callable[..., Any]
+
+    def opened(self) -> AbstractContextManager[Handle]:
+        return Callback(self.inputs, self.outputs, self).opened()
+
+    def __call__(self, x: Floats) -> tuple[Floats, Floats]:
+        note(self, x.T)
+        values, vectors = self.on_columns(x.T)
+        return np.array(values), vectors.T.copy()
+
+
+@contextmanager
+def _interrupts_into(failures: list[BaseException]) -> Iterator[None]:
+    """Ctrl-C would be raised on entering a callback, where ctypes drops it and the kernel goes on."""
+    if (
+        current_thread() is not main_thread()
+        or signal.getsignal(signal.SIGINT) is not signal.default_int_handler
+    ):
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *_: failures.append(KeyboardInterrupt()))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@dataclass(frozen=True, eq=False)
+class Callback(Batched):
+    """A Python function from (particles, inputs) to (particles,) and (particles, outputs)."""
+
+    inputs: int
+    outputs: int
+    function: Callable[[Floats], tuple[Floats, Floats]]
+
+    @contextmanager
+    def opened(self) -> Iterator[Handle]:
+        failures: list[BaseException] = []
+
+        def call(x: Any, value: Any, vector: Any, n: int, work: Any, data: Any) -> None:
+            view = np.ctypeslib.as_array
+            values, vectors = view(value, (n,)), view(vector, (self.outputs, n)).T
+            values[:] = vectors[:] = np.nan
+            if failures:
+                return
+            try:
+                with np.errstate(all="ignore"):
+                    note(self, columns := view(x, (self.inputs, n)))
+                    values[:], vectors[:] = self.function(columns.T.copy())
+            except BaseException as failure:  # it cannot cross the kernel, so it waits for the kernel's end
+                failures.append(failure)
+
+        pointer = _SIGNATURE(call)
+        try:
+            with _interrupts_into(failures):
+                yield NO_FUNCTION._replace(address=ctypes.cast(pointer, ctypes.c_void_p).value or 0)
+        finally:
+            if failures:
+                raise failures[0]

@@ -1,0 +1,78 @@
+"""Cut particles into blocks and run the blocks on threads."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+
+from numba import config
+
+from pymc_z.errors import whole_number
+from pymc_z.runtime.blas import one_blas_thread
+from pymc_z.runtime.locking import giving_way, serve_a_call, turn
+from pymc_z.runtime.simd.lanes import WIDTH
+from pymc_z.runtime.spot_checks import Record
+
+_Task = TypeVar("_Task")
+_Result = TypeVar("_Result")
+
+# A kernel holds about ten arrays of this many numbers, which then fit a core's own cache.
+_NUMBERS_IN_A_BLOCK = 4096
+_FEWEST_BLOCKS = 8
+
+_pool: ContextVar[ThreadPoolExecutor | None] = ContextVar("pool", default=None)
+_count: ContextVar[int] = ContextVar("count", default=0)
+
+
+def blocks(particles: int, dim: int) -> list[slice]:
+    """The cut depends on the problem alone, so a seed gives the same result on any number of cores."""
+    size = min(max(_NUMBERS_IN_A_BLOCK // max(dim, 1), 64), 512, -(-particles // _FEWEST_BLOCKS))
+    size = WIDTH * max(-(-size // WIDTH), 1)
+    return [slice(start, min(start + size, particles)) for start in range(0, particles, size)]
+
+
+def even_slices(count: int, most: int) -> list[slice]:
+    """Of equal length, at most ``most``; and a power of two of them, if few, to share among threads."""
+    parts = -(-count // most)
+    size = -(-count // (parts if parts > 16 else 1 << (parts - 1).bit_length()))
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def core_count(cores: int | None) -> int:
+    return config.NUMBA_NUM_THREADS if cores is None else whole_number("cores", cores)
+
+
+def _enlist(record: Record) -> None:
+    serve_a_call()
+    record.join()
+
+
+@contextmanager
+def threads(cores: int | None) -> Iterator[None]:
+    """Let `in_parallel` use this many cores, by default all. BLAS gets one, or it would compete."""
+    count = core_count(cores)
+    with turn(), one_blas_thread(), (record := Record()):
+        pool = ThreadPoolExecutor(count, initializer=_enlist, initargs=(record,))
+        tokens = _pool.set(pool if count > 1 else None), _count.set(count)
+        try:
+            yield
+        finally:
+            _pool.reset(tokens[0])
+            _count.reset(tokens[1])
+            pool.shutdown(cancel_futures=True)
+
+
+def pool_for(tasks: int) -> ThreadPoolExecutor | None:
+    """The threads, if these tasks can keep them busy. If not, each task does better to share its own work."""
+    pool = _pool.get()
+    return pool if pool and tasks >= 2 * _count.get() else None
+
+
+def in_parallel(work: Callable[[_Task], _Result], tasks: Sequence[_Task]) -> Iterator[_Result]:
+    """The results in order, each as soon as it is ready."""
+    if _count.get():  # not in a step of pm.sample, which has process-wide settings of its own
+        with giving_way():
+            pass
+    pool = _pool.get()
+    return map(work, tasks) if pool is None or len(tasks) == 1 else pool.map(work, tasks)

@@ -1,0 +1,87 @@
+"""Turn an LLVM module into machine code for this processor, and call into SciPy and the C library."""
+
+import ctypes
+import re
+from functools import cache, lru_cache
+from typing import Any
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+from numba.core.compiler_lock import global_compiler_lock
+from numba.extending import get_cython_function_address
+from scipy.special import cython_special
+
+from pymc_z.runtime.simd.emit import ENTRY
+from pymc_z.runtime.simd.lanes import DOUBLE, VECTOR, WIDTH, Lanes, declare
+from pymc_z.runtime.simd.program import Formula, UnsupportedError
+
+_INT = ir.IntType(32)
+
+
+class MachineCode:
+    """A compiled module. ``address`` is valid for as long as this object lives."""
+
+    @global_compiler_lock
+    def __init__(self, source: str) -> None:
+        self._source = source
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        for name, arity in re.findall(r'@"scipy\.(\w+)\.(\d)"', source):
+            llvm.add_symbol(f"scipy.{name}.{arity}", _special_address(name, int(arity)))
+        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+            cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten(), opt=2, jit=True
+        )
+        module = llvm.parse_assembly(source)
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        options = llvm.create_pipeline_tuning_options(speed_level=2)
+        options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
+        passes = llvm.create_pass_builder(machine, options)
+        passes.getModulePassManager().run(module, passes)
+        self._engine = llvm.create_mcjit_compiler(module, machine)
+        self._engine.finalize_object()
+        self.address: int = self._engine.get_function_address(ENTRY)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another machine compiles it for its own processor."""
+        return machine_code, (self._source,)
+
+
+@lru_cache(maxsize=128)
+def machine_code(source: str) -> MachineCode:
+    return MachineCode(source)
+
+
+@cache
+def _special_address(name: str, arity: int) -> int:
+    """Cython exports one function for each signature; the capsule's name tells them apart."""
+    capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+        ("PyCapsule_GetName", ctypes.pythonapi)
+    )
+    wanted = f"double ({'double, ' * arity}int __pyx_skip_dispatch)".encode()
+    for export, capsule in cython_special.__pyx_capi__.items():
+        if re.fullmatch(rf"(__pyx_fuse_[\d_]+)?{name}", export) and capsule_name(capsule) == wanted:
+            return int(get_cython_function_address(cython_special.__name__, export))
+    raise UnsupportedError(f"scipy.special.{name}")
+
+
+def _lane_by_lane(symbol: str, *extra: ir.Constant) -> Formula:
+    def formula(*arguments: Lanes) -> Lanes:
+        builder = arguments[0].builder
+        kinds = [DOUBLE] * len(arguments) + [constant.type for constant in extra]
+        function = declare(builder.module, symbol, DOUBLE, *kinds)
+        result = ir.Constant(VECTOR, ir.Undefined)
+        for lane in map(_INT, range(WIDTH)):
+            numbers = [builder.extract_element(argument.value, lane) for argument in arguments]
+            result = builder.insert_element(result, builder.call(function, [*numbers, *extra]), lane)
+        return Lanes(builder, result)
+
+    return formula
+
+
+def c_function(name: str) -> Formula:
+    return _lane_by_lane(name)
+
+
+def special_function(name: str, arity: int) -> Formula:
+    _special_address(name, arity)
+    return _lane_by_lane(f"scipy.{name}.{arity}", _INT(0))

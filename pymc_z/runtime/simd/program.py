@@ -1,0 +1,153 @@
+"""Array programs in which every shape and every index is known.
+
+An array is a buffer plus a NumPy array of offsets into it. Slicing, reshaping, broadcasting and fancy
+indexing are therefore done by NumPy itself, on the offsets, and cost nothing when the program runs.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pymc_z.runtime.simd.lanes import Lanes
+
+Formula = Callable[..., Lanes]
+Offsets = NDArray[np.int64]
+
+LARGEST_BUFFER = 2**22
+"""Elements in one temporary, for one particle: 256 MB over the lanes."""
+
+
+class UnsupportedError(Exception):
+    """The computation cannot be written as a program of this kind."""
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Storage: one value a particle for each element, or ``constants`` that all particles share."""
+
+    size: int
+    constants: NDArray[np.float64] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Array:
+    buffer: Buffer
+    offsets: Offsets
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.offsets.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.offsets.ndim
+
+    def view(self, rearrange: Callable[..., Any], *arguments: Any) -> Array:
+        return Array(self.buffer, np.asarray(rearrange(self.offsets, *arguments)))
+
+    def __getitem__(self, index: Any) -> Array:
+        return Array(self.buffer, np.asarray(self.offsets[index]))
+
+
+Operand = Array | NDArray[Any] | float
+
+
+@dataclass(frozen=True, eq=False)
+class Statement:
+    """``target[i] = formula(*(source[i] for source in sources))`` for each index of their common shape.
+
+    An update is a statement whose first source is its target. Along any one axis, indices run in order.
+    """
+
+    target: Array
+    formula: Formula
+    sources: tuple[Array, ...]
+
+
+def _same(x: Lanes) -> Lanes:
+    return x
+
+
+class Program:
+    """Statements that compute outputs from ``input``, a vector of ``size`` numbers for each particle."""
+
+    def __init__(self, size: int) -> None:
+        self.statements: list[Statement] = []
+        self.input = self.empty((size,))
+
+    @property
+    def operations(self) -> int:
+        """For each particle: a rough measure of its time."""
+        return sum(statement.target.offsets.size for statement in self.statements)
+
+    def empty(self, shape: Sequence[int]) -> Array:
+        size = math.prod(shape)
+        if size > LARGEST_BUFFER:
+            raise UnsupportedError(f"a temporary of {size} elements")
+        return Array(Buffer(size), np.arange(size, dtype=np.int64).reshape(shape))
+
+    def array(self, operand: Operand) -> Array:
+        if isinstance(operand, Array):
+            return operand
+        if np.asarray(operand).dtype.kind not in "biuf":
+            raise UnsupportedError(f"a constant of type {type(operand).__name__}")
+        values = np.asarray(operand, dtype=np.float64)
+        distinct = values[without_repeats(values)]
+        offsets = np.arange(distinct.size, dtype=np.int64).reshape(np.shape(distinct))
+        return Array(Buffer(distinct.size, np.ravel(distinct)), np.broadcast_to(offsets, values.shape))
+
+    def assign(self, target: Array, formula: Formula, *operands: Operand) -> Array:
+        arrays = [target, *map(self.array, operands)]
+        shape = np.broadcast_shapes(*(array.shape for array in arrays))
+        if math.prod(shape):
+            spread, *sources = (array.view(np.broadcast_to, shape) for array in arrays)
+            self.statements.append(Statement(spread, formula, tuple(sources)))
+        return target
+
+    def update(self, target: Array, formula: Formula, *operands: Operand) -> Array:
+        """Fold the operands into ``target``, whose offsets may repeat."""
+        return self.assign(target, formula, target, *operands)
+
+    def put(self, target: Array, operand: Operand) -> Array:
+        return self.assign(target, _same, operand)
+
+    def map(self, formula: Formula, *operands: Operand) -> Array:
+        arrays = [self.array(operand) for operand in operands]
+        shape = np.broadcast_shapes(*(array.shape for array in arrays))
+        # What is the same all along an axis is computed once.
+        compact = [array[without_repeats(array.offsets)] for array in arrays]
+        target = self.empty(np.broadcast_shapes(*(array.shape for array in compact)))
+        return self.assign(target, formula, *compact).view(np.broadcast_to, shape)
+
+    def copy(self, operand: Operand) -> Array:
+        source = self.array(operand)
+        return self.put(self.empty(source.shape), source)
+
+    def reduce(self, formula: Formula, start: float, axes: Sequence[int], *operands: Operand) -> Array:
+        """Fold ``formula(total, *elements)`` along ``axes``, which are kept with length 1."""
+        arrays = [self.array(operand) for operand in operands]
+        shape = list(np.broadcast_shapes(*(array.shape for array in arrays)))
+        for axis in axes:
+            shape[axis] = 1
+        return self.update(self.put(self.empty(shape), start), formula, *arrays)
+
+    def concatenate(self, operands: Sequence[Operand], axis: int) -> Array:
+        arrays = [self.array(operand) for operand in operands]
+        ends = np.cumsum([array.shape[axis] for array in arrays])
+        shape = list(arrays[0].shape)
+        shape[axis] = int(ends[-1])
+        whole = self.empty(shape)
+        for offsets, array in zip(np.split(whole.offsets, ends[:-1], axis), arrays, strict=True):
+            self.put(Array(whole.buffer, offsets), array)
+        return whole
+
+
+def without_repeats(values: NDArray[Any]) -> tuple[slice, ...]:
+    """The index that cuts each broadcast axis back to length 1."""
+    return tuple(slice(None) if stride else slice(0, 1) for stride in values.strides)

@@ -1,0 +1,214 @@
+"""Results in files: whole on the way back, and clear about files that are not."""
+
+import contextlib
+import dataclasses
+import errno
+import math
+import os
+import resource
+import shutil
+import stat
+from pathlib import Path
+
+import arviz as az
+import h5netcdf
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytest
+import xarray as xr
+
+import pymc_z as pz
+from pymc_z.compat import trace_groups
+
+STORED = Path(__file__).parents[1] / "stored" / "evidence_v1.nc"
+
+
+def assert_same(loaded, saved):
+    for field in dataclasses.fields(saved):
+        if field.name != "idata":
+            np.testing.assert_equal(getattr(loaded, field.name), getattr(saved, field.name))
+    ours, theirs = trace_groups(loaded.idata), trace_groups(saved.idata)
+    assert set(ours) == set(theirs)
+    for name, group in theirs.items():
+        xr.testing.assert_identical(ours[name], group)
+        assert {k: v.dtype for k, v in ours[name].items()} == {k: v.dtype for k, v in group.items()}
+
+
+def round_trip(evidence, folder):
+    evidence.to_netcdf(folder / "result.nc")
+    return pz.load(folder / "result.nc")
+
+
+@pytest.mark.parametrize("method", ["ais", "importance", "bridge", "exact"])
+def test_a_result_comes_back_whole(method, tmp_path):
+    with pm.Model(coords={"side": ["low", "hïgh"]}):
+        x = pm.Normal("x", dims="side", transform=pm.distributions.transforms.ordered, initval=[-1, 1])
+        pm.Normal("y", x, pm.Data("noise", 2.0), observed=[0.0, 1.0], dims="side")
+        options = {"random_seed": 1, "progressbar": False}
+        if method == "bridge":
+            options["idata"] = pz.sample_chains(1000, chains=4, **options)
+        evidence = getattr(pz, method)(**options)
+    assert_same(round_trip(evidence, tmp_path), evidence)
+    assert os.listdir(tmp_path) == ["result.nc"]
+
+
+def test_a_failed_result_comes_back_failed(tmp_path):
+    evidence = pz.Evidence(math.nan, math.inf, problems=('"σ" drifts.', "Two."), bounds=(-math.inf, 1.0))
+    assert_same(round_trip(evidence, tmp_path), evidence)
+
+
+def test_format_version_1_can_still_be_read():
+    evidence = pz.load(str(STORED))
+    assert (evidence.log_z, evidence.se, evidence.method) == (
+        -3.4317734136681124,
+        0.005412621324057843,
+        "ais",
+    )
+    assert evidence.reliable
+    assert evidence.correction == pytest.approx(math.log(2))
+    assert evidence.bounds[0] < evidence.log_z < evidence.bounds[1]
+    assert "'x' has log mass -0.6931" in evidence.notes[0]
+    assert evidence.schedule[[0, -1]].tolist() == [0, 1]
+    assert evidence.idata["observed_data"]["y"].to_numpy().tolist() == [0.0, 1.0]
+    assert list(az.summary(evidence.idata).index) == ["x[low]", "x[high]"]
+
+
+LABELS = {
+    "dates": pd.date_range("2020-01-01", periods=2),
+    "dates in a zone": pd.date_range("2020-01-01", periods=2, tz="Europe/Oslo"),
+    "durations": pd.to_timedelta([1, 2], unit="h"),
+    "booleans": [False, True],
+    "floats": [0.5, 1.5],
+    "categories": pd.CategoricalIndex(["a", "b"]),
+    "pairs": pd.MultiIndex.from_tuples([("a", 1), ("b", 2)], names=["letter", "number"]),
+    "intervals": pd.interval_range(0, 2),
+    "periods": pd.period_range("2020-01", periods=2, freq="M"),
+    "mixed": ["a", 2.5],
+}
+
+
+@pytest.fixture(scope="module")
+def labelled():
+    with pm.Model(coords=LABELS):
+        mean = pm.Normal("mean")
+        for name in LABELS:
+            pm.Deterministic(f"by {name}", mean * np.array([1, 2]), dims=name)
+        return pz.exact(progressbar=False)
+
+
+@pytest.mark.parametrize("name", LABELS)
+def test_labels_come_back_as_they_were_or_as_their_text(name, labelled, tmp_path):
+    saved, loaded = (e.idata["posterior"][f"by {name}"] for e in (labelled, round_trip(labelled, tmp_path)))
+    np.testing.assert_array_equal(loaded, saved)
+    if name in ("dates", "durations", "booleans", "floats", "categories"):
+        assert list(loaded[name].to_index()) == list(LABELS[name])
+    else:
+        assert list(loaded[name].to_numpy()) == [str(label) for label in LABELS[name]]
+
+
+def test_odd_names_come_back(tmp_path):
+    with pm.Model(coords={"km per h": [1, 2]}), pm.Model("inner"):
+        x = pm.Normal("σ² [a|b] 100%", dims="km per h")
+        pm.Deterministic("is it > 0?", x > 0)
+        pm.Normal("y.1", x * pm.Data("flag", np.array([True, False])), observed=[0.0, 1.0])
+        evidence = pz.exact(progressbar=False)
+    assert_same(round_trip(evidence, tmp_path), evidence)
+
+
+def test_a_slash_in_a_name_does_not_lose_the_result(tmp_path):
+    with pm.Model(coords={"km/h": [1, 2]}):
+        x = pm.Normal("x %2F", dims="km/h")
+        with contextlib.suppress(ValueError):  # PyMC 6 allows a slash in dims alone
+            pm.Deterministic("x/2", x / 2)
+        pm.Normal("y", x, observed=[0.0, 1.0])
+        evidence = pz.exact(progressbar=False)
+    assert_same(round_trip(evidence, tmp_path), evidence)
+
+
+@pytest.mark.parametrize("share", [0, 0.01, 0.5, 0.99])
+def test_a_truncated_file(share, tmp_path):
+    content = STORED.read_bytes()
+    (tmp_path / "cut.nc").write_bytes(content[: int(share * len(content))])
+    with pytest.raises(pz.PymcZError, match=r"cut\.nc is not a whole netCDF file"):
+        pz.load(tmp_path / "cut.nc")
+
+
+def test_files_of_other_kinds(tmp_path):
+    (tmp_path / "text.nc").write_text("log_z,se\n1,2\n")
+    with pytest.raises(pz.PymcZError, match="of another kind"):
+        pz.load(tmp_path / "text.nc")
+    pz.load(STORED).idata.to_netcdf(str(tmp_path / "trace.nc"), engine="h5netcdf")
+    with pytest.raises(pz.PymcZError, match="not saved by pymc_z"):
+        pz.load(tmp_path / "trace.nc")
+    with pytest.raises(FileNotFoundError):
+        pz.load(tmp_path / "absent.nc")
+
+
+@pytest.mark.parametrize(
+    ("attribute", "value", "cause"),
+    [
+        ("pymc_z_format", 2, "format version 2.*Upgrade"),
+        ("pymc_z_kind", "Flow", "holds a Flow.*Upgrade"),
+        ("pymc_z_kind", "Fit", "damaged"),
+        ("pymc_z_format", "one", "damaged"),
+        ("pymc_z_fields", '{"log_z": 1', "damaged"),
+        ("pymc_z_fields", '{"log_z": 1}', "damaged"),
+    ],
+)
+def test_a_newer_or_damaged_file(attribute, value, cause, tmp_path):
+    path = shutil.copy(STORED, tmp_path)
+    with h5netcdf.File(path, "r+") as file:
+        file.attrs[attribute] = value
+    with pytest.raises(pz.PymcZError, match=cause):
+        pz.load(path)
+
+
+@pytest.mark.parametrize("limit", [0, 3000, 40_000])
+def test_a_failed_write_leaves_the_old_file_whole(limit, tmp_path):
+    path, evidence = Path(shutil.copy(STORED, tmp_path)), pz.load(STORED)
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, before[1]))
+    try:
+        with pytest.raises(OSError, match=r"evidence_v1\.nc: File too large. Nothing on disk") as caught:
+            evidence.to_netcdf(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert isinstance(caught.value, pz.PymcZError)
+    assert caught.value.errno == errno.EFBIG
+    assert path.read_bytes() == STORED.read_bytes()
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_path_from_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    pz.Evidence(1.0, 0.1).to_netcdf("~/x.nc")
+    assert pz.load("~/x.nc").log_z == pz.load(tmp_path / "x.nc").log_z == 1.0
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_a_file_keeps_its_mode_and_a_link_stays_a_link(mode, tmp_path):
+    path, link, plain = tmp_path / "result.nc", tmp_path / "latest.nc", tmp_path / "plain"
+    link.symlink_to(path.name)
+    plain.touch()
+    pz.Evidence(1.0, 0.1).to_netcdf(link)
+    assert path.stat().st_mode == plain.stat().st_mode
+    path.chmod(mode)
+    pz.Evidence(2.0, 0.1).to_netcdf(link)
+    assert link.is_symlink()
+    assert pz.load(path).log_z == 2.0
+    assert stat.S_IMODE(path.stat().st_mode) == mode
+
+
+def test_a_loaded_result_can_be_saved_over_its_own_file(tmp_path):
+    path = shutil.copy(STORED, tmp_path)
+    pz.load(path).to_netcdf(path)
+    assert_same(pz.load(path), pz.load(STORED))
+
+
+def test_a_path_that_cannot_be_a_file(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    (loop := tmp_path / "loop").symlink_to("loop")
+    for path in (tmp_path, tmp_path / "absent" / "result.nc", pipe, loop, None):
+        with pytest.raises(pz.PymcZError, match="a folder that exists"):
+            pz.Evidence(1.0, 0.1).to_netcdf(path)
