@@ -16,7 +16,7 @@ import pymc_z as pz
 from pymc_z.fitting import contrastive, nce, score
 from pymc_z.fitting.maximum_likelihood import Grid
 from pymc_z.fitting.noise import default_noise
-from pymc_z.fitting.problem import Problem
+from pymc_z.fitting.problem import FitProblem
 from pymc_z.runtime.blocks import threads
 
 jax.config.update("jax_enable_x64", True)
@@ -52,7 +52,7 @@ def problem_of(energy, dim, shapes, rows):
     with pm.Model() as model:
         params = [pm.Flat(f"p{i}", shape=shape) for i, shape in enumerate(shapes)]
         pz.Energy("x", *params, energy=lambda *a: energy(pt, *a), observed=rng.normal(size=(rows, dim)))
-    problem = Problem(model)
+    problem = FitProblem(model)
     return problem, rng.uniform(0.01, 0.2, problem.space.dim)
 
 

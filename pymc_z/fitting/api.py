@@ -17,7 +17,7 @@ from pymc_z.fitting.discrete.labels import labelled
 from pymc_z.fitting.discrete.problem import DiscreteProblem, problem_for
 from pymc_z.fitting.estimators import Outcome
 from pymc_z.fitting.optimiser import Optimiser
-from pymc_z.fitting.problem import Problem
+from pymc_z.fitting.problem import FitProblem
 from pymc_z.fitting.running import run_method
 from pymc_z.fitting.sandwich import Sandwich, sandwich
 from pymc_z.graph.compiler.compiling import chosen_backend
@@ -160,7 +160,7 @@ def _spread(outcome: Outcome) -> Sandwich:
     return found if outcome.lost is None else replace(found, unknown=found.unknown | outcome.lost)
 
 
-def _errors(problem: Problem, theta: Floats, spread: Sandwich) -> Errors:
+def _errors(problem: FitProblem, theta: Floats, spread: Sandwich) -> Errors:
     """In the variables' own coordinates, by the delta method."""
     size = problem.space.dim
     natural, slots = problem.space.natural_function(problem.model.free_RVs)

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from pymc_z.fitting.noise import Noise
-from pymc_z.fitting.problem import Problem, log_density
+from pymc_z.fitting.problem import FitProblem, log_density
 from pymc_z.graph.parameters import Values
 from pymc_z.montecarlo.mcmc.chains import adjusted, blank_record
 from pymc_z.montecarlo.mcmc.hamiltonian import blank_state
@@ -46,7 +46,7 @@ class Chains:
 
     def __init__(
         self,
-        problem: Problem,
+        problem: FitProblem,
         leapfrogs: int,
         memory: int = 50,
         *,

@@ -5,7 +5,7 @@ import numpy as np
 from pymc_z.fitting.chains import Mover
 from pymc_z.fitting.noise import Noise
 from pymc_z.fitting.objective import Objective
-from pymc_z.fitting.problem import Problem
+from pymc_z.fitting.problem import FitProblem
 from pymc_z.graph.parameters import Values
 from pymc_z.runtime.arrays import Floats, Integers
 
@@ -13,7 +13,7 @@ _CHAINS_FOR_ERRORS = 2**17
 
 
 def contrast(
-    problem: Problem, theta: Floats, values: Values, rows: Integers, moved: Floats
+    problem: FitProblem, theta: Floats, values: Values, rows: Integers, moved: Floats
 ) -> tuple[float, Floats]:
     share = 1 / rows.size
     return problem.weighted(theta, values, (problem.u.take(rows, axis=0), rows, share), (moved, rows, -share))
@@ -32,7 +32,7 @@ class Restarted(Objective):
 
     local, smooth = True, False
 
-    def __init__(self, problem: Problem, chains: Mover, k: int, rng: np.random.Generator) -> None:
+    def __init__(self, problem: FitProblem, chains: Mover, k: int, rng: np.random.Generator) -> None:
         super().__init__(problem)
         self.chains, self._k, self._seed = chains, k, int(rng.integers(2**63))
 
@@ -73,7 +73,7 @@ class Persistent:
 
     def __init__(
         self,
-        problem: Problem,
+        problem: FitProblem,
         chains: Mover,
         k: int,
         buffer_size: int,

@@ -12,7 +12,7 @@ from scipy import stats
 
 from pymc_z.errors import InputError
 from pymc_z.fitting.held_rows import shape_of
-from pymc_z.fitting.problem import Problem, log_density
+from pymc_z.fitting.problem import FitProblem, log_density
 from pymc_z.models.rows import first_of
 from pymc_z.runtime.arrays import Floats, Integers
 from pymc_z.runtime.blocks import even_slices, in_parallel
@@ -25,7 +25,7 @@ _OVERSHOOTING_SHARE = 0.1
 _RARE_NOISE, _WORST_CURVATURE = 1e-3, 2.0
 
 
-def require_unbounded(problem: Problem) -> None:
+def require_unbounded(problem: FitProblem) -> None:
     support = problem.support
     if not support.periodic and (math.isfinite(support.low) or math.isfinite(support.high)):
         raise InputError(
@@ -57,7 +57,7 @@ def noise_levels(sigma: Any, shape: tuple[int, ...]) -> Floats:
 class Denoiser:
     """It takes points u, (points, dim), and the ``rows`` of the problem whose parameters they have."""
 
-    def __init__(self, problem: Problem, theta: Floats) -> None:
+    def __init__(self, problem: FitProblem, theta: Floats) -> None:
         self.problem, self._values = problem, problem.parameters.at(theta)
         self._block = problem.function(log_density, 0, of_u=True).block
         self._verdict: tuple[bytes, list[str]] = b"", []

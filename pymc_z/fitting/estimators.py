@@ -12,7 +12,7 @@ from pymc_z.fitting.maximum_likelihood import Grid, ModelDraws
 from pymc_z.fitting.noise import Noise, chosen_noise, default_noise
 from pymc_z.fitting.objective import CaseObjective, Objective
 from pymc_z.fitting.optimiser import Optimiser
-from pymc_z.fitting.problem import Problem
+from pymc_z.fitting.problem import FitProblem
 from pymc_z.runtime.arrays import Flags, Floats
 from pymc_z.runtime.locking import cached_property
 
@@ -137,7 +137,7 @@ class Estimators:
             return None
         if problem.n > _CASES_IN_A_ROUGH_FIT and not problem.parameters.by_row:
             some = problem.x[problem.some_rows(_CASES_IN_A_ROUGH_FIT)]
-            problem = Problem(
+            problem = FitProblem(
                 problem.model, some, posterior_of=problem.parameters.posterior_of, backend=problem.backend
             )
         count = int(np.clip(_CASES_IN_A_ROUGH_FIT // problem.n, 1, 30))

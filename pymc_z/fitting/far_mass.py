@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from pymc_z.fitting.problem import Problem, plain_energy
+from pymc_z.fitting.problem import FitProblem, plain_energy
 from pymc_z.graph.parameters import Values
 from pymc_z.montecarlo.quadrature import series
 from pymc_z.montecarlo.quadrature.grids import extreme_rows
@@ -14,12 +14,12 @@ from pymc_z.runtime.arrays import Floats, Integers
 _MOST_LINES = 8
 
 
-def log_density(problem: Problem, values: Values, row: int, u: Floats) -> Floats:
+def log_density(problem: FitProblem, values: Values, row: int, u: Floats) -> Floats:
     """Under one row's parameters."""
     return -problem.energies_of(u, np.full(len(u), row))(values)
 
 
-def operations(problem: Problem, values: Values) -> float:
+def operations(problem: FitProblem, values: Values) -> float:
     return problem.function(plain_energy, 0, gradient=False).at(values.shared).operations
 
 
@@ -31,7 +31,7 @@ def _rows(values: Values) -> Integers:
     return extreme_rows(values.by_row.T) if len(values.by_row) else np.zeros(1, int)
 
 
-def beyond_nodes(problem: Problem, theta: Floats, nodes: Floats, log_weights: Floats) -> float:
+def beyond_nodes(problem: FitProblem, theta: Floats, nodes: Floats, log_weights: Floats) -> float:
     """How much a row's log Z over these nodes is too low."""
     if problem.support.periodic:
         return 0.0
@@ -43,7 +43,7 @@ def beyond_nodes(problem: Problem, theta: Floats, nodes: Floats, log_weights: Fl
     return float(np.mean(gaps))
 
 
-def beyond_cut_off(problem: Problem, theta: Floats) -> float:
+def beyond_cut_off(problem: FitProblem, theta: Floats) -> float:
     """How much a row's log Z is too low for ending its counts at ``problem.support.high``.
 
     Of more than two counts, it is summed along lines from a row: some single counts, and all at once.

@@ -17,7 +17,7 @@ from pymc_z.fitting.held_rows import axes_for, covariates_in_order, like, shape_
 from pymc_z.fitting.likelihood import RowNodes
 from pymc_z.fitting.maximum_likelihood import Grid, quadrature_problems
 from pymc_z.fitting.noise import default_noise
-from pymc_z.fitting.problem import Problem
+from pymc_z.fitting.problem import FitProblem
 from pymc_z.models.declaration import add_energy
 from pymc_z.models.labels import as_array, broadcastable, is_labelled
 from pymc_z.objectives._rows import over_rows
@@ -32,7 +32,7 @@ _WORST_VARIANCE = 0.05
 
 
 class Fitted:
-    def __init__(self, problem: Problem, theta: Floats) -> None:
+    def __init__(self, problem: FitProblem, theta: Floats) -> None:
         self.problem, self.theta = problem, theta
         self._evidence: Any = None
 
@@ -126,7 +126,7 @@ class Fitted:
     def _denoiser_with(self, rows: Floats, given: Any) -> Denoiser:
         data = self._data_with(given)
         try:
-            problem = Problem(self.problem.model, rows, data)
+            problem = FitProblem(self.problem.model, rows, data)
         except InputError:
             raise
         except (ValueError, IndexError, AssertionError) as error:  # PyTensor's, from the parameters' graph
@@ -185,7 +185,7 @@ class Fitted:
         return self.problem.parameters.data | new
 
     def _row_by_row(self, data: Any, given: Any, rng: np.random.Generator) -> tuple[Floats, float, list[str]]:
-        problem = Problem(self.problem.model, data, self._data_with(given))
+        problem = FitProblem(self.problem.model, data, self._data_with(given))
         problem.look_as_far_as(self.problem)  # a few new rows need not show every mode
         log_slopes = problem.support.log_slope(problem.u).sum(axis=1)
         if not problem.parameters.by_row:
@@ -205,7 +205,9 @@ class Fitted:
             warn_unreliable(as_problems([text]))
         return -losses - log_slopes, se, problems
 
-    def _sampled_losses(self, problem: Problem, rng: np.random.Generator) -> tuple[Floats, float, list[str]]:
+    def _sampled_losses(
+        self, problem: FitProblem, rng: np.random.Generator
+    ) -> tuple[Floats, float, list[str]]:
         """Each row's Z by importance sampling, twice over to learn the error."""
         noise = default_noise(self.problem, rng)
 

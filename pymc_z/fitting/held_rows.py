@@ -7,7 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from pymc_z.errors import InputError
-from pymc_z.fitting.problem import Problem
+from pymc_z.fitting.problem import FitProblem
 from pymc_z.models.labels import Axis, arranged, held_axes, is_a_count, is_labelled, model_axes
 
 
@@ -19,7 +19,7 @@ def shape_of(data: Any) -> tuple[int, ...] | None:
         return None
 
 
-def axes_for(problem: Problem, data: Any) -> list[Axis]:
+def axes_for(problem: FitProblem, data: Any) -> list[Axis]:
     """Those of a row: the model's and, where it has no labels, those of ``data``."""
     axes = problem.axes
     if not is_labelled(data) or not axes or (data := arranged(data, axes)).ndim < len(axes):
@@ -28,7 +28,7 @@ def axes_for(problem: Problem, data: Any) -> list[Axis]:
     return [axis if axis.labellings else axis | held for axis, held in zip(axes, own, strict=True)]
 
 
-def covariates_in_order(problem: Problem, variable: Any, value: Any, rows: Any) -> Any:
+def covariates_in_order(problem: FitProblem, variable: Any, value: Any, rows: Any) -> Any:
     """A new value for a `pm.Data`, in the order of its dims and, if it varies by row, of the new ``rows``."""
     if not is_labelled(value):
         return value

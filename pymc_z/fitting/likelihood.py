@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pymc_z.fitting.objective import CaseObjective, Objective
-from pymc_z.fitting.problem import Problem, weighted_energy
+from pymc_z.fitting.problem import FitProblem, weighted_energy
 from pymc_z.graph.compiler.case_functions import CaseFunction
 from pymc_z.montecarlo.weights import log_sum
 from pymc_z.runtime.arrays import Floats
@@ -25,7 +25,7 @@ def log_terms(log_weights: Floats, energies: Floats) -> Floats:
 class SharedNodes(Objective):
     """One Z for all rows. Nodes that are ``random`` add their own noise to the gradient."""
 
-    def __init__(self, problem: Problem, nodes: Floats, log_weights: Floats, *, random: bool) -> None:
+    def __init__(self, problem: FitProblem, nodes: Floats, log_weights: Floats, *, random: bool) -> None:
         super().__init__(problem)
         self._nodes, self._log_weights, self._random = nodes, log_weights, random
 
@@ -62,7 +62,7 @@ class RowNodes(CaseObjective):
 
     def __init__(
         self,
-        problem: Problem,
+        problem: FitProblem,
         count: int,
         nodes: Nodes,
         rng: np.random.Generator,

@@ -12,7 +12,7 @@ from pymc_z.fitting.likelihood import RowNodes, SharedNodes, log_terms
 from pymc_z.fitting.noise import Noise
 from pymc_z.fitting.objective import Objective
 from pymc_z.fitting.optimiser import Optimiser
-from pymc_z.fitting.problem import Problem
+from pymc_z.fitting.problem import FitProblem
 from pymc_z.montecarlo import optimisers
 from pymc_z.montecarlo.quadrature import grids
 from pymc_z.montecarlo.weights import log_sum
@@ -25,7 +25,7 @@ _TOLERANCE, _WORST_GAP = 1e-9, 1e-4
 _MOST_ROUNDS, _MOST_SWEEPS = 60, 40
 
 
-def over_nodes(problem: Problem, nodes: Floats, log_weights: Floats, random: bool) -> Objective:
+def over_nodes(problem: FitProblem, nodes: Floats, log_weights: Floats, random: bool) -> Objective:
     """``nodes`` is (count, rows or 1, dim)."""
     if not problem.parameters.by_row:
         return SharedNodes(problem, nodes[:, 0], log_weights[:, 0], random=random)
@@ -40,12 +40,12 @@ def over_nodes(problem: Problem, nodes: Floats, log_weights: Floats, random: boo
 class Grid:
     """The nodes reach only as far as they must: a trial θ with no finite Z would overflow on far ones."""
 
-    problem: Problem
+    problem: FitProblem
     spacing: float
     level: int = 0
 
     @staticmethod
-    def first(problem: Problem) -> "Grid | None":
+    def first(problem: FitProblem) -> "Grid | None":
         return Grid(problem, _SPACINGS[problem.dim]) if problem.dim in _SPACINGS else None
 
     def _axes(self) -> list[tuple[Floats, Floats]]:
@@ -120,7 +120,7 @@ class ModelDraws:
     """Independent chains, (count, rows or 1, dim), that start on the data and follow θ."""
 
     def __init__(
-        self, problem: Problem, chains: Mover, noise: Noise | None, rng: np.random.Generator
+        self, problem: FitProblem, chains: Mover, noise: Noise | None, rng: np.random.Generator
     ) -> None:
         self._problem, self._noise, self._rng, self.chains = problem, noise, rng, chains
         total = max(min(max(30 * problem.n, 8192), 2**21 // problem.dim), 2048)

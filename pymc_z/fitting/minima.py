@@ -15,7 +15,7 @@ from pymc_z.fitting.discrete.problem import DiscreteProblem
 from pymc_z.fitting.multistart import Found, Multistart
 from pymc_z.fitting.noise import Noise
 from pymc_z.fitting.optimiser import Optimiser
-from pymc_z.fitting.problem import Problem
+from pymc_z.fitting.problem import FitProblem
 from pymc_z.fitting.samples import CaseSample, PooledRanking, Sample
 from pymc_z.fitting.starts import first_theta, other_starts
 from pymc_z.montecarlo import optimisers
@@ -84,7 +84,7 @@ def of_discrete(optimiser: Optimiser, initvals: Any) -> Found:
     return search.run(first, other_starts(problem, first, True, rng), trusted=bool(initvals))
 
 
-def _is_linear_in_its_variables(problem: Problem, theta: Floats, rng: np.random.Generator) -> bool:
+def _is_linear_in_its_variables(problem: FitProblem, theta: Floats, rng: np.random.Generator) -> bool:
     """Then the loss is convex in them, though a transform such as a positive variable's bends it in θ."""
     space, rows = problem.space, problem.some_rows(64)
     ends = theta + problem.parameters.moving * rng.standard_normal((2, theta.size))

@@ -9,7 +9,7 @@ from scipy.special import expit
 from pymc_z.fitting.likelihood import RowNodes, log_terms
 from pymc_z.fitting.noise import RowNoise
 from pymc_z.fitting.objective import CaseObjective
-from pymc_z.fitting.problem import Case, Problem
+from pymc_z.fitting.problem import Case, FitProblem
 from pymc_z.graph.compiler.case_functions import CaseFunction
 from pymc_z.objectives._contrast import nce_point
 from pymc_z.runtime.arrays import Floats, Integers
@@ -30,7 +30,7 @@ def _indices(rows: Any, n: int) -> Integers:
 
 
 def noise_cases(
-    problem: Problem, noise: RowNoise, rows: Any, count: int, rng: np.random.Generator
+    problem: FitProblem, noise: RowNoise, rows: Any, count: int, rng: np.random.Generator
 ) -> tuple[Floats, Floats]:
     """``count`` draws for each row, and their log density.
 
@@ -48,7 +48,7 @@ class Binary(CaseObjective):
 
     own, extras = 1, 3
 
-    def __init__(self, problem: Problem, noise: RowNoise, ratio: float, rng: np.random.Generator) -> None:
+    def __init__(self, problem: FitProblem, noise: RowNoise, ratio: float, rng: np.random.Generator) -> None:
         super().__init__(problem, rng)
         self._noise, self._ratio, self.replicates = noise, ratio, 1 + math.ceil(ratio)
         # With little noise the loss shrinks as ν does, and a prior would take over.
@@ -85,7 +85,7 @@ class Binary(CaseObjective):
 class Ranking(RowNodes):
     """Pick the row out from among its ⌈ν⌉ draws of noise. Z cancels, so it may differ from row to row."""
 
-    def __init__(self, problem: Problem, noise: RowNoise, ratio: float, rng: np.random.Generator) -> None:
+    def __init__(self, problem: FitProblem, noise: RowNoise, ratio: float, rng: np.random.Generator) -> None:
         count = math.ceil(ratio)
 
         def nodes(rows: Any, rng: np.random.Generator) -> tuple[Floats, Floats]:
@@ -111,7 +111,7 @@ class LocalRanking(RowNodes):
     All lie normally about one centre, which is drawn about the row, so the noise's density cancels.
     """
 
-    def __init__(self, problem: Problem, widths: Floats, count: int, rng: np.random.Generator) -> None:
+    def __init__(self, problem: FitProblem, widths: Floats, count: int, rng: np.random.Generator) -> None:
         scale = widths * min(2 / math.sqrt(problem.dim), 1.0)
 
         def nodes(rows: Any, rng: np.random.Generator) -> tuple[Floats, Floats]:

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import i0e
 
 from pymc_z.errors import InputError
-from pymc_z.fitting.problem import Problem
+from pymc_z.fitting.problem import FitProblem
 from pymc_z.flows.options import Flow, flow_in
 from pymc_z.flows.training import on_rows
 from pymc_z.graph.given_distributions import given_distribution
@@ -62,7 +62,7 @@ class Noise(RowNoise):
 class FittedNoise(Noise):
     """A Student-t mixture like the data, with a wide share that reaches wherever an energy might leak."""
 
-    def __init__(self, problem: Problem, rng: np.random.Generator) -> None:
+    def __init__(self, problem: FitProblem, rng: np.random.Generator) -> None:
         u = problem.u[rng.permutation(problem.some_rows(_ROWS_FITTED))]
         # Blurred, so that no component shrinks onto rounded values, or onto the plane of a few rows.
         blur, (centre, spread) = min(max(2 * problem.dim / len(u), 0.05), 1.0), problem.centre_and_spread
@@ -85,7 +85,7 @@ class FittedNoise(Noise):
 class CircularNoise(Noise):
     """For each angle, a von Mises density like the data's, with a uniform share."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: FitProblem) -> None:
         self._centre, spread = problem.centre_and_spread
         self._kappa, self._share = 1 / spread**2, _WIDE_SHARE / math.sqrt(problem.dim)
 
@@ -97,14 +97,14 @@ class CircularNoise(Noise):
         return np.log(((1 - self._share) * peaked + self._share) / math.tau).sum(axis=1)
 
 
-def default_noise(problem: Problem, rng: np.random.Generator) -> Noise:
+def default_noise(problem: FitProblem, rng: np.random.Generator) -> Noise:
     return CircularNoise(problem) if problem.support.periodic else FittedNoise(problem, rng)
 
 
 class GivenNoise(Noise):
     """The user's, in the data's own coordinates. Angles are taken over the turn in which it draws them."""
 
-    def __init__(self, problem: Problem, noise: Any) -> None:
+    def __init__(self, problem: FitProblem, noise: Any) -> None:
         self._support, label = problem.support, f"noise for {problem.name!r}"
         self._given = given_distribution(noise, problem.shape, label, False)
         self._low, self._high = self._support.low, self._support.high
@@ -137,7 +137,7 @@ class FlowNoise(RowNoise):
     A flow is too high at the rows that it has seen, which would bias the fit and its log Z.
     """
 
-    def __init__(self, problem: Problem, flow: Flow, rng: np.random.Generator) -> None:
+    def __init__(self, problem: FitProblem, flow: Flow, rng: np.random.Generator) -> None:
         if problem.n < _FEWEST_FOR_A_FLOW:
             raise InputError(
                 f"A flow needs at least {_FEWEST_FOR_A_FLOW} rows to learn from; got {problem.n}. Leave "
@@ -165,6 +165,6 @@ class FlowNoise(RowNoise):
         return log_q
 
 
-def chosen_noise(problem: Problem, noise: Any, rng: np.random.Generator) -> RowNoise:
+def chosen_noise(problem: FitProblem, noise: Any, rng: np.random.Generator) -> RowNoise:
     flow = flow_in("noise", noise, problem.dim)
     return FlowNoise(problem, flow, rng) if flow else GivenNoise(problem, noise)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pymc_z.fitting.problem import Problem
+from pymc_z.fitting.problem import FitProblem
 from pymc_z.graph.compiler.case_functions import CaseFunction
 from pymc_z.graph.parameters import Values
 from pymc_z.montecarlo.optimisers import Loss
@@ -17,7 +17,7 @@ _NUMBERS_KEPT = 2**23
 _MOST_TASKS = 64
 
 
-def penalised(problem: Problem, theta: Floats, result: tuple[float, Floats]) -> tuple[float, Floats]:
+def penalised(problem: FitProblem, theta: Floats, result: tuple[float, Floats]) -> tuple[float, Floats]:
     """A mean loss and its gradient, with one row's share of minus the log prior added in place."""
     size, (value, gradient) = problem.space.dim, result
     if problem.parameters.is_flat:
@@ -34,7 +34,7 @@ class Objective(ABC):
     smooth = True
     """Whether its gradient can be differenced over a tiny step."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: FitProblem) -> None:
         self.problem = problem
 
     @abstractmethod
@@ -75,7 +75,7 @@ class CaseObjective(Objective):
     replicates, weight, extras = 1, 1.0, 0
     random = True
 
-    def __init__(self, problem: Problem, rng: np.random.Generator) -> None:
+    def __init__(self, problem: FitProblem, rng: np.random.Generator) -> None:
         super().__init__(problem)
         self._seed = int(rng.integers(2**63))
         self._kept: dict[int, Floats] = {}

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from pymc_z.fitting.objective import Objective, penalised
-from pymc_z.fitting.problem import Problem
+from pymc_z.fitting.problem import FitProblem
 from pymc_z.montecarlo import optimisers
 from pymc_z.montecarlo.discrete.structures import RbmStructure
 from pymc_z.montecarlo.optimisers import Frame
@@ -25,11 +25,11 @@ _ROUNDS = 12
 _SCIPY_STEPS, _ADAM_STEPS = 2000, 20_000
 
 
-def _slopes(problem: Problem, theta: Floats, rows: Integers) -> Floats:
+def _slopes(problem: FitProblem, theta: Floats, rows: Integers) -> Floats:
     return np.clip(np.nan_to_num(problem.energy_slopes(theta, problem.probes(rows), rows)), -1e100, 1e100)
 
 
-def prior_curvature(problem: Problem, theta: Floats, directions: Floats) -> Floats:
+def prior_curvature(problem: FitProblem, theta: Floats, directions: Floats) -> Floats:
     """The change in the penalty's gradient along each row of ``directions``, for each row of data."""
     penalty = problem.parameters.penalty
     changes = [penalty(theta + 1e-4 * line)[1] - penalty(theta - 1e-4 * line)[1] for line in directions]
@@ -37,7 +37,7 @@ def prior_curvature(problem: Problem, theta: Floats, directions: Floats) -> Floa
 
 
 def frame_at(
-    problem: Problem, theta: Floats, own: int, *, dense: bool, floor: float = 0.0, prior: bool = True
+    problem: FitProblem, theta: Floats, own: int, *, dense: bool, floor: float = 0.0, prior: bool = True
 ) -> Frame:
     """By the covariance of ∂E/∂θ over the rows, which is the Fisher information near the answer.
 
@@ -73,7 +73,7 @@ def frame_at(
 class Optimiser:
     """The user's settings, and the loss at every step so far."""
 
-    problem: Problem
+    problem: FitProblem
     choice: str
     batch_size: int | None
     learning_rate: float | None

@@ -65,7 +65,7 @@ def the_energy(model: pm.Model) -> Any:
     return energies[0]
 
 
-class Problem:
+class FitProblem:
     """``x`` holds the rows as given, and ``u``, (n, dim), the same with no bounds.
 
     Compiled functions take each case as a column: u, then the row's own parameters, then any extras.

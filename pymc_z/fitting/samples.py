@@ -8,7 +8,7 @@ from pymc_z.fitting.likelihood import log_terms
 from pymc_z.fitting.nce import noise_cases
 from pymc_z.fitting.noise import Noise, dequantised
 from pymc_z.fitting.objective import CaseObjective, penalised
-from pymc_z.fitting.problem import Problem
+from pymc_z.fitting.problem import FitProblem
 from pymc_z.montecarlo.weights import log_sum
 from pymc_z.runtime.arrays import Floats
 
@@ -19,7 +19,7 @@ class Sample(ABC):
     own = 0
     cases: int
 
-    def __init__(self, problem: Problem, size: int, rng: np.random.Generator) -> None:
+    def __init__(self, problem: FitProblem, size: int, rng: np.random.Generator) -> None:
         self.problem, self.size, self.evaluations = problem, min(size, problem.n), 0
         self.rows = np.sort(rng.choice(problem.n, self.size, replace=False))
 
@@ -56,7 +56,7 @@ class PooledRanking(Sample):
     """
 
     def __init__(
-        self, problem: Problem, noise: Noise, size: int, count: int, rng: np.random.Generator
+        self, problem: FitProblem, noise: Noise, size: int, count: int, rng: np.random.Generator
     ) -> None:
         super().__init__(problem, size, rng)
         draws, log_q = noise_cases(problem, noise, self.rows[:1], count, rng)

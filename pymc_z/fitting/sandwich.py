@@ -11,7 +11,7 @@ from pymc_z.errors import InputError
 from pymc_z.fitting import few_rows
 from pymc_z.fitting.objective import Objective
 from pymc_z.fitting.optimiser import frame_at, prior_curvature
-from pymc_z.fitting.problem import Problem
+from pymc_z.fitting.problem import FitProblem
 from pymc_z.montecarlo.optimisers import Frame
 from pymc_z.runtime import progress
 from pymc_z.runtime.arrays import Flags, Floats
@@ -67,7 +67,7 @@ def sandwich(build: Callable[[], Objective], theta: Floats) -> Sandwich:
     return replace(result, root=root, rows=rows)
 
 
-def _straight_steps(problem: Problem, theta: Floats, axes: Floats) -> Floats:
+def _straight_steps(problem: FitProblem, theta: Floats, axes: Floats) -> Floats:
     """Long, to rise above the noise of accepting and rejecting, but short of where the energy bends in θ."""
     rows = problem.some_rows(1024)
 

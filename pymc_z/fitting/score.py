@@ -9,7 +9,7 @@ import numpy as np
 from pytensor.graph.replace import graph_replace
 
 from pymc_z.fitting.objective import CaseObjective
-from pymc_z.fitting.problem import Case, Problem
+from pymc_z.fitting.problem import Case, FitProblem
 from pymc_z.graph.compiler.case_functions import CaseFunction
 from pymc_z.objectives._rows import EnergyOf
 from pymc_z.objectives._score import denoising_row, exact_row, sliced_row
@@ -47,7 +47,7 @@ class Exact(CaseObjective):
 
     local, random, loss = True, False, staticmethod(_exact)
 
-    def __init__(self, problem: Problem, widths: Floats, rng: np.random.Generator) -> None:
+    def __init__(self, problem: FitProblem, widths: Floats, rng: np.random.Generator) -> None:
         super().__init__(problem, rng)
         spread = problem.centre_and_spread[1]
         self.scale = spread if spread.max() > _LIKE_SPREADS * spread.min() else _common(spread)
@@ -63,7 +63,9 @@ class Exact(CaseObjective):
 class Sliced(Exact):
     random, loss = True, staticmethod(_sliced)
 
-    def __init__(self, problem: Problem, widths: Floats, projections: int, rng: np.random.Generator) -> None:
+    def __init__(
+        self, problem: FitProblem, widths: Floats, projections: int, rng: np.random.Generator
+    ) -> None:
         super().__init__(problem, widths, rng)
         self.replicates, self.weight, self.extras = projections, 1 / projections, problem.dim
 
@@ -78,7 +80,7 @@ class Denoising(Exact):
     random, loss = True, staticmethod(_denoising)
 
     def __init__(
-        self, problem: Problem, widths: Floats, sigma: Floats | None, pairs: int, rng: np.random.Generator
+        self, problem: FitProblem, widths: Floats, sigma: Floats | None, pairs: int, rng: np.random.Generator
     ) -> None:
         super().__init__(problem, widths, rng)
         self.scale = widths if sigma is None else _common(widths)

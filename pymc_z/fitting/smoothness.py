@@ -3,13 +3,13 @@
 import numpy as np
 
 from pymc_z.errors import InputError
-from pymc_z.fitting.problem import Problem
+from pymc_z.fitting.problem import FitProblem
 from pymc_z.runtime.arrays import Floats
 
 _WITHIN, _BEYOND = 10.0, 20.0  # rises in energy above a row's, on either side of a wall
 
 
-def require_smooth(problem: Problem, theta: Floats, rng: np.random.Generator, *, kinks: bool) -> None:
+def require_smooth(problem: FitProblem, theta: Floats, rng: np.random.Generator, *, kinks: bool) -> None:
     """Refuse a jump in the energy and, unless ``kinks`` are allowed, one in its gradient.
 
     This zooms in on the roughest place between pairs of rows, where a jump stays and a bend fades.
@@ -37,7 +37,7 @@ def require_smooth(problem: Problem, theta: Floats, rng: np.random.Generator, *,
         )
 
 
-def walls(problem: Problem, theta: Floats, rng: np.random.Generator) -> list[str]:
+def walls(problem: FitProblem, theta: Floats, rng: np.random.Generator) -> list[str]:
     """Step out from the rows, and bisect where the energy leaps: a slope rises by degrees, a wall at once."""
     outermost = np.append(problem.u.argmin(axis=0), problem.u.argmax(axis=0))
     rows = np.append(rng.integers(problem.n, size=512), np.resize(outermost, 512))

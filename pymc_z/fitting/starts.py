@@ -8,7 +8,7 @@ import numpy as np
 
 from pymc_z.errors import InputError, SamplingError, quoted
 from pymc_z.fitting.discrete.labels import labelled
-from pymc_z.fitting.problem import Problem
+from pymc_z.fitting.problem import FitProblem
 from pymc_z.graph.priors.prior_draws import prior_draws
 from pymc_z.models.labels import Axis, broadcastable, held_axes, is_labelled
 from pymc_z.models.rows import first_of
@@ -18,7 +18,7 @@ from pymc_z.runtime.arrays import Flags, Floats
 _TRIES = 20
 
 
-def theta_of(problem: Problem, values: Mapping[Any, Any]) -> Floats:
+def theta_of(problem: FitProblem, values: Mapping[Any, Any]) -> Floats:
     """The model's initial point, with these values in their own coordinates."""
     if not isinstance(values, Mapping):
         raise InputError(f"initvals must be a dict of names and values; got {type(values).__name__}.")
@@ -44,7 +44,7 @@ def theta_of(problem: Problem, values: Mapping[Any, Any]) -> Floats:
     return theta
 
 
-def _axes_of(problem: Problem, name: str) -> list[Axis]:
+def _axes_of(problem: FitProblem, name: str) -> list[Axis]:
     """As a fit labels this variable's estimate."""
     point = problem.space.point(problem.space.initial)
     estimates = labelled(traces.dataset(point, problem.model, ()), problem)
@@ -52,7 +52,7 @@ def _axes_of(problem: Problem, name: str) -> list[Axis]:
     return [Axis() if axis.names[0].startswith(f"{name}_dim_") else axis for axis in axes]
 
 
-def first_theta(problem: Problem, initvals: Any, linear: bool, rng: np.random.Generator) -> Floats:
+def first_theta(problem: FitProblem, initvals: Any, linear: bool, rng: np.random.Generator) -> Floats:
     """Where no value was given, a start with no finite energy is jittered. So is one on a symmetry."""
     space, model = problem.space, problem.model
     theta = start = space.initial if initvals is None else theta_of(problem, initvals)
@@ -78,7 +78,9 @@ def first_theta(problem: Problem, initvals: Any, linear: bool, rng: np.random.Ge
     )
 
 
-def other_starts(problem: Problem, first: Floats, small: bool, rng: np.random.Generator) -> Iterator[Floats]:
+def other_starts(
+    problem: FitProblem, first: Floats, small: bool, rng: np.random.Generator
+) -> Iterator[Floats]:
     """Without end: draws of the priors or, where those are flat, points scattered about the ``first`` start.
 
     With few parameters, every second start puts each variable that could be a location on rows of the data.
@@ -100,7 +102,7 @@ def other_starts(problem: Problem, first: Floats, small: bool, rng: np.random.Ge
         yield np.where(problem.parameters.moving, start, first)
 
 
-def _far_apart(problem: Problem, count: int, rng: np.random.Generator) -> list[int]:
+def _far_apart(problem: FitProblem, count: int, rng: np.random.Generator) -> list[int]:
     """Rows chosen as k-means++ chooses them."""
     rows = problem.some_rows(2048)
     u, chosen, squares = problem.u[rows] / problem.centre_and_spread[1], [], np.ones(rows.size)
@@ -116,7 +118,7 @@ def _is_symmetric(slopes: Floats, free: Flags) -> bool:
     return bool(np.any(~slopes.any(axis=0)) or np.unique(slopes.round(12), axis=1).shape != slopes.shape)
 
 
-def _jitter(problem: Problem) -> Floats:
+def _jitter(problem: FitProblem) -> Floats:
     """No wider than the prior and, for a matrix of weights, such that a layer keeps its input's scale."""
     space = problem.space
     widths = np.concatenate(

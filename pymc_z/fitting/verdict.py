@@ -9,7 +9,7 @@ from pymc_z.evidence.exploration import InfiniteMassError, explore, require_fini
 from pymc_z.evidence.integrand import integrand_of
 from pymc_z.fitting.estimators import Outcome
 from pymc_z.fitting.fitted import Fitted
-from pymc_z.fitting.problem import Problem
+from pymc_z.fitting.problem import FitProblem
 from pymc_z.fitting.sandwich import Sandwich
 from pymc_z.graph.space import Space
 from pymc_z.montecarlo.discrete.structures import RbmStructure
@@ -25,7 +25,7 @@ _BARRIER = 1.0
 _WORST_SHARE = 0.15
 
 
-def of_convergence(problem: Problem, outcome: Outcome, spread: Sandwich | None) -> tuple[bool, list[str]]:
+def of_convergence(problem: FitProblem, outcome: Outcome, spread: Sandwich | None) -> tuple[bool, list[str]]:
     """By a Newton step where there is a sandwich, and otherwise by the optimiser's own test."""
     remedy = (
         "Raise max_steps, or give initvals nearer the answer. If a parameter is running off to a bound or to "
@@ -54,7 +54,7 @@ def of_convergence(problem: Problem, outcome: Outcome, spread: Sandwich | None) 
     ]
 
 
-def of_rows(problem: Problem, spread: Sandwich) -> list[str]:
+def of_rows(problem: FitProblem, spread: Sandwich) -> list[str]:
     """For a method that sees the energy only close to each row."""
     few = (spread.rows < _FEWEST_ROWS) & ~spread.unknown
     if not few.any():

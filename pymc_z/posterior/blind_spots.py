@@ -5,7 +5,7 @@ import numpy as np
 from pymc_z.fitting import verdict
 from pymc_z.fitting.discrete.problem import DiscreteProblem
 from pymc_z.fitting.fitted import Fitted
-from pymc_z.fitting.problem import Problem
+from pymc_z.fitting.problem import FitProblem
 from pymc_z.montecarlo.weights import spread_sample
 from pymc_z.posterior.phases import outermost
 from pymc_z.runtime.arrays import Flags, Floats
@@ -16,7 +16,7 @@ _DISTANCES = np.vstack(
 )
 
 
-def falls_away(problem: Problem, thetas: Floats) -> Flags:
+def falls_away(problem: FitProblem, thetas: Floats) -> Flags:
     """The θ at which the energy is lower, somewhere far from the data, than on a typical row."""
     if problem.support.step or problem.support.periodic:
         return np.zeros(len(thetas), bool)
@@ -40,7 +40,7 @@ def opposite_draws(thetas: Floats, moving: Flags) -> Floats:
     return thetas[order[[len(order) // 20, -1 - len(order) // 20]]]
 
 
-def of_far_mass(problem: Problem, thetas: Floats, doubted: bool, rng: np.random.Generator) -> list[str]:
+def of_far_mass(problem: FitProblem, thetas: Floats, doubted: bool, rng: np.random.Generator) -> list[str]:
     """For draws of the posterior: a Z that is cut off or infinite, as a search may have ``doubted``."""
     sides = outermost(thetas, problem.parameters.moving, 4, 0.9)
     if isinstance(problem, DiscreteProblem):

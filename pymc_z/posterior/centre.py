@@ -11,14 +11,14 @@ from pymc_z.fitting import methods
 from pymc_z.fitting.discrete.problem import DiscreteProblem, kind_of
 from pymc_z.fitting.estimators import Outcome
 from pymc_z.fitting.optimiser import Optimiser, frame_at
-from pymc_z.fitting.problem import Problem
+from pymc_z.fitting.problem import FitProblem
 from pymc_z.fitting.running import run_method
 from pymc_z.graph.energy_ops import observed_energies
 from pymc_z.posterior.other_modes import of_other_modes
 from pymc_z.runtime.arrays import Floats
 
 
-def problem_of(model: pm.Model) -> Problem:
+def problem_of(model: pm.Model) -> FitProblem:
     """The observed energy, under the whole of the rest of the model as its prior."""
     energies = observed_energies(model)
     if len(energies) > 1:
@@ -42,7 +42,7 @@ def problem_of(model: pm.Model) -> Problem:
 class Centre:
     """``axes``, (dim, directions), span the changes in θ that the energy feels, on one row's scale."""
 
-    problem: Problem
+    problem: FitProblem
     theta: Floats
     axes: Floats
     outcome: Outcome
@@ -53,7 +53,7 @@ class Centre:
 
 
 def centre_of(
-    problem: Problem, method: methods.Method, most: int, initvals: Any, rng: np.random.Generator
+    problem: FitProblem, method: methods.Method, most: int, initvals: Any, rng: np.random.Generator
 ) -> Centre:
     """Variables that the energy does not depend on stay at their initial values."""
     if (size := int(problem.parameters.moving.sum())) > most:

@@ -21,7 +21,7 @@ from pymc_z.errors import SamplingError
 from pymc_z.evidence.ais import annealed
 from pymc_z.evidence.estimate import Estimate
 from pymc_z.evidence.job import Job
-from pymc_z.fitting.problem import Problem
+from pymc_z.fitting.problem import FitProblem
 from pymc_z.graph.copies import parameters_of, without_energies
 from pymc_z.graph.layout import flatten
 from pymc_z.graph.parameters import Values
@@ -91,7 +91,7 @@ def _curve(found: Laplace, ratios: Ratios, rng: np.random.Generator) -> tuple[_C
     return _Curve(matrix, origin, shrink * turn[:, kept].T @ gradient / roots), bool(linear)
 
 
-def _stand_in(model: pm.Model, problem: Problem, curve: _Curve, start: dict[str, Any]) -> pm.Model:
+def _stand_in(model: pm.Model, problem: FitProblem, curve: _Curve, start: dict[str, Any]) -> pm.Model:
     rest, inputs = without_energies(model), problem.op.inputs[1:]
     given = dict(zip(inputs, parameters_of(rest[problem.name]), strict=True))
     shared = [given[slot.variable] for slot in problem.parameters.shared]
@@ -155,7 +155,7 @@ def estimated_evidence(
 
 
 def _reweighted(
-    job: Job, outer: Estimate, problem: Problem, ratios: Ratios, curve: _Curve, log_z: float
+    job: Job, outer: Estimate, problem: FitProblem, ratios: Ratios, curve: _Curve, log_z: float
 ) -> tuple[Estimate, Floats]:
     """Each group of draws gets ratios of its own, so the groups' spread shows the ratios' noise as well.
 

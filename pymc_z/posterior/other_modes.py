@@ -10,7 +10,7 @@ from pymc_z.fitting.discrete.conditional import conditional, log_score
 from pymc_z.fitting.discrete.problem import DiscreteProblem
 from pymc_z.fitting.noise import default_noise
 from pymc_z.fitting.objective import Objective
-from pymc_z.fitting.problem import Problem
+from pymc_z.fitting.problem import FitProblem
 from pymc_z.graph.priors.prior_draws import prior_draws
 from pymc_z.montecarlo import optimisers
 from pymc_z.posterior.curvature import curvature
@@ -22,7 +22,7 @@ _FARTHEST = 3.0  # in standard deviations
 
 
 def of_other_modes(
-    problem: Problem, theta: Floats, axes: Floats, linear: bool, rng: np.random.Generator
+    problem: FitProblem, theta: Floats, axes: Floats, linear: bool, rng: np.random.Generator
 ) -> list[str]:
     """An energy that is ``linear`` in θ has a log-concave likelihood, so only its prior can add a mode."""
     if linear and _has_one_prior_mode(problem, theta, rng):
@@ -62,7 +62,7 @@ def of_other_modes(
     return []
 
 
-def _drawn(problem: Problem, theta: Floats, count: int, rng: np.random.Generator) -> Floats:
+def _drawn(problem: FitProblem, theta: Floats, count: int, rng: np.random.Generator) -> Floats:
     """Draws of the prior, and then points between them, coordinate by coordinate."""
     draws = prior_draws(problem.space)
     draws = np.where(np.isnan(draws), theta + (1 + np.abs(theta)) * rng.standard_normal(draws.shape), draws)
@@ -71,7 +71,7 @@ def _drawn(problem: Problem, theta: Floats, count: int, rng: np.random.Generator
     return np.where(problem.parameters.moving, points[:count], theta)
 
 
-def _has_one_prior_mode(problem: Problem, theta: Floats, rng: np.random.Generator) -> bool:
+def _has_one_prior_mode(problem: FitProblem, theta: Floats, rng: np.random.Generator) -> bool:
     """Whether the log prior is concave along lines from the fit, which keeps the posterior's so too."""
     shares = np.linspace(0, 1, 9)[:, None]
     for end in _drawn(problem, theta, 16, rng):
@@ -82,7 +82,7 @@ def _has_one_prior_mode(problem: Problem, theta: Floats, rng: np.random.Generato
 
 
 def _starts(
-    problem: Problem, theta: Floats, height: Callable[[Floats], float], rng: np.random.Generator
+    problem: FitProblem, theta: Floats, height: Callable[[Floats], float], rng: np.random.Generator
 ) -> Floats:
     """The fit's mirror images, draws of the prior, and the best of many more, for a narrow basin."""
     flipped = np.concatenate([np.flip(slot.cut_from(theta)).ravel() for slot in problem.space.slots])

@@ -11,7 +11,7 @@ from pymc_z.evidence.ais import annealed
 from pymc_z.evidence.driver import Effort
 from pymc_z.evidence.integrand import integrand_of
 from pymc_z.fitting.discrete.problem import DiscreteProblem
-from pymc_z.fitting.problem import Problem
+from pymc_z.fitting.problem import FitProblem
 from pymc_z.graph.space import Space
 from pymc_z.models.declaration import add_energy
 from pymc_z.montecarlo.discrete import chains
@@ -32,7 +32,7 @@ _EFFORT = 0.1, 10**6
 
 
 class PhaseSearch:
-    def __init__(self, problem: Problem, rng: np.random.Generator) -> None:
+    def __init__(self, problem: FitProblem, rng: np.random.Generator) -> None:
         self._problem, self._rng = problem, rng
         self.failed = False
         """Whether any θ had no finite Z, or no density that could be found."""

@@ -10,7 +10,7 @@ from pymc_z.fitting.discrete.chains import GibbsChains
 from pymc_z.fitting.discrete.likelihood import AnnealedDraws
 from pymc_z.fitting.discrete.problem import DiscreteProblem
 from pymc_z.fitting.noise import Noise
-from pymc_z.fitting.problem import Problem
+from pymc_z.fitting.problem import FitProblem
 from pymc_z.graph.parameters import Values
 from pymc_z.runtime import progress
 from pymc_z.runtime.arrays import Floats, Integers
@@ -34,7 +34,7 @@ class Settings:
 class Simulator:
     """A step is a Gibbs sweep or an HMC move. Now and then a jump between modes is proposed."""
 
-    def __init__(self, problem: Problem, settings: Settings) -> None:
+    def __init__(self, problem: FitProblem, settings: Settings) -> None:
         self.problem, self.settings = problem, settings
         self._at_rest: dict[bytes, Floats] = {}
         self._chains: Mover = (

@@ -16,7 +16,7 @@ from pymc_z.fitting.discrete.problem import DiscreteProblem, problem_for
 from pymc_z.fitting.far_mass import beyond_cut_off, log_density, operations
 from pymc_z.fitting.fitted import Fitted
 from pymc_z.fitting.held_rows import like
-from pymc_z.fitting.problem import Problem
+from pymc_z.fitting.problem import FitProblem
 from pymc_z.graph.parameters import Values
 from pymc_z.models.rows import first_of, read_rows
 from pymc_z.montecarlo.discrete.annealing import Tempered
@@ -34,7 +34,7 @@ _NO_GAP = 1e-10
 _EFFORT = 0.05, 10**7
 
 
-def fitted_for(problem: Problem, theta: Floats) -> Fitted:
+def fitted_for(problem: FitProblem, theta: Floats) -> Fitted:
     return DiscreteFitted(problem, theta) if isinstance(problem, DiscreteProblem) else Fitted(problem, theta)
 
 

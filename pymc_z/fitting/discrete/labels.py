@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pymc_z.fitting.problem import Problem
+from pymc_z.fitting.problem import FitProblem
 from pymc_z.montecarlo.discrete.structures import IsingStructure
 
 
-def labelled(params: xr.Dataset, problem: Problem) -> xr.Dataset:
+def labelled(params: xr.Dataset, problem: FitProblem) -> xr.Dataset:
     structure, model = problem.op.structure, problem.model
     if not structure or problem.labels is None:
         return params

@@ -11,7 +11,7 @@ import pymc as pm
 
 from pymc_z.errors import InputError
 from pymc_z.fitting.far_mass import beyond_cut_off
-from pymc_z.fitting.problem import Problem, Terms, plain_energy, the_energy
+from pymc_z.fitting.problem import FitProblem, Terms, plain_energy, the_energy
 from pymc_z.graph.compiler.compiling import require_processor
 from pymc_z.graph.discrete import is_discrete_energy
 from pymc_z.graph.parameters import Values
@@ -29,19 +29,19 @@ _SHAKEN_SHARE, _SHAKEN_LEVELS = 0.25, 8
 _NUMBERS_AT_ONCE, _NUMBERS_IN_A_TASK = 2**22, 2**18
 
 
-def kind_of(energy: Any) -> type[Problem]:
-    return DiscreteProblem if is_discrete_energy(energy) else Problem
+def kind_of(energy: Any) -> type[FitProblem]:
+    return DiscreteProblem if is_discrete_energy(energy) else FitProblem
 
 
 def problem_for(
     model: pm.Model, data: Any = None, given: Mapping[Any, Any] | None = None, backend: str = "numba"
-) -> Problem:
+) -> FitProblem:
     if (kind := kind_of(the_energy(model))) is DiscreteProblem:
         require_processor(backend)
     return kind(model, data, given, backend=backend)
 
 
-class DiscreteProblem(Problem):
+class DiscreteProblem(FitProblem):
     """For counts, ``support`` ends far above the data; the energy's own is ``op.support``."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
