@@ -10,6 +10,7 @@ import pymc as pm
 import pytest
 import xarray as xr
 from scipy import integrate, signal, special, stats
+from verdicts import flagged
 
 import pymc_z as pz
 from pymc_z.compat import make_trace, trace_groups
@@ -73,8 +74,8 @@ def assert_right(evidence, truth, method="bridge"):
     assert abs(evidence.log_z - truth) < 4 * evidence.se
 
 
-def assert_flagged(model, trace, cause, **options):
-    with pytest.warns(pz.ReliabilityWarning, match=cause):
+def assert_flagged(model, trace, *expected, **options):
+    with flagged(*expected):
         evidence = bridge(model, trace, **options)
     assert not evidence.reliable
     return evidence
@@ -198,7 +199,7 @@ def test_draws_saved_with_few_digits_are_flagged():
     with pm.Model() as model:
         pm.Beta("p", 4, 0.2)
     draws = np.random.default_rng(0).beta(4, 0.2, (4, 1000)).round(6)
-    assert_flagged(model, trace_of(p=draws), "all their digits")
+    assert_flagged(model, trace_of(p=draws), "rounded_trace")
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -209,7 +210,7 @@ def test_a_last_share_found_by_subtraction_is_flagged(seed):
     rng = np.random.default_rng(seed)
     first, second = rng.beta(0.05, 0.1, (4, 1000)), rng.beta(0.05, 0.05, (4, 1000))
     draws = np.stack([first, (1 - first) * second, (1 - first) * (1 - second)], axis=-1)
-    with pytest.warns(pz.ReliabilityWarning, match="all their digits"):
+    with flagged("rounded_trace"):
         evidence = bridge(model, trace_of(p=draws))
     assert abs(evidence.log_z) < 4 * evidence.se
 
@@ -217,7 +218,7 @@ def test_a_last_share_found_by_subtraction_is_flagged(seed):
 def test_a_rounded_draw_does_not_hide_a_trace_of_another_model():
     draws = np.random.default_rng(0).gamma(SHAPE + 1, 1 / RATE, (4, 1000, 4))
     draws[0, 0, 0] = 0
-    assert_flagged(RATES, trace_of(rate=draws), "does not follow this model")
+    assert_flagged(RATES, trace_of(rate=draws), "trace_drift")
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -225,7 +226,7 @@ def test_a_trace_that_misses_a_funnels_neck_is_flagged(seed):
     rng = np.random.default_rng(seed)
     v = stats.norm.ppf(rng.uniform(0.07, 1, (4, 1000, 1)))
     x = np.concatenate([v, np.exp(v / 2) * rng.normal(size=(4, 1000, 3))], axis=2)
-    assert_flagged(FUNNEL, trace_of(x=x), "never went|does not follow", check_modes=False)
+    assert_flagged(FUNNEL, trace_of(x=x), "missed_mass", "trace_drift", check_modes=False)
 
 
 @pytest.mark.parametrize(("dim", "bend"), [(2, 0.0), (2, 0.5), (3, 0.0)])
@@ -245,7 +246,7 @@ def test_a_missed_neck_is_measured_whichever_way_the_funnel_points(dim, bend):
         pz.Energy("x", energy=energy, shape=dim)
     truth = dim / 2 * math.log(2 * math.pi) + math.log(1.5)
     assert_right(bridge(model, trace_without(0.0), check_modes=False), truth)
-    with pytest.warns(pz.ReliabilityWarning, match="never went"):
+    with flagged("missed_mass"):
         evidence = bridge(model, trace_without(0.1), check_modes=False)
     assert abs(evidence.log_z - truth) < 4 * evidence.se
 
@@ -267,12 +268,14 @@ def test_the_rest_of_a_model_does_not_hide_a_missed_neck(normals, banana):
     x[..., 3] = bend * x[..., 2] ** 2 + width * x[..., 3]
     with pm.Model() as model:
         pz.Energy("x", energy=energy, shape=dim)
-    with pytest.warns(pz.ReliabilityWarning, match="never went"):
+    with flagged("missed_mass"):
         evidence = bridge(model, trace_of(x=x @ rotation), check_modes=False)
     assert abs(evidence.log_z - dim / 2 * math.log(2 * math.pi) - math.log(1.5 * width)) < 4 * evidence.se
 
 
-@pytest.mark.parametrize(("count", "mouth", "bend"), [(5, 1, 0.0), (4, 2, 1.0)])
+@pytest.mark.parametrize(
+    ("count", "mouth", "bend"), [(5, 1, 0.0), pytest.param(4, 2, 1.0, marks=pytest.mark.slow)]
+)
 def test_several_slanted_necks_are_measured_together(count, mouth, bend):
     dim = count * (mouth + 1)
     rng, rotation = np.random.default_rng(0), stats.ortho_group.rvs(dim, random_state=0)
@@ -287,7 +290,7 @@ def test_several_slanted_necks_are_measured_together(count, mouth, bend):
     x = np.concatenate([v, rest], axis=-1).reshape(4, 1000, dim) @ rotation
     with pm.Model() as model:
         pz.Energy("x", energy=energy, shape=dim)
-    with pytest.warns(pz.ReliabilityWarning, match="never went"):
+    with flagged("missed_mass"):
         evidence = bridge(model, trace_of(x=x), check_modes=False)
     assert abs(evidence.log_z - dim / 2 * math.log(2 * math.pi) - count * math.log(1.5)) < 4 * evidence.se
 
@@ -297,7 +300,7 @@ def test_a_stuck_chain_is_not_taken_for_a_neck():
     draws[0] = 8.0
     trace, space, rng = trace_of(rate=draws), Space(RATES, integrable=True), np.random.default_rng(0)
     assert share_past(space.target(), read_trace(space, trace, rng), rng) == 0
-    assert_flagged(RATES, trace, "R-hat", check_modes=False)
+    assert_flagged(RATES, trace, "not_mixed", check_modes=False)
 
 
 def test_a_trace_of_other_data_is_refused():
@@ -306,7 +309,7 @@ def test_a_trace_of_other_data_is_refused():
 
 
 def test_a_trace_of_another_prior_is_flagged():
-    assert_flagged(rates(prior_shape=2.0), sampled("pymc"), "does not follow this model")
+    assert_flagged(rates(prior_shape=2.0), sampled("pymc"), "trace_drift")
 
 
 @pytest.mark.parametrize(
@@ -329,25 +332,26 @@ def test_a_trace_that_cannot_be_used_is_refused(trace, cause):
 
 def test_chains_that_disagree_are_flagged():
     draws = np.sort(rate_draws().reshape(-1, 4), axis=0).reshape(4, 1000, 4)
-    assert_flagged(RATES, trace_of(rate=np.random.default_rng(0).permuted(draws, axis=1)), "R-hat")
+    assert_flagged(RATES, trace_of(rate=np.random.default_rng(0).permuted(draws, axis=1)), "not_mixed")
 
 
 def test_chains_that_differ_only_in_spread_are_flagged():
     logs = np.log(rate_draws())
     centre = logs[..., 0].mean()
     logs[:2, :, 0] = centre + (logs[:2, :, 0] - centre) / 4
-    assert_flagged(RATES, trace_of(rate=np.exp(logs)), "R-hat")
+    assert_flagged(RATES, trace_of(rate=np.exp(logs)), "not_mixed")
 
 
 def test_chains_that_never_moved_are_flagged_and_set_aside():
     trace = trace_of(rate=np.ones((4, 200, 4)))
-    assert_flagged(RATES, trace, "not reliable")
+    assert_flagged(RATES, trace, "trace_drift", "not_mixed", "poor_overlap")
     assert_right(front_door(RATES, trace), TRUTH, "ais")
 
 
 def test_many_divergences_are_flagged_and_a_few_are_noted():
     order = np.arange(4000).reshape(4, 1000)
-    assert_flagged(RATES, trace_of(order < 100, rate=rate_draws()), "100 divergences")
+    (problem,) = assert_flagged(RATES, trace_of(order < 100, rate=rate_draws()), "divergences").problems
+    assert problem.value == 100 / 4000 > problem.limit
     assert "2 divergences" in bridge(RATES, trace_of(order < 2, rate=rate_draws())).notes[0]
 
 
@@ -355,11 +359,12 @@ def test_a_trace_in_one_of_two_modes_is_flagged_and_the_front_door_anneals():
     with pm.Model() as model:
         pm.Mixture("x", [0.7, 0.3], [pm.MvNormal.dist(np.full(3, mu), np.eye(3)) for mu in (-6.0, 6.0)])
     trace = trace_of(x=np.random.default_rng(0).normal(-6, 1, (4, 1000, 3)))
-    one_mode = assert_flagged(model, trace, "where the trace never went")
+    one_mode = assert_flagged(model, trace, "missed_mass")
     assert abs(one_mode.log_z - math.log(0.7)) < 4 * one_mode.se
     evidence = front_door(model, trace)
     assert_right(evidence, 0.0, "ais")
     assert "set aside" in evidence.notes[0]
+    assert one_mode.problems[0].code == "missed_mass"
 
 
 def test_the_front_door_bridges_a_healthy_trace():
@@ -389,7 +394,8 @@ def test_a_heavy_tail_does_not_hide_a_missed_mode():
         pm.Cauchy("wild", 0, 1)
     idata = trace_of(x=rng.normal(6, 1, (4, 1000)), wild=rng.standard_cauchy((4, 1000)))
     evidence = pz.estimate_z(model, idata=idata, random_seed=1, progressbar=False)
-    assert "where the trace never went" in evidence.notes[0]
+    assert evidence.method == "ais"
+    assert_flagged(model, idata, "missed_mass")
     assert abs(evidence.log_z) < 4 * evidence.se
 
 
@@ -397,5 +403,5 @@ def test_a_trace_that_was_resampled_from_few_draws():
     draws = np.random.default_rng(0).choice(
         np.random.default_rng(1).gamma(SHAPE, 1 / RATE, (300, 4)), (4, 1000)
     )
-    with pytest.warns(pz.ReliabilityWarning, match="draws are distinct"):
+    with flagged("resampled_trace"):
         pz.bridge(RATES, idata=trace_of(rate=draws), random_seed=1, progressbar=False)

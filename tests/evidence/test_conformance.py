@@ -18,6 +18,11 @@ SAMPLING = ["ais", "importance", "bridge", "estimate_z"]
 # XLA compiles for seconds on each model, so the quick suite leaves most of these to test_jax.py.
 SAMPLING += [pytest.param(f"{method} on jax", marks=pytest.mark.slow) for method in SAMPLING[:3]]
 METHODS = [*SAMPLING, "exact"]
+# Where each example is a new model, the quick suite takes one method of each family.
+ONE_OF_EACH = [
+    pytest.param(method, marks=pytest.mark.slow) if method in ("importance", "estimate_z") else method
+    for method in METHODS
+]
 Y = np.array([0.9, -0.4, 2.1, 1.3, 0.2])
 # A failure is a chance event as much as a property of its example, so shrinking it would only cost time.
 seeded = settings(
@@ -71,7 +76,7 @@ def normal_with_unknown_scale():
 
 
 SMALL = [quartic, correlated_normal, flat_and_potential, beta_bernoulli, normal_with_unknown_scale]
-LARGER = [known_models.regression, known_models.multinomial]
+LARGER = [known_models.regression, pytest.param(known_models.multinomial, marks=pytest.mark.slow)]
 built = cache(known_models.build)
 
 
@@ -169,7 +174,7 @@ def in_order(*names):
     return model
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ONE_OF_EACH)
 @seeded
 @given(order=st.permutations(list(PARTS)), seed=seeds)
 def test_reordering_variables_changes_nothing(method, order, seed):
@@ -186,7 +191,7 @@ def hierarchy(centred, groups):
     return model
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ONE_OF_EACH)
 @seeded
 @given(y=st.lists(st.floats(-3, 3), min_size=4, max_size=4), seed=seeds)
 def test_centring_a_hierarchy_changes_nothing(method, y, seed):
@@ -202,7 +207,7 @@ def test_centring_a_hierarchy_changes_nothing(method, y, seed):
         assert_right(evidence, known_models.log_integral(log_f, (-5, 5)))
 
 
-QUICK = "double_well", "unequal_modes", "distant_modes", "ball", "eight_schools", "pima", "galaxies", "coal"
+QUICK = "double_well", "unequal_modes", "distant_modes", "ball", "eight_schools", "coal"
 
 
 @pytest.mark.parametrize(
@@ -218,7 +223,7 @@ def test_annealing_a_hard_model(recipe):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", QUICK)
+@pytest.mark.parametrize("name", [*QUICK, "pima", "galaxies"])
 def test_annealing_a_hard_model_on_jax(name):
     model, truth = built(getattr(known_models, name))
     assert_right(estimate("ais on jax", model, seed=1), truth)

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from lattices import CRITICAL, kaufman, torus
 from scipy import stats
 from scipy.special import logsumexp
+from verdicts import flagged
 
 import pymc_z as pz
 
@@ -106,7 +107,13 @@ def test_too_many_states_are_refused(build):
             pz.exact(**QUIET)
 
 
-@pytest.mark.parametrize("name", known_fields.FIELDS)
+DEAR = "critical_lattice", "six_magnets", "random_fields", "first_order_potts"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=pytest.mark.slow if name in DEAR else []) for name in known_fields.FIELDS],
+)
 def test_annealing_on_hard_fields(name):
     model, log_z = known_fields.build(name)
     assert_right(pz.ais(model, **QUIET), log_z)
@@ -114,7 +121,11 @@ def test_annealing_on_hard_fields(name):
 
 @pytest.mark.parametrize(
     ("coupling", "log_z"),
-    [(0.3, 809.532489), pytest.param(CRITICAL, 952.648080, marks=pytest.mark.slow), (0.6, 1239.868713)],
+    [
+        (0.3, 809.532489),
+        pytest.param(CRITICAL, 952.648080, marks=pytest.mark.slow),
+        pytest.param(0.6, 1239.868713, marks=pytest.mark.slow),
+    ],
 )
 def test_the_large_torus(coupling, log_z):
     assert kaufman(32, coupling) == pytest.approx(log_z, abs=1e-4)
@@ -138,17 +149,17 @@ def test_both_phases_are_drawn_in_their_shares():
 
 def test_a_starved_run_and_a_foreign_trace_say_so():
     model, _ = known_fields.build("critical_lattice")
-    with pytest.warns(pz.ReliabilityWarning, match="max_evaluations"):
+    with flagged("low_ess", "heavy_tail", "imprecise"):
         assert not pz.ais(model, max_evaluations=20_000, **QUIET).reliable
     warm = pz.sample_chains(200, chains=4, model=known_fields.build("warm_lattice")[0], **QUIET)
-    with pytest.warns(pz.ReliabilityWarning, match="does not follow"):
+    with flagged("trace_drift"):
         pz.bridge(model, idata=warm, **QUIET)
 
 
 def test_an_undefined_energy_is_reported():
     with pm.Model():
         pz.Energy("x", energy=lambda x: -pt.log(x - 1.5), support=range(4))
-        with pytest.warns(pz.ReliabilityWarning, match="NaN"):
+        with flagged("undefined_density"):
             assert pz.exact(**QUIET).log_z == pytest.approx(np.log(2))
 
 
@@ -179,7 +190,7 @@ def test_a_seed_gives_the_same_estimate_on_any_cores_and_it_is_saved(tmp_path):
 def test_more_hidden_phases_than_the_reference_can_hold_are_reported():
     with pm.Model():
         known_fields.templates(200, 30, 3.0)
-        with pytest.warns(pz.ReliabilityWarning, match="never went"):
+        with flagged("missed_mass"):
             pz.ais(max_evaluations=10**6, **QUIET)
 
 

@@ -8,8 +8,10 @@ import numpy as np
 import pymc as pm
 import pytest
 from scipy import integrate, special, stats
+from verdicts import flagged
 
 import pymc_z as pz
+from pymc_z.evidence.driver import OWN_REFERENCE
 
 QUIET = {"random_seed": 1, "progressbar": False}
 Y = np.array([0.3, -1.2, 0.8, 2.0])
@@ -55,21 +57,23 @@ def test_the_error_of_importance_sampling_is_the_theoretical_one():
     second, third, fourth = ((2 ** (k / 2) / math.sqrt(k + 1)) ** 4 for k in (2, 3, 4))
     variance, spread = second - 1, fourth - 4 * second * third + 4 * second**3 - second**2
     assert abs(count / evidence.ess - 1 - variance) < 4 * math.sqrt(spread / count)
+    assert evidence.se_parts["sampling"] ** 2 * (count - 1) == pytest.approx(count / evidence.ess - 1)
     # The rest of the error stands for mass that the draws may not have reached.
     assert evidence.se**2 * (count - 1) >= (count / evidence.ess - 1) * (1 - 1e-9)
     assert evidence.pareto_k < 0.5
 
 
 def test_a_reference_that_is_too_narrow_is_flagged():
-    with pytest.warns(pz.ReliabilityWarning, match="wider than the density"):
+    with flagged("heavy_tail", "low_ess", "missed_mass"):
         evidence = pz.importance(SITES, reference=stats.norm(Y / 2, 0.2), target_se=0.1, **QUIET)
     assert not evidence.reliable
     assert evidence.pareto_k > 0.5
+    assert all(problem.remedy.startswith(OWN_REFERENCE) for problem in evidence.problems)
 
 
 @pytest.mark.parametrize("method", [pz.importance, pz.ais])
 def test_a_reference_that_leaves_out_half_the_support_is_flagged(method):
-    with pytest.warns(pz.ReliabilityWarning, match="never went"):
+    with flagged("missed_mass"):
         method(WELL, reference=stats.expon(), **QUIET)
 
 
@@ -85,8 +89,16 @@ REFERENCES = {
 }
 
 
-@pytest.mark.parametrize("method", [pz.importance, pz.ais])
-@pytest.mark.parametrize("name", REFERENCES)
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [
+        *((name, pz.importance) for name in REFERENCES),
+        *(
+            pytest.param(name, pz.ais, marks=[] if "SciPy" in name else pytest.mark.slow)
+            for name in REFERENCES
+        ),
+    ],
+)
 def test_a_reference_of_the_users(name, method):
     model, reference, truth = REFERENCES[name]
     assert_right(method(model, reference=reference, **QUIET), truth)

@@ -170,7 +170,7 @@ def test_lkj():
     assert_log_z(pz.estimate_z(model, **QUIET), expected)
 
 
-@pytest.mark.parametrize("labels", ["summed out", "latent"])
+@pytest.mark.parametrize("labels", ["summed out", pytest.param("latent", marks=pytest.mark.slow)])
 def test_mixture(labels):
     y = np.array([-2.5, -1.8, 0.2, 2.0, 2.4, 3.1])
     with pm.Model() as model:

@@ -2,14 +2,17 @@
 
 import math
 import warnings
+from contextlib import contextmanager
 from functools import cache
 
 import numpy as np
 import pymc as pm
 import pytest
 from scipy import special, stats
+from verdicts import codes
 
 import pymc_z as pz
+from pymc_z.evidence.exploration import InfiniteMassError
 
 ordered = pm.distributions.transforms.ordered
 
@@ -153,7 +156,7 @@ def test_nan_densities_are_lost_volume_and_are_reported(method):
     evidence = run_unwarned(method, half_undefined)
     truth = math.log(2**0.25 * math.gamma(0.75) / (2 * math.sqrt(math.pi)))
     assert abs(evidence.log_z - truth) < 4 * evidence.se < 0.2
-    assert any("NaN" in problem for problem in evidence.problems)
+    assert "undefined_density" in codes(evidence)
 
 
 @pytest.mark.parametrize("method", ["estimate_z", "ais", "importance", "exact"])
@@ -180,11 +183,24 @@ INFINITE = {
 }
 
 
-@pytest.mark.parametrize("name", INFINITE)
+@contextmanager
+def refused_or_flagged(*expected):
+    with pytest.raises((InfiniteMassError, pz.ReliabilityWarning)) as caught:
+        yield
+    assert caught.type is InfiniteMassError or not expected or codes(caught.value) & set(expected)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name in ("pole", "plateau") else pytest.param(name, marks=pytest.mark.slow)
+        for name in INFINITE
+    ],
+)
 def test_a_less_plain_infinite_z_is_refused_or_flagged(name):
     with pm.Model() as model:
         pz.Energy("x", energy=INFINITE[name], shape=2)
-    with pytest.raises((pz.PymcZError, pz.ReliabilityWarning), match=r"no finite Z|not reliable"):
+    with refused_or_flagged():
         pz.estimate_z(model, max_evaluations=10**7, random_seed=1, progressbar=False)
 
 
@@ -194,5 +210,5 @@ def test_a_bridge_never_trusts_a_trace_of_an_infinite_z(recipe, check_modes):
     with pm.Model() as finite:
         pm.Normal("x")
     trace = pz.sample_chains(500, chains=4, model=finite, random_seed=1, progressbar=False)
-    with pytest.raises((pz.PymcZError, pz.ReliabilityWarning), match=r"no finite Z|does not follow"):
+    with refused_or_flagged("trace_drift"):
         pz.bridge(built(recipe), idata=trace, check_modes=check_modes, random_seed=1, progressbar=False)
