@@ -13,7 +13,7 @@ from known_models import MODELS, build
 
 import pymc_z as pz
 
-COLUMNS = ["asked", "model", "seed", "method", "error", "se", "reliable", "seconds"]
+COLUMNS = ["asked", "model", "seed", "method", "error", "se", "reliable", "seconds", "problems"]
 WITH_TRACE = "bridge", "estimate_z+trace"
 
 
@@ -40,7 +40,8 @@ def measure(asked, recipes, seeds, path):
         for seed in seeds:
             if (key := (asked, recipe.__name__, seed)) not in done:
                 evidence, seconds = run(asked, model, seed)
-                row = *key, evidence.method, evidence.log_z - log_z, evidence.se, evidence.reliable, seconds
+                error, codes = evidence.log_z - log_z, " ".join(problem.code for problem in evidence.problems)
+                row = *key, evidence.method, error, evidence.se, evidence.reliable, seconds, codes
                 pd.DataFrame([row]).to_csv(path, mode="a", header=False, index=False)
     runs = pd.read_csv(path)
     names = [recipe.__name__ for recipe in recipes]

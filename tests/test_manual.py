@@ -1,5 +1,6 @@
 """The API reference lists what the package exports, and the manual's links lead somewhere."""
 
+import ast
 import inspect
 import re
 from pathlib import Path
@@ -9,7 +10,7 @@ import pytest
 import pymc_z as pz
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 SHARED = {"model", "random_seed", "cores", "progressbar"}
 
 
@@ -38,3 +39,20 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page_and_example():
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     assert [path.name for path in [*PAGES[1:], *ROOT.glob("examples/*.py")] if path.name not in readme] == []
+
+
+def test_the_manual_explains_every_code():
+    sources = [ast.parse(path.read_text(encoding="utf-8")) for path in ROOT.glob("pymc_z/**/*.py")]
+    calls = [node for tree in sources for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    firsts = [call.args[0] for call in calls if getattr(call.func, "id", "") == "Problem" and call.args]
+    codes = {first.value for first in firsts if isinstance(first, ast.Constant)}
+    manual = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md"))
+    assert "heavy_tail" in codes
+    assert sorted(code for code in codes if f"`{code}`" not in manual) == []
+
+
+@pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/internals.md"])
+def test_the_files_that_a_guide_names_exist(page):
+    paths = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / page).read_text(encoding="utf-8"))
+    assert paths
+    assert [path for path in paths if not (ROOT / path).exists() and not (ROOT / "pymc_z" / path).exists()] == []
