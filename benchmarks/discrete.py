@@ -15,7 +15,7 @@ from sklearn.datasets import load_digits
 from sklearn.neural_network import BernoulliRBM
 
 import pymc_z as pz
-from pymc_z.montecarlo.discrete.pairwise import Pairwise
+from pymc_z.models.ising.field import Pairwise
 
 QUIET = {"random_seed": 0, "progressbar": False}
 

@@ -13,8 +13,11 @@ import pymc as pm
 import pytensor.tensor as pt
 
 import pymc_z as pz
-from pymc_z.fitting import contrastive, nce, score
-from pymc_z.fitting.maximum_likelihood import Grid
+from pymc_z.fitting import nce, quadrature
+from pymc_z.fitting.methods.cd import contrast
+from pymc_z.fitting.methods.denoising_score_matching import Denoising
+from pymc_z.fitting.methods.score_matching import Exact
+from pymc_z.fitting.methods.sliced_score_matching import Sliced
 from pymc_z.fitting.noise import default_noise
 from pymc_z.fitting.problem import FitProblem
 from pymc_z.runtime.blocks import threads
@@ -59,9 +62,9 @@ def problem_of(energy, dim, shapes, rows):
 def our_objectives(problem):
     rng, widths = np.random.default_rng(0), np.ones(problem.dim)
     return {
-        "exact": score.Exact(problem, widths, rng),
-        "sliced": score.Sliced(problem, widths, 1, rng),
-        "denoising": score.Denoising(problem, widths, np.array([SIGMA]), 1, rng),
+        "exact": Exact(problem, widths, rng),
+        "sliced": Sliced(problem, widths, 1, rng),
+        "denoising": Denoising(problem, widths, np.array([SIGMA]), 1, rng),
         "nce": nce.Binary(problem, default_noise(problem, rng), RATIO, rng),
     }
 
@@ -105,12 +108,12 @@ def pairs(energy, dim, shapes, rows):
     yield (
         "cd",
         theta,
-        lambda theta: contrastive.contrast(problem, theta, problem.parameters.at(theta), every, moved),
+        lambda theta: contrast(problem, theta, problem.parameters.at(theta), every, moved),
         lambda theta, x, y: each(theta, x).mean() - each(theta, y).mean(),
         (problem.u, moved),
     )
-    if grid := Grid.first(problem):
-        likelihood = grid.objective()
+    if grid := quadrature.first_grid(problem):
+        likelihood = quadrature.likelihood(problem, grid)
         yield (
             "mle",
             theta,
@@ -179,9 +182,7 @@ def in_dimension():
     print("| Dimension | Sliced, ms | ns for each number |")
     for dim in (10, 30, 100, 300, 1000):
         problem, theta = problem_of(chain, dim, [(dim,), ()], 10_000)
-        taken = seconds(
-            partial(score.Sliced(problem, np.ones(dim), 1, np.random.default_rng(0)).total, theta)
-        )[0]
+        taken = seconds(partial(Sliced(problem, np.ones(dim), 1, np.random.default_rng(0)).total, theta))[0]
         print(f"| {dim} | {taken * 1e3:.1f} | {taken / problem.u.size * 1e9:.1f} |", flush=True)
 
 

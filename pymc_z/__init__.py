@@ -29,8 +29,8 @@ from pymc_z.fitting.methods import (
 )
 from pymc_z.flows.options import Flow
 from pymc_z.models.energy import Energy
-from pymc_z.models.ising import Ising
-from pymc_z.models.rbm import RBM
+from pymc_z.models.ising.declaration import Ising
+from pymc_z.models.rbm.declaration import RBM
 from pymc_z.normalising.model import normalised_model
 from pymc_z.posterior.api import sample_posterior
 from pymc_z.results.evidence import Evidence

@@ -1,6 +1,5 @@
 """`fit`, as users call it."""
 
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -8,25 +7,21 @@ import numpy as np
 import pymc as pm
 
 from pymc_z import compat
-from pymc_z.diagnostics.problem import as_problems, warn_unreliable
+from pymc_z.diagnostics.problem import Problem, warn_unreliable
 from pymc_z.diagnostics.validity import of_compiled_code
 from pymc_z.errors import one_of, positive_number, whole_number
-from pymc_z.fitting import methods, verdict
+from pymc_z.fitting import verdict
 from pymc_z.fitting.discrete.fitted import fitted_for
-from pymc_z.fitting.discrete.labels import labelled
-from pymc_z.fitting.discrete.problem import DiscreteProblem, problem_for
-from pymc_z.fitting.estimators import Outcome
+from pymc_z.fitting.discrete.problem import problem_for
+from pymc_z.fitting.driver import run_method
+from pymc_z.fitting.errors import natural_errors, sandwich
+from pymc_z.fitting.methods import Method, method_of
 from pymc_z.fitting.optimiser import Optimiser
-from pymc_z.fitting.problem import FitProblem
-from pymc_z.fitting.running import run_method
-from pymc_z.fitting.sandwich import Sandwich, sandwich
 from pymc_z.graph.compiler.compiling import chosen_backend
-from pymc_z.graph.layout import unflatten
 from pymc_z.graph.space import model_in_use
 from pymc_z.results import traces
 from pymc_z.results.fit import Errors, Fit
 from pymc_z.runtime import progress
-from pymc_z.runtime.arrays import Floats
 from pymc_z.runtime.blocks import threads
 from pymc_z.runtime.locking import in_turn
 from pymc_z.runtime.random import generator
@@ -34,7 +29,7 @@ from pymc_z.runtime.random import generator
 
 @in_turn
 def fit(
-    method: str | methods.Method,
+    method: str | Method,
     *,
     model: pm.Model | None = None,
     initvals: Any = None,
@@ -88,10 +83,7 @@ def fit(
     ...     fit = pz.fit("nce")
     >>> fit.summary()
     """
-    if isinstance(method, type) and method in methods.METHODS.values():
-        method = method()
-    if not isinstance(method, methods.Method):
-        method = methods.METHODS[one_of("method", method, methods.METHODS)]()
+    method = method_of(method)
     settings = (
         one_of("optimizer", optimizer, ("auto", "scipy", "adam")),
         None if batch_size is None else whole_number("batch_size", batch_size),
@@ -102,73 +94,37 @@ def fit(
     with threads(cores), progress.showing(progressbar), np.errstate(all="ignore"):
         progress.stage("Compiling the model")
         problem = problem_for(model_in_use(model), backend=chosen_backend(backend))
-        optimiser, discrete = Optimiser(problem, *settings, rng), isinstance(problem, DiscreteProblem)
-        methods.require_suitable(method, discrete, optimiser.choice)
+        optimiser, discrete = Optimiser(problem, *settings, rng), bool(problem.support.step)
         outcome = run_method(optimiser, method, initvals)
-        spread = cache(lambda: _spread(outcome))
+        spread = cache(lambda: sandwich(outcome.objective, outcome.theta, outcome.lost))
         converged, problems = verdict.of_convergence(problem, outcome, spread() if optimiser.small else None)
         fitted = fitted_for(problem, outcome.theta[: problem.space.dim])
-        weighs_modes = isinstance(method, methods.MLE | methods.NCE)
 
-        def of_errors() -> list[str]:
-            return (
-                [] if weighs_modes or isinstance(method, methods.PCD) else verdict.of_rows(problem, spread())
-            )
+        def of_errors() -> list[Problem]:
+            return verdict.of_rows(problem, spread()) if method.local else []
 
         problems = outcome.problems + problems + outcome.doubts
         problems += of_errors() if optimiser.small and converged else []
         if check_density and not discrete:
-            problems += verdict.of_fitted_energy(fitted, weighs_modes=weighs_modes, rng=rng)
+            problems += verdict.of_fitted_energy(fitted, weighs_modes=method.weighs_modes, rng=rng)
         problems += of_compiled_code()
 
     def errors() -> Errors:
         with threads(cores), progress.showing(progressbar), np.errstate(all="ignore"):
-            found = _errors(problem, outcome.theta, spread())
-        if not optimiser.small and (late := [t for t in outcome.problems + of_errors() if t not in problems]):
-            warn_unreliable(as_problems(late), "These errors are not reliable.")
+            found = natural_errors(problem, outcome.theta, spread())
+        late = [] if optimiser.small else [p for p in outcome.problems + of_errors() if p not in problems]
+        warn_unreliable(late, "These errors are not reliable.")
         return found
 
-    params = problem.space.point(fitted.theta)
+    params, rows = problem.space.point(fitted.theta), problem.x.astype(np.int64) if discrete else problem.x
     # The energies of a few rows let `load` tell whether a model is the one that was fitted.
     groups = {
-        "params": labelled(traces.dataset(params, problem.model, ()), problem),
+        "params": problem.labelled(params),
         "optimisation": traces.dataset({"loss": np.array(optimiser.history)}, None, ["step"]),
-        "observed_data": traces.dataset(
-            {problem.name: problem.x.astype(np.int64) if discrete else problem.x}, problem.model, ()
-        ),
+        "observed_data": traces.dataset({problem.name: rows}, problem.model, ()),
         "identity": traces.dataset({"energy": fitted.energies(problem.x[:16])}, None, ["row"]),
     }
     log_z = float(outcome.theta[-1]) if outcome.theta.size > fitted.theta.size else None
-    result = Fit(
-        method.name,
-        params,
-        converged,
-        tuple(problems),
-        log_z,
-        compat.make_trace(groups),
-        errors,
-        fitted,
-        optimiser.small,
-    )
-    if problems:
-        warn_unreliable(as_problems(problems), "This fit is not reliable.")
-    return result
-
-
-def _spread(outcome: Outcome) -> Sandwich:
-    found = sandwich(outcome.objective, outcome.theta)
-    return found if outcome.lost is None else replace(found, unknown=found.unknown | outcome.lost)
-
-
-def _errors(problem: FitProblem, theta: Floats, spread: Sandwich) -> Errors:
-    """In the variables' own coordinates, by the delta method."""
-    size = problem.space.dim
-    natural, slots = problem.space.natural_function(problem.model.free_RVs)
-
-    steps = 1e-5 * (1 + np.abs(theta[:size]))
-    ahead, behind = (natural(theta[:size] + sign * np.diag(steps))[1] for sign in (1, -1))
-    jacobian = (ahead - behind).T / (2 * steps)
-    se = np.linalg.norm(jacobian @ spread.root[:size], axis=1)
-    se[jacobian[:, spread.unknown[:size]].any(axis=1)] = np.inf
-    own = np.where(spread.unknown, np.inf, np.linalg.norm(spread.root, axis=1))[size:]
-    return Errors(unflatten(se, slots), float(own[0]) if own.size else None)
+    fields = method.name, params, converged, tuple(problems), log_z, compat.make_trace(groups)
+    warn_unreliable(problems, "This fit is not reliable.")
+    return Fit(*fields, errors, fitted, optimiser.small)

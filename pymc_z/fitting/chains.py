@@ -1,24 +1,25 @@
 """Chains on the energy at the parameters of the moment, with a step size that follows it."""
 
-import math
 from typing import Any, Protocol
 
 import numpy as np
 
+from pymc_z.diagnostics import limits_fitting as thresholds
+from pymc_z.diagnostics.problem import Problem
 from pymc_z.fitting.noise import Noise
 from pymc_z.fitting.problem import FitProblem, log_density
 from pymc_z.graph.parameters import Values
 from pymc_z.montecarlo.mcmc.chains import adjusted, blank_record
 from pymc_z.montecarlo.mcmc.hamiltonian import blank_state
+from pymc_z.montecarlo.mcmc.step_size import adapted
 from pymc_z.runtime.arrays import Floats, Integers
 from pymc_z.runtime.batched import OnDevice
 from pymc_z.runtime.blocks import in_parallel
 from pymc_z.runtime.random import streams
 
 _MOST_IN_A_BLOCK = 512
+_GAIN = 1.0  # half the usual, as a small batch's acceptance is noisy
 _FURTHEST = 5.0  # times the data's own extent
-_HARMLESS_ESCAPES = 0.002
-_SMALLEST_STEP = 1e-9
 
 
 class Mover(Protocol):
@@ -27,7 +28,7 @@ class Mover(Protocol):
     acceptance: float
 
     @property
-    def problems(self) -> list[str]: ...
+    def problems(self) -> list[Problem]: ...
 
     def moved(
         self, values: Values, u: Floats, rows: Integers, steps: int, rng: np.random.Generator, *, adapt: bool
@@ -53,7 +54,8 @@ class Chains:
         step_size: float | None = None,
         tethered: bool = True,
     ) -> None:
-        self._memory, self._tethered = memory, tethered
+        self._memory, free = memory, problem.support.periodic or not tethered
+        self._reach = np.inf if free else _FURTHEST * problem.extent
         self._problem, self._leapfrogs = problem, leapfrogs
         self._function = problem.function(log_density, 0, of_u=True)
         self._scale = np.append(problem.centre_and_spread[1], np.zeros(problem.parameters.row_size))
@@ -91,17 +93,9 @@ class Chains:
         moved[lost] = problem.u[rows[lost]]
         if adapt:
             target = 0.574 if self._leapfrogs == 1 else 0.75
-            self.step_size = min(self.step_size * math.exp(self.acceptance - target), 4.0)
+            self.step_size = min(adapted(self.step_size, self.acceptance, target, _GAIN), 4.0)
             self._escapes += (float(lost.mean()) - self._escapes) / self._memory
         return moved
-
-    @property
-    def _reach(self) -> Any:
-        return (
-            np.inf
-            if self._problem.support.periodic or not self._tethered
-            else _FURTHEST * self._problem.extent
-        )
 
     @np.errstate(invalid="ignore")
     def jumped(
@@ -116,16 +110,19 @@ class Chains:
         return np.where(taken[:, None], both[len(u) :], u)
 
     @property
-    def problems(self) -> list[str]:
-        if self._escapes > _HARMLESS_ESCAPES:
-            return [
+    def problems(self) -> list[Problem]:
+        if self._escapes > thresholds.ESCAPED_CHAINS:
+            cause = (
                 f"The chains diverged: at the end, {self._escapes:.1%} of them ran far beyond the data in "
-                "each round, so the energy probably has no finite Z. Add a term that confines it, such as "
-                "x**2, with a coefficient that stays positive."
-            ]
-        if self.step_size < _SMALLEST_STEP:
-            return [
-                "The chains are stuck, as nearly every move is rejected. Look for an energy that is "
-                "undefined or very steep near the data; put priors on its parameters, or lower learning_rate."
-            ]
+                "each round, so the energy probably has no finite Z."
+            )
+            remedy = "Add a term that confines it, such as x**2, with a coefficient that stays positive."
+            return [Problem("divergences", cause, remedy, self._escapes, thresholds.ESCAPED_CHAINS)]
+        if self.step_size < thresholds.SMALLEST_STEP:
+            cause = "The chains are stuck, as nearly every move is rejected."
+            remedy = (
+                "Look for an energy that is undefined or very steep near the data; put priors on its "
+                "parameters, or lower learning_rate."
+            )
+            return [Problem("not_mixed", cause, remedy, self.step_size, thresholds.SMALLEST_STEP)]
         return []

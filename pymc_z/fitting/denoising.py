@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
+from pymc_z.diagnostics import limits_fitting as thresholds
+from pymc_z.diagnostics.problem import Problem
 from pymc_z.errors import InputError
 from pymc_z.fitting.held_rows import shape_of
 from pymc_z.fitting.problem import FitProblem, log_density
@@ -19,10 +21,7 @@ from pymc_z.runtime.blocks import even_slices, in_parallel
 from pymc_z.runtime.locking import cached_property
 
 _NUMBERS_CHECKED, _FEWEST_CHECKED = 2**18, 1024
-_ERRORS_ALLOWED = 4.0
 _POWER_STEPS = 24
-_OVERSHOOTING_SHARE = 0.1
-_RARE_NOISE, _WORST_CURVATURE = 1e-3, 2.0
 
 
 def require_unbounded(problem: FitProblem) -> None:
@@ -60,7 +59,7 @@ class Denoiser:
     def __init__(self, problem: FitProblem, theta: Floats) -> None:
         self.problem, self._values = problem, problem.parameters.at(theta)
         self._block = problem.function(log_density, 0, of_u=True).block
-        self._verdict: tuple[bytes, list[str]] = b"", []
+        self._verdict: tuple[bytes, list[Problem]] = b"", []
 
     def _gradients(self, u: Floats, rows: Integers) -> Floats:
         """∇E, and NaN where E is not finite."""
@@ -79,7 +78,7 @@ class Denoiser:
         later = sigma * self._gradients(u - share * sigma * pulls, rows)
         return np.sum((pulls - later) * pulls, axis=1) / (share * np.sum(pulls**2, axis=1) + 1e-300)
 
-    def denoised(self, u: Floats, sigma: Floats, labels: Any) -> tuple[Floats, list[str]]:
+    def denoised(self, u: Floats, sigma: Floats, labels: Any) -> tuple[Floats, list[Problem]]:
         """Point i takes the parameters of row i. The problems are those of single points."""
         rows = np.arange(len(u)) if self.problem.parameters.by_row else np.zeros(len(u), int)
         pulls = self._gradients(u, rows)
@@ -92,15 +91,17 @@ class Denoiser:
                 "smooth everywhere, as that of noisy rows is."
             )
         # A long step is right if the energy is gentle there, as a normal's is however far out.
-        wild = sizes > stats.chi2.isf(_RARE_NOISE, self.problem.dim)
+        wild = sizes > stats.chi2.isf(thresholds.RARE_NOISE, self.problem.dim)
         if wild.any():
-            wild[wild] = ~(self._curvatures(u[wild], rows[wild], pulls[wild], sigma, 0.25) < _WORST_CURVATURE)
-        overshoot = (
+            curvatures = self._curvatures(u[wild], rows[wild], pulls[wild], sigma, 0.25)
+            wild[wild] = ~(curvatures < thresholds.WORST_CURVATURE)
+        cause = (
             f"The step overshoots in {first_of(wild, labels)}, where the fitted energy is steeper than noise "
-            "of this sigma allows, as a polynomial is beyond the data. Check those rows' units, or fit an "
-            "energy whose tails are quadratic."
+            "of this sigma allows, as a polynomial is beyond the data."
         )
-        return self.problem.support.from_real(u - sigma * pulls), [overshoot] if wild.any() else []
+        remedy = "Check those rows' units, or fit an energy whose tails are quadratic."
+        problems = [Problem("overshoot", cause, remedy)] if wild.any() else []
+        return self.problem.support.from_real(u - sigma * pulls), problems
 
     @cached_property
     def _fitted_rows(self) -> tuple[Integers, Floats]:
@@ -108,7 +109,7 @@ class Denoiser:
         rows = self.problem.some_rows(max(_NUMBERS_CHECKED // max(self.problem.dim, 8), _FEWEST_CHECKED))
         return rows, np.nan_to_num(self._gradients(self.problem.u[rows], rows), posinf=0, neginf=0)
 
-    def problems_with(self, sigma: Floats) -> list[str]:
+    def problems_with(self, sigma: Floats) -> list[Problem]:
         """Whether the fitted rows can hold this much noise. The last answer is kept, for calls in a loop."""
         key, problems = self._verdict
         if key != sigma.tobytes():
@@ -116,7 +117,7 @@ class Denoiser:
             self._verdict = sigma.tobytes(), problems
         return problems
 
-    def _of_spread(self, sigma: Floats) -> list[str]:
+    def _of_spread(self, sigma: Floats) -> list[Problem]:
         """The pull's mean square: over all directions, which is precise, and along the strongest."""
         problem, pulls = self.problem, sigma * self._fitted_rows[1]
         # A fit is sharper at its own rows than the truth is. These are the amounts for a normal's covariance.
@@ -125,27 +126,34 @@ class Denoiser:
         squares = [np.mean(pulls**2, axis=1), (pulls @ _strongest_direction(pulls)) ** 2]
         if not any(map(_exceeds, squares, [1 / (1 - min(crowding, 0.75)), _overfit(widest)])):
             return []
-        return [
-            f"sigma is too large for this fit: in some direction the fitted density is narrower than the "
-            f"noise alone would make it, so the steps overshoot. It allows about "
-            f"{squares[1].mean() ** -0.5:.2g} times this sigma. Check that sigma is a standard deviation in "
-            "the data's units, and that the rows fitted were the noisy ones; if so, the energy is overfitted "
-            "and needs more rows or tighter priors."
-        ]
+        allowed = squares[1].mean() ** -0.5
+        cause = (
+            "sigma is too large for this fit: in some direction the fitted density is narrower than the "
+            f"noise alone would be, so the steps overshoot. It allows about {allowed:.2g} times this sigma."
+        )
+        remedy = (
+            "Check that sigma is a standard deviation in the data's units, and that the rows fitted were the "
+            "noisy ones; if so, the energy is overfitted and needs more rows or tighter priors."
+        )
+        return [Problem("sigma_too_large", cause, remedy, allowed, 1.0)]
 
-    def _of_peaks(self, sigma: Floats) -> list[str]:
+    def _of_peaks(self, sigma: Floats) -> list[Problem]:
         """One narrow mode among wide ones leaves the mean square small, but its rows step right over it."""
         problem, (rows, gradients) = self.problem, self._fitted_rows
-        few = _OVERSHOOTING_SHARE * problem.n
-        most = _overfit(problem.dim / few) * math.exp(_ERRORS_ALLOWED * math.sqrt(2 / few))
+        few = thresholds.OVERSHOOTING_ROWS * problem.n
+        most = _overfit(problem.dim / few) * math.exp(thresholds.PULL_ERRORS * math.sqrt(2 / few))
         share = np.mean(self._curvatures(problem.u[rows], rows, sigma * gradients, sigma, 1.0) > most)
-        if share <= _OVERSHOOTING_SHARE:
+        if share <= thresholds.OVERSHOOTING_ROWS:
             return []
-        return [
+        cause = (
             f"sigma is too large for this fit: {share:.0%} of the fitted rows lie on a peak sharper than the "
-            "noise alone would make it, and their steps overshoot. Lower sigma or, if it is right, fit a "
-            "smoother energy, such as a mixture of normals none of which is narrower than the noise."
-        ]
+            "noise alone would make it, and their steps overshoot."
+        )
+        remedy = (
+            "Lower sigma or, if it is right, fit a smoother energy, such as a mixture of normals none of "
+            "which is narrower than the noise."
+        )
+        return [Problem("sigma_too_large", cause, remedy, share, thresholds.OVERSHOOTING_ROWS)]
 
 
 def _overfit(dimensions_a_row: float) -> float:
@@ -156,9 +164,8 @@ def _overfit(dimensions_a_row: float) -> float:
 def _exceeds(squares: Floats, most: float) -> bool:
     """Whether their mean does, beyond its sampling error."""
     mean = squares.mean()
-    return bool(
-        mean > most and np.log(mean / most) > _ERRORS_ALLOWED * np.std(squares / mean) / np.sqrt(squares.size)
-    )
+    se = np.std(squares / mean) / np.sqrt(squares.size) if mean > most else math.inf
+    return bool(mean > most * np.exp(thresholds.PULL_ERRORS * se))
 
 
 def _strongest_direction(pulls: Floats) -> Floats:

@@ -9,13 +9,14 @@ import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
 
-from pymc_z.diagnostics.problem import as_problems, warn_unreliable
+from pymc_z.diagnostics import limits_fitting as thresholds
+from pymc_z.diagnostics.problem import Problem, warn_unreliable
 from pymc_z.errors import InputError, quoted
 from pymc_z.evidence.methods import best_evidence
+from pymc_z.fitting import quadrature
 from pymc_z.fitting.denoising import Denoiser, noise_levels, require_unbounded
 from pymc_z.fitting.held_rows import axes_for, covariates_in_order, like, shape_of
 from pymc_z.fitting.likelihood import RowNodes
-from pymc_z.fitting.maximum_likelihood import Grid, quadrature_problems
 from pymc_z.fitting.noise import default_noise
 from pymc_z.fitting.problem import FitProblem
 from pymc_z.models.declaration import add_energy
@@ -28,7 +29,6 @@ from pymc_z.runtime.locking import cached_property
 from pymc_z.runtime.random import generator
 
 _DRAWS_FOR_A_ROW = 2048
-_WORST_VARIANCE = 0.05
 
 
 class Fitted:
@@ -40,11 +40,8 @@ class Fitted:
         """The energy as a free variable: with one row's parameters or, if they vary, with every row's."""
         problem, op = self.problem, self.problem.op
         values = [np.asarray(value) for value in problem.parameters.as_given(self.theta)]
-        by_row = {
-            i: np.broadcast_to(value, (problem.n, *value.shape[1:]))
-            for i, value in enumerate(values)
-            if op.by_row[i]
-        }
+        varying = [(i, value) for i, value in enumerate(values) if op.by_row[i]]
+        by_row = {i: np.broadcast_to(value, (problem.n, *value.shape[1:])) for i, value in varying}
 
         def of_one_row(x: Any, *own: Any) -> Any:
             given = dict(enumerate(values)) | dict(zip(by_row, own, strict=True))
@@ -64,20 +61,13 @@ class Fitted:
             dim and len(coords[dim] or ()) == n for dim, n in zip(dims, shape, strict=True)
         )
         with pm.Model(coords=coords if labelled else None, model=None) as model:
-            structure, tensors = (None, []) if by_row else (op.structure, list(map(pt.constant, values)))
-            add_energy(
-                problem.name,
-                tensors if structure else [],
-                op.at if structure else energy,
-                op.support,
-                None,
-                structure,
-                shape=shape,
-                dims=dims if labelled else None,
-                observed=None,
-                # Discrete chains are better scattered, unless a hard constraint may leave them no start.
-                initval=None if structure else start.reshape(shape).astype(op.inputs[0].dtype),
-            )
+            options = {"shape": shape, "dims": dims if labelled else None, "observed": None}
+            if op.family:  # its chains are better scattered, as no hard constraint can leave them no start
+                tensors = list(map(pt.constant, values))
+                add_energy(problem.name, tensors, op.at, op.support, None, op.family, initval=None, **options)
+            else:
+                initval = start.reshape(shape).astype(op.inputs[0].dtype)
+                add_energy(problem.name, [], energy, op.support, None, initval=initval, **options)
         return model
 
     @cached_property
@@ -102,17 +92,11 @@ class Fitted:
         if given or self.problem.parameters.by_row:
             self._require_covariates(data, given)
             with threads(None):
-                pointwise, se, problems = self._row_by_row(data, given or {}, generator(random_seed))
-        else:
-            energies = self.energies(data)
-            if self._evidence is None or random_seed is not None:
-                self._evidence = best_evidence(self.model, random_seed=random_seed, progressbar=progressbar)
-            pointwise, se, problems = (
-                -energies - self._evidence.log_z,
-                self._evidence.se,
-                self._evidence.problems,
-            )
-        return LogLikelihood(pointwise, se, tuple(problems))
+                return self._row_by_row(data, given or {}, generator(random_seed))
+        energies = self.energies(data)
+        if self._evidence is None or random_seed is not None:
+            self._evidence = best_evidence(self.model, random_seed=random_seed, progressbar=progressbar)
+        return LogLikelihood(-energies - self._evidence.log_z, self._evidence.se, self._evidence.problems)
 
     def impute(self, data: Any, fill: str, given: Any, random_seed: Any) -> Any:
         raise InputError(
@@ -137,7 +121,7 @@ class Fitted:
         return Denoiser(problem, self.theta)
 
     @np.errstate(all="ignore")
-    def denoise(self, x: Any, sigma: Any, given: Any) -> tuple[Any, list[str]]:
+    def denoise(self, x: Any, sigma: Any, given: Any) -> tuple[Any, list[Problem]]:
         """The denoised rows, held as ``x`` is, and their problems."""
         problem = self.problem
         require_unbounded(problem)
@@ -184,30 +168,22 @@ class Fitted:
         new = {known[name]: _as_data(known[name], value) for name, value in given.items()}
         return self.problem.parameters.data | new
 
-    def _row_by_row(self, data: Any, given: Any, rng: np.random.Generator) -> tuple[Floats, float, list[str]]:
+    def _row_by_row(self, data: Any, given: Any, rng: np.random.Generator) -> LogLikelihood:
         problem = FitProblem(self.problem.model, data, self._data_with(given))
         problem.look_as_far_as(self.problem)  # a few new rows need not show every mode
-        log_slopes = problem.support.log_slope(problem.u).sum(axis=1)
         if not problem.parameters.by_row:
-            result = Fitted(problem, self.theta).log_likelihood(data, None, rng, False)
-            return result.pointwise, result.se, list(result.problems)
-        if grid := Grid.first(problem):
-            while (found := grid.improved(self.theta))[0]:
+            return Fitted(problem, self.theta).log_likelihood(data, None, rng, False)
+        if grid := quadrature.first_grid(problem):
+            while (found := quadrature.improved(problem, grid, self.theta, fine=True))[0]:
                 grid = found[0]
-            losses, se, problems = (
-                grid.objective().losses(self.theta),
-                found[1],
-                quadrature_problems(found[1]),
-            )
+            losses, se = quadrature.likelihood(problem, grid).losses(self.theta), found[1]
+            problems = quadrature.of_gap(se)
         else:
             losses, se, problems = self._sampled_losses(problem, rng)
-        for text in problems:
-            warn_unreliable(as_problems([text]))
-        return -losses - log_slopes, se, problems
+        warn_unreliable(problems)
+        return LogLikelihood(-losses - problem.support.log_slope(problem.u).sum(axis=1), se, tuple(problems))
 
-    def _sampled_losses(
-        self, problem: FitProblem, rng: np.random.Generator
-    ) -> tuple[Floats, float, list[str]]:
+    def _sampled_losses(self, problem: FitProblem, rng: Any) -> tuple[Floats, float, list[Problem]]:
         """Each row's Z by importance sampling, twice over to learn the error."""
         noise = default_noise(self.problem, rng)
 
@@ -218,17 +194,13 @@ class Fitted:
 
         first, second = (RowNodes(problem, _DRAWS_FOR_A_ROW, nodes, rng).losses(self.theta) for _ in range(2))
         variance = float(np.mean((first - second) ** 2) / 4)
-        problem_text = (
-            f"Each row's log Z is uncertain by about {math.sqrt(variance):.2g}, so the log-likelihood is "
-            "too high by an unknown amount. Take pz.estimate_z(fit.model), the sum of the rows' log Z."
-        )
+        error, limit = math.sqrt(variance), math.sqrt(thresholds.ROW_LOG_Z_VARIANCE)
+        cause = f"Each row's log Z is uncertain by about {error:.2g}, so the log-likelihood is too high."
+        remedy = "Take pz.estimate_z(fit.model), the sum of the rows' log Z."
+        problems = [] if error < limit else [Problem("imprecise", cause, remedy, error, limit)]
         # The log of a mean is low by half its variance, which is counted as an error.
         se = math.hypot(math.sqrt(variance / problem.n), variance / 2)
-        return (
-            np.logaddexp(first, second) - math.log(2),
-            se,
-            [] if variance < _WORST_VARIANCE else [problem_text],
-        )
+        return np.logaddexp(first, second) - math.log(2), se, problems
 
 
 def _as_data(variable: Any, value: Any) -> Any:

@@ -34,22 +34,14 @@ def covariates_in_order(problem: FitProblem, variable: Any, value: Any, rows: An
         return value
     axes = model_axes(problem.model, problem.model.named_vars_to_dims.get(variable.name), variable.ndim)
     of_a_row = {name for axis in problem.axes for name in axis.names}
-    if (
-        not axes
-        or len(problem.parameters.data.get(variable, ())) != problem.n
-        or of_a_row & set(axes[0].names)
-    ):
+    by_row = len(problem.parameters.data.get(variable, ())) == problem.n
+    if not (axes and by_row) or of_a_row & set(axes[0].names):
         return arranged(value, axes)
     rows = problem.arranged(rows)
     held = held_axes(rows)[0] if is_labelled(rows) and rows.ndim > len(problem.shape) else Axis()
     value = arranged(value, [Axis(axes[0].names + held.names), *axes[1:]])
-    if (
-        value.ndim != variable.ndim
-        or not (own := held_axes(value)[0].labellings)
-        or not held.is_labelled_by(own[0])
-    ):
-        return value
-    if (order := held.order(own[0], strict=True)) is None:
+    own = held_axes(value)[0].labellings if value.ndim == variable.ndim else ()
+    if not own or not held.is_labelled_by(own[0]) or (order := held.order(own[0], strict=True)) is None:
         return value
     if is_a_count(own[0]) or is_a_count(held.labellings[0]):
         raise InputError(

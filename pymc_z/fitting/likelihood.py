@@ -90,3 +90,14 @@ class RowNodes(CaseObjective):
         cases[-1] = -shares
         cases[-1, 0] += 1
         return energies[0] + log_z, *super().run(function, settings, cases)[1:]
+
+
+def over_nodes(problem: FitProblem, nodes: Floats, log_weights: Floats, random: bool) -> Objective:
+    """``nodes`` is (count, rows or 1, dim)."""
+    if not problem.parameters.by_row:
+        return SharedNodes(problem, nodes[:, 0], log_weights[:, 0], random=random)
+    shape = len(nodes), problem.n
+    nodes, log_weights = np.broadcast_to(nodes, (*shape, problem.dim)), np.broadcast_to(log_weights, shape)
+    return RowNodes(
+        problem, len(nodes), lambda rows, _: (nodes[:, rows], log_weights[:, rows]), np.random.default_rng(0)
+    )

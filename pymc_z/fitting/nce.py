@@ -1,4 +1,4 @@
-"""Noise-contrastive estimation."""
+"""The losses of noise-contrastive estimation, on which starts and other minima are found too."""
 
 import math
 from typing import Any
@@ -6,23 +6,14 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
+from pymc_z.diagnostics import limits_fitting as thresholds
+from pymc_z.diagnostics.problem import Problem
 from pymc_z.fitting.likelihood import RowNodes, log_terms
 from pymc_z.fitting.noise import RowNoise
 from pymc_z.fitting.objective import CaseObjective
 from pymc_z.fitting.problem import Case, FitProblem
-from pymc_z.graph.compiler.case_functions import CaseFunction
 from pymc_z.objectives._contrast import nce_point
 from pymc_z.runtime.arrays import Floats, Integers
-
-_FEWEST_CONFUSED, _LEAST_CONFUSION = 10, 0.02
-_TOO_EASY = (
-    "The data and the noise are so easy to tell apart (about {:.2g} of {} rows could pass for noise) that "
-    "little or nothing is learned. Give noise that is more like the data, raise noise_ratio, or use 'pcd'."
-)
-
-
-def _loss(case: Case) -> Any:
-    return case.extra[2] * nce_point(case.energy(case.u), case.log_z, case.extra[0], case.extra[1])
 
 
 def _indices(rows: Any, n: int) -> Integers:
@@ -48,23 +39,22 @@ class Binary(CaseObjective):
 
     own, extras = 1, 3
 
+    @staticmethod
+    def loss(case: Case) -> Any:
+        return case.extra[2] * nce_point(case.energy(case.u), case.log_z, case.extra[0], case.extra[1])
+
     def __init__(self, problem: FitProblem, noise: RowNoise, ratio: float, rng: np.random.Generator) -> None:
         super().__init__(problem, rng)
         self._noise, self._ratio, self.replicates = noise, ratio, 1 + math.ceil(ratio)
         # With little noise the loss shrinks as ν does, and a prior would take over.
         self.weight = 1 / min(ratio, 1.0)
 
-    def function(self, summed: bool) -> CaseFunction:
-        return self.problem.function(_loss, self.extras, summed=summed, with_log_z=True)
-
     def fill(self, rows: Any, u: Floats, extra: Floats, rng: np.random.Generator) -> None:
         shape = u[0, 1:].shape
         draws, log_q = noise_cases(self.problem, self._noise, rows, shape[0], rng)
         inside = (log_q < np.inf).reshape(shape)
-        extra[0, 0], extra[0, 1:] = (
-            self._noise.log_density_for(_indices(rows, self.problem.n), u[:, 0].T),
-            np.where(inside, log_q.reshape(shape), 0.0),
-        )
+        extra[0, 0] = self._noise.log_density_for(_indices(rows, self.problem.n), u[:, 0].T)
+        extra[0, 1:] = np.where(inside, log_q.reshape(shape), 0.0)
         extra[0] += math.log(self._ratio)
         extra[1:, 0], extra[1, 1:], extra[2, 1:] = 1.0, -1.0, inside * self._ratio / shape[0]
         u[:, 1:] = draws.T.reshape(-1, *shape)
@@ -122,8 +112,14 @@ class LocalRanking(RowNodes):
         super().__init__(problem, count, nodes, rng, lambda rows, u: np.zeros(len(u)))
 
 
-def too_easy(objective: Binary | Ranking, theta: Floats, ratio: float) -> list[str]:
+def too_easy(objective: Binary | Ranking, theta: Floats, ratio: float) -> list[Problem]:
     share, n = objective.confusion(theta), objective.problem.n
-    if share > _LEAST_CONFUSION * min(ratio, 1.0) and share * n >= min(_FEWEST_CONFUSED, n / 4):
+    least, fewest = thresholds.LEAST_CONFUSION
+    if share > least * min(ratio, 1.0) and share * n >= min(fewest, n / 4):
         return []
-    return [_TOO_EASY.format(share * n, n)]
+    cause = (
+        f"The data and the noise are so easy to tell apart (about {share * n:.2g} of {n} rows could pass for "
+        "noise) that little or nothing is learned."
+    )
+    remedy = "Give noise that is more like the data, raise noise_ratio, or use 'pcd'."
+    return [Problem("easy_noise", cause, remedy, share, max(least * min(ratio, 1.0), min(fewest / n, 0.25)))]

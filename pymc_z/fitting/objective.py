@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pymc_z.fitting.problem import FitProblem
+from pymc_z.fitting.problem import CaseLoss, FitProblem
 from pymc_z.graph.compiler.case_functions import CaseFunction
 from pymc_z.graph.parameters import Values
 from pymc_z.montecarlo.optimisers import Loss
@@ -15,6 +15,8 @@ from pymc_z.runtime.blocks import even_slices, in_parallel
 
 _NUMBERS_KEPT = 2**23
 _MOST_TASKS = 64
+
+Parts = list[tuple[Any, Floats, Floats]]
 
 
 def penalised(problem: FitProblem, theta: Floats, result: tuple[float, Floats]) -> tuple[float, Floats]:
@@ -33,6 +35,8 @@ class Objective(ABC):
     """Whether it sees the energy only close to each row, and so knows nothing of Z."""
     smooth = True
     """Whether its gradient can be differenced over a tiny step."""
+    bounded = False
+    """Whether a row's loss is, so that a row far enough off counts for nothing."""
 
     def __init__(self, problem: FitProblem) -> None:
         self.problem = problem
@@ -59,11 +63,8 @@ class Objective(ABC):
 
     def of_energy_slopes(self, theta: Floats, axes: Floats) -> Floats:
         """`of_a_mean` for the likelihood, whose gradient at a row is ∂E/∂θ less a constant."""
-        problem = self.problem
-        return self.of_a_mean(
-            problem.energy_slopes(theta, problem.u[rows], rows) @ axes
-            for rows in problem.all_rows(theta.size)
-        )
+        problem, groups = self.problem, self.problem.all_rows(theta.size)
+        return self.of_a_mean(problem.energy_slopes(theta, problem.u[rows], rows) @ axes for rows in groups)
 
 
 class CaseObjective(Objective):
@@ -74,16 +75,19 @@ class CaseObjective(Objective):
 
     replicates, weight, extras = 1, 1.0, 0
     random = True
+    loss: CaseLoss
+    """The graph of one case's loss, as a static method."""
+    scale: Floats | None = None
 
     def __init__(self, problem: FitProblem, rng: np.random.Generator) -> None:
         super().__init__(problem)
         self._seed = int(rng.integers(2**63))
         self._kept: dict[int, Floats] = {}
 
-    @abstractmethod
-    def function(self, summed: bool) -> CaseFunction: ...
+    def function(self, summed: bool) -> CaseFunction:
+        compiled = self.problem.function
+        return compiled(self.loss, self.extras, summed=summed, scale=self.scale, with_log_z=self.own > 0)
 
-    @abstractmethod
     def fill(self, rows: Any, u: Floats, extra: Floats, rng: np.random.Generator) -> None:
         """``u``, (dim, replicates, rows), holds the data. Change it, and fill in ``extra``."""
 
@@ -111,22 +115,14 @@ class CaseObjective(Objective):
     def _fixed_cases(self, rows: slice) -> Floats:
         """Noise that is too much to keep is drawn again from the same seed."""
         if (columns := self._kept.get(rows.start)) is None:
-            columns = self._cases(
-                rows, np.random.default_rng([self._seed, rows.start]) if self.random else None
-            )
+            rng = np.random.default_rng([self._seed, rows.start]) if self.random else None
+            columns = self._cases(rows, rng)
             if self.random and columns[:, :, 0].size * rows.stop <= _NUMBERS_KEPT:
                 self._kept[rows.start] = columns
         return columns
 
-    def _each(
-        self,
-        theta: Floats,
-        summed: bool,
-        chunks: list[Any],
-        cases: Callable[[Any], Floats],
-        keep_losses: bool = False,
-    ) -> list[tuple[Any, Floats, Floats]]:
-        """For each run of chunks: its losses, its rows' vectors, and its totals."""
+    def _each(self, theta: Floats, summed: bool, chunks: list[Any], cases: Any, keep: bool = False) -> Parts:
+        """For each run of chunks: its loss, or its rows' if to ``keep`` them; their vectors; its totals."""
         function, split, dim = self.function(summed), theta.size - self.own, self.problem.dim
         values = self.problem.parameters.at(theta[:split])
         settings = np.append(values.shared, theta[split:])
@@ -138,13 +134,8 @@ class CaseObjective(Objective):
                 columns[dim : dim + len(values.by_row)] = values.by_row[:, None, rows]
             losses, vectors, totals = self.run(function, settings, columns)
             vectors = vectors.reshape(len(vectors), *columns.shape[1:]).sum(axis=1)
-            return (
-                losses.reshape(-1, columns.shape[2]).sum(axis=0)
-                if keep_losses
-                else losses.sum(keepdims=True),
-                vectors,
-                totals,
-            )
+            losses = losses.reshape(-1, columns.shape[2]).sum(axis=0) if keep else losses.sum()[None]
+            return losses, vectors, totals
 
         def run_some(cut: slice) -> tuple[Floats, Floats, Floats]:
             losses, vectors, totals = zip(*map(run, chunks[cut]), strict=True)
@@ -152,9 +143,7 @@ class CaseObjective(Objective):
 
         return list(in_parallel(run_some, even_slices(len(chunks), -(-len(chunks) // _MOST_TASKS))))
 
-    def _mean(
-        self, theta: Floats, rows: Integers | None, parts: list[tuple[Any, Floats, Floats]]
-    ) -> tuple[float, Floats]:
+    def _mean(self, theta: Floats, rows: Integers | None, parts: Parts) -> tuple[float, Floats]:
         parameters, n = self.problem.parameters, self.problem.n
         losses, vectors, totals = zip(*parts, strict=True)
         by_row, shared = np.concatenate(vectors, axis=1), np.sum(totals, axis=0)
@@ -169,24 +158,25 @@ class CaseObjective(Objective):
         return self._mean(theta, None, self._each(theta, True, self._chunks, self._fixed_cases))
 
     def losses(self, theta: Floats) -> Floats:
-        parts = self._each(theta, True, self._chunks, self._fixed_cases, keep_losses=True)
+        parts = self._each(theta, True, self._chunks, self._fixed_cases, keep=True)
         return self.weight * np.concatenate([part[0] for part in parts])
 
     def minibatch(self, theta: Floats, size: int, rng: np.random.Generator) -> tuple[float, Floats]:
         """As `total`, on some rows and with fresh noise."""
         n = self.problem.n
         rows = np.arange(n) if n <= size else rng.integers(n, size=size)
-        chunks = np.array_split(rows, -(-rows.size // self._rows_in_a_chunk))
-        cases = {id(chunk): self._cases(chunk, rng) for chunk in chunks}
-        return self._mean(theta, rows, self._each(theta, True, chunks, lambda chunk: cases[id(chunk)]))
+        return self.on_rows(rows, rng, again=False)[0](theta)
 
-    def on_rows(self, rows: Integers, rng: np.random.Generator) -> tuple[Loss, Callable[[Floats], Floats]]:
+    def on_rows(
+        self, rows: Integers, rng: Any, again: bool = True
+    ) -> tuple[Loss, Callable[[Floats], Floats]]:
         """`total` and `losses` on these rows alone, with new noise that is then held fixed."""
         chunks = np.array_split(rows, -(-rows.size // self._rows_in_a_chunk))
         cases = {id(chunk): self._cases(chunk, rng) for chunk in chunks}
 
-        def each(theta: Floats, keep_losses: bool) -> list[tuple[Any, Floats, Floats]]:
-            return self._each(theta, True, chunks, lambda chunk: cases[id(chunk)].copy(), keep_losses)
+        def each(theta: Floats, keep: bool) -> Parts:
+            fresh = np.ndarray.copy if again else np.asarray  # a run overwrites its cases
+            return self._each(theta, True, chunks, lambda chunk: fresh(cases[id(chunk)]), keep)
 
         return (
             lambda theta: self._mean(theta, rows, each(theta, False)),
@@ -203,9 +193,6 @@ class CaseObjective(Objective):
             pulled = parameters.row_gradients(theta[: theta.size - self.own], slopes, rows)
             return self.weight * np.column_stack([pulled, own.T]) @ axes
 
-        every = self._chunks
-        groups = (
-            [chunk for chunk in every if rows[0] <= chunk.start <= rows[-1]]
-            for rows in self.problem.all_rows(theta.size)
-        )
+        every, runs = self._chunks, self.problem.all_rows(theta.size)
+        groups = ([chunk for chunk in every if rows[0] <= chunk.start <= rows[-1]] for rows in runs)
         return self.of_a_mean(gradients(chunks) for chunks in groups if chunks)

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from pymc_z.fitting.noise import default_noise
 from pymc_z.fitting.objective import Objective, penalised
 from pymc_z.fitting.problem import FitProblem
 from pymc_z.montecarlo import optimisers
-from pymc_z.montecarlo.discrete.structures import RbmStructure
 from pymc_z.montecarlo.optimisers import Frame
 from pymc_z.runtime import progress
 from pymc_z.runtime.arrays import Floats, Integers
@@ -21,7 +21,7 @@ FEW_PARAMETERS = 100
 """Up to this many, dense matrices over the parameters cost next to nothing."""
 
 _MOST_LINEAR = 1000
-_ROUNDS = 12
+_ROUNDS, _LARGE_DATA = 12, 50_000
 _SCIPY_STEPS, _ADAM_STEPS = 2000, 20_000
 
 
@@ -48,19 +48,14 @@ def frame_at(
     if dense:
         curvature = np.abs(np.diag(prior_curvature(problem, theta, np.eye(theta.size)))) * prior
         frame = optimisers.whitening([slopes], curvature, floor)
-        if (frame.unknown & problem.parameters.moving).any() and len(
-            slopes
-        ) < problem.n:  # a rare group may have been passed over
+        passed_over = len(slopes) < problem.n  # as a rare group may have been
+        if passed_over and (frame.unknown & problem.parameters.moving).any():
             groups = (_slopes(problem, theta, rows) for rows in problem.all_rows(theta.size))
             frame = optimisers.whitening(groups, curvature, floor)
     else:
         curvature = np.abs(prior_curvature(problem, theta, np.ones((1, theta.size)))[0])
-        frame = Frame(
-            optimisers.Diagonal(
-                np.minimum(optimisers.scales(slopes, curvature), 1 / floor if floor else np.inf)
-            ),
-            np.zeros(theta.size, bool),
-        )
+        scales = np.minimum(optimisers.scales(slopes, curvature), 1 / floor if floor else np.inf)
+        frame = Frame(optimisers.Diagonal(scales), np.zeros(theta.size, bool))
     if not own:
         return frame
     follow = -(frame.axes.T @ slopes.mean(axis=0))[None]
@@ -93,7 +88,7 @@ class Optimiser:
     @cached_property
     def linear(self) -> bool:
         """Whether the energy is linear in θ, which makes every method's loss convex."""
-        if isinstance(self.problem.op.structure, RbmStructure):  # its slopes are many, and known to bend
+        if self.problem.has_hidden_units:  # its slopes are many, and known to bend
             return False
         start, rows = self.problem.space.initial, self.problem.probe_rows(16)
         first, second = (
@@ -105,6 +100,16 @@ class Optimiser:
     def dense(self) -> bool:
         """Whether to whiten in full. A linear energy's frame never goes stale, so it can be larger."""
         return self.small or (self.problem.space.dim <= _MOST_LINEAR and self.linear)
+
+    @cached_property
+    def noise(self) -> Any:
+        """The default `Noise`, which all stages of a fit share. A discrete energy has none."""
+        return None if self.problem.support.step else default_noise(self.problem, self.rng)
+
+    def uses_adam(self, random: bool) -> bool:
+        """With few parameters, holding any noise fixed and converging exactly is also the quicker way."""
+        dear = not self.dense and (random or self.problem.has_hidden_units or self.problem.n > _LARGE_DATA)
+        return dear if self.choice == "auto" else self.choice == "adam"
 
     @property
     def scipy_steps_left(self) -> int:
@@ -145,15 +150,7 @@ class Optimiser:
             return penalised(problem, point, minibatch(point, self.batch, self.rng))
 
         axes, window = self.axes(theta, theta.size - size, 0.03), 250 if self.dense else 1000
-        # An RBM's step is bound by memory, and its gradient's noise is far above a single's rounding.
-        single = isinstance(axes, optimisers.Diagonal) and isinstance(problem.op.structure, RbmStructure)
-        return optimisers.adam(
-            loss,
-            theta.astype(np.float32 if single and not falls else float),
-            axes,
-            rate,
-            window,
-            max((self.max_steps or _ADAM_STEPS) - spent, 0),
-            self.history,
-            falls,
-        )
+        rough = isinstance(axes, optimisers.Diagonal) and not falls
+        theta = theta.astype(problem.family.precision if problem.family and rough else float)
+        steps = max((self.max_steps or _ADAM_STEPS) - spent, 0)
+        return optimisers.adam(loss, theta, axes, rate, window, steps, self.history, falls)

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+import xarray as xr
 from pytensor.graph.replace import graph_replace
 
 from pymc_z.errors import InputError, quoted
@@ -16,11 +18,13 @@ from pymc_z.graph.energy_ops import energy_node, observed_energies
 from pymc_z.graph.layout import flatten, lay_out
 from pymc_z.graph.parameters import Parameters, Values
 from pymc_z.graph.space import Space
+from pymc_z.models.family import Family
 from pymc_z.models.labels import Axis, arranged, model_axes
 from pymc_z.models.rows import first_of, read_rows
 from pymc_z.montecarlo.quadrature import grids
 from pymc_z.objectives._rows import EnergyOf, derivative, unconstrained
-from pymc_z.runtime.arrays import Floats, Integers
+from pymc_z.results import traces
+from pymc_z.runtime.arrays import Flags, Floats, Integers
 from pymc_z.runtime.blocks import even_slices, in_parallel
 from pymc_z.runtime.locking import cached_property
 
@@ -42,10 +46,11 @@ class Case:
     log_z: Any
 
 
+CaseLoss = Callable[[Case], Any]
+
+
 def the_energy(model: pm.Model) -> Any:
-    energies = [
-        rv for rv in observed_energies(model) if energy_node(rv.owner.inputs[-1]).op.by_row is not None
-    ]
+    energies = [v for v in observed_energies(model) if energy_node(v.owner.inputs[-1]).op.by_row is not None]
     if not energies:
         raise InputError(
             "The model has no observed energy. Give pz.Energy its data as observed=. For an ordinary "
@@ -84,6 +89,8 @@ class FitProblem:
         self.backend = backend
         self.model, self.variable = model, the_energy(model) if posterior_of is None else posterior_of
         self.name, self.node = self.variable.name, energy_node(self.variable.owner.inputs[-1])
+        self.family: Family | None = self.node.op.family
+        self.has_hidden_units = bool(self.family and self.family.has_hidden_units)
         self.op, self.space = self.node.op, Space(model, integrable=False, fitting=True)
         self.support, self.shape = self.op.support, self.op.inputs[0].type.shape
         data = self.space.example[self.variable] if data is None else data
@@ -99,6 +106,19 @@ class FitProblem:
         dims = self.model.named_vars_to_dims.get(self.name)
         return self.model.coords.get(dims[-1]) if dims and len(self.shape) == 1 else None
 
+    def labelled(self, point: Mapping[str, Any]) -> xr.Dataset:
+        """A family's parameters take labels from the data's columns, where the user gave them no dims."""
+        params = traces.dataset(point, self.model, ())
+        if not self.family or self.labels is None:
+            return params
+        units = self.model.named_vars_to_dims[self.name][-1], np.array(self.labels)
+        axes = self.family.first_axes(self.name, *units)
+        for tensor, (dim, labels) in zip(self.node.inputs, axes, strict=False):
+            if tensor in self.model.free_RVs and (plain := f"{tensor.name}_dim_0") in params.dims:
+                params[tensor.name] = params[tensor.name].rename({plain: dim}).assign_coords({dim: labels})
+                params = params.drop_vars(plain)
+        return params
+
     @cached_property
     def axes(self) -> list[Axis]:
         """Those of a row, as the energy's dims label them, and as its data did."""
@@ -109,6 +129,10 @@ class FitProblem:
         )
         held = getattr(self.variable.tag, "axes", of_data)
         return [first | second for first, second in zip(declared, held, strict=True)]
+
+    def named(self, flags: Flags) -> str:
+        """The variables that hold these elements of θ, quoted."""
+        return quoted(dict.fromkeys(compress(self.space.names, flags)))
 
     def arranged(self, data: Any) -> Any:
         return arranged(data, self.axes)
@@ -148,7 +172,7 @@ class FitProblem:
     def extent(self) -> Floats:
         return grids.extent_of(self.u, *self.centre_and_spread)
 
-    def look_as_far_as(self, other: "Problem") -> None:
+    def look_as_far_as(self, other: "FitProblem") -> None:
         """Take its centre and spread, and reach its rows as well as these."""
         self.centre_and_spread = other.centre_and_spread
         self.extent = np.maximum(self.extent, other.extent)
@@ -159,7 +183,7 @@ class FitProblem:
 
     def function(
         self,
-        loss: Callable[[Case], Any],
+        loss: CaseLoss,
         extras: int,
         *,
         summed: bool = True,
@@ -184,9 +208,7 @@ class FitProblem:
             self._functions[key] = graph.bind(probe, settings, fixed, summed=summed, backend=self.backend)
         return self._functions[key]
 
-    def _graph(
-        self, loss: Callable[[Case], Any], extras: int, with_log_z: bool, of_u: bool, gradient: bool
-    ) -> CaseGraph:
+    def _graph(self, loss: CaseLoss, extras: int, with_log_z: bool, of_u: bool, gradient: bool) -> CaseGraph:
         parameters, x, own = self.parameters, self.op.inputs[0], self.dim + self.parameters.row_size
         case, log_z = pt.tensor(shape=(own + extras,), dtype="float64"), pt.dscalar()
         u, scale = (pt.tensor(shape=self.shape, dtype="float64") for _ in range(2))
@@ -212,9 +234,7 @@ class FitProblem:
         outputs = graph_replace([value, vector, *parts], pieces, strict=False)
         return CaseGraph(case, settings, [*parameters.fixed, scale], outputs[0], outputs[1], outputs[2:])
 
-    def _run(
-        self, values: Values, terms: Sequence[Terms], summed: bool
-    ) -> list[tuple[Floats, Floats, Floats]]:
+    def _run(self, values: Values, terms: Sequence[Terms], summed: bool) -> list[tuple[Floats, ...]]:
         """Block by block: the weighted energies, their vectors and their totals."""
         function = self.function(weighted_energy, 1, summed=summed)
 
@@ -234,14 +254,14 @@ class FitProblem:
         """Over u, so with the Jacobian. Each point takes the parameters of its entry in ``rows``."""
         return np.concatenate([block[0] for block in self._run(values, [(u, rows, 1.0)], True)])
 
+    def row_energies(self, theta: Floats, rows: Integers, shift: Any = 0.0) -> Floats:
+        return self.energies(self.parameters.at(theta), self.u[rows] + shift, rows)
+
     def energies_of(self, u: Floats, rows: Integers) -> Callable[[Values], Floats]:
         """As `energies`, for points that will be evaluated under many parameters."""
         function = self.function(plain_energy, 0, gradient=False)
-        cuts = even_slices(len(u), function.block)
-        blocks = [
-            (np.vstack([u[cut].T, np.zeros((self.parameters.row_size, len(u[cut])))]), rows[cut])
-            for cut in cuts
-        ]
+        cuts, size = even_slices(len(u), function.block), self.parameters.row_size
+        blocks = [(np.vstack([u[cut].T, np.zeros((size, len(u[cut])))]), rows[cut]) for cut in cuts]
 
         def energies(values: Values) -> Floats:
             bound = function.at(values.shared)

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from pymc_z.errors import InputError, SamplingError, quoted
-from pymc_z.fitting.discrete.labels import labelled
+from pymc_z.fitting.discrete.problem import DiscreteProblem
 from pymc_z.fitting.problem import FitProblem
 from pymc_z.graph.priors.prior_draws import prior_draws
 from pymc_z.models.labels import Axis, broadcastable, held_axes, is_labelled
 from pymc_z.models.rows import first_of
-from pymc_z.results import traces
 from pymc_z.runtime.arrays import Flags, Floats
 
 _TRIES = 20
@@ -47,12 +46,22 @@ def theta_of(problem: FitProblem, values: Mapping[Any, Any]) -> Floats:
 def _axes_of(problem: FitProblem, name: str) -> list[Axis]:
     """As a fit labels this variable's estimate."""
     point = problem.space.point(problem.space.initial)
-    estimates = labelled(traces.dataset(point, problem.model, ()), problem)
+    estimates = problem.labelled(point)
     axes = held_axes(dict(zip(point, estimates.values(), strict=True))[name])
     return [Axis() if axis.names[0].startswith(f"{name}_dim_") else axis for axis in axes]
 
 
 def first_theta(problem: FitProblem, initvals: Any, linear: bool, rng: np.random.Generator) -> Floats:
+    """A family's energy is always finite, and its slopes can be too many to search for a symmetry."""
+    if not (isinstance(problem, DiscreteProblem) and problem.family):
+        return checked_theta(problem, initvals, linear, rng)
+    theta = problem.space.initial if initvals is None else theta_of(problem, initvals)
+    if (spread := problem.family.jitter(problem.flat(problem.parameters.at(theta)), rng)) is None:
+        spread = 0.0 if linear or initvals else 0.1
+    return theta + spread * rng.standard_normal(theta.size) if spread else theta
+
+
+def checked_theta(problem: FitProblem, initvals: Any, linear: bool, rng: np.random.Generator) -> Floats:
     """Where no value was given, a start with no finite energy is jittered. So is one on a symmetry."""
     space, model = problem.space, problem.model
     theta = start = space.initial if initvals is None else theta_of(problem, initvals)
@@ -64,10 +73,8 @@ def first_theta(problem: FitProblem, initvals: Any, linear: bool, rng: np.random
     rows = problem.some_rows(256)
     for turn in range(_TRIES):
         slopes = problem.energy_slopes(theta, problem.u[rows], rows)
-        bad = ~np.isfinite(problem.energies(problem.parameters.at(theta), problem.u, np.arange(problem.n)))
-        sound = (
-            not bad.any() and np.isfinite(slopes).all() and np.isfinite(problem.parameters.penalty(theta)[0])
-        )
+        bad = ~np.isfinite(problem.row_energies(theta, np.arange(problem.n)))
+        sound = not bad.any() and np.isfinite(np.append(slopes, problem.parameters.penalty(theta)[0])).all()
         if sound and (turn or linear or not _is_symmetric(slopes, free)):
             return theta
         theta = start + free * _jitter(problem) * rng.standard_normal(theta.size)

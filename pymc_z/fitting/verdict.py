@@ -1,73 +1,66 @@
-"""Checks on a fit: its convergence, its errors and its density. Each problem gives a cause, then a remedy."""
+"""Checks on a fit: its convergence, its errors and its density."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from pymc_z.errors import SamplingError, quoted
+from pymc_z.diagnostics import limits_fitting as thresholds
+from pymc_z.diagnostics.problem import Problem
+from pymc_z.errors import SamplingError
 from pymc_z.evidence.exploration import InfiniteMassError, explore, require_finite_mass
 from pymc_z.evidence.integrand import integrand_of
-from pymc_z.fitting.estimators import Outcome
+from pymc_z.fitting.errors import Sandwich
 from pymc_z.fitting.fitted import Fitted
+from pymc_z.fitting.methods.base import Outcome
 from pymc_z.fitting.problem import FitProblem
-from pymc_z.fitting.sandwich import Sandwich
 from pymc_z.graph.space import Space
-from pymc_z.montecarlo.discrete.structures import RbmStructure
 from pymc_z.montecarlo.references.mixture import Mixture
 from pymc_z.montecarlo.references.mixture_fit import fit_mixture
 from pymc_z.runtime.arrays import Floats, Integers
 from pymc_z.runtime.batched import Batched
 
 _MOST_DIMENSIONS_SEARCHED = 32
-_FARTHEST = {"scipy": 0.3, "adam": 2.0}  # in standard errors; the step itself is added to them
-_FEWEST_ROWS = 5
-_BARRIER = 1.0
-_WORST_SHARE = 0.15
 
 
-def of_convergence(problem: FitProblem, outcome: Outcome, spread: Sandwich | None) -> tuple[bool, list[str]]:
+def of_convergence(
+    problem: FitProblem, outcome: Outcome, spread: Sandwich | None
+) -> tuple[bool, list[Problem]]:
     """By a Newton step where there is a sandwich, and otherwise by the optimiser's own test."""
     remedy = (
         "Raise max_steps, or give initvals nearer the answer. If a parameter is running off to a bound or to "
         "infinity, no estimate exists, and a proper prior will mend that."
     )
     if outcome.lost is not None and outcome.lost.any():  # the outcome's own problems say so
-        return outcome.settled and isinstance(problem.op.structure, RbmStructure), []
+        return outcome.settled and problem.has_hidden_units, []
     if spread is None or (outcome.optimizer == "adam" and not outcome.settled):
-        return outcome.settled, [] if outcome.settled else [
-            f"The fit did not converge in the steps allowed. {remedy}"
-        ]
-    if not spread.is_minimum or not spread.distance < _FARTHEST[outcome.optimizer]:
-        cause = (
-            f"it stopped {spread.distance:.2g} standard errors short"
-            if spread.is_minimum
-            else "it stopped at no minimum"
-        )
-        return False, [f"The fit did not converge: {cause}. {remedy}"]
-    names = [name for name, lost in zip(problem.space.names, spread.unknown, strict=False) if lost]
-    if not names:
+        cause = "The fit did not converge in the steps allowed."
+        return outcome.settled, [] if outcome.settled else [Problem("not_converged", cause, remedy)]
+    limit = thresholds.NEWTON_STEP[outcome.optimizer]
+    if not (spread.is_minimum and spread.distance < limit):
+        where = f"{spread.distance:.2g} standard errors short" if spread.is_minimum else "at no minimum"
+        cause = f"The fit did not converge: it stopped {where}."
+        return False, [Problem("not_converged", cause, remedy, spread.distance, limit)]
+    if not (names := problem.named(spread.unknown)):
         return True, []
-    return outcome.settled, [
-        f"The data do not determine {quoted(dict.fromkeys(names))}: the loss is flat in some direction, or "
-        "no estimate exists. Drop a term that is constant or repeats another, centre and scale the data, or "
-        "give a proper prior."
-    ]
+    cause = f"The data do not determine {names}: the loss is flat in some direction, or no estimate exists."
+    remedy = "Drop a constant or repeated term, centre and scale the data, or give a proper prior."
+    return outcome.settled, [Problem("no_estimate", cause, remedy)]
 
 
-def of_rows(problem: FitProblem, spread: Sandwich) -> list[str]:
+def of_rows(problem: FitProblem, spread: Sandwich) -> list[Problem]:
     """For a method that sees the energy only close to each row."""
-    few = (spread.rows < _FEWEST_ROWS) & ~spread.unknown
+    few = (spread.rows < thresholds.FEWEST_BEARING_ROWS) & ~spread.unknown
     if not few.any():
         return []
-    names = dict.fromkeys(name for name, flag in zip(problem.space.names, few, strict=True) if flag)
-    return [
-        f"For {quoted(names)} this method's errors rest on about {spread.rows[few].min():.2g} of the "
-        "rows, which is too few. That happens in a small group, at an outlier, or for the weights of "
-        "separated modes, which only rows in the valley between them can tell. Use 'nce' or 'mle'."
-    ]
+    cause = (
+        f"For {problem.named(few)} this method's errors rest on about {(rows := spread.rows[few].min()):.2g} "
+        "of the rows, which is too few. That happens in a small group, at an outlier, or for the weights of "
+        "separated modes, which only rows in the valley between them can tell."
+    )
+    return [Problem("few_rows", cause, "Use 'nce' or 'mle'.", rows, thresholds.FEWEST_BEARING_ROWS)]
 
 
-def of_fitted_energy(fitted: Fitted, *, weighs_modes: bool, rng: np.random.Generator) -> list[str]:
+def of_fitted_energy(fitted: Fitted, *, weighs_modes: bool, rng: np.random.Generator) -> list[Problem]:
     """A method that ``weighs_modes`` by their likelihood is not second-guessed on them."""
     problem = fitted.problem
     try:
@@ -79,13 +72,12 @@ def of_fitted_energy(fitted: Fitted, *, weighs_modes: bool, rng: np.random.Gener
         space = Space(fitted.model, integrable=True)
         data, draws = _search(fitted, space, problem.dim <= _MOST_DIMENSIONS_SEARCHED, rng)
     except InfiniteMassError:
-        return [
-            "The fitted energy has no finite Z, so it is no distribution: it falls, or stays level, "
-            "somewhere beyond the data. Add a term that confines it, and keep that term's coefficient "
-            "positive with a prior such as pm.HalfFlat."
-        ]
+        cause = "The fitted energy has no finite Z: it falls, or stays level, somewhere beyond the data."
+        remedy = "Add a term that confines it, and keep its coefficient positive, as with pm.HalfFlat."
+        return [Problem("infinite_z", cause, remedy)]
     except SamplingError:
-        return ["The fitted energy is not finite near the data. Put priors on its parameters."]
+        cause = "The fitted energy is not finite near the data."
+        return [Problem("undefined_density", cause, "Put priors on its parameters.")]
     if draws is None or problem.support.periodic:
         return []
     return _of_stray_mass(data, draws) or (
@@ -108,15 +100,14 @@ def _search(
     return data, explore(integrand, rng, data).x if whole else None
 
 
-def _of_stray_mass(data: Floats, draws: Floats) -> list[str]:
+def _of_stray_mass(data: Floats, draws: Floats) -> list[Problem]:
     low, high = data.min(axis=0), data.max(axis=0)
     share = float(np.any((draws < low - (high - low) / 2) | (draws > high + (high - low) / 2), axis=1).mean())
-    if share < _WORST_SHARE + 2 * data.shape[1] / len(data):
+    if share < (limit := thresholds.MISPLACED_MASS + 2 * data.shape[1] / len(data)):
         return []
-    return [
-        f"About {share:.0%} of the fitted density's mass lies far from any data, where this method hardly "
-        "looks. Add a term that confines the energy, or use 'mle' or 'pcd'."
-    ]
+    cause = f"About {share:.0%} of the fitted mass lies far from any data, where this method hardly looks."
+    remedy = "Add a term that confines the energy, or use 'mle' or 'pcd'."
+    return [Problem("far_mass", cause, remedy, share, limit)]
 
 
 def _summits(density: Batched, centres: Floats) -> Integers:
@@ -127,13 +118,15 @@ def _summits(density: Batched, centres: Floats) -> Integers:
     # A dip counts if there is higher ground on both sides of it.
     before, after = (np.maximum.accumulate(way, axis=2) for way in (heights, heights[..., ::-1]))
     dips = np.nan_to_num(np.minimum(before, after[..., ::-1]) - heights).max(axis=2)
-    summits = np.argmax(np.where(dips < _BARRIER, heights[..., -1], -np.inf), axis=1)
+    summits = np.argmax(np.where(dips < thresholds.MODE_BARRIER, heights[..., -1], -np.inf), axis=1)
     for _ in centres:
         summits = summits[summits]
     return summits
 
 
-def _of_mode_weights(density: Batched, data: Floats, draws: Floats, rng: np.random.Generator) -> list[str]:
+def _of_mode_weights(
+    density: Batched, data: Floats, draws: Floats, rng: np.random.Generator
+) -> list[Problem]:
     """Cluster the data, group the clusters that no valley parts, and compare the groups' shares."""
     blurred = data + 0.02 * data.std(axis=0) * rng.standard_normal(data.shape)
     mixture = fit_mixture(blurred, np.full(len(data), 1 / len(data)), rng)
@@ -150,11 +143,13 @@ def _of_mode_weights(density: Batched, data: Floats, draws: Floats, rng: np.rand
     observed, fitted = shares(data), shares(draws)
     gaps = np.abs(observed - fitted)
     vanished = (observed > max(0.03, 20 / len(data))) & (fitted < observed / 4)
-    if gaps.sum() / 2 < max(_WORST_SHARE, 1.5 * np.sqrt((count - 1) / len(data))) and not vanished.any():
+    limit = max(thresholds.MISPLACED_MASS, 1.5 * np.sqrt((count - 1) / len(data)))
+    if gaps.sum() / 2 < limit and not vanished.any():
         return []
     worst = np.argmax(gaps + vanished)
-    return [
+    cause = (
         f"The fit has misjudged the weights of separated modes: one holds {observed[worst]:.0%} of the rows "
         f"and {fitted[worst]:.0%} of the fitted density. A method that sees only slopes, or short moves, "
-        "near the data cannot weigh one mode against another. Use 'nce' or 'mle'."
-    ]
+        "near the data cannot weigh one mode against another."
+    )
+    return [Problem("misjudged_modes", cause, "Use 'nce' or 'mle'.", gaps.sum() / 2, limit)]

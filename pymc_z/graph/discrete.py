@@ -26,11 +26,11 @@ def is_discrete_energy(rv: Any) -> bool:
 
 def _range_of(rv: Any, space: Space) -> tuple[Any, int, Any] | None:
     """The least value, the step and the count, if they are fixed and the values are few enough to try."""
-    chart = chart_for(rv, space.model, space.example)
-    if not (chart and chart.integer) or chart.high is None:
+    bounds = chart_for(rv, space.model, space.example)
+    if not (bounds and bounds.integer) or bounds.high is None:
         return None
-    low, high = interpret([pt.as_tensor(chart.low), pt.as_tensor(chart.high)])
-    return (low, chart.step, high - low) if np.max(high - low) <= MOST_LEVELS else None
+    low, high = interpret([pt.as_tensor(bounds.low), pt.as_tensor(bounds.high)])
+    return (low, bounds.step, high - low) if np.max(high - low) <= MOST_LEVELS else None
 
 
 def has_few_values(rv: Any, space: Space) -> bool:
@@ -92,21 +92,18 @@ def _units(space: Space, variables: list[Any], terms: Sequence[Any] | None) -> U
 
 
 def _fast_field(space: Space, variables: list[Any], terms: Sequence[Any] | None) -> Field | None:
-    """For one energy with a structure, on which no other term depends."""
+    """For one energy with a family, on which no other term depends."""
     model, rv = space.model, variables[0]
     if len(variables) > 1 or not is_discrete_energy(rv):
         return None
     node = energy_node(rv.owner.inputs[-1])
     require_fixed_parameters(node)
-    others = [
-        t
-        for t in terms or model.basic_RVs + model.potentials
-        if t.name not in (rv.name, potential_name(rv.name))
-    ]
+    own = rv.name, potential_name(rv.name)
+    others = [t for t in terms or model.basic_RVs + model.potentials if t.name not in own]
     # Where it is the only free variable, other terms are constants, which belong in Z.
-    if node.op.structure is None or (others and (len(model.free_RVs) == 1 or rv in set(ancestors(others)))):
+    if node.op.family is None or (others and (len(model.free_RVs) == 1 or rv in set(ancestors(others)))):
         return None
-    return node.op.structure.field(flat_parameters(rv.name, interpret(node.inputs)))
+    return node.op.family.field(flat_parameters(rv.name, interpret(node.inputs)))
 
 
 def first_counts(

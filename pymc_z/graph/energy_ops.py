@@ -20,7 +20,7 @@ class EnergyFunction(Op):
     """Holds an energy's formula. Its node takes the energy's parameters and gives a meaningless zero.
 
     ``by_row`` is None for a free energy. For an observed one it says which parameters have an axis of rows.
-    A discrete energy with a fast path has its ``structure``.
+    A discrete energy with a fast path has its ``family``.
     """
 
     def __init__(
@@ -30,10 +30,10 @@ class EnergyFunction(Op):
         energy: Any,
         support: Any,
         by_row: list[bool] | None,
-        structure: Any,
+        family: Any,
     ) -> None:
         self.variable, self.inputs, self.energy = variable, inputs, energy
-        self.support, self.by_row, self.structure = support, by_row, structure
+        self.support, self.by_row, self.family = support, by_row, family
 
     def __str__(self) -> str:
         return f"EnergyOf({self.variable})"

@@ -57,15 +57,13 @@ class Parameters:
         self, space: Space, node: Any, rows: int, given: Mapping[Any, Any], posterior_of: Any
     ) -> None:
         self._space, self._x, self._rows = space, space.graphs.x, rows
-        self._graphs, self._log_prior = space.graph(
-            ("energy parameters", posterior_of),
-            lambda: (
-                space.graphs.of_x(space.model.replace_rvs_by_values(node.inputs)),
-                space.graphs.log_prior(space.model)
-                if posterior_of is None
-                else space.graphs.log_rest(space.model, posterior_of),
-            ),
-        )
+        graphs, model, self.posterior_of = space.graphs, space.model, posterior_of
+
+        def build() -> tuple[Any, Any]:
+            prior = graphs.log_prior(model) if posterior_of is None else graphs.log_rest(model, posterior_of)
+            return graphs.of_x(model.replace_rvs_by_values(node.inputs)), prior
+
+        self._graphs, self._log_prior = space.graph(("energy parameters", posterior_of), build)
         self.data = {v: given.get(v, v.get_value()) for v in shared_inputs([*self._graphs, self._log_prior])}
         first, stand_ins = self.as_given(space.initial), node.op.inputs[1:]
         learned = [self._x in set(ancestors([graph])) for graph in self._graphs]
@@ -90,7 +88,6 @@ class Parameters:
         self._shared_graph = flatten([np.zeros(0), *(self._graphs[i] for i in shared)])
         self._row_graphs = [(self._graphs[i], slot) for i, slot in zip(by_row, self.by_row, strict=True)]
         self._spans = _spans_of([node.inputs[i] for i in shared], space)
-        self.posterior_of, model = posterior_of, space.model
         self._normal = self._normal_prior() if posterior_of is None else None
         used = set(ancestors(model.replace_rvs_by_values(node.inputs)))
         self.moving = space.coordinates(
@@ -121,10 +118,7 @@ class Parameters:
     @cached_property
     def _bound(self) -> tuple[Batched, Batched]:
         """From θ to the shared parameters; and from θ, their slopes and the prior's weight to a gradient."""
-        space, key = (
-            self._space,
-            ("energy functions", self.posterior_of, *(slot.shape for slot in self.shared)),
-        )
+        space, key = self._space, ("energy functions", self.posterior_of, *(s.shape for s in self.shared))
         forward, backward = space.graph(key, self._functions)
         probe = space.initial + np.random.default_rng(0).uniform(0, 0.1, space.dim)
         return (
@@ -164,9 +158,8 @@ class Parameters:
     def at(self, theta: Floats) -> Values:
         by_row = self._by_row(0, theta) if self.by_row else np.zeros((0, self._rows))
         if spans := self._spans:
-            return Values(
-                theta[spans[0]] if len(spans) == 1 else np.concatenate([theta[s] for s in spans]), by_row
-            )
+            shared = theta[spans[0]] if len(spans) == 1 else np.concatenate([theta[s] for s in spans])
+            return Values(shared, by_row)
         return Values(self._bound[0].on_columns(theta[:, None])[1][:, 0], by_row)
 
     def _pulled_back(self, theta: Floats, slopes: Floats) -> Floats:

@@ -18,6 +18,7 @@ from pymc_z.errors import InputError, quoted
 from pymc_z.graph import energy_ops
 from pymc_z.graph.closures import is_data
 from pymc_z.graph.compiler.lowering import interpret
+from pymc_z.models.family import Family
 from pymc_z.models.labels import held_axes, is_labelled, observed_in_order
 from pymc_z.models.rows import read_rows, rows_in_signature
 from pymc_z.models.supports import Support, parse_support
@@ -91,7 +92,7 @@ def add_energy(
     energy: Callable[..., Any],
     domain: Support,
     signature: str | list[bool] | None,
-    structure: Any = None,
+    family: Family | None = None,
     labels: list[Any] | None = None,
     *,
     shape: Any,
@@ -99,7 +100,10 @@ def add_energy(
     observed: Any,
     initval: Any,
 ) -> Any:
-    """``signature`` may be a flag for each parameter that varies by row. ``labels`` name a vector's units."""
+    """``signature`` may be a flag for each parameter that varies by row. ``labels`` name a vector's units.
+
+    The fast paths of a ``family`` are used unless a parameter varies by row.
+    """
     model, kind = pm.modelcontext(None), energy_ops.DiscreteEnergy if domain.step else energy_ops.Energy
     dtype, dims = kind.rv_op.dtype.replace("floatX", pytensor.config.floatX), convert_dims(dims)
     if observed is not None:
@@ -115,7 +119,7 @@ def add_energy(
             else rows_in_signature(name, signature, tensors, rows.shape)
         )
         x = pt.tensor(shape=rows.shape[1:], dtype=dtype)
-        link = _link(model, name, energy, domain, x, tensors, by_row, structure)
+        link = _link(model, name, energy, domain, x, tensors, by_row, None if any(by_row) else family)
         dims = _labelled(model, name, dims, labels if rows.ndim == 2 else None)
         if dims is not None and len(dims) == rows.ndim - 1:
             dims = (f"{name}_row", *dims)
@@ -131,7 +135,7 @@ def add_energy(
             f"The energy {name!r} has no elements: every length in its shape must be at least 1."
         )
     x = pm.Flat.dist(shape=shape).type.clone(dtype=dtype)()
-    link = _link(model, name, energy, domain, x, tensors, None, structure)
+    link = _link(model, name, energy, domain, x, tensors, None, family)
     if model.name_for(energy_ops.potential_name(name)) in model.named_vars and name not in model:
         raise InputError(
             f"The energy {name!r} needs the name {energy_ops.potential_name(name)!r}, which is taken."
@@ -165,7 +169,7 @@ def _link(
     x: Any,
     tensors: list[Any],
     by_row: list[bool] | None,
-    structure: Any,
+    family: Family | None,
 ) -> Any:
     """Trace the energy once, before the model changes. Variables that it closes over become parameters."""
     name, axes = model.name_for(name), by_row or [False] * len(tensors)
@@ -196,6 +200,6 @@ def _link(
     value = graph_replace(value, list(zip(captured, extras, strict=True)), strict=False)
     by_row = None if by_row is None else by_row + [False] * len(extras)
     function = energy_ops.EnergyFunction(
-        name, [x, *stand_ins, *extras], value.astype("float64"), domain, by_row, structure
+        name, [x, *stand_ins, *extras], value.astype("float64"), domain, by_row, family
     )
     return function(*tensors, *captured)

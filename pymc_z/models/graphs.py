@@ -1,11 +1,38 @@
 """A user's graph, as pairs of indices."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from pymc_z.errors import InputError
-from pymc_z.runtime.arrays import Integers
+from pymc_z.runtime.arrays import Flags, Floats, Integers
+from pymc_z.runtime.locking import cached_property
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """``edges`` is (count, 2), with each pair once."""
+
+    size: int
+    edges: Integers
+
+    @cached_property
+    def adjacency(self) -> tuple[Any, Any, Integers]:
+        """Where each unit's entries start, their neighbours, and their edges."""
+        ends, others = self.edges.ravel(), self.edges[:, ::-1].ravel()
+        starts = np.cumsum(np.bincount(ends + 1, minlength=self.size + 1))
+        order = np.argsort(ends, kind="stable")
+        return starts, others[order].astype(np.uint32), order // 2
+
+    def within(self, kept: Flags) -> tuple["Graph", Flags]:
+        """The graph on these units, and which edges it keeps."""
+        inside = kept[self.edges].all(axis=1)
+        return Graph(int(kept.sum()), (np.cumsum(kept) - 1)[self.edges[inside]]), inside
+
+    def sums(self, values: Floats) -> Floats:
+        """For each unit, the total of its edges' ``values``."""
+        return np.bincount(self.edges.ravel(), np.repeat(values, 2), self.size)
 
 
 def read_edges(edges: Any) -> tuple[Integers, list[Any] | None, int | None]:

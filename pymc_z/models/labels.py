@@ -117,12 +117,8 @@ def _dims_for(data: xr.DataArray, axes: Sequence[Axis]) -> list[Any]:
     left, dims = list(data.dims), {}
     for by_name in (True, False):
         for place, axis in reversed(list(enumerate(axes))):
-            fits = [
-                dim
-                for dim in left
-                if (dim in axis.names if by_name else _has_labels(data, dim, axis)) and place not in dims
-            ]
-            if fits:
+            fits = [d for d in left if (d in axis.names if by_name else _has_labels(data, d, axis))]
+            if fits and place not in dims:
                 dims[place] = left.pop(left.index(fits[-1]))
     return [dims[place] if place in dims else left.pop() for place in reversed(range(len(axes)))][::-1]
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from pymc_z.models.family import Family
 from pymc_z.models.supports import Support
-from pymc_z.montecarlo.discrete.structures import IsingStructure, RbmStructure
 from pymc_z.montecarlo.quadrature import grids
 from pymc_z.runtime.arrays import Flags, Floats
 from pymc_z.runtime.locking import cached_property
@@ -24,7 +24,7 @@ class Rule:
     """``u``, (rows, dim), holds the data, with no bounds. ``sums`` is the number of Z's: 1, or one a row."""
 
     support: Support
-    structure: Any
+    family: Family | None
     u: Floats
     sums: int
     fineness: int = 1
@@ -45,32 +45,22 @@ class Rule:
         """For each coordinate, nodes in u and their log weights."""
         support = self.support
         if support.step:
-            tops = (
-                np.full(self.dim, support.high)
-                if self.is_finite
-                else (self.u.max(axis=0) + 16) * 2**self.level
-            )
+            tops = [support.high] * self.dim if self.is_finite else (self.u.max(axis=0) + 16) * 2**self.level
             nodes = [np.arange(support.low, top + 1, support.step) for top in tops]
             return [(values, np.zeros(values.size)) for values in nodes]
-        spacing = _SPACINGS[self.dim] / self.fineness
-        if support.periodic:
-            return [grids.circle_axis(spacing)] * self.dim
-        centre, spread = grids.centre_and_spread(self.u, False)
-        reach = grids.REACHES[self.level] * grids.extent_of(self.u, centre, spread)
-        limits = [np.broadcast_to(limit, self.dim) for limit in support.limits(self.u)]
-        lines = [grids.line_axis(*settings, spacing) for settings in zip(centre, spread, reach, strict=True)]
-        kept = [(u >= low) & (u <= high) for (u, _), low, high in zip(lines, *limits, strict=True)]
-        return [(u[flags], weights[flags]) for (u, weights), flags in zip(lines, kept, strict=True)]
+        centre, spread = grids.centre_and_spread(self.u, support.periodic)
+        frame = centre, spread, grids.extent_of(self.u, centre, spread), support.periodic
+        return grids.Grid(
+            *frame, _SPACINGS[self.dim] / self.fineness, self.level, support.limits(self.u)
+        ).axes
 
     @property
     def cost(self) -> float:
         """The terms in one evaluation of the likelihood; infinite where there is no rule."""
-        if isinstance(self.structure, RbmStructure):
-            smaller, larger = sorted((self.structure.visible, self.structure.hidden))
-            return 2.0 ** min(smaller, 100) * larger
+        if self.family and self.family.graph_terms:
+            return self.family.graph_terms
         if self.is_finite:
-            states = 2.0 ** min(self.dim * math.log2(self.support.count), 100)
-            return states * (2 if isinstance(self.structure, IsingStructure) else self.dim * self.sums / 2)
+            return 2.0 ** min(self.dim * math.log2(self.support.count), 100) * self.dim * self.sums / 2
         if self.dim not in _SPACINGS or (self.support.step and self.u.max() * 2**self.level > MOST):
             return math.inf
         return math.prod(len(nodes) for nodes, _ in self.axes) * self.sums
@@ -81,11 +71,8 @@ class Rule:
 
     @property
     def wider(self) -> "Rule | None":
-        ended = (
-            self.is_finite
-            or self.support.periodic
-            or (not self.support.step and self.level == len(grids.REACHES) - 1)
-        )
+        widest = not self.support.step and self.level == len(grids.REACHES) - 1
+        ended = self.is_finite or self.support.periodic or widest
         return None if ended else replace(self, level=self.level + 1)
 
     @property
@@ -113,4 +100,4 @@ def first_rule(energy: Any, rows: Floats) -> Rule:
         u = energy.support.to_real(rows.reshape(len(rows), -1))
     inside = np.isfinite(u).all(axis=1)  # rows on a bound say nothing of the scale
     u = u[inside] if inside.any() else np.zeros((1, u.shape[1]))
-    return Rule(energy.support, energy.structure, u, len(rows) if any(energy.by_row) else 1)
+    return Rule(energy.support, energy.family, u, len(rows) if any(energy.by_row) else 1)

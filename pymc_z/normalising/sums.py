@@ -11,8 +11,6 @@ from pytensor.raise_op import CheckAndRaise
 
 from pymc_z.errors import InputError
 from pymc_z.graph.energy_ops import EnergyFunction
-from pymc_z.montecarlo.discrete.field import all_states
-from pymc_z.montecarlo.discrete.structures import IsingStructure, RbmStructure
 from pymc_z.normalising.rules import MOST, Rule
 from pymc_z.normalising.staleness import Snapshot
 from pymc_z.objectives._rows import over_rows
@@ -43,40 +41,10 @@ def for_each_row(
     return over_rows(of_row, *batches, *own)
 
 
-def _bits(count: int, low: int) -> Any:
-    """(states, units), with the last unit changing fastest."""
-    return np.where(all_states(np.full(count, 2))[::-1].T, 1.0, low)
-
-
-def _smaller_layer(structure: RbmStructure, W: Any, b: Any, c: Any) -> tuple[Any, Any, Any]:
-    """Its states, its biases, and the other layer's inputs in each state."""
-    if structure.visible <= structure.hidden:
-        return (x := _bits(structure.visible, 0)), b, c + x @ W
-    return (x := _bits(structure.hidden, 0)), c, b + x @ W.T
-
-
-def _ising_table(structure: IsingStructure, h: Any, J: Any) -> Any:
-    """By the two halves of the units, so that the states cost one matrix product and are never stored."""
-    size, (first, second), cut = (
-        structure.graph.size,
-        np.sort(structure.graph.edges).T,
-        structure.graph.size // 2,
-    )
-    upper, h = pt.zeros((size, size))[first, second].set(J), h.ravel()
-    a, b = _bits(cut, structure.low), _bits(size - cut, structure.low)
-    own = [
-        x @ h[s] + (x * (x @ upper[s, s])).sum(axis=1) for x, s in ((a, slice(cut)), (b, slice(cut, None)))
-    ]
-    return (own[0][:, None] + own[1] + a @ upper[:cut, cut:] @ b.T).ravel()
-
-
 def log_terms(rule: Rule, energy: EnergyFunction, *parameters: Any) -> Any:
     """For one row's parameters, the logs of the terms that add up to Z."""
-    if isinstance(rule.structure, IsingStructure) and rule.dim > 1:
-        return _ising_table(rule.structure, *parameters)
-    if isinstance(rule.structure, RbmStructure):
-        x, biases, inputs = _smaller_layer(rule.structure, *parameters)
-        return x @ biases + pt.softplus(inputs).sum(axis=1)
+    if rule.family and (terms := rule.family.log_terms(*parameters)) is not None:
+        return terms
     x, (points, log_weights, _) = energy.inputs[0], rule.nodes()
     nodes = pt.constant(points.reshape(-1, *x.type.shape).astype(x.dtype))
     terms = log_weights - over_rows(lambda point: energy.at(point, *parameters), nodes)
@@ -96,11 +64,8 @@ def log_z(rule: Rule, energy: EnergyFunction, *parameters: Any) -> Any:
     if not rule.is_finite and (outer := np.flatnonzero(rule.nodes()[2])).size:
         result += _RAMP * pt.maximum(shares[outer].sum() / total - _LARGEST_OUTER_SHARE, 0)
     # On too coarse a grid, a peak that narrows between two nodes gains likelihood without end.
-    return (
-        pt.switch(total > _FEWEST_NODES, result, np.inf)
-        if rule.on_trial and not rule.support.step
-        else result
-    )
+    guarded = rule.on_trial and not rule.support.step
+    return pt.switch(total > _FEWEST_NODES, result, np.inf) if guarded else result
 
 
 def log_z_of_rows(rule: Rule, energy: EnergyFunction, data: Any, parameters: Sequence[Any]) -> Any:
@@ -113,14 +78,11 @@ def _picked(terms: Any, uniform: Any, outer: Any, smooth: bool) -> Any:
     """A node's place; or -1 if the nodes end before the mass does, or miss a ``smooth`` peak."""
     shares = pt.exp(terms - terms.max())
     edges = pt.cumsum(shares)
-    place = (
-        pt.searchsorted(edges, uniform * edges[-1]) if uniform.ndim else (edges < uniform * edges[-1]).sum()
-    )
-    place = place.astype("int64")
+    height = uniform * edges[-1]
+    place = (pt.searchsorted(edges, height) if uniform.ndim else (edges < height).sum()).astype("int64")
     place = pt.switch(edges[-1] > _FEWEST_NODES, place, -1) if smooth else place
-    return (
-        pt.switch(shares[outer].sum() < _LARGEST_OUTER_SHARE * edges[-1], place, -1) if outer.size else place
-    )
+    inside = shares[outer].sum() < _LARGEST_OUTER_SHARE * edges[-1]
+    return pt.switch(inside, place, -1) if outer.size else place
 
 
 @dataclass(frozen=True)
@@ -138,29 +100,23 @@ class Sums:
         return heights - log_z_of_rows(self.rules[energy.variable], energy, data, parameters)
 
     def draws(self, energy: EnergyFunction, uniform: Any, parameters: Sequence[Any]) -> Any:
-        """A node by its share of Z, then a point in its cell."""
+        """A node by its share of Z, then a point within its width."""
         rule = self.rules[energy.variable]
         rule = rule if rule.support.step else replace(rule, fineness=rule.fineness * (8 // rule.dim**2))
         rule = rule.wider if rule.wider and rule.wider.cost <= MOST else rule
-        smooth = not rule.support.step
         outer = np.zeros(0, int) if rule.is_finite else np.flatnonzero(rule.nodes()[2])
-        if any(energy.by_row or ()):
-            picked = for_each_row(
-                lambda u, *own: _picked(log_terms(rule, energy, *own), u, outer, smooth),
-                energy,
-                parameters,
-                uniform[:, 0],
-            )
-        else:
-            picked = _picked(log_terms(rule, energy, *parameters), uniform[:, 0], outer, smooth)
+
+        def pick(u: Any, *own: Any) -> Any:
+            return _picked(log_terms(rule, energy, *own), u, outer, not rule.support.step)
+
+        by_row, first = any(energy.by_row or ()), uniform[:, 0]
+        picked = for_each_row(pick, energy, parameters, first) if by_row else pick(first, *parameters)
         picked = CheckAndRaise(InputError, _BEYOND_THE_NODES)(picked, (picked >= 0).all())
-        if isinstance(rule.structure, RbmStructure) and rule.structure.visible > rule.structure.hidden:
-            return uniform[:, 1:] < pt.sigmoid(_smaller_layer(rule.structure, *parameters)[2][picked])
+        if rule.family and (x := rule.family.draws_within(picked, uniform[:, 1:], *parameters)) is not None:
+            return x
         columns, sizes = [], [len(nodes) for nodes, _ in rule.axes]
         for j, (nodes, log_widths) in enumerate(rule.axes):
             index = picked // math.prod(sizes[j + 1 :]) % sizes[j]
-            offset = (
-                0 if rule.support.step else pt.constant(np.exp(log_widths))[index] * (uniform[:, 1 + j] - 0.5)
-            )
-            columns.append(pt.constant(nodes)[index] + offset)
+            offset = pt.constant(np.exp(log_widths))[index] * (uniform[:, 1 + j] - 0.5)
+            columns.append(pt.constant(nodes)[index] + (0 if rule.support.step else offset))
         return rule.support.from_real(pt.stack(columns, axis=1))

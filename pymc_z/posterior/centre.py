@@ -9,10 +9,10 @@ import pymc as pm
 from pymc_z.errors import InputError, SamplingError, quoted
 from pymc_z.fitting import methods
 from pymc_z.fitting.discrete.problem import DiscreteProblem, kind_of
-from pymc_z.fitting.estimators import Outcome
+from pymc_z.fitting.driver import run_method
+from pymc_z.fitting.methods.base import Outcome
 from pymc_z.fitting.optimiser import Optimiser, frame_at
 from pymc_z.fitting.problem import FitProblem
-from pymc_z.fitting.running import run_method
 from pymc_z.graph.energy_ops import observed_energies
 from pymc_z.posterior.other_modes import of_other_modes
 from pymc_z.runtime.arrays import Floats
@@ -62,9 +62,7 @@ def centre_of(
             + ("'pseudolikelihood'" if isinstance(problem, DiscreteProblem) else "'score_matching'")
             + " up to 1,000, or pz.fit for a point estimate."
         )
-    optimiser = Optimiser(
-        problem, "auto" if isinstance(method, methods.MLE) else "scipy", None, None, None, rng
-    )
+    optimiser = Optimiser(problem, "scipy", None, None, None, rng)
     outcome = run_method(optimiser, method, initvals)
     if outcome.lost is not None and outcome.lost.any():
         raise InputError(f"The posterior is improper. {outcome.problems[0]}")

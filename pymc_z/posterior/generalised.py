@@ -13,13 +13,14 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.replace import graph_replace
 
+from pymc_z.diagnostics import limits_fitting as thresholds
+from pymc_z.diagnostics.problem import Problem
 from pymc_z.errors import InputError
 from pymc_z.fitting import methods, verdict
-from pymc_z.fitting.sandwich import sandwich
-from pymc_z.fitting.score import Exact, scaled_loss
+from pymc_z.fitting.errors import sandwich
+from pymc_z.fitting.methods.score_matching import scaled_loss
 from pymc_z.graph.copies import parameters_of, without_energies
 from pymc_z.graph.layout import Slot, flatten
-from pymc_z.montecarlo.discrete.structures import IsingStructure
 from pymc_z.normalising.sums import for_each_row
 from pymc_z.objectives._conditional import log_conditionals
 from pymc_z.objectives._rows import unconstrained
@@ -28,22 +29,19 @@ from pymc_z.posterior.curvature import curvature
 from pymc_z.runtime.arrays import Floats
 
 _MOST_PARAMETERS, _MOST_NUMBERS = 1000, 2**25
-_FLAT, _FEWEST_ROWS = 1e-6, 10
+_FLAT = 1e-6
 
 
 def generalised(
     model: pm.Model, name: str, initvals: Any, rng: np.random.Generator
-) -> tuple[pm.Model, Centre, list[str]]:
+) -> tuple[pm.Model, Centre, list[Problem]]:
     """The model to sample, the point that it was calibrated at, and the problems there."""
     problem, method = problem_of(model), methods.METHODS[name]()
-    methods.require_suitable(method, bool(problem.support.step), "auto")
     centre = centre_of(problem, method, _MOST_PARAMETERS, initvals, rng)
     objective, theta, axes = centre.outcome.objective(), centre.theta, centre.axes
     hessian = curvature(lambda t: objective.total(t)[1], theta, axes)
-    meat, gradient = (
-        problem.n * objective.gradient_covariance(theta, axes),
-        axes.T @ objective.total(theta)[1],
-    )
+    meat = problem.n * objective.gradient_covariance(theta, axes)
+    gradient = axes.T @ objective.total(theta)[1]
     stretch, tilt = _adjustment(hessian, meat, gradient)
     back = np.linalg.pinv(axes)
     rest, moving = without_energies(model), problem.parameters.moving
@@ -55,14 +53,12 @@ def generalised(
     with rest:
         pm.Potential(f"{problem.name}_loss", -loss)
     problems = centre.outcome.problems + centre.other_modes(rng)
-    if not problem.support.step and problem.n < _FEWEST_ROWS:
-        problems.append(
-            f"The calibration rests on the spread of {problem.n} rows, which is too few. Use 'exchange'."
-        )
+    if not problem.support.step and problem.n < (fewest := thresholds.FEWEST_CALIBRATING_ROWS):
+        cause = f"The calibration rests on the spread of {problem.n} rows, which is too few."
+        problems.append(Problem("few_rows", cause, "Use 'exchange'.", problem.n, fewest))
     if not centre.outcome.settled:
-        problems.append(
-            "The loss has no clear minimum to be calibrated at. Give initvals, or tighter priors."
-        )
+        cause = "The loss has no clear minimum to be calibrated at."
+        problems.append(Problem("not_converged", cause, "Give initvals, or tighter priors."))
     elif not problem.support.step and theta.size <= 100:
         problems += verdict.of_rows(problem, sandwich(centre.outcome.objective, theta))
     return rest, centre, problems
@@ -72,10 +68,8 @@ def _adjustment(hessian: Floats, meat: Floats, gradient: Floats) -> tuple[Floats
     """C, and a linear term that adjusts the gradient alike, as a prior holds θ̂ off the loss's own minimum."""
     values, vectors = np.linalg.eigh(hessian)
     curved = values > _FLAT * values.max(initial=0)
-    whiten, colour = (
-        vectors[:, curved] / np.sqrt(values[curved]),
-        vectors[:, curved] * np.sqrt(values[curved]),
-    )
+    roots = np.sqrt(values[curved])
+    whiten, colour = vectors[:, curved] / roots, vectors[:, curved] * roots
     spreads, turn = np.linalg.eigh(whiten.T @ meat @ whiten)
     # A direction in which the rows do not vary, as for a constant column, would seem to be known exactly.
     typical = np.median(spreads[spreads > _FLAT * spreads.max(initial=0)]) if spreads.any() else 1.0
@@ -110,23 +104,20 @@ def _at(model: pm.Model, slots: list[Slot], flat: Any, graphs: Sequence[Any]) ->
 def _total_loss(problem: Any, objective: Any, parameters: list[Any]) -> Any:
     energy, support = problem.op, problem.support
     if not support.step:
-        assert isinstance(objective, Exact)
         scale, x = objective.scale.reshape(problem.shape), energy.inputs[0]
 
         def of_row(u: Any, *own: Any) -> Any:
             free = unconstrained(lambda point: energy.at(point.astype(x.dtype), *energy.inputs[1:]), support)
-            return graph_replace(
-                scaled_loss(free, u, scale), list(zip(energy.inputs[1:], own, strict=True)), strict=False
-            )
+            given = list(zip(energy.inputs[1:], own, strict=True))
+            return graph_replace(scaled_loss(free, u, scale), given, strict=False)
 
         return for_each_row(of_row, energy, parameters, pt.constant(problem.u.reshape(problem.x.shape))).sum()
-    rows, counts = (
-        (problem.x, np.ones(problem.n))
-        if any(energy.by_row)
-        else np.unique(problem.x, return_counts=True, axis=0)
-    )
-    if isinstance(energy.structure, IsingStructure):
-        return (counts * _ising_losses(energy.structure, rows.reshape(len(rows), -1), *parameters)).sum()
+    rows, counts = problem.x, np.ones(problem.n)
+    if not any(energy.by_row):
+        rows, counts = np.unique(rows, return_counts=True, axis=0)
+    losses = energy.family and energy.family.pseudolikelihood(rows.reshape(len(rows), -1), *parameters)
+    if losses is not None:
+        return (counts * losses).sum()
     if rows.size * problem.dim * (support.count - 1) > _MOST_NUMBERS:
         raise InputError(
             "The pseudolikelihood of so many rows and units is too large a graph. Use pz.Ising, or pz.fit."
@@ -136,13 +127,3 @@ def _total_loss(problem: Any, objective: Any, parameters: list[Any]) -> Any:
         return -log_conditionals(lambda y: energy.at(y, *own), x, support)[0].sum()
 
     return (counts * for_each_row(loss, energy, parameters, pt.constant(rows.astype(np.int64)))).sum()
-
-
-def _ising_losses(structure: IsingStructure, x: Floats, h: Any, J: Any) -> Any:
-    size, (first, second) = structure.graph.size, structure.graph.edges.T
-    if size**2 <= 16 * len(first):
-        matrix = pt.zeros((size, size))[first, second].set(J)
-        fields = (matrix + matrix.T) @ x.T
-    else:
-        fields = pt.zeros(x.T.shape)[first].inc(J[:, None] * x.T[second])[second].inc(J[:, None] * x.T[first])
-    return pt.softplus((1 + structure.low - 2 * x.T) * (fields + h.ravel()[:, None])).sum(axis=0)

@@ -8,8 +8,10 @@ import pytest
 import xarray as xr
 from fits import fit, linear_model, normal_model, quartic, regression_model
 from scipy import stats
+from verdicts import flagged
 
 import pymc_z as pz
+from pymc_z.diagnostics import limits_fitting as thresholds
 from pymc_z.errors import InputError
 
 ROWS, NAMES = 4000, ["a", "b", "c"]
@@ -94,8 +96,9 @@ def test_a_mixture_matches_its_closed_form_and_a_narrow_mode_limits_sigma():
     np.testing.assert_allclose(found, posterior_mean(**result.params), atol=1e-9)
     assert np.all(np.abs(found - posterior_mean(**truth)) < error_bound(result, posterior_mean))
     # The mean squared pull is still below 1 here.
-    with pytest.warns(pz.ReliabilityWarning, match="peak sharper than the noise"):
+    with flagged("sigma_too_large") as problems:
         result.denoise(x, 1.8 * sigma)
+    assert problems[0].value > problems[0].limit == thresholds.OVERSHOOTING_ROWS
 
 
 def test_on_the_circle_it_matches_quadrature_across_the_join():
@@ -121,7 +124,7 @@ def test_on_the_circle_it_matches_quadrature_across_the_join():
     assert np.all(np.abs(found) <= np.pi)
     np.testing.assert_allclose(found % (2 * np.pi), posterior_mean(**result.params), atol=1e-9)
     assert np.all(np.abs(found % (2 * np.pi) - posterior_mean(3, 0.5)) < error_bound(result, posterior_mean))
-    with pytest.warns(pz.ReliabilityWarning, match="sigma is too large"):
+    with flagged("sigma_too_large"):
         result.denoise(x, np.degrees(sigma))
 
 
@@ -237,7 +240,7 @@ def test_a_loaded_fit_needs_its_model(correlated, tmp_path):
     result.to_netcdf(path := tmp_path / "fit.nc")
     loaded = pz.load(path, model=model)
     np.testing.assert_allclose(loaded.denoise(x, SIGMA), result.denoise(x, SIGMA))
-    with pytest.warns(pz.ReliabilityWarning, match="sigma is too large"):
+    with flagged("sigma_too_large"):
         loaded.denoise(x, 2 * SIGMA)
     with pytest.raises(InputError, match=r"pz.load\(path, model=model\)"):
         pz.load(path).denoise(x, SIGMA)
@@ -247,8 +250,11 @@ def test_a_sigma_too_large_in_one_direction_is_flagged_at_every_call(correlated)
     _, result, _, x = correlated
     assert np.max((1.15 * SIGMA) ** 2 * np.diag(np.linalg.inv(COVARIANCE))) < 1  # no column shows it alone
     for _ in range(2):
-        with pytest.warns(pz.ReliabilityWarning, match=r"allows about 0\.8\d times") as caught:
+        with pytest.warns(pz.ReliabilityWarning) as caught:
             result.denoise(x, 1.15 * SIGMA)
+        (problem,) = caught[0].message.problems
+        assert problem.code == "sigma_too_large"
+        assert 0.795 < problem.value < 0.895  # the multiple of this sigma that the fit allows
     assert [warning.filename for warning in caught] == [__file__]
     result.denoise(x, SIGMA)
 
@@ -263,12 +269,22 @@ def test_the_true_sigma_is_not_flagged_on_few_rows():
         fit("score_matching", model).denoise([0.0, 1.0], 1.0)
 
 
-def test_a_step_that_overshoots_beyond_the_data_is_flagged():
+@pytest.fixture(scope="module")
+def double_well():
     rng = np.random.default_rng(0)
     data = rng.choice([-1, 1], 2000) + rng.normal(0, 0.6, 2000)
-    result = fit("score_matching", linear_model(quartic, 4, data))
-    result.denoise(data, 0.4)
+    return fit("score_matching", linear_model(quartic, 4, data)), data
+
+
+def test_the_wording_names_the_row_that_overshoots(double_well):
     with pytest.warns(pz.ReliabilityWarning, match="overshoots in row 1,"):
+        double_well[0].denoise([0.5, 8.0], 0.4)
+
+
+def test_a_step_that_overshoots_beyond_the_data_is_flagged(double_well):
+    result, data = double_well
+    result.denoise(data, 0.4)
+    with flagged("overshoot"):
         result.denoise([0.5, 8.0], 0.4)
     with pytest.raises(InputError, match="not finite in row 1"):
         result.denoise([0.5, 1e200], 0.4)
@@ -276,9 +292,9 @@ def test_a_step_that_overshoots_beyond_the_data_is_flagged():
 
 def test_an_unreliable_fit_says_so_again(correlated):
     model, _, _, x = correlated
-    with pytest.warns(pz.ReliabilityWarning):
+    with flagged("not_converged"):
         result = fit("score_matching", model, max_steps=1)
-    with pytest.warns(pz.ReliabilityWarning, match="fit that is not reliable. The fit did not converge"):
+    with flagged("not_converged"):
         result.denoise(x, 0.1)
 
 

@@ -13,11 +13,13 @@ from lattices import kaufman, torus
 from scipy.optimize import minimize, minimize_scalar
 from scipy.special import expit, log_softmax, logsumexp, softmax
 from sklearn.datasets import load_digits
+from verdicts import codes, flagged
 
 import pymc_z as pz
 from pymc_z.graph.compiler.lowering import interpret
 
 METHODS = ["pseudolikelihood", "ratio_matching", "mle", "cd", "pcd"]
+slow = pytest.mark.slow
 
 
 def features(s):
@@ -46,21 +48,39 @@ def direct_estimate(method, support, blocks=None):
     ).x
 
 
+@cache
+def four_units(support, general):
+    return ising_to_fit(small(support, size=4).draws(300), general, support)
+
+
 def flat(result, part="params"):
     return np.concatenate([np.ravel(value) for value in getattr(result, part).values()])
 
 
 @pytest.mark.parametrize(("support", "general"), [("spin", False), ("binary", False), ("spin", True)])
 def test_each_method_finds_the_minimum_of_its_loss(support, general):
-    model = ising_to_fit(small(support, size=4).draws(300), general, support)
+    model = four_units(support, general)
     for method in METHODS[:3]:
         np.testing.assert_allclose(flat(fit(method, model)), direct_estimate(method, support), atol=1e-5)
     blocks = (0, 1, 2), (1, 3)
     found = fit(pz.Pseudolikelihood(blocks=blocks), model)
     np.testing.assert_allclose(flat(found), direct_estimate("pseudolikelihood", support, blocks), atol=1e-5)
-    for method in ("cd", "pcd"):
-        result = fit(method, model)
-        assert np.all(np.abs(flat(result) - direct_estimate("mle", support)) < 0.5 * flat(result, "se"))
+
+
+@pytest.mark.parametrize(
+    ("method", "support", "general"),
+    [
+        ("cd", "spin", False),
+        ("pcd", "spin", False),
+        ("pcd", "binary", False),
+        ("pcd", "spin", True),
+        pytest.param("cd", "binary", False, marks=slow),
+        pytest.param("cd", "spin", True, marks=slow),
+    ],
+)
+def test_chains_land_beside_maximum_likelihood(method, support, general):
+    result = fit(method, four_units(support, general))
+    assert np.all(np.abs(flat(result) - direct_estimate("mle", support)) < 0.5 * flat(result, "se"))
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -128,7 +148,8 @@ def test_an_rbms_fast_paths_minimise_its_losses(method, hidden):
     np.testing.assert_allclose(slopes, 0, atol=1e-6)
 
 
-@pytest.mark.parametrize("prior", [pm.Normal, pytest.param(pm.Laplace, marks=pytest.mark.slow)])
+@slow
+@pytest.mark.parametrize("prior", [pm.Normal, pm.Laplace])
 def test_an_rbm_learns_the_digits_from_a_symmetric_start(prior):
     images = load_digits().data > 7
     with pm.Model():
@@ -161,7 +182,7 @@ def test_one_lattice_against_kaufman(method):
         assert result.se["J"] == pytest.approx(se, rel=0.15)
 
 
-@pytest.mark.parametrize("method", ["pseudolikelihood", "mle", "pcd"])
+@pytest.mark.parametrize("method", ["pseudolikelihood", "mle", pytest.param("pcd", marks=slow)])
 def test_fields_that_vary_by_row(method):
     rng, every = np.random.default_rng(0), states(3, (-1, 1))
     dose, pairs = rng.normal(size=300), features(every)[:, 3:].sum(axis=1)
@@ -189,19 +210,36 @@ FLAWS = {
 }
 
 
-@pytest.mark.parametrize("flaw", FLAWS)
-@pytest.mark.parametrize("method", METHODS)
-def test_an_estimate_that_does_not_exist_says_so_and_a_prior_mends_it(method, flaw):
+@cache
+def flawed(flaw, prior=pm.Flat):
     data = small("binary", size=3).draws(200) * 2 - 1
     data[:, 0] = FLAWS[flaw](data)
-    with pytest.warns(pz.ReliabilityWarning, match=f"No estimate exists.*{flaw}.*prior"):
-        result = fit(method, ising_to_fit(data))
+    return ising_to_fit(data, prior=prior)
+
+
+@pytest.mark.parametrize(
+    ("method", "flaw"),
+    [
+        pytest.param(method, flaw, marks=[slow] * (method in METHODS[3:] and flaw != "is constant"))
+        for method in METHODS
+        for flaw in FLAWS
+    ],
+)
+def test_an_estimate_that_does_not_exist_says_so_and_a_prior_mends_it(method, flaw):
+    with flagged("no_estimate"):
+        result = fit(method, flawed(flaw))
     assert not result.converged
     assert np.isinf(flat(result, "se")).any()
-    assert np.isfinite(flat(fit(method, ising_to_fit(data, prior=pm.Normal)), "se")).all()
+    assert np.isfinite(flat(fit(method, flawed(flaw, pm.Normal)), "se")).all()
 
 
-def test_a_constant_column_is_found_among_many_parameters_and_in_an_rbm():
+@pytest.mark.parametrize("flaw", FLAWS)
+def test_the_wording_names_the_flaw_in_the_data_and_the_remedy(flaw):
+    with pytest.warns(pz.ReliabilityWarning, match=f"No estimate exists.*{flaw}.*prior"):
+        fit("pseudolikelihood", flawed(flaw))
+
+
+def test_the_wording_names_a_constant_column_among_many_parameters_and_in_an_rbm():
     data = np.random.default_rng(0).integers(2, size=(400, 600))
     data[:, 7] = 1
     with pm.Model():
@@ -215,11 +253,11 @@ def test_a_constant_column_is_found_among_many_parameters_and_in_an_rbm():
             observed=data,
         )
         with pytest.warns(pz.ReliabilityWarning, match="Column 7 is constant"):
-            fit("pseudolikelihood")
+            assert codes(fit("pseudolikelihood")) == {"no_estimate"}
     with pm.Model():
         pz.RBM("v", pm.Normal("W", shape=(40, 3)), pm.Flat("b", shape=40), 0, observed=data[:, :40])
         with pytest.warns(pz.ReliabilityWarning, match="No estimate exists for 'b'"):
-            fit("pcd", max_steps=50)
+            assert codes(fit("pcd", max_steps=50)) == {"no_estimate"}
 
 
 def test_missing_entries_follow_the_fits_conditionals(tmp_path):

@@ -19,6 +19,11 @@ def normal():
     return normal_model(Y)
 
 
+@pytest.fixture(scope="module")
+def exact(normal):
+    return fit("mle", normal)
+
+
 @pytest.mark.parametrize("method", ["score_matching", "sliced_score_matching", "mle"])
 def test_on_a_normal_the_estimates_and_errors_are_those_of_maximum_likelihood(normal, method):
     result = fit(method, normal)
@@ -29,8 +34,8 @@ def test_on_a_normal_the_estimates_and_errors_are_those_of_maximum_likelihood(no
 
 
 @pytest.mark.parametrize("method", ["denoising_score_matching", "nce", "cd", "pcd"])
-def test_the_random_methods_land_beside_maximum_likelihood(normal, method):
-    result, exact = fit(method, normal), fit("mle", normal)
+def test_the_random_methods_land_beside_maximum_likelihood(normal, exact, method):
+    result = fit(method, normal)
     for name in result.params:
         assert_within(exact, name, result.params[name], 1)
         # An efficiency of at least a half, and no better than the bound, to within the errors' own error.
@@ -48,12 +53,12 @@ def test_nce_recovers_log_z(normal):
     [(stats.norm(2, 4), 0.5), (pm.Normal.dist(2, 4), 7.5), (stats.Normal(mu=2, sigma=4), 1)],
     ids=["frozen SciPy", "PyMC", "new SciPy"],
 )
-def test_nce_with_given_noise_and_any_ratio(normal, noise, ratio):
+def test_nce_with_given_noise_and_any_ratio(normal, exact, noise, ratio):
     result = fit(pz.NCE(noise=noise, noise_ratio=ratio), normal)
     assert_within(result, "mean", 3, 4)
     assert_within(result, "sd", 2, 4)
     assert abs(result.log_z - np.log(2 * np.sqrt(2 * np.pi))) < 4 * result.log_z_se
-    assert result.se["mean"] > fit("mle", normal).se["mean"]
+    assert result.se["mean"] > exact.se["mean"]
 
 
 @pytest.mark.parametrize("sigma", [1.5, [0.5, 1, 3]], ids=["one level", "a ladder"])
@@ -71,7 +76,7 @@ def test_adam_ends_where_scipy_does(normal, method):
     assert_within(result, "sd", Y.std(), 1)
 
 
-@pytest.mark.parametrize("method", ["nce", "pcd"])
+@pytest.mark.parametrize("method", ["nce", pytest.param("pcd", marks=pytest.mark.slow)])
 def test_a_seed_gives_the_same_fit_on_any_number_of_cores(normal, method):
     one, two = (fit(method, normal, cores=cores) for cores in (1, 2))
     assert (one.params, one.se) == (two.params, two.se)
@@ -169,14 +174,15 @@ def test_random_methods_with_a_z_for_each_row(regression, method):
 def test_the_log_likelihood_of_rows_with_new_covariates(regression):
     model, _, slope, residuals = regression
     new, y = np.array([[1, 0.3], [1, -1], [1, 2]]), [0.0, 3.5, -3.0]
-    result = fit("mle", model).log_likelihood(y, given={"covariates": new})
+    fitted = fit("mle", model)
+    result = fitted.log_likelihood(y, given={"covariates": new})
     np.testing.assert_allclose(
         result.pointwise, stats.norm(new @ slope, residuals.std()).logpdf(y), atol=1e-5
     )
     with pytest.raises(pz.PymcZError, match="400 rows where the data have 3"):
-        fit("mle", model).log_likelihood(y, given={})
+        fitted.log_likelihood(y, given={})
     with pytest.raises(pz.PymcZError, match="Pass their own covariates"):
-        fit("mle", model).log_likelihood(residuals)
+        fitted.log_likelihood(residuals)
 
 
 def test_the_log_likelihood_on_a_bounded_support():
@@ -199,8 +205,8 @@ def test_the_log_likelihood_carries_the_error_of_z(precision_matrix):
     assert 0 < abs(held_out.value - expected) < 4 * held_out.se < 0.1
 
 
-def test_the_fitted_model_can_be_sampled(normal):
-    idata = pz.sample_chains(1, chains=4000, model=fit("mle", normal).model, random_seed=1, progressbar=False)
+def test_the_fitted_model_can_be_sampled(exact):
+    idata = pz.sample_chains(1, chains=4000, model=exact.model, random_seed=1, progressbar=False)
     assert (
         stats.kstest(idata.posterior["x"].to_numpy().ravel(), stats.norm(Y.mean(), Y.std()).cdf).pvalue > 1e-4
     )

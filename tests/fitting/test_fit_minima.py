@@ -1,14 +1,17 @@
 """Losses with several minima: a fit finds the lowest, or says that it may not have."""
 
+from functools import cache
+
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
 from fits import assert_within, fit, linear_model
 from scipy import special, stats
+from verdicts import flagged
 
 import pymc_z as pz
-from pymc_z.fitting import multistart, stalls
+from pymc_z.fitting.minima import multistart, stalls
 from pymc_z.fitting.optimiser import Optimiser
 
 slow = pytest.mark.slow
@@ -29,6 +32,7 @@ def sinusoid(frequency, sd, amplitude=1.0, prior=lambda name: pm.HalfNormal(name
     return model
 
 
+@cache
 def two_clusters(near):
     """A Cauchy's location has a minimum at each, and the model's initial point is at the first."""
     data = np.random.default_rng(0).normal(np.repeat([0, 50], [near, 1000 - near]))
@@ -66,20 +70,25 @@ def test_a_location_with_heavy_tails_goes_to_the_larger_cluster(method):
 
 
 def test_minima_that_the_data_cannot_choose_between_are_reported():
-    with pytest.warns(pz.ReliabilityWarning, match="separate minima.*'centre' near"):
+    with flagged("other_mode"):
         assert not fit("mle", two_clusters(500)).reliable
+
+
+def test_the_wording_names_the_variable_whose_minima_tie():
+    with pytest.warns(pz.ReliabilityWarning, match="separate minima.*'centre' near"):
+        fit("mle", two_clusters(500))
 
 
 @slow
 def test_a_frequency_that_is_only_noise_is_reported():
-    with pytest.warns(pz.ReliabilityWarning, match="separate minima|starts disagree"):
+    with flagged("other_mode", "unfinished_search"):
         fit("score_matching", sinusoid(3, 3, amplitude=0, prior=pm.Flat))
 
 
 def test_a_minimum_that_only_one_start_reached_is_reported(monkeypatch):
     monkeypatch.setattr(multistart, "_MOST_EVALUATIONS", 1)
     model = two_clusters(300)
-    with pytest.warns(pz.ReliabilityWarning, match="starts disagree"):
+    with flagged("unfinished_search"):
         fit("mle", model)
 
 
@@ -161,5 +170,6 @@ def test_adam_that_only_seems_to_settle_is_reported(monkeypatch):
     monkeypatch.setattr(stalls, "_RUNS", 1)
     monkeypatch.setattr(stalls, "_ROUNDS", 1)
     monkeypatch.setattr(Optimiser, "by_adam", lambda self, loss, theta, **_: (theta, True))
-    with pytest.warns(pz.ReliabilityWarning, match="has stalled"):
+    with flagged("not_converged") as problems:
         fit("nce", network(moons(1000, np.random.default_rng(0))))
+    assert problems[0].value > problems[0].limit  # the loss still fell by this much

@@ -79,7 +79,9 @@ SAMPLERS = {
 }
 
 
-@pytest.mark.parametrize("sampler", [*list(SAMPLERS)[:-1], pytest.param("numpyro", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "sampler", [pytest.param(s, marks=[pytest.mark.slow] * (s != "NUTS")) for s in SAMPLERS]
+)
 def test_pymcs_samplers(everything, sampler):
     with everything:
         options = SAMPLERS[sampler]() | QUIET

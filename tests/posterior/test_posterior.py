@@ -46,7 +46,7 @@ def test_the_likelihood_vanishes_where_z_is_infinite():
 def test_each_sum_over_states_and_its_draws(kind, general, size):
     case = small(kind, general, size)
     node = case.model["x"].owner.inputs[-1]
-    while not hasattr(node.owner.op, "structure"):
+    while not hasattr(node.owner.op, "family"):
         node = node.owner.inputs[0]
     data, values = case.draws(4000), [value.data for value in node.owner.inputs]
     with pm.Model():

@@ -4,7 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from pymc_z.diagnostics.problem import Problem
+from pymc_z.fitting.chains import Chains, Mover
 from pymc_z.fitting.discrete.problem import DiscreteProblem
+from pymc_z.fitting.problem import FitProblem
 from pymc_z.graph.parameters import Values
 from pymc_z.montecarlo.discrete.chains import each_block
 from pymc_z.montecarlo.discrete.field import States
@@ -21,14 +24,14 @@ class GibbsChains:
 
     def __init__(self, problem: DiscreteProblem) -> None:
         self._problem = problem
-        self.problems: list[str] = []
+        self.problems: list[Problem] = []
 
     def _each(
         self, values: Values, u: Floats, rows: Integers, move: Any, work: int, rng: np.random.Generator
     ) -> Floats:
         problem, fields = self._problem, self._problem.fields(values)
         x = np.ascontiguousarray(problem.alphabet.levels(u).T)
-        if problem.structure and x.size * work < _UPDATES_FOR_THREADS:
+        if problem.family and x.size * work < _UPDATES_FOR_THREADS:
             move(fields(rows), x, rng)
         else:
             each_block(x, lambda block, cut, own: move(fields(rows[cut]), block, own), rng)
@@ -46,3 +49,9 @@ class GibbsChains:
         self, values: Values, u: Floats, rows: Integers, noise: Any, rng: np.random.Generator
     ) -> Floats:
         return self._each(values, u, rows, lambda field, x, own: field.mirror(x, own), 1, rng)
+
+
+def chains_for(problem: FitProblem, leapfrogs: int, memory: int = 50) -> Mover:
+    return (
+        GibbsChains(problem) if isinstance(problem, DiscreteProblem) else Chains(problem, leapfrogs, memory)
+    )

@@ -30,11 +30,6 @@ def log_score(log_total: Floats, own: Floats, squares: Floats, other: Floats) ->
     return log_total, other
 
 
-def ratio_score(log_total: Floats, own: Floats, squares: Floats, other: Floats) -> tuple[Floats, Floats]:
-    """The Brier score. For two levels it is twice Hyvärinen's loss, which is near a likelihood's scale."""
-    return 1 - 2 * own + squares, 2 * other * (own + other - squares)
-
-
 def read_blocks(problem: DiscreteProblem, blocks: Any) -> list[Integers]:
     """From a size, or from groups of indices or labels."""
     if blocks is None or isinstance(blocks, int):
@@ -51,18 +46,18 @@ def read_blocks(problem: DiscreteProblem, blocks: Any) -> list[Integers]:
     return [np.unique([index[unit] for unit in block]) for block in blocks]
 
 
-def conditional(
-    problem: DiscreteProblem, score: Score, blocks: Sequence[Integers] | None = None
-) -> "ByBlocks | ByFlips":
-    blocks = read_blocks(problem, None) if blocks is None else blocks
+def conditional(problem: DiscreteProblem, score: Score, blocks: Any = None) -> "ByBlocks | ByFlips":
+    blocks = read_blocks(problem, blocks)
     singles = len(blocks) == problem.dim and np.array_equal(np.concatenate(blocks), np.arange(problem.dim))
-    return ByFlips(problem, score) if problem.structure and singles else ByBlocks(problem, score, blocks)
+    fast = singles and problem.family and problem.family.gives("flips")
+    return ByFlips(problem, score) if fast else ByBlocks(problem, score, blocks)
 
 
 class ByBlocks(CaseObjective):
     """For any energy. A row's cases are itself, then every other configuration of each block."""
 
     local, random, extras = True, False, 1
+    loss = staticmethod(weighted_energy)
 
     def __init__(self, problem: DiscreteProblem, score: Score, blocks: Sequence[Integers]) -> None:
         super().__init__(problem, np.random.default_rng(0))
@@ -81,9 +76,6 @@ class ByBlocks(CaseObjective):
             shifts[block, 1 + start : 1 + start + size] = all_states(np.full(block.size, levels))[:, 1:]
         self._changed = np.nonzero(shifts)
         self._shifts = problem.support.step * shifts[self._changed][:, None].astype(float)
-
-    def function(self, summed: bool) -> CaseFunction:
-        return self.problem.function(weighted_energy, 1, summed=summed)
 
     def fill(self, rows: Any, u: Floats, extra: Floats, rng: np.random.Generator) -> None:
         support, moved = self.problem.support, u[self._changed] + self._shifts
@@ -107,7 +99,7 @@ class ByBlocks(CaseObjective):
 
 
 class ByFlips(Objective):
-    """For a structure, which gives the effect of flipping each unit at about the cost of one energy."""
+    """For a family, which gives the effect of flipping each unit at about the cost of one energy."""
 
     local, random = True, False
     problem: DiscreteProblem
@@ -117,8 +109,8 @@ class ByFlips(Objective):
         self._score = score
 
     def _of(self, flat: Floats, u: Floats, summed: bool) -> tuple[float, Floats]:
-        assert self.problem.structure
-        d, pull_back = self.problem.structure.flips(flat, u)
+        assert self.problem.family
+        d, pull_back = self.problem.family.flips(flat, u)
         other = expit(d)
         own = 1 - other
         losses, slopes = self._score(np.logaddexp(0, d), own, own**2 + other**2, other)

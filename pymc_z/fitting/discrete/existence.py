@@ -4,18 +4,36 @@ from typing import Any
 
 import numpy as np
 
-from pymc_z.errors import quoted
+from pymc_z.diagnostics.problem import Problem
+from pymc_z.fitting.discrete.conditional import conditional, log_score
 from pymc_z.fitting.discrete.problem import DiscreteProblem
+from pymc_z.fitting.methods.base import Outcome
 from pymc_z.fitting.objective import Objective
+from pymc_z.fitting.optimiser import Optimiser
 from pymc_z.montecarlo import optimisers
-from pymc_z.montecarlo.discrete.structures import IsingStructure, RbmStructure
 from pymc_z.runtime.arrays import Flags, Floats
 
 _STEPS = 1000
 _FAR = 2.0  # in whitened coordinates; a runaway has gone much further by the time its gradient vanishes
 
 
-def runaways(objective: Objective, theta: Floats, axes: Any, found: Floats | None = None) -> Flags:
+def lost_parameters(
+    problem: DiscreteProblem, optimiser: Optimiser, outcome: Outcome, start: Floats, local: bool
+) -> Flags:
+    """Where the method's own loss is random, the pseudolikelihood stands in for it."""
+    if problem.family and (direction := problem.family.runaway(problem.u)) is not None:
+        return _unheld(problem, outcome.theta, direction)
+    if not optimiser.linear:
+        return np.zeros(start.size, bool)
+    axes, start = optimiser.axes(start, 0, 0.0), problem.space.initial
+    if outcome.optimizer == "scipy" and not outcome.simulated:
+        return _runaways(outcome.objective(), start, axes, outcome.theta)
+    if not (local or problem.parameters.by_row):
+        axes = _flat_for_the_rows(problem, start, axes)
+    return _runaways(conditional(problem, log_score), start, axes)
+
+
+def _runaways(objective: Objective, theta: Floats, axes: Any, found: Floats | None = None) -> Flags:
     """Minimise along ``axes``, go as far again, and minimise once more. A true minimum pulls the point back.
 
     ``theta`` is a start of moderate size, and the energy must be linear in it. The minimum may be ``found``
@@ -32,7 +50,7 @@ def runaways(objective: Objective, theta: Floats, axes: Any, found: Floats | Non
     return moved > 0.1 * moved.max()
 
 
-def flat_for_the_rows(problem: DiscreteProblem, theta: Floats, axes: Any) -> Any:
+def _flat_for_the_rows(problem: DiscreteProblem, theta: Floats, axes: Any) -> Any:
     """The directions that change every row's energy alike. The likelihood can run off in no other."""
     first = problem.energy_slopes(theta, problem.u[:1], np.zeros(1, int))
     size = max(2**22 // theta.size, 1)
@@ -45,13 +63,10 @@ def flat_for_the_rows(problem: DiscreteProblem, theta: Floats, axes: Any) -> Any
     return axes @ vectors[:, values < 1e-7]
 
 
-def unbounded_biases(problem: DiscreteProblem, theta: Floats) -> Flags:
-    """An RBM's visible biases for constant columns, where nothing else holds them."""
-    structure, u, parameters = problem.structure, problem.u, problem.parameters
-    assert isinstance(structure, RbmStructure)
+def _unheld(problem: DiscreteProblem, theta: Floats, wanted: Floats) -> Flags:
+    """The elements of θ that can follow this direction in a family's parameters, held by nothing."""
+    parameters = problem.parameters
     before = problem.flat(parameters.at(theta))
-    wanted = np.zeros(before.size)
-    structure.parts(wanted)[1][:] = u.min(axis=0) + u.max(axis=0) - 1
     step = problem.pulled_back(theta, wanted)
     moved = theta + 100 * step
     if (problem.flat(parameters.at(moved)) != before)[wanted == 0].any():
@@ -59,14 +74,14 @@ def unbounded_biases(problem: DiscreteProblem, theta: Floats) -> Flags:
     return (step != 0) & (parameters.penalty(moved)[1] * step <= 0)
 
 
-def problems_of(problem: DiscreteProblem, lost: Flags) -> list[str]:
+def problems_of(problem: DiscreteProblem, lost: Flags) -> list[Problem]:
     if not lost.any():
         return []
-    names = dict.fromkeys(np.array(problem.space.names)[lost].tolist())
-    return [
-        f"No estimate exists for {quoted(names)}: the loss keeps falling as {lost.sum()} of the parameters "
-        f"run to infinity. {_cause(problem)} A proper prior, such as pm.Normal, will mend that."
-    ]
+    cause = (
+        f"No estimate exists for {problem.named(lost)}: the loss keeps falling as {lost.sum()} of the "
+        f"parameters run to infinity. {_cause(problem)}"
+    )
+    return [Problem("no_estimate", cause, "A proper prior, such as pm.Normal, will mend that.")]
 
 
 def _cause(problem: DiscreteProblem) -> str:
@@ -75,16 +90,5 @@ def _cause(problem: DiscreteProblem) -> str:
         return f"Column {labels[constant[0]]!r} is constant" + (
             f", as are {constant.size - 1} more." if constant.size > 1 else "."
         )
-    if problem.n > 1 and isinstance(problem.structure, IsingStructure):
-        edges, on = problem.structure.graph.edges, (u > 0).T
-        for i, j in edges[:100_000]:
-            if not (cells := np.bincount(2 * on[i] + on[j], minlength=4)).all():
-                how = (
-                    "always agree"
-                    if cells[1] == cells[2] == 0
-                    else "never agree"
-                    if cells[0] == cells[3] == 0
-                    else "never take one of their four pairs of values"
-                )
-                return f"Columns {labels[i]!r} and {labels[j]!r} {how}."
-    return "Some units are predicted without fail from the others."
+    known = problem.family.why_no_estimate(u, labels) if problem.family and problem.n > 1 else None
+    return known or "Some units are predicted without fail from the others."

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from pymc_z.diagnostics.problem import as_problems, warn_unreliable
+from pymc_z.diagnostics import limits_fitting as thresholds
+from pymc_z.diagnostics.problem import Problem, warn_unreliable
 from pymc_z.errors import InputError, one_of
 from pymc_z.evidence import discrete
 from pymc_z.evidence.driver import Effort
@@ -24,6 +25,7 @@ from pymc_z.montecarlo.discrete.field import Field, States, all_states
 from pymc_z.montecarlo.discrete.independent import Independent
 from pymc_z.montecarlo.quadrature.series import MOST_DIMENSIONS, over_counts
 from pymc_z.montecarlo.weights import effective_size, normalised
+from pymc_z.results.fit import LogLikelihood
 from pymc_z.runtime.arrays import Floats
 from pymc_z.runtime.blocks import threads
 from pymc_z.runtime.random import generator
@@ -46,7 +48,7 @@ class DiscreteFitted(Fitted):
         assert isinstance(problem, DiscreteProblem)
         return problem
 
-    def _row_by_row(self, data: Any, given: Any, rng: np.random.Generator) -> tuple[Floats, float, list[str]]:
+    def _row_by_row(self, data: Any, given: Any, rng: np.random.Generator) -> LogLikelihood:
         problem = self._with_covariates(data, given)
         values = problem.parameters.at(self.theta)
         _, firsts, which = np.unique(np.vstack([values.by_row, np.zeros(problem.n)]).T, True, True, axis=0)
@@ -58,13 +60,12 @@ class DiscreteFitted(Fitted):
             found = [discrete.best_estimate(fields([row]), Effort(*_EFFORT), rng) for row in firsts]
             found[0].problems += problem.cut_off(self.theta, rng)
         log_z, se = np.array([(estimate.log_z, estimate.se) for estimate in found]).T
-        problems = list(dict.fromkeys(text for estimate in found for text in estimate.problems))[:3]
-        for text in problems:
-            warn_unreliable(as_problems([text]))
+        problems = tuple(dict.fromkeys(each for estimate in found for each in estimate.problems))[:3]
+        warn_unreliable(problems)
         pointwise = -problem.energies(values, problem.u, np.arange(problem.n)) - log_z[which]
-        return pointwise, float(np.linalg.norm(se * np.bincount(which)) / problem.n), problems
+        return LogLikelihood(pointwise, float(np.linalg.norm(se * np.bincount(which)) / problem.n), problems)
 
-    def denoise(self, x: Any, sigma: Any, given: Any) -> tuple[Any, list[str]]:
+    def denoise(self, x: Any, sigma: Any, given: Any) -> tuple[Any, list[Problem]]:
         raise InputError(
             f"denoise removes normal noise by the energy's gradient, and {self.problem.name!r} is discrete. "
             "Fit the noisy rows as real numbers; or set doubtful entries to NaN, and call fit.impute."
@@ -83,30 +84,23 @@ class DiscreteFitted(Fitted):
                 'The parameters vary by row. Pass covariates, as in given={"name of a pm.Data": values}.'
             )
         problem = problem if given is None else self._with_covariates(u.reshape(rows.shape), given)
-        fields, doubted = problem.fields(problem.parameters.at(self.theta)), np.zeros(len(u), bool)
+        field_of, sizes = problem.conditionals(problem.parameters.at(self.theta)), np.full(len(u), np.inf)
         with threads(None):
-            for row in np.flatnonzero(gaps.any(axis=1)):
-                x, log_weights, sound = _weighted_states(
-                    fields([row]).given(problem.alphabet.levels(u[row]), gaps[row]), rng
-                )
+            for row in np.flatnonzero(gaps.any(axis=1)).tolist():
+                field = field_of(row, problem.alphabet.levels(u[row]), gaps[row])
+                x, log_weights, sizes[row] = _weighted_states(field, rng)
                 if not np.isfinite(log_weights).any():
                     where = first_of(np.arange(len(u)) == row, data)
                     raise InputError(
                         f"No way to fill {where} has a finite energy. Mend its other entries, or drop it."
                     )
-                levels, doubted[row] = _summary(x, normalised(log_weights), fill, rng), not sound
+                levels = _summary(x, normalised(log_weights), fill, rng)
                 u[row, gaps[row]] = problem.support.low + problem.support.step * levels
-        for text in problem.cut_off(self.theta, rng):
-            warn_unreliable(as_problems([text]))
-        if doubted.any():
-            warn_unreliable(
-                as_problems(
-                    [
-                        f"The draws that fill {first_of(doubted, data)} rest on few particles, as so many entries "
-                        "are missing. Treat them as rough."
-                    ]
-                )
-            )
+        problems, limit = problem.cut_off(self.theta, rng), thresholds.FEWEST_EFFECTIVE
+        if (few := ~(sizes > limit)).any():
+            cause = f"The draws that fill {first_of(few, data)} rest on few particles, as so much is missing."
+            problems.append(Problem("low_ess", cause, "Treat them as rough.", sizes.min(), limit))
+        warn_unreliable(problems)
         return like(data, ordered, (u if fill == "mean" else u.astype(np.int64)).reshape(rows.shape))
 
 
@@ -115,17 +109,17 @@ def _series(problem: DiscreteProblem, values: Values, row: int) -> Estimate:
     return of_total(over_counts(log_terms, problem.dim, operations(problem, values)))
 
 
-def _weighted_states(field: Field, rng: np.random.Generator) -> tuple[States, Floats, bool]:
-    """All states if they are few, and otherwise annealed draws; and whether they are enough."""
+def _weighted_states(field: Field, rng: np.random.Generator) -> tuple[States, Floats, float]:
+    """All states if they are few, and otherwise annealed draws; and their effective number."""
     if field.log2_states <= _MOST_LOG2_LISTED:
         x = all_states(field.counts)
-        return x.T, field.log_density(x), True
+        return x.T, field.log_density(x), math.inf
     annealer = Tempered(field, Independent.uniform(field.counts), np.linspace(0, 1, 17))
-    while (
-        size := effective_size((run := annealer.run(_PARTICLES, rng)).log_weights)
-    ) < _ENOUGH and annealer.steps < 1024:
+    while True:
+        run = annealer.run(_PARTICLES, rng)
+        if not (size := effective_size(run.log_weights)) < _ENOUGH or annealer.steps >= 1024:
+            return run.x, run.log_weights, size
         annealer = annealer.respaced(run, 4 * annealer.steps)
-    return run.x, run.log_weights, size > _ENOUGH / 4
 
 
 def _summary(x: States, weights: Floats, fill: str, rng: np.random.Generator) -> Any:

@@ -5,12 +5,13 @@ import math
 import numpy as np
 
 from pymc_z.diagnostics.coverage import of_coverage
+from pymc_z.diagnostics.problem import Problem
 from pymc_z.diagnostics.statistics import pareto_k
 from pymc_z.diagnostics.weights import of_weights
 from pymc_z.fitting.discrete.problem import DiscreteProblem
-from pymc_z.fitting.likelihood import SharedNodes, log_terms
-from pymc_z.fitting.maximum_likelihood import over_nodes
+from pymc_z.fitting.likelihood import SharedNodes, log_terms, over_nodes
 from pymc_z.fitting.objective import Objective
+from pymc_z.fitting.problem import FitProblem
 from pymc_z.montecarlo.discrete import pilot
 from pymc_z.montecarlo.discrete.field import all_states
 from pymc_z.montecarlo.weights import effective_size, resample, spread_sample, standard_error
@@ -27,23 +28,24 @@ class Enumerated(Objective):
 
     def total(self, theta: Floats) -> tuple[float, Floats]:
         problem, values = self.problem, self.problem.parameters.at(theta)
-        assert problem.structure
+        assert problem.family
         energy, gradient = problem.weighted(theta, values, (problem.u, None, 1 / problem.n))
-        log_z, slopes = problem.structure.moments(problem.flat(values))
+        log_z, slopes = problem.family.moments(problem.flat(values))
         return energy + log_z, gradient - problem.pulled_back(theta, slopes)
 
     def gradient_covariance(self, theta: Floats, axes: Floats) -> Floats:
         return self.of_energy_slopes(theta, axes)
 
 
-def exact_likelihood(problem: DiscreteProblem) -> Objective | None:
-    """None where the states are too many to sum at every step."""
-    if problem.structure:
-        return Enumerated(problem) if problem.structure.enumerable else None
+def exact_likelihood(problem: FitProblem) -> Objective | None:
+    """None where the states are not discrete, or too many to sum at every step."""
+    if not isinstance(problem, DiscreteProblem):
+        return None
+    if problem.family and problem.family.gives("moments"):
+        return Enumerated(problem) if problem.family.enumerable else None
     bits = problem.dim * math.log2(problem.support.count)
-    if bits > _MOST_LOG2_STATES or (
-        problem.parameters.by_row and bits + math.log2(problem.n) > _MOST_LOG2_CASES
-    ):
+    cases = bits + math.log2(problem.n if problem.parameters.by_row else 1)
+    if bits > _MOST_LOG2_STATES or cases > _MOST_LOG2_CASES:
         return None
     nodes = problem.alphabet.values(all_states(problem.alphabet.counts).T).astype(float)
     return over_nodes(problem, nodes[:, None], np.zeros((len(nodes), 1)), False)
@@ -58,7 +60,7 @@ class AnnealedDraws:
         fewest = 4096 if problem.parameters.posterior_of is None else 1024
         wanted = max(30 * problem.n, 100 * problem.space.dim, fewest)
         self._count = max(min(wanted, _MOST_NUMBERS_DRAWN // problem.dim, 2**18), 256)
-        self.problems: list[str] = []
+        self.problems: list[Problem] = []
 
     def _draw(self, theta: Floats, count: int) -> tuple[Floats, Floats]:
         problem, rng, core = self._problem, self._rng, self._problem.field(theta).core()

@@ -4,27 +4,28 @@ import copy
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import pymc as pm
 
+from pymc_z.diagnostics import limits_fitting as thresholds
+from pymc_z.diagnostics.problem import Problem
 from pymc_z.errors import InputError
 from pymc_z.fitting.far_mass import beyond_cut_off
 from pymc_z.fitting.problem import FitProblem, Terms, plain_energy, the_energy
 from pymc_z.graph.compiler.compiling import require_processor
 from pymc_z.graph.discrete import is_discrete_energy
 from pymc_z.graph.parameters import Values
-from pymc_z.montecarlo.discrete.field import MOST_LEVELS, Alphabet, Field
+from pymc_z.montecarlo.discrete.field import MOST_LEVELS, Alphabet, Field, States
 from pymc_z.montecarlo.discrete.general import General
-from pymc_z.montecarlo.discrete.structures import Structure
 from pymc_z.montecarlo.quadrature.series import MOST_DIMENSIONS
-from pymc_z.runtime.arrays import Floats, Integers
+from pymc_z.runtime.arrays import Flags, Floats, Integers
 from pymc_z.runtime.blocks import even_slices, in_parallel
 from pymc_z.runtime.locking import cached_property
 from pymc_z.runtime.random import streams
 
-_WORST_GAP = 0.05  # in the log-likelihood of all the rows
 _SHAKEN_SHARE, _SHAKEN_LEVELS = 0.25, 8
 _NUMBERS_AT_ONCE, _NUMBERS_IN_A_TASK = 2**22, 2**18
 
@@ -55,28 +56,25 @@ class DiscreteProblem(FitProblem):
                     "method='exact'."
                 )
 
-    def cut_off(self, theta: Floats, rng: np.random.Generator) -> list[str]:
+    def cut_off(self, theta: Floats, rng: np.random.Generator) -> list[Problem]:
         """Whether, at ``theta``, the counts have mass that matters past the end that they were given."""
         if self.op.support.high < math.inf:
             return []
-        gap = self.n * beyond_cut_off(self, theta)
-        if gap < _WORST_GAP and (self.dim <= MOST_DIMENSIONS or not self._nears_the_end(theta, rng)):
+        gap, limit = self.n * beyond_cut_off(self, theta), thresholds.CUT_OFF_GAP
+        if gap < limit and (self.dim <= MOST_DIMENSIONS or not self._nears_the_end(theta, rng)):
             return []
-        return [
+        cause = (
             f"The energy puts mass on counts near or beyond {self.support.high:,.0f}, where their series was "
-            "cut off, so it has a heavy tail, another mode or no finite Z. Confine it, or use "
-            "pz.normalised_model, whose series grows as needed."
-        ]
+            "cut off, so it has a heavy tail, another mode or no finite Z."
+        )
+        remedy = "Confine it, or use pz.normalised_model, whose series grows as needed."
+        return [Problem("unconverged_series", cause, remedy, gap, limit)]
 
     def _nears_the_end(self, theta: Floats, rng: np.random.Generator) -> bool:
         rows = np.resize(self.some_rows(2048), 2048)
         x = np.ascontiguousarray(self.alphabet.levels(self.u[rows]).T)
         self.fields(self.parameters.at(theta))(rows).sweep(x, 20, streams(rng))
-        return bool(x.max() >= 0.75 * self.support.high)
-
-    @property
-    def structure(self) -> Structure | None:
-        return self.op.structure
+        return bool(x.max() >= thresholds.NEAR_THE_CUT_OFF * self.support.high)
 
     @cached_property
     def alphabet(self) -> Alphabet:
@@ -86,15 +84,12 @@ class DiscreteProblem(FitProblem):
     def _template(self) -> tuple[Floats, Integers | None]:
         """The flat parameters with the fixed ones filled in; and, if any are, the others' places."""
         parameters, first = self.parameters, self.parameters.as_given(self.space.initial)
-        learned = [
-            np.full(np.size(v), s in parameters.learned)
-            for s, v in zip(self.op.inputs[1:], first, strict=True)
-        ]
+        learned = np.repeat([v in parameters.learned for v in self.op.inputs[1:]], list(map(np.size, first)))
         flat = np.concatenate([np.ravel(value) for value in first], dtype=float)
-        return flat, np.flatnonzero(np.concatenate(learned)) if parameters.fixed else None
+        return flat, np.flatnonzero(learned) if parameters.fixed else None
 
     def flat(self, values: Values) -> Floats:
-        """The parameters, as a structure takes them."""
+        """The parameters, as a family takes them."""
         if self._template[1] is None:
             return values.shared
         flat = self._template[0].copy()
@@ -102,7 +97,7 @@ class DiscreteProblem(FitProblem):
         return flat
 
     def pulled_back(self, theta: Floats, slopes: Floats) -> Floats:
-        """A gradient in θ from a structure's slopes, (parameters,) or (points, parameters)."""
+        """A gradient in θ from a family's slopes, (parameters,) or (points, parameters)."""
         slopes = slopes if self._template[1] is None else slopes[..., self._template[1]]
         if slopes.ndim == 1:
             return self.parameters.gradient(theta, Values(slopes, slopes[:0]))
@@ -110,16 +105,22 @@ class DiscreteProblem(FitProblem):
 
     def fields(self, values: Values) -> Callable[[Any], Field]:
         """From some rows, or one, to the field in which each particle has its row's parameters."""
-        if self.structure:
-            field = self.structure.field(self.flat(values))
-            return lambda rows: field
+        if not self.family:
+            return self._general_fields(values)
+        field = self.family.field(self.flat(values))
+        return lambda rows: field
+
+    def conditionals(self, values: Values) -> Callable[[int, States, Flags], Any]:
+        """From a row, its state and its free units, to their field given the rest."""
+        own, general = self.fields(values), cache(lambda: self._general_fields(values))
+        return lambda row, *known: own([row]).given(*known) or general()([row]).given(*known)
+
+    def _general_fields(self, values: Values) -> Callable[[Any], Field]:
         function = self.function(plain_energy, 0, gradient=False).at(values.shared)
 
         def of_rows(rows: Any) -> Field:
-            own = values.by_row[:, rows]
-            context = (
-                np.vstack([np.zeros((self.dim, own.shape[1])), own]) if len(own) else np.zeros((self.dim, 1))
-            )
+            own = values.by_row[:, rows] if len(values.by_row) else np.zeros((0, 1))
+            context = np.vstack([np.zeros((self.dim, own.shape[1])), own])
             return General(function, self.alphabet, np.arange(self.dim), context, -1.0)
 
         return of_rows
@@ -132,48 +133,46 @@ class DiscreteProblem(FitProblem):
         return even_slices(count, max(_NUMBERS_IN_A_TASK // width, 64))
 
     def energies(self, values: Values, u: Floats, rows: Integers | None = None) -> Floats:
-        return self.energies_of(u, rows)(values) if self.structure else super().energies(values, u, rows)
+        return self.energies_of(u, rows)(values) if self.family else super().energies(values, u, rows)
 
     def energies_of(self, u: Floats, rows: Any) -> Callable[[Values], Floats]:
-        if not (structure := self.structure):
+        if not (family := self.family):
             return super().energies_of(u, rows)
         blocks = [self.alphabet.levels(u[cut]).T.copy() for cut in self.tasks(len(u), self.dim)]
-        return lambda values: (
-            -np.concatenate(list(in_parallel(structure.field(self.flat(values)).log_density, blocks)))
-        )
+
+        def energies(values: Values) -> Floats:
+            return -np.concatenate(list(in_parallel(family.field(self.flat(values)).log_density, blocks)))
+
+        return energies
 
     def weighted(self, theta: Floats, values: Values, *terms: Terms) -> tuple[float, Floats]:
-        if not (structure := self.structure):
+        if not ((family := self.family) and family.gives("weighted")):
             return super().weighted(theta, values, *terms)
         flat = self.flat(values)
 
         def run(task: tuple[Floats, Floats]) -> tuple[float, Floats]:
-            energies, slopes = structure.weighted(flat, *task)
+            energies, slopes = family.weighted(flat, *task)
             return float(energies @ task[1]), slopes
 
-        tasks = [
-            (u[cut], np.broadcast_to(w, len(u))[cut])
-            for u, _, w in terms
-            for cut in self.tasks(len(u), self.dim // 4 + 1)
-        ]
+        cuts = partial(self.tasks, width=self.dim // 4 + 1)
+        tasks = [(u[c], np.broadcast_to(w, len(u))[c]) for u, _, w in terms for c in cuts(len(u))]
         total, slopes = 0.0, np.zeros(flat.size)
         for energy, part in in_parallel(run, tasks):
             total, slopes = total + energy, slopes + part
         return total, self.pulled_back(theta, slopes)
 
     def energy_slopes(self, theta: Floats, u: Floats, rows: Integers) -> Floats:
-        if not (structure := self.structure):
+        if not ((family := self.family) and family.gives("slopes")):
             return super().energy_slopes(theta, u, rows)
         flat = self.flat(self.parameters.at(theta))
         cuts = even_slices(len(u), max(_NUMBERS_AT_ONCE // flat.size, 1))
-        return np.concatenate([self.pulled_back(theta, structure.slopes(flat, u[cut])) for cut in cuts])
+        return np.concatenate([self.pulled_back(theta, family.slopes(flat, u[cut])) for cut in cuts])
 
     def probe_rows(self, count: int) -> Integers:
         """Rows repeat, if they are few: each probe of one is shaken afresh."""
-        most = max(
-            _NUMBERS_AT_ONCE // self.dim if self.space.dim <= 3000 else _NUMBERS_AT_ONCE // self.space.dim, 16
-        )
-        count = min(count, max(most, 4 * self.space.dim if self.space.dim <= 3000 else 0))
+        dense = self.space.dim <= 3000
+        most = max(_NUMBERS_AT_ONCE // (self.dim if dense else self.space.dim), 16)
+        count = min(count, max(most, 4 * self.space.dim * dense))
         return np.resize(self.some_rows(count), count)
 
     def probes(self, rows: Integers) -> Floats:

@@ -1,4 +1,4 @@
-"""Toss sixteen coins of given log odds in each instruction, in single precision.
+"""Draw sixteen Bernoulli variables of given log odds in each instruction, in single precision.
 
 Each probability is right to about a part in a million, down to 10⁻⁹. This is written as LLVM vectors because
 Numba's own vectoriser leaves it four times slower.
@@ -18,22 +18,22 @@ from pymc_z.runtime.random import STREAMS, Streams
 from pymc_z.runtime.simd.functions import polynomial
 from pymc_z.runtime.simd.lanes import DOUBLE, INDEX, Lanes
 
-COINS = 16
+LANES = 16
 LARGEST_SINGLE = 1000.0
 """Past a field this strong, single precision would round away the weak terms beside it."""
 
 _SERIES = [math.log(2) ** n / math.factorial(n) for n in range(7)]
 _ROUNDER = 1.5 * 2**23 + 127
-_SINGLES, _WORDS = ir.VectorType(ir.FloatType(), COINS), ir.VectorType(ir.IntType(32), COINS)
+_SINGLES, _WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
 
 
-def _vector_at(builder: Any, array: Any, index: Any, width: int = COINS) -> Any:
+def _vector_at(builder: Any, array: Any, index: Any, width: int = LANES) -> Any:
     pointer = builder.gep(array.data, [index])
     return builder.bitcast(pointer, ir.VectorType(array.data.type.pointee, width).as_pointer())
 
 
 def _spread(builder: Any, scalar: Any) -> Lanes:
-    first = builder.insert_element(ir.VectorType(scalar.type, COINS)(ir.Undefined), scalar, INDEX(0))
+    first = builder.insert_element(ir.VectorType(scalar.type, LANES)(ir.Undefined), scalar, INDEX(0))
     return Lanes(builder, builder.shuffle_vector(first, first, _WORDS(None)))
 
 
@@ -41,7 +41,7 @@ def _random_words(builder: Any, state: Any, particle: Any) -> Any:
     """One step of eight xoshiro256++ streams. Neighbouring groups of particles use different ones."""
     first = builder.urem(builder.lshr(particle, INDEX(1)), INDEX(STREAMS))
     places = [
-        _vector_at(builder, state, builder.add(first, INDEX(k * STREAMS)), COINS // 2) for k in range(4)
+        _vector_at(builder, state, builder.add(first, INDEX(k * STREAMS)), LANES // 2) for k in range(4)
     ]
     a, b, c, d = (builder.load(place, align=8) for place in places)
 
@@ -55,14 +55,11 @@ def _random_words(builder: Any, state: Any, particle: Any) -> Any:
     return builder.bitcast(result, _WORDS)
 
 
-def _tossed(log_odds: Lanes, words: Any) -> Any:
+def _drawn(log_odds: Lanes, words: Any) -> Any:
     """The rarer side is the one compared with a uniform draw, so that a small chance keeps its precision."""
     builder = log_odds.builder
-    z = (
-        log_odds
-        if log_odds.value.type == _SINGLES
-        else Lanes(builder, builder.fptrunc(log_odds.value, _SINGLES))
-    )
+    single = log_odds.value.type == _SINGLES
+    z = log_odds if single else Lanes(builder, builder.fptrunc(log_odds.value, _SINGLES))
     power = abs(z) * -math.log2(math.e)
     power = power.where(power > -100.0, -100.0)
     rounded = power + _ROUNDER  # its low bits are now the exponent of the nearest power of two
@@ -87,7 +84,7 @@ def _toss_group(context: Any, values: Any, first: Any, random: Any) -> tuple[Any
         place = _vector_at(builder, values, first)
         log_odds = Lanes(builder, builder.load(place, align=4))
         builder.store(
-            log_odds.indicator(_tossed(log_odds, _random_words(builder, random, first))).value, place, 4
+            log_odds.indicator(_drawn(log_odds, _random_words(builder, random, first))).value, place, 4
         )
 
     return numba.void(values, numba.int64, random), generate
@@ -95,8 +92,8 @@ def _toss_group(context: Any, values: Any, first: Any, random: Any) -> tuple[Any
 
 @kernel
 def toss(values: Any, random: Streams) -> None:
-    """Replace log odds by draws of 0 and 1, in a flat array whose size is a multiple of `COINS`."""
-    for first in range(0, values.size, COINS):
+    """Replace log odds by draws of 0 and 1, in a flat array whose size is a multiple of `LANES`."""
+    for first in range(0, values.size, LANES):
         _toss_group(values, first, random)
 
 
@@ -112,7 +109,7 @@ def redraw(
     ratios: Any,
     random: Any,
 ) -> tuple[Any, Any]:
-    """Draw one row of ``x``, (units, a multiple of `COINS`), of 0 and 1.
+    """Draw one row of ``x``, (units, a multiple of `LANES`), of 0 and 1.
 
     With ``terms`` = (base, β, excess), its log odds are base + β pull, where pull = excess + Σ weight ×
     neighbour over the range ``entries``. ``ratios`` gain pull × the unit's change.
@@ -129,24 +126,19 @@ def redraw(
             place = _vector_at(builder, x, builder.add(builder.mul(index, n), first))
             return place, Lanes(builder, builder.sitofp(builder.load(place, align=2), base.value.type))
 
-        with cgutils.for_range_slice(builder, INDEX(0), n, INDEX(COINS)) as (first, _):
+        with cgutils.for_range_slice(builder, INDEX(0), n, INDEX(LANES)) as (first, _):
             builder.store(excess.value, total)
-            with cgutils.for_range_slice(builder, *cgutils.unpack_tuple(builder, entries), INDEX(1)) as (
-                e,
-                _,
-            ):
-                other, weight = (
-                    builder.load(builder.gep(array.data, [e])) for array in (neighbours, weights)
-                )
+            span = cgutils.unpack_tuple(builder, entries)
+            with cgutils.for_range_slice(builder, *span, INDEX(1)) as (e, _):
+                other, weight = (builder.load(builder.gep(a.data, [e])) for a in (neighbours, weights))
+                state = row(builder.zext(other, INDEX), first)[1]
                 so_far = Lanes(builder, builder.load(total))
-                added = row(builder.zext(other, INDEX), first)[1].intrinsic(
-                    "fmuladd", _spread(builder, weight), so_far
-                )
+                added = state.intrinsic("fmuladd", _spread(builder, weight), so_far)
                 builder.store(added.value, total)
             pull, (place, before) = Lanes(builder, builder.load(total)), row(unit, first)
-            on = _tossed(pull.intrinsic("fmuladd", beta, base), _random_words(builder, random, first))
+            on = _drawn(pull.intrinsic("fmuladd", beta, base), _random_words(builder, random, first))
             builder.store(builder.zext(on, place.type.pointee), place, align=2)
-            change = builder.fpext((pull * (pull.indicator(on) - before)).value, ir.VectorType(DOUBLE, COINS))
+            change = builder.fpext((pull * (pull.indicator(on) - before)).value, ir.VectorType(DOUBLE, LANES))
             place = _vector_at(builder, ratios, first)
             builder.store(builder.fadd(builder.load(place, align=8), change), place, align=8)
 
@@ -154,7 +146,7 @@ def redraw(
 
 
 def padded(x: Any) -> Any:
-    """With zeros added along the last axis, up to a multiple of `COINS`."""
-    wider = np.zeros((*x.shape[:-1], -(-x.shape[-1] // COINS) * COINS), x.dtype)
+    """With zeros added along the last axis, up to a multiple of `LANES`."""
+    wider = np.zeros((*x.shape[:-1], -(-x.shape[-1] // LANES) * LANES), x.dtype)
     wider[..., : x.shape[-1]] = x
     return wider

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pymc_z.montecarlo.discrete.bernoulli import COINS
+from pymc_z.montecarlo.discrete.bernoulli import LANES
+from pymc_z.montecarlo.weights import log_sum
 from pymc_z.runtime.arrays import Flags, Floats, Integers
 from pymc_z.runtime.batched import NO_ALARMS
 from pymc_z.runtime.locking import cached_property
@@ -24,6 +25,7 @@ UPDATES_IN_AN_EVALUATION = 2048
 """A fast sweep is charged to a budget of evaluations at this rate, which is about a microsecond's work."""
 
 _UPDATES_IN_A_BLOCK = 2**14
+_MOST_LOG2_STATES = 18
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,9 +61,9 @@ class Core:
 
 class Field(ABC):
     counts: Integers
-    evaluations: float
+    evaluations = 1.0
     """What one sweep of one particle costs."""
-    limit: str
+    limit = f"2^{_MOST_LOG2_STATES} states"
     """The largest field of this kind that `log_sum` takes, in words."""
 
     @property
@@ -86,17 +88,17 @@ class Field(ABC):
         """
 
     @property
-    @abstractmethod
     def sum_cost(self) -> float:
         """The work of `log_sum`, as a share of the most that is allowed."""
+        return float(2.0 ** min(self.log2_states - _MOST_LOG2_STATES, 100))
 
-    @abstractmethod
     def log_sum(self) -> float:
         """log Z, exactly."""
+        return float(log_sum(self.log_density(all_states(self.counts))))
 
-    @abstractmethod
-    def given(self, state: States, free: Flags) -> "Field":
+    def given(self, state: States, free: Flags) -> "Field | None":
         """The field over the ``free`` units, up to a constant, with the rest as in one ``state``."""
+        return None
 
     @property
     def alarms(self) -> Integers:
@@ -144,7 +146,7 @@ def uniform_base(counts: Integers) -> Floats:
 def particle_blocks(count: int, units: int) -> list[slice]:
     """Wide enough to fill vector registers, and the same on any number of cores."""
     size = min(max(_UPDATES_IN_A_BLOCK // units, 128 if units < 2**14 else 32), -(-count // 2), 1024)
-    size = -(-count // -(-count // size) // COINS) * COINS if count else 1
+    size = -(-count // -(-count // size) // LANES) * LANES if count else 1
     return [slice(first, min(first + size, count)) for first in range(0, count, size)]
 
 

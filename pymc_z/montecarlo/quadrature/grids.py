@@ -5,6 +5,8 @@ converge faster than any power of the step.
 """
 
 import math
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -24,9 +26,7 @@ def centre_and_spread(u: Floats, periodic: bool) -> tuple[Floats, Floats]:
         centre, spread = np.angle(mean), np.sqrt(-2 * np.log(np.clip(np.abs(mean), 0.2, 1.0)))
     else:
         centre, spread = u.mean(axis=0), np.clip(u, *np.quantile(u, [0.005, 0.995], axis=0)).std(axis=0)
-    fallback = (
-        u.std() if len(u) == 1 else 0.0
-    ) or 1.0  # one row's elements tell a scale, if nothing else does
+    fallback = (len(u) == 1 and u.std()) or 1.0  # one row's elements tell a scale, if nothing else does
     return centre, np.where(spread > 1e-14 * np.abs(centre), spread, fallback)
 
 
@@ -50,13 +50,33 @@ def product(axes: list[tuple[Floats, Floats]]) -> tuple[Floats, Floats]:
     return points, log_weights.sum(axis=1)
 
 
-def circle_axis(spacing: float) -> tuple[Floats, Floats]:
-    """Nodes and their log weights."""
-    count = math.ceil(math.tau / spacing)
-    return (np.arange(count) + 0.5) * math.tau / count - math.pi, np.full(count, math.log(math.tau / count))
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """About data of this centre, spread and extent, out to ``REACHES[level]``, and within ``limits``."""
 
+    centre: Floats
+    spread: Floats
+    extent: Floats
+    periodic: bool
+    spacing: float
+    level: int = 0
+    limits: tuple[Any, Any] = -math.inf, math.inf
 
-def line_axis(centre: float, spread: float, reach: float, spacing: float) -> tuple[Floats, Floats]:
-    count = math.ceil(math.asinh(reach / spread) / spacing)
-    t = spacing * np.arange(-count, count + 1)
-    return centre + spread * np.sinh(t), np.log(spread * spacing * np.cosh(t))
+    @property
+    def axes(self) -> list[tuple[Floats, Floats]]:
+        """For each coordinate, nodes and their log weights."""
+        if self.periodic:
+            count = math.ceil(math.tau / self.spacing)
+            angles = (np.arange(count) + 0.5) * math.tau / count - math.pi
+            return [(angles, np.full(count, math.log(math.tau / count)))] * self.centre.size
+        reach = REACHES[self.level] * self.extent
+        return [self._line(*line) for line in np.broadcast(self.centre, self.spread, reach, *self.limits)]
+
+    def _line(
+        self, centre: float, spread: float, reach: float, low: float, high: float
+    ) -> tuple[Floats, Floats]:
+        count = math.ceil(math.asinh(reach / spread) / self.spacing)
+        t = self.spacing * np.arange(-count, count + 1)
+        u = centre + spread * np.sinh(t)
+        kept = (u >= low) & (u <= high)
+        return u[kept], np.log(spread * self.spacing * np.cosh(t[kept]))

@@ -7,7 +7,9 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from pymc_z.montecarlo.discrete import gray, peeling
+from pymc_z.models.graphs import Graph
+from pymc_z.models.ising import peeling
+from pymc_z.montecarlo.discrete import gray
 from pymc_z.montecarlo.discrete.bernoulli import LARGEST_SINGLE, padded, redraw
 from pymc_z.montecarlo.discrete.field import UPDATES_IN_AN_EVALUATION, Core, Field, States
 from pymc_z.runtime.arrays import Flags, Floats, Integers, kernel
@@ -15,33 +17,6 @@ from pymc_z.runtime.locking import cached_property
 from pymc_z.runtime.random import Streams, streams
 
 _MOST_SUMMED = 32
-
-
-@dataclass(frozen=True, eq=False)
-class Graph:
-    """``edges`` is (count, 2), with each pair once."""
-
-    size: int
-    edges: Integers
-
-    @cached_property
-    def adjacency(self) -> tuple[Any, Any, Integers]:
-        """Where each unit's entries start, their neighbours, and their edges."""
-        ends, others = self.edges.ravel(), self.edges[:, ::-1].ravel()
-        starts, order = (
-            np.cumsum(np.bincount(ends + 1, minlength=self.size + 1)),
-            np.argsort(ends, kind="stable"),
-        )
-        return starts, others[order].astype(np.uint32), order // 2
-
-    def within(self, kept: Flags) -> tuple["Graph", Flags]:
-        """The graph on these units, and which edges it keeps."""
-        inside = kept[self.edges].all(axis=1)
-        return Graph(int(kept.sum()), (np.cumsum(kept) - 1)[self.edges[inside]]), inside
-
-    def sums(self, values: Floats) -> Floats:
-        """For each unit, the total of its edges' ``values``."""
-        return np.bincount(self.edges.ravel(), np.repeat(values, 2), self.size)
 
 
 @kernel
@@ -78,17 +53,37 @@ def _anneal(
             gains[t, p] = (betas[t + 1] - betas[t]) * ratios[p]
         for turn in range(size):
             i = size - 1 - turn if backwards else turn
-            redraw(
-                x,
-                i,
-                (starts[i], starts[i + 1]),
-                neighbours,
-                weights,
-                (base[i], beta, excess[i]),
-                ratios,
-                random,
-            )
+            entries, terms = (starts[i], starts[i + 1]), (base[i], beta, excess[i])
+            redraw(x, i, entries, neighbours, weights, terms, ratios, random)
     return gains
+
+
+@kernel
+def _pairwise_run(heights: Floats, pulls: Floats, fields: Floats, couplings: Floats) -> Floats:
+    tops, totals, shift = heights.copy(), np.ones(heights.size), 0.0
+    for step in range(1, 1 << fields.size):
+        bit, sign = gray.flip(step)
+        shift += sign * fields[bit]
+        for j in range(fields.size):
+            fields[j] += sign * couplings[bit, j]
+        for s in range(heights.size):
+            heights[s] += sign * pulls[bit, s]
+        gray.accumulate(heights, shift, tops, totals)
+    return tops + np.log(totals)
+
+
+def _gray_sum(fields: Floats, couplings: Floats) -> float:
+    """log Σₓ exp(fields · x + xᵀ couplings x / 2), for a symmetric matrix with a zero diagonal."""
+    inner, middle, outer = gray.split(fields.size, 8, 13)
+    x = gray.bits(inner)
+    within, pulls = np.sum(x * (couplings[inner, inner] @ x), axis=0) / 2, couplings[middle, inner] @ x
+
+    def run(start: Floats) -> Floats:
+        moved = fields + couplings[:, outer] @ start
+        heights = within + moved[inner] @ x + (fields + moved)[outer] @ start / 2
+        return _pairwise_run(heights, pulls, moved[middle], couplings[middle, middle].copy())
+
+    return gray.over_runs(run, outer)
 
 
 @dataclass(eq=False)
@@ -170,6 +165,4 @@ class Pairwise(Field):
 
     def log_sum(self) -> float:
         core, (matrix, parts) = self._core.field, self._parts
-        return core.constant + sum(
-            gray.pairwise_sum(core.fields[p], matrix[p][:, p].toarray()) for p in parts
-        )
+        return core.constant + sum(_gray_sum(core.fields[p], matrix[p][:, p].toarray()) for p in parts)

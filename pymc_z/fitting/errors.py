@@ -3,21 +3,24 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from pymc_z.diagnostics import limits_fitting as thresholds
 from pymc_z.errors import InputError
-from pymc_z.fitting import few_rows
 from pymc_z.fitting.objective import Objective
 from pymc_z.fitting.optimiser import frame_at, prior_curvature
 from pymc_z.fitting.problem import FitProblem
+from pymc_z.graph.layout import unflatten
 from pymc_z.montecarlo.optimisers import Frame
+from pymc_z.results.fit import Errors
 from pymc_z.runtime import progress
 from pymc_z.runtime.arrays import Flags, Floats
 
 MOST_PARAMETERS = 3000
-_FLAT = 1e-6
+_ENOUGH_ROWS = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +39,8 @@ class Sandwich:
     rows: Floats
 
 
-def sandwich(build: Callable[[], Objective], theta: Floats) -> Sandwich:
+def sandwich(build: Callable[[], Objective], theta: Floats, lost: Flags | None = None) -> Sandwich:
+    """Parameters that are ``lost`` are known to have no estimate."""
     if theta.size > MOST_PARAMETERS:
         raise InputError(
             f"Standard errors need a dense matrix over the parameters, which is refused past "
@@ -45,6 +49,7 @@ def sandwich(build: Callable[[], Objective], theta: Floats) -> Sandwich:
     objective = build()
     problem, size = objective.problem, objective.problem.space.dim
     frame = frame_at(problem, theta, objective.own, dense=True)
+    frame = frame if lost is None else Frame(frame.axes, frame.unknown | lost)
     meat = objective.gradient_covariance(theta, frame.axes)
     prior = prior_curvature(problem, theta[:size], frame.axes[:size].T) @ frame.axes[:size]
 
@@ -61,19 +66,13 @@ def sandwich(build: Callable[[], Objective], theta: Floats) -> Sandwich:
         mends = coarse.distance < 0.3 and (fine.distance > 0.3 or not fine.is_minimum or fine.unknown.any())
         if coarse.is_minimum and not coarse.unknown.any() and (wider or mends):
             result, inverse = coarse, coarse_inverse
-    root, rows = few_rows.mended(
-        objective, theta, result.root, inverse @ frame.axes.T, inverse @ prior @ inverse.T
-    )
+    root, rows = _floored(objective, theta, result.root, inverse @ frame.axes.T, inverse @ prior @ inverse.T)
     return replace(result, root=root, rows=rows)
 
 
 def _straight_steps(problem: FitProblem, theta: Floats, axes: Floats) -> Floats:
     """Long, to rise above the noise of accepting and rejecting, but short of where the energy bends in θ."""
-    rows = problem.some_rows(1024)
-
-    def energies(point: Floats) -> Floats:
-        return problem.energies(problem.parameters.at(point), problem.u[rows], rows)
-
+    energies = partial(problem.row_energies, rows=problem.some_rows(1024))
     middle = energies(theta)
     bends = [np.std(energies(theta + 1e-3 * a) + energies(theta - 1e-3 * a) - 2 * middle) for a in axes.T]
     return np.fmin(0.1, 0.1e-6 / np.array(bends))
@@ -96,17 +95,63 @@ def _differenced(
     # A prior counts as data with its own spread, or a parameter that only it fixes would have no error.
     root = np.column_stack([_root(meat), _root(prior / objective.problem.n)])
     left, values, right = np.linalg.svd(bread)
-    curved = values > _FLAT * max(values[0], 1e-2)
+    curved = values > thresholds.FLAT_CURVATURE * max(values[0], 1e-2)
     inverse = axes @ (right[curved].T / values[curved]) @ left[:, curved].T
     lost = np.linalg.norm(axes @ right[~curved].T, axis=1) > 1e-3 * np.linalg.norm(axes, axis=1)
     root, newton = inverse @ root, inverse @ gradient
     distance = float(np.max(np.abs(newton) / (np.linalg.norm(root, axis=1) + 1e-300)))
-    is_minimum = bool(np.linalg.eigvals(bread).real.min() > -_FLAT * values[0])
-    return Sandwich(
-        np.column_stack([root, newton]), frame.unknown | lost, distance, is_minimum, many
-    ), inverse
+    is_minimum = bool(np.linalg.eigvals(bread).real.min() > -thresholds.FLAT_CURVATURE * values[0])
+    root = np.column_stack([root, newton])
+    return Sandwich(root, frame.unknown | lost, distance, is_minimum, many), inverse
 
 
 def _root(covariance: Floats) -> Floats:
     values, vectors = np.linalg.eigh((covariance + covariance.T) / 2)
     return vectors * np.sqrt(np.maximum(values, 0))
+
+
+def _floored(
+    objective: Objective, theta: Floats, root: Floats, inverse: Floats, from_the_prior: Floats
+) -> tuple[Floats, Floats]:
+    """A row that fixes a parameter has no gradient left, and the meat misses it.
+
+    So a parameter that rests on few rows gets no less than the error from the bread alone. Returns the
+    covariance's new root, and each parameter's rows.
+    """
+    problem, size, own = objective.problem, objective.problem.space.dim, np.abs(np.diag(inverse)) + 1e-300
+    lines, share = inverse / np.sqrt(own)[:, None], np.clip(1 - np.diag(from_the_prior) / own, 1e-3, 1)
+    rows = np.full(theta.size, np.inf)
+    # Each parameter moves once with the others following it, and once alone.
+    both = np.vstack([lines[:size, :size], np.diag(np.sqrt(own[:size]))])
+    bearing = _rows_bearing(objective, theta[:size], both).reshape(2, size).min(axis=0)
+    rows[:size] = bearing / share[:size] ** 2
+    lacking = np.maximum(1 / problem.n - np.sum(root**2, axis=1) / own, 0) * (rows < _ENOUGH_ROWS)
+    return np.hstack([root, (lines.T * np.sqrt(lacking))[:, lacking > 0]]), rows
+
+
+def _rows_bearing(objective: Objective, theta: Floats, lines: Floats) -> Floats:
+    """(Σh)² / Σh² for each line in θ, where h is the square of what it does to ∇E at a row."""
+    problem, rng = objective.problem, np.random.default_rng(0)
+    reach = 0.05 * (problem.widths(theta) if objective.local else problem.centre_and_spread[1])
+    total, squares = np.zeros((2, len(lines)))
+    for rows in problem.all_rows(theta.size):
+        u, h = problem.u[rows], np.zeros((rows.size, len(lines)))
+        for step in reach * rng.choice([-1, 1], (min(problem.dim, 3), *u.shape)):
+            ahead, behind = (problem.energy_slopes(theta, u + sign * step, rows) for sign in (1, -1))
+            h += np.nan_to_num((ahead - behind) @ lines.T, posinf=0, neginf=0) ** 2
+        total, squares = total + h.sum(axis=0), squares + np.sum(h**2, axis=0)
+    return np.where(squares > 0, total**2 / squares, np.inf)
+
+
+def natural_errors(problem: FitProblem, theta: Floats, spread: Sandwich) -> Errors:
+    """In the variables' own coordinates, by the delta method."""
+    size = problem.space.dim
+    natural, slots = problem.space.natural_function(problem.model.free_RVs)
+
+    steps = 1e-5 * (1 + np.abs(theta[:size]))
+    ahead, behind = (natural(theta[:size] + sign * np.diag(steps))[1] for sign in (1, -1))
+    jacobian = (ahead - behind).T / (2 * steps)
+    se = np.linalg.norm(jacobian @ spread.root[:size], axis=1)
+    se[jacobian[:, spread.unknown[:size]].any(axis=1)] = np.inf
+    own = np.where(spread.unknown, np.inf, np.linalg.norm(spread.root, axis=1))[size:]
+    return Errors(unflatten(se, slots), float(own[0]) if own.size else None)

@@ -3,7 +3,6 @@
 A method's own would not do: CD has none, and score matching's falls without end as an energy grows rough.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -12,14 +11,12 @@ import numpy as np
 from pymc_z.fitting import nce
 from pymc_z.fitting.discrete.conditional import ByBlocks, log_score, read_blocks
 from pymc_z.fitting.discrete.problem import DiscreteProblem
-from pymc_z.fitting.multistart import Found, Multistart
-from pymc_z.fitting.noise import Noise
+from pymc_z.fitting.minima.multistart import Found, Multistart
+from pymc_z.fitting.minima.samples import CaseSample, PooledRanking, Sample
 from pymc_z.fitting.optimiser import Optimiser
 from pymc_z.fitting.problem import FitProblem
-from pymc_z.fitting.samples import CaseSample, PooledRanking, Sample
-from pymc_z.fitting.starts import first_theta, other_starts
+from pymc_z.fitting.starts import checked_theta, other_starts
 from pymc_z.montecarlo import optimisers
-from pymc_z.montecarlo.discrete.structures import RbmStructure
 from pymc_z.runtime.arrays import Floats
 
 _QUICK_ROWS, _QUICK_CASES = 2048, 8192
@@ -29,9 +26,7 @@ _MOST_DIMENSIONS_FOR_A_NETWORK = 20
 _MOST_NUMBERS_IN_A_SAMPLE, _FEWEST_ROWS = 2**20, 256
 
 
-def of_continuous(
-    optimiser: Optimiser, noise: Callable[[], Noise], first: Floats, rough: Floats | None, *, trusted: bool
-) -> Found:
+def of_continuous(optimiser: Optimiser, first: Floats, rough: Floats | None, *, trusted: bool) -> Found:
     """By NCE's ranking loss: against the default noise if that gave a ``rough`` fit, else against local."""
     problem, (rng,) = optimiser.problem, optimiser.rng.spawn(1)
     if not optimiser.small and problem.dim > _MOST_DIMENSIONS_FOR_A_NETWORK:
@@ -46,40 +41,31 @@ def of_continuous(
         if local:
             return CaseSample(nce.LocalRanking(problem, widths, count, rng), rows, rng)
         if problem.parameters.by_row:
-            return CaseSample(nce.Ranking(problem, noise(), count, rng), rows, rng)
-        return PooledRanking(problem, noise(), rows, cases // 2, rng)
+            return CaseSample(nce.Ranking(problem, optimiser.noise, count, rng), rows, rng)
+        return PooledRanking(problem, optimiser.noise, rows, cases // 2, rng)
 
     for _ in range(3 * local):  # only a fit knows the widths
-        theta = optimisers.lbfgs(
-            sample(_QUICK_ROWS, _QUICK_CASES), theta, optimiser.axes(theta, 0, 0.0), 30, []
-        )[0]
+        quick = sample(_QUICK_ROWS, _QUICK_CASES)
+        theta = optimisers.lbfgs(quick, theta, optimiser.axes(theta, 0, 0.0), 30, [])[0]
         widths = problem.widths(theta)
-    search = Multistart(
-        optimiser, sample(_QUICK_ROWS, _QUICK_CASES), lambda: sample(_CHECK_ROWS, _CHECK_CASES), rng
-    )
+    quick = sample(_QUICK_ROWS, _QUICK_CASES)
+    search = Multistart(optimiser, quick, lambda: sample(_CHECK_ROWS, _CHECK_CASES), rng)
     found = search.run(theta, other_starts(problem, first, optimiser.small, rng), trusted=trusted)
     return replace(found, theta=theta) if local and found.theta is None else found
 
 
-def of_discrete(optimiser: Optimiser, initvals: Any) -> Found:
-    """By the pseudolikelihood. An RBM is left to its own start."""
-    problem = optimiser.problem
-    assert isinstance(problem, DiscreteProblem)
+def of_discrete(problem: DiscreteProblem, optimiser: Optimiser, initvals: Any) -> Found:
+    """By the pseudolikelihood."""
     rows = _MOST_NUMBERS_IN_A_SAMPLE // (problem.dim**2 * problem.support.count)
-    if (
-        isinstance(problem.structure, RbmStructure)
-        or rows < min(_FEWEST_ROWS, problem.n)
-        or not optimiser.small
-        or optimiser.linear
-    ):
+    too_large = rows < min(_FEWEST_ROWS, problem.n) or not optimiser.small
+    if problem.has_hidden_units or too_large or optimiser.linear:
         return Found()
     (rng,), loss = optimiser.rng.spawn(1), ByBlocks(problem, log_score, read_blocks(problem, None))
-    first = first_theta(problem, initvals, False, rng)
+    first = checked_theta(problem, initvals, False, rng)
     if _is_linear_in_its_variables(problem, first, rng):
         return Found()
-    quick = CaseSample(
-        loss, min(rows, _QUICK_ROWS, max(2 * _QUICK_CASES // loss.replicates, _FEWEST_ROWS)), rng
-    )
+    size = min(rows, _QUICK_ROWS, max(2 * _QUICK_CASES // loss.replicates, _FEWEST_ROWS))
+    quick = CaseSample(loss, size, rng)
     search = Multistart(optimiser, quick, lambda: CaseSample(loss, min(4 * rows, _CHECK_ROWS), rng), rng)
     return search.run(first, other_starts(problem, first, True, rng), trusted=bool(initvals))
 
@@ -90,8 +76,6 @@ def _is_linear_in_its_variables(problem: FitProblem, theta: Floats, rng: np.rand
     ends = theta + problem.parameters.moving * rng.standard_normal((2, theta.size))
     natural = space.to_natural(ends)
     middle = space.from_natural({name: pair.mean(axis=0)[None] for name, pair in natural.items()}, rng)[0]
-    first, second, between = (
-        problem.energies(problem.parameters.at(point), problem.probes(rows), rows)
-        for point in (*ends, middle)
-    )
+    u, values = problem.probes(rows), map(problem.parameters.at, (*ends, middle))
+    first, second, between = (problem.energies(each, u, rows) for each in values)
     return bool(np.abs(first + second - 2 * between).max() < 1e-9 * np.abs(first - second).max() < np.inf)

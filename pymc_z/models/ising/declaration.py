@@ -14,11 +14,10 @@ from scipy import sparse
 from pymc_z.errors import InputError, one_of
 from pymc_z.graph.examples import example_of, shape_of
 from pymc_z.models.declaration import add_energy, as_parameter, declared_shape
-from pymc_z.models.graphs import read_edges
+from pymc_z.models.graphs import Graph, read_edges
+from pymc_z.models.ising.family import IsingFamily
 from pymc_z.models.labels import in_order, observed_in_order
 from pymc_z.models.supports import parse_support
-from pymc_z.montecarlo.discrete.pairwise import Graph
-from pymc_z.montecarlo.discrete.structures import IsingStructure
 from pymc_z.runtime.arrays import Integers
 
 _MOST_DENSE = 4096
@@ -96,9 +95,9 @@ def Ising(
         s = x.astype("float64").ravel()
         return -(h.ravel() * s).sum() - (J * s[first] * s[second]).sum()
 
-    structure = None if by_row else IsingStructure(Graph(size, pairs), int(domain.low))
+    family = IsingFamily(Graph(size, pairs), int(domain.low))
     options = {"shape": units, "dims": dims, "observed": observed, "initval": initval}
-    return add_energy(name, [h, J], energy, domain, [by_row, False], structure, labels, **options)
+    return add_energy(name, [h, J], energy, domain, [by_row, False], family, labels, **options)
 
 
 def _as_pandas(value: Any) -> Any:
@@ -109,11 +108,8 @@ def _as_pandas(value: Any) -> Any:
 def _aligned(value: Any, labels: Any) -> Any:
     """A pandas object that is labelled by the units, in their order."""
     if isinstance(value, pd.Series):
-        return (
-            in_order(value.to_frame().T, labels).iloc[0]
-            if labels is not None and len(value) == len(labels)
-            else value
-        )
+        by_unit = labels is not None and len(value) == len(labels)
+        return in_order(value.to_frame().T, labels).iloc[0] if by_unit else value
     if not isinstance(value, pd.DataFrame):
         return value
     square = set(value.index) == set(value.columns)

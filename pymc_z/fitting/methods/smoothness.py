@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from pymc_z.diagnostics import limits_fitting as thresholds
+from pymc_z.diagnostics.problem import Problem
 from pymc_z.errors import InputError
 from pymc_z.fitting.problem import FitProblem
 from pymc_z.runtime.arrays import Floats
-
-_WITHIN, _BEYOND = 10.0, 20.0  # rises in energy above a row's, on either side of a wall
 
 
 def require_smooth(problem: FitProblem, theta: Floats, rng: np.random.Generator, *, kinks: bool) -> None:
@@ -37,7 +37,7 @@ def require_smooth(problem: FitProblem, theta: Floats, rng: np.random.Generator,
         )
 
 
-def walls(problem: FitProblem, theta: Floats, rng: np.random.Generator) -> list[str]:
+def walls(problem: FitProblem, theta: Floats, rng: np.random.Generator) -> list[Problem]:
     """Step out from the rows, and bisect where the energy leaps: a slope rises by degrees, a wall at once."""
     outermost = np.append(problem.u.argmin(axis=0), problem.u.argmax(axis=0))
     rows = np.append(rng.integers(problem.n, size=512), np.resize(outermost, 512))
@@ -49,15 +49,16 @@ def walls(problem: FitProblem, theta: Floats, rng: np.random.Generator) -> list[
     def rise(u: Floats) -> Floats:
         return problem.energies(values, u, rows) - floor
 
-    crossed = ~(rise(outside) < _BEYOND)
+    within, beyond = thresholds.WALL
+    crossed = ~(rise(outside) < beyond)
     for _ in range(20):
         middle = (inside + outside) / 2
-        low = (rise(middle) < _BEYOND)[:, None]
+        low = (rise(middle) < beyond)[:, None]
         inside, outside = np.where(low, middle, inside), np.where(low, outside, middle)
-    if not np.any(crossed & (rise(inside) < _WITHIN)):
+    if not np.any(crossed & (rise(inside) < within)):
         return []
-    return [
+    cause = (
         "The energy meets a wall close to the data, where it leaps or becomes infinite, and score matching "
-        "is wrong when the density does not fade before it ends. Declare the bound as support=, or use 'nce' "
-        "or 'mle'."
-    ]
+        "is wrong when the density does not fade before it ends."
+    )
+    return [Problem("undeclared_bound", cause, "Declare the bound as support=, or use 'nce' or 'mle'.")]

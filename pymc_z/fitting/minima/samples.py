@@ -1,6 +1,7 @@
 """Losses on a fixed sample of rows and noise, whose cost does not grow with the data."""
 
-from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -9,27 +10,24 @@ from pymc_z.fitting.nce import noise_cases
 from pymc_z.fitting.noise import Noise, dequantised
 from pymc_z.fitting.objective import CaseObjective, penalised
 from pymc_z.fitting.problem import FitProblem
+from pymc_z.montecarlo.optimisers import Loss
 from pymc_z.montecarlo.weights import log_sum
 from pymc_z.runtime.arrays import Floats
 
 
-class Sample(ABC):
+class Sample:
     """On up to ``size`` rows, which make ``cases`` energies. The prior weighs as it does against all rows."""
 
     own = 0
     cases: int
+    total: Loss
+    """The mean loss and its gradient, without the prior."""
+    losses: Callable[[Floats], Floats]
+    """Each row's."""
 
     def __init__(self, problem: FitProblem, size: int, rng: np.random.Generator) -> None:
         self.problem, self.size, self.evaluations = problem, min(size, problem.n), 0
         self.rows = np.sort(rng.choice(problem.n, self.size, replace=False))
-
-    @abstractmethod
-    def total(self, theta: Floats) -> tuple[float, Floats]:
-        """The mean loss and its gradient, without the prior."""
-
-    @abstractmethod
-    def losses(self, theta: Floats) -> Floats:
-        """Each row's."""
 
     def __call__(self, theta: Floats) -> tuple[float, Floats]:
         self.evaluations += 1
@@ -40,13 +38,7 @@ class CaseSample(Sample):
     def __init__(self, objective: CaseObjective, size: int, rng: np.random.Generator) -> None:
         super().__init__(objective.problem, size, rng)
         self.own, self.cases = objective.own, self.size * objective.replicates
-        self._total, self._losses = objective.on_rows(self.rows, rng)
-
-    def total(self, theta: Floats) -> tuple[float, Floats]:
-        return self._total(theta)
-
-    def losses(self, theta: Floats) -> Floats:
-        return self._losses(theta)
+        self.total, self.losses = objective.on_rows(self.rows, rng)
 
 
 class PooledRanking(Sample):
@@ -55,9 +47,7 @@ class PooledRanking(Sample):
     So many bring its minima to the likelihood's, even for an energy that cannot match the data.
     """
 
-    def __init__(
-        self, problem: FitProblem, noise: Noise, size: int, count: int, rng: np.random.Generator
-    ) -> None:
+    def __init__(self, problem: FitProblem, noise: Noise, size: int, count: int, rng: Any) -> None:
         super().__init__(problem, size, rng)
         draws, log_q = noise_cases(problem, noise, self.rows[:1], count, rng)
         u = problem.u[self.rows]
@@ -80,9 +70,8 @@ class PooledRanking(Sample):
         if not (live := np.abs(weights) > 1e-20).any():  # a weight of zero would not hide an undefined slope
             return np.inf, np.zeros(theta.size)
         values = self.problem.parameters.at(theta)
-        return float(losses.mean()), self.problem.weighted(
-            theta, values, (self._u[live], None, weights[live])
-        )[1]
+        slopes = self.problem.weighted(theta, values, (self._u[live], None, weights[live]))[1]
+        return float(losses.mean()), slopes
 
     def losses(self, theta: Floats) -> Floats:
         return self._losses_and_weights(theta)[0]

@@ -7,22 +7,67 @@ import numpy as np
 from scipy.special import entr, expit
 
 from pymc_z.montecarlo.discrete import gray
-from pymc_z.montecarlo.discrete.bernoulli import COINS, LARGEST_SINGLE, toss
+from pymc_z.montecarlo.discrete.bernoulli import LANES, LARGEST_SINGLE, toss
 from pymc_z.montecarlo.discrete.field import UPDATES_IN_AN_EVALUATION, Field, States
 from pymc_z.montecarlo.weights import normalised
-from pymc_z.runtime.arrays import Flags, Floats, exp, kernel
+from pymc_z.runtime.arrays import Flags, Floats, exp, kernel, log
 from pymc_z.runtime.locking import cached_property
 from pymc_z.runtime.random import Streams
 
 _MOST_LOG2_TERMS = 35
 _PRODUCTS_IN_AN_UPDATE = 16
 _MEAN_FIELD_ROUNDS = 15
+_FACTORS_IN_A_PRODUCT = 512  # each is at most 2
+
+
+@kernel
+def _add_softplus(inputs: Floats, shifts: Floats, scale: float, out: Floats) -> None:
+    """Add Σᵢ log(1 + exp(scale × (inputs[i] + shifts[i]))) to ``out``, with one log for many terms."""
+    product = np.empty(out.size)
+    for first in range(0, len(inputs), _FACTORS_IN_A_PRODUCT):
+        product[:] = 1.0
+        for i in range(first, min(first + _FACTORS_IN_A_PRODUCT, len(inputs))):
+            row, shift = inputs[i], shifts[i]
+            for s in range(out.size):
+                value = scale * (row[s] + shift)
+                product[s] *= 1.0 + exp(-abs(value))
+                out[s] += value if value > 0 else 0.0
+        for s in range(out.size):
+            out[s] += log(product[s])
+
+
+@kernel
+def _bipartite_run(own: Floats, inputs: Floats, shifts: Floats, biases: Floats, weights: Floats) -> Floats:
+    tops, totals, shift = np.full(own.size, -np.inf), np.zeros(own.size), 0.0
+    for step in range(1 << biases.size):
+        if step:
+            bit, sign = gray.flip(step)
+            shift += sign * biases[bit]
+            for i in range(shifts.size):
+                shifts[i] += sign * weights[bit, i]
+        heights = own.copy()
+        _add_softplus(inputs, shifts, 1.0, heights)
+        gray.accumulate(heights, shift, tops, totals)
+    return tops + np.log(totals)
+
+
+def _gray_sum(biases: Floats, weights: Floats, others: Floats) -> float:
+    """log Σₓ exp(biases · x) Πᵢ (1 + exp(others + x @ weights)ᵢ)."""
+    inner, middle, outer = gray.split(biases.size, 6, 8)
+    x = gray.bits(inner)
+    inputs, own = weights[inner].T @ x, biases[inner] @ x
+
+    def run(start: Floats) -> Floats:
+        heights, shifts = own + biases[outer] @ start, others + start @ weights[outer]
+        return _bipartite_run(heights, inputs, shifts, biases[middle].copy(), weights[middle].copy())
+
+    return gray.over_runs(run, outer)
 
 
 @kernel
 def _layer(units: int, n: int, like: Any) -> tuple[Any, Any]:
     """A flat array that `toss` can take, and its first numbers as (units, n)."""
-    flat = np.zeros(-(-units * n // COINS) * COINS, like.dtype)
+    flat = np.zeros(-(-units * n // LANES) * LANES, like.dtype)
     return flat, flat[: units * n].reshape(units, n)
 
 
@@ -51,8 +96,8 @@ def _anneal(
         np.dot(weights.T, v, h)
         if rise:
             lost[:] = -rise * offset
-            gray.add_softplus(h, c, beta, gain)
-            gray.add_softplus(h, c, betas[t], lost)
+            _add_softplus(h, c, beta, gain)
+            _add_softplus(h, c, betas[t], lost)
             for i in range(b.size):
                 slope, row = rise * (b[i] - log_odds[i]), v[i]
                 for p in range(n):
@@ -144,7 +189,7 @@ class Bipartite(Field):
 
     def log_density(self, x: States) -> Floats:
         heights = self.b @ x
-        gray.add_softplus(self.weights.T @ x, self.c, 1.0, heights)
+        _add_softplus(self.weights.T @ x, self.c, 1.0, heights)
         return heights
 
     @cached_property
@@ -190,5 +235,5 @@ class Bipartite(Field):
 
     def log_sum(self) -> float:
         if self.b.size < self.c.size:
-            return gray.bipartite_sum(self.b, self.weights, self.c)
-        return gray.bipartite_sum(self.c, self.weights.T, self.b)
+            return _gray_sum(self.b, self.weights, self.c)
+        return _gray_sum(self.c, self.weights.T, self.b)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pymc_z.fitting.samples import Sample
+from pymc_z.fitting.minima.samples import Sample
 from pymc_z.runtime.arrays import Floats, Integers
 from pymc_z.runtime.locking import cached_property
 
@@ -70,10 +70,7 @@ class LineScans:
     def _bending_length(self, theta: Floats, j: int, size: float) -> float:
         """Infinite if the energy is linear in this parameter, whose rough ``size`` sets the differences."""
         problem, rows, step = self.problem, self._rows, 1e-3 * size * np.eye(1, theta.size, j)[0]
-        behind, here, ahead = (
-            problem.energies(problem.parameters.at(theta + sign * step), problem.u[rows], rows)
-            for sign in (-1, 0, 1)
-        )
+        behind, here, ahead = (problem.row_energies(theta + sign * step, rows) for sign in (-1, 0, 1))
         slope, bend = np.std(ahead - behind) / 2, np.std(ahead + behind - 2 * here)
         return float(step[j] * slope / bend) if bend > 1e-7 * slope + 1e-14 * np.abs(here).max() else math.inf
 

@@ -7,8 +7,8 @@ import pytensor.tensor as pt
 from pymc_z.errors import InputError
 from pymc_z.graph.examples import shape_of
 from pymc_z.models.declaration import add_energy, as_parameter, declared_shape
+from pymc_z.models.rbm.family import RbmFamily
 from pymc_z.models.supports import parse_support
-from pymc_z.montecarlo.discrete.structures import RbmStructure
 
 
 def RBM(
@@ -58,5 +58,5 @@ def RBM(
 
     options = {"shape": units, "dims": dims, "observed": observed, "initval": initval}
     return add_energy(
-        name, [W, b, c], energy, parse_support("binary"), [False] * 3, RbmStructure(*layers), **options
+        name, [W, b, c], energy, parse_support("binary"), [False] * 3, RbmFamily(*layers), **options
     )

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy import stats
 
-from pymc_z.errors import quoted
-from pymc_z.fitting.line_scans import LineScans
+from pymc_z.diagnostics import limits_fitting as thresholds
+from pymc_z.diagnostics.problem import Problem
+from pymc_z.fitting.minima.line_scans import LineScans
+from pymc_z.fitting.minima.samples import Sample
 from pymc_z.fitting.optimiser import Optimiser, prior_curvature
-from pymc_z.fitting.samples import Sample
 from pymc_z.montecarlo import optimisers
 from pymc_z.runtime import progress
 from pymc_z.runtime.arrays import Floats
@@ -38,7 +39,7 @@ class Found:
     """``theta`` is None if the first start is at the best minimum already."""
 
     theta: Floats | None = None
-    problems: list[str] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
 
 
 def tolerance(sample: Sample) -> float:
@@ -163,17 +164,15 @@ class Multistart:
 
     def _collapsed(self, theta: Floats) -> bool:
         """Whether a mixture's component, or a hierarchy's scale, has shrunk to nothing."""
-        problem, rows, values = self.problem, self.quick.rows, self.problem.parameters.at(theta)
+        problem, rows = self.problem, self.quick.rows
         line = np.cos(np.arange(theta.size))[None]
         now, at_first = (np.abs(prior_curvature(problem, at, line)).max() for at in (theta, self._first))
         if now > 1e6 * (at_first + 1 / problem.n):
             return True
         if problem.support.step:
             return False
-        behind, here, ahead = (
-            problem.energies(values, problem.u[rows] + shift * problem.centre_and_spread[1], rows)
-            for shift in (-1e-3, 0, 1e-3)
-        )
+        step = 1e-3 * problem.centre_and_spread[1]
+        behind, here, ahead = (problem.row_energies(theta, rows, sign * step) for sign in (-1, 0, 1))
         rises = np.minimum(behind, ahead) - here
         return bool(rises.max() > 3 + 100 * np.median(np.abs(rises)))
 
@@ -193,7 +192,7 @@ class Multistart:
                 break
         return minimum
 
-    def _decided(self) -> tuple[Minimum, list[str]]:
+    def _decided(self) -> tuple[Minimum, list[Problem]]:
         """The best minimum, and whether another has a different density that the rows cannot rule out."""
         best, *rest = sorted(self._minima, key=lambda minimum: minimum.loss)
         close = [other for other in rest[:3] if _compared(self.quick, best, other)[0] < 4]
@@ -201,33 +200,37 @@ class Multistart:
             return best, []
         refined = {minimum: self._settled(self.check, minimum.theta) for minimum in [best, *close]}
         best, *rest = sorted(refined, key=lambda minimum: refined[minimum].loss)
-        size = self.problem.space.dim
+        size, (tie, level) = self.problem.space.dim, thresholds.RIVAL_MINIMUM
         for other in rest if size <= _FEW_PARAMETERS else []:
             gap, distance = _compared(self.check, refined[best], refined[other])
-            if gap < 2 and distance > stats.chi2.isf(0.01, size):
+            if gap < tie and distance > stats.chi2.isf(level, size):
                 return best, self._rivalry(refined[best].theta, refined[other].theta)
         return best, []
 
-    def _rivalry(self, best: Floats, other: Floats) -> list[str]:
+    def _rivalry(self, best: Floats, other: Floats) -> list[Problem]:
         space = self.problem.space
         moves = np.abs(best - other) / (np.linalg.norm(self.optimiser.axes(best, 0, 0.0), axis=1) + 1e-300)
         name = space.names[int(np.argmax(moves))]
         first, second = (np.array2string(space.point(theta)[name], precision=3) for theta in (best, other))
-        return [
-            f"The loss has separate minima that fit about equally well, with {quoted([name])} near {first} "
-            f"and near {second}, and the errors cover only one. Choose between them with a narrower prior, "
-            "or drop a term that the data do not need, or add one that they do."
-        ]
+        cause = (
+            f"The loss has separate minima that fit about equally well, with {name!r} near {first} and near "
+            f"{second}, and the errors cover only one."
+        )
+        remedy = (
+            "Choose between them with a narrower prior, or drop a term that the data do not need, or add one "
+            "that they do."
+        )
+        return [Problem("other_mode", cause, remedy)]
 
-    def _disagreement(self, ends: list[Minimum]) -> list[str]:
+    def _disagreement(self, ends: list[Minimum]) -> list[Problem]:
         lowest, second = sorted([end.loss for end in ends] + [math.inf])[:2]
         gap = f", and the next was {second - lowest:.2g} a row higher" if second < math.inf else ""
-        return [
-            f"The starts disagree: only one of {len(ends)} reached the lowest loss{gap}. "
-            "A better minimum may have been missed. Fit again with "
-            "initvals=fit.params and another seed, which tries new starts against this one, or narrow the "
-            "priors to where the answer can be."
-        ]
+        cause = f"The starts disagree: only one of {len(ends)} reached the lowest loss{gap}."
+        remedy = (
+            "A better minimum may have been missed. Fit again with initvals=fit.params and another seed, "
+            "which tries new starts against this one, or narrow the priors to where the answer can be."
+        )
+        return [Problem("unfinished_search", cause, remedy, second - lowest, tolerance(self.quick))]
 
 
 def _compared(sample: Sample, best: Minimum, other: Minimum) -> tuple[float, float]:

@@ -1,15 +1,45 @@
-"""Contrastive divergence: the gradient ∂E/∂θ on the data, less the same on chains."""
+"""Contrastive divergence (Hinton, 2002): the gradient ∂E/∂θ on the data, less the same on chains."""
+
+from dataclasses import dataclass
 
 import numpy as np
 
+from pymc_z.errors import whole_number
 from pymc_z.fitting.chains import Mover
-from pymc_z.fitting.noise import Noise
+from pymc_z.fitting.discrete.chains import chains_for
+from pymc_z.fitting.methods.base import Method, Outcome
 from pymc_z.fitting.objective import Objective
+from pymc_z.fitting.optimiser import Optimiser
 from pymc_z.fitting.problem import FitProblem
 from pymc_z.graph.parameters import Values
 from pymc_z.runtime.arrays import Floats, Integers
 
 _CHAINS_FOR_ERRORS = 2**17
+
+
+@dataclass(frozen=True, kw_only=True)
+class CD(Method):
+    """Contrastive divergence: follow ∂E/∂θ on the rows less the same after ``k`` steps from them.
+
+    A step is one of MALA or, for a discrete energy, a Gibbs sweep.
+
+    Examples
+    --------
+    >>> pz.fit(pz.CD(k=1))
+    """
+
+    name = "cd"
+    optimizers = ("adam",)
+    local = needs_z = True
+    k: int = 10
+
+    def __post_init__(self) -> None:
+        whole_number("k", self.k)
+
+    def run(self, problem: FitProblem, theta: Floats, optimiser: Optimiser) -> Outcome:
+        restarted = Restarted(problem, chains_for(problem, 1), self.k, optimiser.rng)
+        theta, settled = optimiser.by_adam(restarted.minibatch, theta, falls=False)
+        return Outcome(lambda: restarted, theta, settled, restarted.chains.problems, "adam")
 
 
 def contrast(
@@ -19,7 +49,7 @@ def contrast(
     return problem.weighted(theta, values, (problem.u.take(rows, axis=0), rows, share), (moved, rows, -share))
 
 
-def _batch(n: int, size: int, rng: np.random.Generator) -> Integers:
+def batch_of(n: int, size: int, rng: np.random.Generator) -> Integers:
     """Small data are taken whole, as many times as fit."""
     return rng.integers(n, size=size) if n > size else np.tile(np.arange(n), size // n)
 
@@ -41,7 +71,7 @@ class Restarted(Objective):
         return max(_CHAINS_FOR_ERRORS // self.problem.n // -(-self.problem.dim // 8), 1)
 
     def minibatch(self, theta: Floats, size: int, rng: np.random.Generator) -> tuple[float, Floats]:
-        problem, rows = self.problem, _batch(self.problem.n, size, rng)
+        problem, rows = self.problem, batch_of(self.problem.n, size, rng)
         values = problem.parameters.at(theta)
         moved = self.chains.moved(values, problem.u[rows], rows, self._k, rng, adapt=True)
         return contrast(problem, theta, values, rows, moved)
@@ -63,33 +93,3 @@ class Restarted(Objective):
             return (problem.energy_slopes(theta, problem.u[rows], rows) - after) @ axes
 
         return self.of_a_mean(map(gradients, problem.all_rows(theta.size)))
-
-
-class Persistent:
-    """Chains live on in a replay buffer. Each step takes some out for a jump and k moves.
-
-    Where parameters vary by row, every row has chains of its own.
-    """
-
-    def __init__(
-        self,
-        problem: FitProblem,
-        chains: Mover,
-        k: int,
-        buffer_size: int,
-        noise: Noise | None,
-        rng: np.random.Generator,
-    ) -> None:
-        self.problem, self.chains, self._k, self._noise = problem, chains, k, noise
-        whole = problem.n * -(-buffer_size // problem.n)
-        self._rows = _batch(problem.n, whole if problem.parameters.by_row else buffer_size, rng)
-        self._buffer = problem.u[self._rows]
-
-    def minibatch(self, theta: Floats, size: int, rng: np.random.Generator) -> tuple[float, Floats]:
-        problem, values = self.problem, self.problem.parameters.at(theta)
-        data = _batch(problem.n, min(size, len(self._buffer)), rng)
-        taken = rng.choice(len(self._buffer), data.size, replace=False)
-        rows = self._rows[taken]
-        u = self.chains.jumped(values, self._buffer[taken], rows, self._noise, rng)
-        self._buffer[taken] = u = self.chains.moved(values, u, rows, self._k, rng, adapt=True)
-        return contrast(problem, theta, values, rows if problem.parameters.by_row else data, u)

@@ -1,0 +1,54 @@
+"""The one way through a fit: find a start, search for lower minima, run the method, and check its outcome."""
+
+from typing import Any
+
+from pymc_z.fitting.discrete import existence
+from pymc_z.fitting.discrete.few_rows import with_enough_rows
+from pymc_z.fitting.discrete.problem import DiscreteProblem
+from pymc_z.fitting.methods import require_suitable
+from pymc_z.fitting.methods.base import Method, Outcome
+from pymc_z.fitting.minima import search
+from pymc_z.fitting.minima.multistart import Found
+from pymc_z.fitting.minima.rough_fits import by_nce, by_pseudolikelihood
+from pymc_z.fitting.optimiser import Optimiser
+from pymc_z.fitting.starts import first_theta
+
+_NUMBERS_IN_A_BATCH = 2**19
+
+
+def run_method(optimiser: Optimiser, method: Method, initvals: Any) -> Outcome:
+    problem = optimiser.problem
+    require_suitable(method, "discrete" if problem.support.step else "continuous", optimiser.choice)
+    if isinstance(problem, DiscreteProblem):
+        return _on_discrete(problem, optimiser, method, initvals)
+    theta, found = first_theta(problem, initvals, optimiser.linear, optimiser.rng), Found()
+    method.require(problem, theta, optimiser.rng)
+    rough = by_nce(problem, theta, optimiser) if method.needs_z or not optimiser.linear else None
+    if not optimiser.linear:
+        found = search.of_continuous(optimiser, theta, rough, trusted=bool(initvals))
+    if found.theta is not None:
+        theta, rough = found.theta, by_nce(problem, found.theta, optimiser)
+    outcome = method.run(problem, theta if rough is None else rough, optimiser)
+    outcome.doubts += found.problems
+    return outcome
+
+
+def _on_discrete(problem: DiscreteProblem, optimiser: Optimiser, method: Method, initvals: Any) -> Outcome:
+    found = search.of_discrete(problem, optimiser, initvals)
+    initvals = initvals if found.theta is None else problem.space.point(found.theta)
+    most = max(_NUMBERS_IN_A_BATCH // problem.dim, 16)
+    optimiser.batch_size = optimiser.batch_size or min(optimiser.batch, most)
+    if problem.has_hidden_units and not optimiser.small:
+        # The more weights move at once, the sooner the chains fall behind and leave spurious modes.
+        rate = 0.01 * min(1000 / problem.parameters.shared_size, 1) ** 0.4
+        optimiser.learning_rate = optimiser.learning_rate or rate
+    start = first_theta(problem, initvals, optimiser.linear, optimiser.rng)
+    theta = by_pseudolikelihood(problem, start, optimiser) if method.needs_z and not initvals else start
+    outcome = method.run(problem, theta, optimiser)
+    outcome.doubts += found.problems
+    outcome.lost = existence.lost_parameters(problem, optimiser, outcome, start, method.local)
+    outcome.problems[:0] = existence.problems_of(problem, outcome.lost)
+    outcome.problems += problem.cut_off(outcome.theta, optimiser.rng)
+    # A likelihood that centres a posterior needs no sandwich.
+    needs_spread = not outcome.lost.any() and (method.local or problem.parameters.posterior_of is None)
+    return with_enough_rows(problem, outcome, optimiser.rng) if needs_spread else outcome

@@ -1,0 +1,1 @@
+"""Two-state units coupled in pairs."""
