@@ -5,6 +5,7 @@ from importlib.metadata import version as _version
 from pymc_z import objectives
 from pymc_z.api.estimate_z import estimate_z
 from pymc_z.api.estimators import ais, bridge, exact, importance
+from pymc_z.api.loading import load
 from pymc_z.chains.api import sample_chains
 from pymc_z.comparison.bayes_factors import bayes_factor, compare
 from pymc_z.comparison.plots import plot_compare
@@ -15,7 +16,6 @@ from pymc_z.evidence.rowwise.estimate_rows import estimate_rows
 from pymc_z.evidence.variational.elbo import elbo
 from pymc_z.evidence.variational.rate_distortion import rate_distortion
 from pymc_z.fitting.api import fit
-from pymc_z.fitting.loading import load
 from pymc_z.fitting.methods import (
     CD,
     MLE,

@@ -10,50 +10,51 @@ import numpy as np
 import pandas as pd
 
 from pymc_z import compat
-from pymc_z.diagnostics.problem import as_problems, warn_unreliable
+from pymc_z.diagnostics.problem import Problem, warn_unreliable
 from pymc_z.errors import InputError, positive_number, quoted
-from pymc_z.results.evidence import Evidence, improper_dimensions, with_error
+from pymc_z.results.evidence import Evidence, improper_dimensions, problems_of, with_error
+from pymc_z.results.judged import Judged
 from pymc_z.results.same_data import Match, match, potentials_in
 from pymc_z.runtime.locking import in_turn
 
 _MOST_PAIRS_SHOWN = 3
 _OF_DATA = {
     Match.DIFFERENT: (
-        "The models were given different data ({models}), so the ratio of their Z is no Bayes factor. Give "
-        "each the same observed values, on the same scale."
+        "different_data",
+        "The models were given different data ({models}), so the ratio of their Z is no Bayes factor.",
+        "Give each the same observed values, on the same scale.",
     ),
     Match.UNMATCHED_ROWS: (
+        "different_data",
         "The models may have been given different data ({models}): their observed values are the same but "
-        "in another order, and no shared predictor shows that the rows are the same. Give each the same "
-        "outcome, with its rows in the same order."
+        "in another order, and no shared predictor shows that the rows are the same.",
+        "Give each the same outcome, with its rows in the same order.",
     ),
     Match.UNCHECKED: (
+        "unchecked_data",
         "The data could not be checked ({models}), as the potential {potentials} counts as a likelihood, and "
-        "the ratio of Z is a Bayes factor only for the same data. Write it as an observed pm.CustomDist; or "
-        "name it in prior=, if it holds no data; or, if you know the data to be the same, subtract the log_z."
-    ),
-    Match.SAME_AS_FAR_AS_SEEN: (
-        "The data could not be checked in full ({models}), as the potential {potentials} counts as a "
-        "likelihood. The observed values and the arrays in it agree."
+        "the ratio of Z is a Bayes factor only for the same data.",
+        "Write it as an observed pm.CustomDist; or name it in prior=, if it holds no data; or, if you know "
+        "the data to be the same, subtract the log_z.",
     ),
 }
+_PARTLY_CHECKED = (
+    "The data could not be checked in full ({models}), as the potential {potentials} counts as a "
+    "likelihood. The observed values and the arrays in it agree."
+)
 
 
 @dataclass(frozen=True, repr=False)
-class BayesFactor:
+class BayesFactor(Judged):
     """``log_bf`` = log Z_a - log Z_b, with its standard error and the verdict on both."""
 
     log_bf: float
     se: float
-    reliable: bool
-    problems: tuple[str, ...]
+    problems: tuple[Problem, ...]
     notes: tuple[str, ...] = ()
 
-    def __repr__(self) -> str:
-        verdict = "reliable" if self.reliable else "NOT RELIABLE"
-        lines = [f"log Bayes factor = {with_error(self.log_bf, self.se)}, {verdict}"]
-        remarks = [f"Problem: {text}" for text in self.problems] + [f"Note: {text}" for text in self.notes]
-        return "\n  ".join(lines + remarks)
+    def _summary(self) -> list[str]:
+        return [f"log Bayes factor = {with_error(self.log_bf, self.se)}"]
 
 
 @in_turn
@@ -68,7 +69,7 @@ def bayes_factor(a: Evidence, b: Evidence) -> BayesFactor:
     """
     problems, notes = _check({"a": a, "b": b})
     se = 0.0 if a is b else math.hypot(a.se, b.se)
-    return BayesFactor(a.log_z - b.log_z, se, not problems, problems, notes)
+    return BayesFactor(a.log_z - b.log_z, se, problems, notes)
 
 
 @in_turn
@@ -123,8 +124,8 @@ def _log_priors(names: list[Any], given: Mapping[Any, float] | None) -> Any:
     return np.log([positive_number(f"prior_probabilities[{name!r}]", given[name], 0.5) for name in names])
 
 
-def _check(evidences: Mapping[Any, Evidence]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The problems, each of which is also a warning, and the notes."""
+def _check(evidences: Mapping[Any, Evidence]) -> tuple[tuple[Problem, ...], tuple[str, ...]]:
+    """The problems, which are also warned of, and the notes."""
     problems = []
     for name, evidence in evidences.items():
         if not isinstance(evidence, Evidence):
@@ -132,37 +133,37 @@ def _check(evidences: Mapping[Any, Evidence]) -> tuple[tuple[str, ...], tuple[st
                 f"{name!r} must be an Evidence, as pz.estimate_z(model) returns; got "
                 f"{type(evidence).__name__}."
             )
-        if not evidence.reliable:
-            problems.append(" ".join([f"The estimate for {name!r} is not reliable.", *evidence.problems]))
+        problems += [p.within(f"The estimate for {name!r} is not reliable.") for p in problems_of(evidence)]
     of_data, notes = _of_data(evidences)
     problems += of_data
     improper = {name: improper_dimensions(evidence) for name, evidence in evidences.items()}
     if len(set(improper.values()) - {None}) > 1:
         counts = ", ".join(f"{count} in {name!r}" for name, count in improper.items() if count is not None)
-        problems.append(
+        cause = (
             f"The models do not share their improper priors (dimensions with one: {counts}), so the ratio of "
-            "their Z holds an arbitrary constant. Give a proper prior to whatever is not in every model."
+            "their Z holds an arbitrary constant."
         )
-    for problem in problems:
-        warn_unreliable(as_problems([problem]))
+        remedy = "Give a proper prior to whatever is not in every model."
+        problems.append(Problem("improper_prior", cause, remedy))
+    warn_unreliable(problems)
     return tuple(problems), tuple(notes)
 
 
-def _of_data(evidences: Mapping[Any, Evidence]) -> tuple[list[str], list[str]]:
+def _of_data(evidences: Mapping[Any, Evidence]) -> tuple[list[Problem], list[str]]:
     """Problems and notes. Every pair is tried, as two models may each match a third and not each other."""
     traces = {name: compat.trace_groups(e.idata) for name, e in evidences.items() if e.idata is not None}
     found: dict[Match, list[tuple[Any, Any]]] = {}
     for a, b in itertools.combinations(traces, 2):
         if evidences[a] is not evidences[b]:
             found.setdefault(match(traces[a], traces[b]), []).append((a, b))
-
-    def said(kind: Match) -> list[str]:
-        if not (pairs := found.get(kind)):
-            return []
+    problems, notes = [], []
+    for kind, pairs in found.items():
         shown = [f"{a!r} against {b!r}" for a, b in pairs[:_MOST_PAIRS_SHOWN]]
         models = "; ".join(shown + ["…"] * (len(pairs) > len(shown)))
         potentials = potentials_in(*(traces[name] for pair in pairs for name in pair))
-        return [_OF_DATA[kind].format(models=models, potentials=potentials)]
-
-    faults = Match.DIFFERENT, Match.UNMATCHED_ROWS, Match.UNCHECKED
-    return [text for kind in faults for text in said(kind)], said(Match.SAME_AS_FAR_AS_SEEN)
+        if kind in _OF_DATA:
+            code, cause, remedy = _OF_DATA[kind]
+            problems.append(Problem(code, cause.format(models=models, potentials=potentials), remedy))
+        elif kind is Match.SAME_AS_FAR_AS_SEEN:
+            notes.append(_PARTLY_CHECKED.format(models=models, potentials=potentials))
+    return problems, notes

@@ -8,16 +8,16 @@ import xarray as xr
 from scipy import stats
 
 from pymc_z import compat
-from pymc_z.diagnostics.problem import as_problems, warn_unreliable
+from pymc_z.diagnostics import limits_results as thresholds
+from pymc_z.diagnostics.problem import Problem, warn_unreliable
+from pymc_z.diagnostics.se_parts import SeParts
 from pymc_z.errors import InputError
 from pymc_z.montecarlo.weights import log_sum
 from pymc_z.results.data_digests import POTENTIALS
-from pymc_z.results.evidence import FINGERPRINT, SEEDS, SHARED_SE, Evidence, improper_dimensions
+from pymc_z.results.evidence import FINGERPRINT, SEEDS, Evidence, improper_dimensions, problems_of
 from pymc_z.results.same_data import may_be_of_one_model
 from pymc_z.runtime.arrays import Floats
 from pymc_z.runtime.locking import in_turn
-
-_FALSE_ALARMS = 1e-4
 
 
 @in_turn
@@ -25,8 +25,8 @@ def pool(evidences: Iterable[Evidence]) -> Evidence:
     """One estimate from independent runs on the same model: log Σᵢ aᵢ Zᵢ, with shares aᵢ ∝ 1 / seᵢ².
 
     Runs of about the same error get the same share, as one that came out low tends to understate its error.
-    What the runs have in common does not shrink: mass that none reached, and all the error of bridges, which
-    may share a trace. The result keeps every run's problems, and has one more if the runs disagree.
+    Of `Evidence.se_parts` only ``sampling`` shrinks, and not that of bridges, which may share a trace. The
+    result keeps every run's problems, and has one more if the runs disagree.
 
     Parameters
     ----------
@@ -40,33 +40,31 @@ def pool(evidences: Iterable[Evidence]) -> Evidence:
     """
     runs = _checked(evidences)
     log_z, se = np.array([[run.log_z, max(run.se, 1e-12)] for run in runs]).T
-    shared = np.array([min(_shared_se(run), error) for run, error in zip(runs, se, strict=True)])
     alike = np.abs(np.log(se / se[:, None])) < math.log(2)
     shares = alike.sum(axis=1) / (alike @ se**2)
     shares /= shares.sum()
-    pooled, common = float(log_sum(log_z + np.log(shares))), float(shares @ shared)
-    problems = list(dict.fromkeys(text for run in runs for text in run.problems))
+    pooled, parts = float(log_sum(log_z + np.log(shares))), _pooled_parts(runs, shares)
+    problems = list(dict.fromkeys(problem for run in runs for problem in problems_of(run)))
     problems += _of_one_density(_stored(runs, FINGERPRINT)) + _of_agreement(log_z, se, pooled)
     groups = _groups(runs)
     groups["pooled"] = xr.Dataset(
         {"log_z": ("run", log_z), "se": ("run", se), "share": ("run", shares)},
         {"run": np.arange(len(runs))},
-        {SHARED_SE: common} | {name: held for name in (SEEDS, FINGERPRINT) if (held := _stored(runs, name))},
+        {name: held for name in (SEEDS, FINGERPRINT) if (held := _stored(runs, name))},
     )
     evidence = Evidence(
         pooled,
-        math.sqrt(shares**2 @ (se**2 - shared**2) + common**2),
-        all(run.reliable for run in runs),
-        tuple(problems),
-        runs[0].method if len({run.method for run in runs}) == 1 else "pooled",
-        compat.make_trace(groups),
+        parts.total,
+        problems=tuple(problems),
+        method=runs[0].method if len({run.method for run in runs}) == 1 else "pooled",
+        idata=compat.make_trace(groups),
+        se_parts=parts,
         notes=(f"Pooled from {len(runs)} runs.",),
         correction=float(shares @ [run.correction for run in runs]),
         ess=sum(run.ess for run in runs),
         pareto_k=float(np.fmax.reduce([run.pareto_k for run in runs])),
     )
-    if not evidence.reliable:
-        warn_unreliable(as_problems(problems), "This estimate of log Z is not reliable.")
+    warn_unreliable(problems, "This estimate of log Z is not reliable.")
     return evidence
 
 
@@ -91,7 +89,7 @@ def _checked(evidences: Iterable[Evidence]) -> list[Evidence]:
             "The runs differ in their data or their variables, so they are not of one model. To rank "
             "models, use pz.compare."
         )
-    seen = [mark for run in runs if _shared_se(run) < run.se for mark in _marks(run)]
+    seen = [mark for run in runs if _parts(run)["sampling"] for mark in _marks(run)]
     if len(set(seen)) < len(seen):
         raise InputError(
             "Two of the runs share their particles, as with the same random_seed, so they are not "
@@ -114,26 +112,40 @@ def _marks(run: Evidence) -> list[float]:
     return [*set(estimates), *_stored([run], SEEDS)]
 
 
-def _shared_se(run: Evidence) -> float:
-    return run.se if run.method in ("bridge", "exact") else sum(_stored([run], SHARED_SE))
+def _parts(run: Evidence) -> SeParts:
+    """With, as ``sampling``, just the error that is independent between runs."""
+    parts = run.se_parts
+    if run.method == "bridge":
+        return SeParts(**{**parts, "sampling": 0}) + SeParts(trace=parts["sampling"])
+    by_hand = run.idata is None and run.method != "exact" and parts.get("unspecified") == run.se
+    return SeParts(sampling=run.se) if by_hand else parts
 
 
-def _of_one_density(fingerprints: list[float]) -> list[str]:
+def _pooled_parts(runs: list[Evidence], shares: Floats) -> SeParts:
+    """The runs' shared errors are averaged whole, as one source may go by two names."""
+    each = list(map(_parts, runs))
+    table = {name: np.array([own.get(name, 0.0) for own in each]) for parts in each for name in parts}
+    sampling = math.hypot(*shares * table.pop("sampling"))
+    means = {name: shares @ errors for name, errors in table.items()}
+    scale = shares @ [parts.shared for parts in each] / (math.hypot(*means.values()) or 1)
+    return SeParts(sampling=sampling, **{name: scale * se for name, se in means.items()})
+
+
+def _of_one_density(fingerprints: list[float]) -> list[Problem]:
     if np.allclose(fingerprints, fingerprints[:1], rtol=1e-8):
         return []
-    return [
-        "The pooled runs' models differ in a prior, a covariate or an initial value. Pool only runs of one "
-        "model; to rank models, use pz.compare."
-    ]
+    cause = "The pooled runs' models differ in a prior, a covariate or an initial value."
+    return [Problem("different_models", cause, "Pool only runs of one model; to rank them, use pz.compare.")]
 
 
-def _of_agreement(log_z: Floats, se: Floats, pooled: float) -> list[str]:
-    if log_z.size < 2 or stats.chi2.sf(np.sum(((log_z - pooled) / se) ** 2), log_z.size - 1) > _FALSE_ALARMS:
+def _of_agreement(log_z: Floats, se: Floats, pooled: float) -> list[Problem]:
+    """By the spread of all the runs, which shows errors that are too small where no one gap would."""
+    spread = np.sum(((log_z - pooled) / se) ** 2)
+    if log_z.size < 2 or spread < (limit := stats.chi2.isf(thresholds.FALSE_SPREAD, log_z.size - 1)):
         return []
-    return [
-        f"The pooled runs disagree by up to {np.ptp(log_z):.2g} in log Z, far beyond their errors. Check "
-        "that they are of one model; if so, some missed part of its density, so raise max_evaluations."
-    ]
+    cause = f"The pooled runs disagree by up to {np.ptp(log_z):.2g} in log Z, far beyond their errors."
+    remedy = "Check that they are of one model; if so, some missed part of it, so raise max_evaluations."
+    return [Problem("disagreement", cause, remedy, spread, limit)]
 
 
 def _groups(runs: list[Evidence]) -> dict[str, xr.Dataset]:

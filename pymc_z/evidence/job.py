@@ -36,7 +36,7 @@ from pymc_z.montecarlo.integrand import Integrand
 from pymc_z.montecarlo.weights import resample
 from pymc_z.normalising.model import Normalised, normalised
 from pymc_z.results import traces
-from pymc_z.results.evidence import FINGERPRINT, IMPROPER_DIMENSIONS, SEEDS, SHARED_SE, Evidence
+from pymc_z.results.evidence import FINGERPRINT, IMPROPER_DIMENSIONS, SEEDS, Evidence
 from pymc_z.runtime import checkpoints, progress
 from pymc_z.runtime.arrays import Floats
 from pymc_z.runtime.blocks import threads
@@ -172,8 +172,6 @@ class Job:
                 {k: np.concatenate(v.to_numpy()) for k, v in arrays.items()}
             )
             parts, problems = parts + SeParts(normaliser=gap), problems + of_nodes
-        if "weights" in groups:
-            groups["weights"].attrs[SHARED_SE] = parts.shared
         margin, runner = 3 * correction.se, self.effort.runner
         kept = runner.checkpoint.notes if runner.checkpoint else []
         evidence = Evidence(

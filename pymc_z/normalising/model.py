@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import pymc as pm
 
-from pymc_z.diagnostics.problem import as_problems, warn_unreliable
+from pymc_z.diagnostics import limits_results as thresholds
+from pymc_z.diagnostics.problem import Problem, warn_unreliable
 from pymc_z.errors import InputError, SamplingError
 from pymc_z.graph.cache import cache_for
 from pymc_z.graph.compiler.lowering import interpret
@@ -28,7 +29,7 @@ from pymc_z.runtime.locking import in_turn
 from pymc_z.sampling.starts import starting_points
 
 _PILOT_CHAINS, _PILOT_STEPS, _MOST_PILOTS = 8, 200, 8
-_AIMED_GAP, _WORST_GAP = 1e-3, 0.05  # in the log-likelihood of all the rows
+_AIMED_GAP = 1e-3  # in the log-likelihood of all the rows
 _RUNAWAY = 1e6
 
 
@@ -89,36 +90,38 @@ class Normalised:
         found = {}
         for name, rule in self.rules.items():
             others = [(other, other) for other in (rule.finer, rule.wider) if other]
-            if rule.wider and (lookout := rule.lookout):
-                others.append((lookout, rule.wider))  # the way to a far mode is a step at a time
+            if rule.wider and (far := rule.lookout):
+                others.append((far, rule.wider))  # the way to a far mode is a step at a time
             if others:
                 points = self._at_some(name, draws, 16, 8)
                 own = np.array([point.log_z(rule) for point in points])
                 changes = [np.abs([point.log_z(other) for point in points] - own) for other, _ in others]
                 sizes = [float(np.where(np.isnan(change), np.inf, change).max()) for change in changes]
-                # A finer grid is what the lookout's own fineness would be asking for.
+                # A finer grid is what the far rule's own fineness would be asking for.
                 wanted = 0 if sizes[0] > max(sizes) / 2 else int(np.argmax(sizes))
                 runs_away = len(sizes) == 3 and sizes[2] > _RUNAWAY * max(sizes[0], 1.0)
-                found[name] = (
-                    max(sizes),
-                    replace(rule, level=others[2][0].level) if runs_away else others[wanted][1],
-                )
+                better = replace(rule, level=others[2][0].level) if runs_away else others[wanted][1]
+                found[name] = max(sizes), better
         return found
 
-    def problems(self, draws: Mapping[str, Any]) -> list[str]:
-        return self.judged(draws)[1]
-
-    def judged(self, draws: Mapping[str, Any]) -> tuple[float, list[str]]:
+    def judged(self, draws: Mapping[str, Any]) -> tuple[float, list[Problem]]:
         """The most that the nodes move the log-likelihood at these draws, and any problems."""
         gaps = {name: max(gap, self._far_gap(name, draws)) for name, (gap, _) in self.gaps(draws).items()}
-        return sum(gaps.values()), [
-            f"The sum for the Z of {name!r} has not converged at some draws: other nodes change the "
-            f"log-likelihood by {gap:.2g}. There the energy has no finite Z, a very heavy tail, mass far "
-            "from the data, or a peak too narrow for the nodes. Keep its parameters from such values with "
-            "their priors."
-            for name, gap in gaps.items()
-            if not gap < _WORST_GAP
-        ]
+        problems = [found for name, gap in gaps.items() for found in _of_nodes(name, self.rules[name], gap)]
+        return sum(gaps.values()), problems
+
+
+def _of_nodes(name: str, rule: Rule, gap: float) -> list[Problem]:
+    if gap < thresholds.NODES_ERROR:
+        return []
+    code = "unconverged_series" if rule.support.step else "unconverged_quadrature"
+    cause = (
+        f"The sum for the Z of {name!r} has not converged at some draws: other nodes change the "
+        f"log-likelihood by {gap:.2g}. There the energy has no finite Z, a very heavy tail, mass far "
+        "from the data, or a peak too narrow for the nodes."
+    )
+    remedy = "Keep its parameters from such values with their priors."
+    return [Problem(code, cause, remedy, gap, thresholds.NODES_ERROR)]
 
 
 def _pilot_draws(model: pm.Model, earlier: Mapping[str, Any] | None) -> dict[str, Any] | None:
@@ -149,31 +152,27 @@ def _with(model: pm.Model, chosen: dict[str, Rule], snapshot: Snapshot | None = 
     return Normalised(with_likelihoods(model, sums.log_likelihood, sums.draws), chosen)
 
 
-def refined(
-    model: pm.Model, current: Normalised, draws: Mapping[str, Any], aim: float = _AIMED_GAP
-) -> Normalised:
+def refined(model: pm.Model, current: Normalised, draws: Mapping[str, Any]) -> Normalised:
     """With nodes that are good enough at these draws, as far as they can be afforded."""
     chosen = current.rules
     for _ in range(6):
         gaps = Normalised(current.model, chosen).gaps(draws)
-        better = {name: rule for name, (gap, rule) in gaps.items() if gap > aim and rule.cost <= rules.MOST}
         # Past a quick sum, the cost is worth paying only against an error that would be reported.
         better = {
             name: rule
-            for name, rule in better.items()
-            if rule.cost <= 8 * rules.QUICK or gaps[name][0] > _WORST_GAP / 2
+            for name, (gap, rule) in gaps.items()
+            if rule.cost <= rules.MOST
+            and gap > (_AIMED_GAP if rule.cost <= 8 * rules.QUICK else thresholds.NODES_ERROR / 2)
         }
         if not better:
             break
         chosen = chosen | better
-        if any(
-            gaps[name][0] > _RUNAWAY for name in better
-        ):  # these draws have no likelihood under the new nodes
-            break
+        if any(gaps[name][0] > _RUNAWAY for name in better):
+            break  # these draws have no likelihood under the new nodes
     return current if chosen is current.rules else _with(model, chosen)
 
 
-def _build(model: pm.Model) -> tuple[Normalised, list[str]]:
+def _build(model: pm.Model) -> tuple[Normalised, list[Problem]]:
     progress.stage("Choosing nodes for Z")
     first = first_rules(model)
     if all(rule.is_finite for rule in first.values()):
@@ -198,10 +197,10 @@ def _build(model: pm.Model) -> tuple[Normalised, list[str]]:
             "that confines it, or give the parameters initval= near their estimates from pz.fit."
         )
     final = _with(model, {name: replace(rule, on_trial=False) for name, rule in current.rules.items()})
-    return final, final.problems(draws)
+    return final, final.judged(draws)[1]
 
 
-def normalised(model: pm.Model) -> tuple[Normalised, list[str]]:
+def normalised(model: pm.Model) -> tuple[Normalised, list[Problem]]:
     """With any problems at the pilot's draws. It is kept until the model or its data change."""
     if cost_of(model) > rules.MOST:
         raise InputError(
@@ -236,8 +235,7 @@ def normalised_model(model: pm.Model | None = None) -> pm.Model:
     model = model_in_use(model)
     with threads(None):
         found, problems = normalised(model)
-    for text in problems:
-        warn_unreliable(as_problems([text]))
+    warn_unreliable(problems)
     copy = _with(model, found.rules, snapshot := Snapshot()).model
     snapshot.take(copy)
     return copy

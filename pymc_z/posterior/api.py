@@ -11,11 +11,9 @@ import xarray as xr
 
 from pymc_z import compat
 from pymc_z.diagnostics.mixing import of_chains, of_divergences
-from pymc_z.diagnostics.problem import as_problems, warn_unreliable
+from pymc_z.diagnostics.problem import Problem, warn_unreliable
 from pymc_z.diagnostics.validity import of_compiled_code
 from pymc_z.errors import InputError, one_of, quiet, quoted, whole_number
-from pymc_z.fitting.discrete.problem import DiscreteProblem
-from pymc_z.fitting.noise import default_noise
 from pymc_z.graph.space import Space, model_in_use
 from pymc_z.montecarlo.weights import resample
 from pymc_z.normalising import model as exact
@@ -23,7 +21,7 @@ from pymc_z.normalising import rules
 from pymc_z.posterior import by_exchange, extras
 from pymc_z.posterior.centre import Centre, problem_of
 from pymc_z.posterior.generalised import generalised
-from pymc_z.posterior.simulator import Settings, Simulator
+from pymc_z.posterior.simulator import Simulator
 from pymc_z.results import traces
 from pymc_z.runtime import progress
 from pymc_z.runtime.blocks import core_count, threads
@@ -42,7 +40,7 @@ class _Run:
 
     trace: compat.Trace
     model: pm.Model
-    problems: list[str] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
     attrs: dict[str, Any] = field(default_factory=dict)
     centre: Centre | None = None
     simulator: Simulator | None = None
@@ -88,8 +86,8 @@ def sample_posterior(
     Returns
     -------
     A trace. Its posterior's ``attrs`` give the ``method``, whether it is ``generalised``, and any
-    ``problems``, which also raise a `ReliabilityWarning`. The pointwise log-likelihood is by row, and
-    includes Z(θ).
+    ``problems``, which also raise a `ReliabilityWarning`, as text; ``problem_codes`` has their codes, with
+    spaces between. The pointwise log-likelihood is by row, and includes Z(θ).
 
     Examples
     --------
@@ -118,18 +116,14 @@ def sample_posterior(
     _log.info(f"Sampling the {'generalised ' * is_generalised}posterior by method={method!r}.")
 
     def sample(sampled: pm.Model, starts: Any, **own: Any) -> compat.Trace:
-        settings = (
-            lengths
-            | {"random_seed": rng, "cores": min(core_count(cores), chains), "progressbar": progressbar}
-            | own
-            | options
-        )
+        running = {"random_seed": rng, "cores": min(core_count(cores), chains), "progressbar": progressbar}
+        settings = lengths | running | own | options
         if not settings.keys() & {"step", "init", "nuts_sampler"} and _suits_a_dense_metric(sampled):
             settings |= {"init": "jitter+adapt_full", "nuts_sampler": "pymc"}
         with quiet(message="QuadPotentialFullAdapt is an experimental"):
             return pm.sample(model=sampled, initvals=starts, **settings)
 
-    differences: list[str] = []
+    differences: list[Problem] = []
 
     def working(task: Callable[[], Any]) -> Any:
         """PyMC forks, and draws its own bars, so our threads and bar must be closed while it samples."""
@@ -147,21 +141,19 @@ def sample_posterior(
         start = centre.problem.space.point(centre.theta)
         run = _Run(sample(sampled, start if initvals is None else initvals), sampled, problems, centre=centre)
 
-    size = (
-        draws
-        * chains
-        * sum(np.size(values) for values in traces.data_groups(model)["observed_data"].values())
-    )
+    size = draws * chains * sum(array.size for array in traces.data_groups(model)["observed_data"].values())
     asked_for = {"log_likelihood": log_likelihood, "posterior_predictive": posterior_predictive}
     wanted = [
         name for name, flag in asked_for.items() if (size < _MOST_NUMBERS_ADDED if flag is None else flag)
     ]
     groups = compat.trace_groups(run.trace) | working(lambda: _added(model, run, wanted, rng))
-    problems = _of_mixing(run.trace, model) + run.problems + differences[:1]
-    summary = {"method": method, traces.GENERALISED: int(is_generalised), "problems": " ".join(problems)}
-    groups["posterior"] = groups["posterior"].assign_attrs(summary | run.attrs)
-    if problems:
-        warn_unreliable(as_problems(problems), "This posterior is not reliable.")
+    problems = (
+        _of_mixing(run.trace, model, groups["posterior"].sizes["chain"]) + run.problems + differences[:1]
+    )
+    verdict = {"problems": " ".join(problems), "problem_codes": " ".join(sorted({p.code for p in problems}))}
+    summary = {"method": method, traces.GENERALISED: int(is_generalised)}
+    groups["posterior"] = groups["posterior"].assign_attrs(summary | verdict | run.attrs)
+    warn_unreliable(problems, "This posterior is not reliable.")
     return compat.make_trace(groups)
 
 
@@ -192,31 +184,30 @@ def _chosen(model: pm.Model) -> str:
     return "pseudolikelihood" if problem.support.step else "score_matching"
 
 
-def _free_draws(trace: compat.Trace, model: pm.Model) -> dict[str, Any]:
-    posterior = compat.trace_groups(trace)["posterior"]
-    return {rv.name: posterior[rv.name].to_numpy() for rv in model.free_RVs}
-
-
-def _of_mixing(trace: compat.Trace, model: pm.Model) -> list[Any]:
-    draws = {name: v.reshape(*v.shape[:2], -1) for name, v in _free_draws(trace, model).items()}
-    x, labels = np.dstack([*draws.values()]), [repr(name) for name, v in draws.items() for _ in v[0, 0]]
-    remedy = "Raise target_accept, non-centre a hierarchy, or keep the priors from where Z is infinite."
-    diverged = of_divergences(traces.divergences(trace), x[..., 0].size, remedy)
-    return of_chains(x.astype(float), labels, "Raise draws and tune, or give tighter priors.") + diverged
-
-
 def _pooled(trace: compat.Trace, model: pm.Model) -> dict[str, Any]:
-    return {name: values.reshape(-1, *values.shape[2:]) for name, values in _free_draws(trace, model).items()}
+    """The free variables' draws, chain after chain."""
+    posterior = compat.trace_groups(trace)["posterior"]
+    return {rv.name: np.concatenate(posterior[rv.name].to_numpy()) for rv in model.free_RVs}
+
+
+def _of_mixing(trace: compat.Trace, model: pm.Model, chains: int) -> list[Problem]:
+    columns = {name: values.reshape(len(values), -1) for name, values in _pooled(trace, model).items()}
+    labels = [repr(name) for name, values in columns.items() for _ in range(values.shape[1])]
+    x = np.hstack([*columns.values()], dtype=float)
+    longer = "Raise draws and tune, or give tighter priors."
+    smoother = "Raise target_accept, non-centre a hierarchy, or keep the priors from where Z is infinite."
+    problems = of_chains(x.reshape(chains, -1, len(labels)), labels, longer)
+    return problems + of_divergences(traces.divergences(trace), len(x), smoother)
 
 
 def _exactly(model: pm.Model, sample: Any, working: Any, initvals: Any) -> _Run:
     """If the posterior reaches past what the pilot saw, the nodes are mended and it is sampled again."""
     current = working(lambda: exact.normalised(model)[0])
     trace = sample(current.model, initvals)
-    problems = current.problems(draws := _pooled(trace, model))
+    problems = current.judged(draws := _pooled(trace, model))[1]
     if problems and (better := exact.refined(model, current, draws)) is not current:
         current, trace = better, sample(better.model, initvals or {name: v[-1] for name, v in draws.items()})
-        problems = current.problems(_pooled(trace, model))
+        problems = current.judged(_pooled(trace, model))[1]
     return _Run(trace, current.model, problems)
 
 
@@ -244,13 +235,13 @@ def _by_exchange(
     if log_weights is not None:
         trace = _resampled(trace, log_weights, rng)
         thetas = space.from_natural(_pooled(trace, model), None)
-    doubted, memory = normaliser.ratios.phases.search.failed, np.nan
+    doubted, correlation = normaliser.ratios.phases.search.failed, np.nan
     if not problems:  # longer inner chains would not mend those, and are slow to measure beside a phase
-        memory, problems = working(
+        correlation, problems = working(
             lambda: by_exchange.inner_problems(found.simulator, centre.axes, thetas, doubted, rng)
         )
     problems += working(lambda: centre.other_modes(rng))
-    attrs = {"inner_steps": found.simulator.settings.steps, "inner_correlation": memory}
+    attrs = {"inner_steps": found.simulator.settings.steps, "inner_correlation": correlation}
     return _Run(trace, rest, problems, attrs, centre, found.simulator, normaliser)
 
 
@@ -273,23 +264,15 @@ def _added(model: pm.Model, run: _Run, wanted: list[str], rng: np.random.Generat
         return extras.by_pymc(run.trace, exact.normalised(model)[0].model, names, wanted, rng)
     problem, axes = run.centre.problem, run.centre.axes
     thetas = problem.space.from_natural(_pooled(run.trace, model), None)
-
-    def measured() -> Simulator:
-        if run.simulator and not run.problems:
-            return run.simulator
-        simulator = Simulator(
-            problem, Settings(None if isinstance(problem, DiscreteProblem) else default_noise(problem, rng))
-        )
-        by_exchange.measure(simulator, [extras.central(thetas)], axes, rng)
-        return simulator
-
+    # A run with problems may have simulated badly, so its chains and ratios are not used again.
+    simulator, known = (None, None) if run.problems else (run.simulator, run.normaliser)
+    if simulator is None:
+        simulator = Simulator.untuned(problem, rng)
+        simulator.fit_length([extras.central(thetas)], axes, rng)
     chains = compat.trace_groups(run.trace)["posterior"].sizes["chain"]
-    known = None if run.problems else run.normaliser
-    own, problems = extras.by_simulation(
-        measured, known, thetas.reshape(chains, -1, thetas.shape[1]), wanted, rng
-    )
+    by_chain = thetas.reshape(chains, -1, thetas.shape[1])
+    own, problems = extras.by_simulation(simulator, known, by_chain, wanted, rng)
     run.problems += problems
-    others = extras.by_pymc(
-        run.trace, run.model, [name for name in names if name != problem.name], wanted, rng
-    )
+    names.remove(problem.name)
+    others = extras.by_pymc(run.trace, run.model, names, wanted, rng)
     return {name: group.merge(others.get(name, {}), combine_attrs="override") for name, group in own.items()}

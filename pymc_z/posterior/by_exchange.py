@@ -8,22 +8,22 @@ from typing import Any
 import numpy as np
 import pymc as pm
 
+from pymc_z.diagnostics import limits_results as thresholds
+from pymc_z.diagnostics.problem import Problem
 from pymc_z.fitting import methods
-from pymc_z.fitting.discrete.problem import DiscreteProblem
-from pymc_z.fitting.noise import default_noise
 from pymc_z.graph.copies import without_energies
 from pymc_z.montecarlo.weights import effective_size, normalised
-from pymc_z.posterior import blind_spots
+from pymc_z.posterior import far_mass
 from pymc_z.posterior.centre import Centre, centre_of, problem_of
 from pymc_z.posterior.curvature import curvature
 from pymc_z.posterior.exchange import Exchange
+from pymc_z.posterior.phases import REMEDY
 from pymc_z.posterior.ratios import Ratios
-from pymc_z.posterior.simulator import Settings, Simulator, memory_after
+from pymc_z.posterior.simulator import Simulator, correlation_after
 from pymc_z.runtime.arrays import Floats
 
-MOST_PARAMETERS = 200
-_WORST_MEMORY = 0.1
-_HARMLESS_SHARE, _FEWEST_LEFT, _WORST_ERROR = 0.02, 0.1, 0.3
+_MOST_PARAMETERS = 200
+_HARMLESS_SHARE = 0.02  # of the draws; resampling to move fewer would only add noise
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,20 +36,14 @@ class Laplace:
 
 
 def laplace(model: pm.Model, initvals: Any, rng: np.random.Generator) -> Laplace:
-    centre = centre_of(problem := problem_of(model), methods.MLE(), MOST_PARAMETERS, initvals, rng)
+    centre = centre_of(problem := problem_of(model), methods.MLE(), _MOST_PARAMETERS, initvals, rng)
     objective, moving = centre.outcome.objective(), problem.parameters.moving
     # The energy's own axes, and the prior's in the directions that the energy does not feel.
     basis = np.linalg.svd(centre.axes[moving])[0][:, centre.axes.shape[1] :]
     axes = np.hstack([centre.axes, np.eye(moving.size)[:, moving] @ basis])
     values, vectors = np.linalg.eigh(problem.n * curvature(lambda t: objective(t)[1], centre.theta, axes))
     root = axes @ vectors / np.sqrt(np.maximum(np.abs(values), 1e-3))
-    noise = None if isinstance(problem, DiscreteProblem) else default_noise(problem, rng)
-    return Laplace(centre, root, Simulator(problem, Settings(noise)))
-
-
-def measure(simulator: Simulator, points: Any, axes: Floats, rng: np.random.Generator) -> None:
-    """Make the chains long enough for the slowest of these points."""
-    simulator.settings.steps = max(max(simulator.memories(theta, axes, rng)) for theta in points)
+    return Laplace(centre, root, Simulator.untuned(problem, rng))
 
 
 def step_for(
@@ -60,8 +54,8 @@ def step_for(
     # At least two sds out, as chains slow sharply towards a phase transition.
     line = found.root @ rng.choice([-1.0, 1.0], size) * max(2 / math.sqrt(size), 1.0)
     points = np.array([centre.theta + sign * line for sign in (0, 1, -1)])
-    points = points[np.append(True, ~blind_spots.falls_away(centre.problem, points[1:]))]
-    measure(simulator, points[: 1 if inner_steps else 3], centre.axes, rng)
+    points = points[np.append(True, ~far_mass.falls_away(centre.problem, points[1:]))]
+    simulator.fit_length(points[: 1 if inner_steps else 3], centre.axes, rng)
     simulator.settings.steps = inner_steps or simulator.settings.steps
     rest, moving = without_energies(model), centre.problem.parameters.moving
     values = [rest.rvs_to_values[rest[s.name]] for s in centre.problem.space.slots if moving[s.span].any()]
@@ -77,7 +71,7 @@ def step_for(
 
 def phase_weights(
     ratios: Ratios, thetas: Floats, log_z: Callable[[], float]
-) -> tuple[Floats | None, list[str]]:
+) -> tuple[Floats | None, list[Problem]]:
     """Log weights for the draws, if a phase that the inner chains miss rules some out; and any problems."""
     problems = ratios.add_phases(thetas, log_z)[1]
     if not ratios.phases:
@@ -86,35 +80,34 @@ def phase_weights(
     weights = normalised(-found.losses)
     if np.abs(weights - 1 / len(weights)).sum() / 2 < _HARMLESS_SHARE:
         return None, problems
-    if effective_size(-found.losses) < _FEWEST_LEFT * len(thetas) or weights @ found.errors > _WORST_ERROR:
-        problems.append(
-            "At most draws the energy's mass lies in another phase, where no simulation goes, and too few "
-            "are left once that is counted. Keep the parameters from such values with their priors, or use "
-            "the exact method if Z can be summed."
+    left, error = effective_size(-found.losses) / len(thetas), weights @ found.errors
+    if (few := left < thresholds.LEFT_BY_A_PHASE) or error > thresholds.PHASE_ERROR:
+        cause = (
+            "At many draws the energy's mass lies in another phase, where no simulation goes: counting it "
+            f"leaves {left:.0%} of them, with their log-likelihood uncertain by {error:.2g}."
         )
+        crossed = (left, thresholds.LEFT_BY_A_PHASE) if few else (error, thresholds.PHASE_ERROR)
+        problems.append(Problem("missed_mass", cause, REMEDY, *crossed))
     return -found.losses, problems
 
 
 def inner_problems(
     simulator: Simulator, axes: Floats, thetas: Floats, doubted: bool, rng: np.random.Generator
-) -> tuple[float, list[str]]:
-    """The most memory left in the inner chains, at two draws from opposite sides of the posterior."""
-    points, steps = (
-        blind_spots.opposite_draws(thetas, simulator.problem.parameters.moving),
-        simulator.settings.steps,
-    )
-    if problems := blind_spots.of_far_mass(simulator.problem, thetas, doubted, rng):
+) -> tuple[float, list[Problem]]:
+    """The most correlation left in the inner chains, 5% from each end of the posterior's longest axis."""
+    problem, steps = simulator.problem, simulator.settings.steps
+    if problems := far_mass.of_far_mass(problem, thetas, doubted, rng):
         return math.nan, problems
-    measured = [simulator.memories(theta, axes, rng) for theta in points]
-    worst, needed = max(memory_after(steps, found) for found in measured), max(map(max, measured))
-    if worst > _WORST_MEMORY:
-        remedy = (
-            f"Pass inner_steps={needed}."
-            if needed < simulator.longest
-            else "They hardly mix at any length, as between separated modes. Try method='exact'."
-        )
-        problems.append(
+    along = ((thetas - thetas.mean(axis=0)) / (thetas.std(axis=0) + 1e-300))[:, problem.parameters.moving]
+    order, cut = np.argsort(along @ np.linalg.svd(along, full_matrices=False)[2][0]), len(thetas) // 20
+    measured = [simulator.correlations(theta, axes, rng) for theta in thetas[order[[cut, -1 - cut]]]]
+    worst, needed = max(correlation_after(steps, found) for found in measured), max(map(max, measured))
+    if worst > thresholds.INNER_CORRELATION:
+        cause = (
             f"The inner chains are too short: after {steps:,} steps the simulated data keep a correlation of "
-            f"{worst:.2f} with the observed, so the posterior is too wide and may be shifted. {remedy}"
+            f"{worst:.2f} with the observed, so the posterior is too wide and may be shifted."
         )
+        stuck = "They hardly mix at any length, as between separated modes. Try method='exact'."
+        remedy = f"Pass inner_steps={needed}." if needed < simulator.longest else stuck
+        problems.append(Problem("short_inner_chains", cause, remedy, worst, thresholds.INNER_CORRELATION))
     return worst, problems

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pymc as pm
 
+from pymc_z.diagnostics.problem import Problem
 from pymc_z.errors import InputError, SamplingError, quoted
 from pymc_z.fitting import methods
 from pymc_z.fitting.discrete.problem import DiscreteProblem, kind_of
@@ -48,7 +49,7 @@ class Centre:
     outcome: Outcome
     linear: bool
 
-    def other_modes(self, rng: np.random.Generator) -> list[str]:
+    def other_modes(self, rng: np.random.Generator) -> list[Problem]:
         return of_other_modes(self.problem, self.theta, self.axes, self.linear, rng)
 
 

@@ -14,9 +14,11 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
+from pymc_z.diagnostics import limits_results as thresholds
+from pymc_z.diagnostics.problem import Problem
 from pymc_z.diagnostics.se_parts import SeParts
 from pymc_z.diagnostics.statistics import pareto_k
-from pymc_z.diagnostics.weights import of_precision, of_weights
+from pymc_z.diagnostics.weights import of_precision, of_weights, share_past_the_tail
 from pymc_z.errors import SamplingError
 from pymc_z.evidence.ais import annealed
 from pymc_z.evidence.estimate import Estimate
@@ -26,17 +28,14 @@ from pymc_z.graph.copies import parameters_of, without_energies
 from pymc_z.graph.layout import flatten
 from pymc_z.graph.parameters import Values
 from pymc_z.montecarlo.weights import effective_size, log_mean, normalised, resample, standard_error
-from pymc_z.posterior import blind_spots
+from pymc_z.posterior import far_mass
 from pymc_z.posterior.by_exchange import Laplace, laplace
-from pymc_z.posterior.ratios import Ratios, anchor
+from pymc_z.posterior.ratios import Ratios, log_z_by_row
 from pymc_z.runtime import progress
 from pymc_z.runtime.arrays import Floats
 
 _GROUPS, _COPIES = 16, 32
 _DRAWS = 4096
-_WORST_VARIANCE = 1.0
-_FEWEST_EFFECTIVE = 100  # draws behind a ratio; with fewer, its variance cannot be told
-_FARTHEST = 3.0
 _REMEDY = "Give more informative priors or fewer parameters; or use normaliser='exact', if Z can be summed."
 
 
@@ -59,21 +58,17 @@ class _Curve:
 def _curve(found: Laplace, ratios: Ratios, rng: np.random.Generator) -> tuple[_Curve, bool]:
     """With whether the energy is linear in φ. The curve lives in the directions in which θ moves φ."""
     problem, theta, size = found.centre.problem, found.centre.theta, found.root.shape[1]
-    values, (u, rows) = problem.parameters.at(theta), ratios.replicates
+    values, rows = problem.parameters.at(theta), np.append(np.arange(problem.n), ratios.rows)
     origin, split = _flat(values), values.shared.size
-    moves = np.array(
-        [
-            _flat(problem.parameters.at(theta + found.root @ z)) - origin
-            for z in rng.normal(size=(2 * size + 4, size))
-        ]
-    )
+    nearby = [theta + found.root @ z for z in rng.normal(size=(2 * size + 4, size))]
+    moves = np.array([_flat(problem.parameters.at(point)) for point in nearby]) - origin
     scale = np.abs(moves).max(axis=0) + 1e-300
     _, spreads, basis = np.linalg.svd(moves / scale, full_matrices=False)
     basis = basis[spreads > 1e-3 * spreads[0]]
 
     def energies(step: Floats) -> Floats:
         moved = Values(values.shared + step[:split], values.by_row + step[split:].reshape(problem.n, -1).T)
-        return problem.energies(moved, np.vstack([problem.u, u]), np.append(np.arange(problem.n), rows))
+        return problem.energies(moved, np.vstack([problem.u, ratios.u]), rows)
 
     ahead, behind = (np.array([energies(sign * 1e-2 * scale * line) for line in basis]).T for sign in (1, -1))
     slopes, middle = np.nan_to_num((ahead - behind) / 2e-2), energies(0 * origin)
@@ -99,11 +94,8 @@ def _stand_in(model: pm.Model, problem: FitProblem, curve: _Curve, start: dict[s
         pt.broadcast_to(given[s.variable].reshape((-1, s.size)), (problem.n, s.size))
         for s in problem.parameters.by_row
     ]
-    with rest:
-        pm.Potential(
-            f"{problem.name}_curve",
-            curve(flatten([*shared, *([pt.concatenate(by_row, axis=1)] if by_row else [])])),
-        )
+    flat = flatten([*shared, *([pt.concatenate(by_row, axis=1)] if by_row else [])])
+    pm.Potential(f"{problem.name}_curve", curve(flat), model=rest)
     for name, value in start.items():
         rest.rvs_to_initial_values[rest[name]] = value
     return rest
@@ -119,39 +111,43 @@ def estimated_evidence(
     """``open_job`` gives the context of a `Job` on a model."""
     found = laplace(model, None, rng)
     problem, theta, simulator = found.centre.problem, found.centre.theta, found.simulator
-    simulator.settings.steps = max(simulator.memories(theta, found.centre.axes, rng))
+    simulator.fit_length([theta], found.centre.axes, rng)
     ratios = Ratios(simulator, theta, max(_COPIES, 4 * found.root.shape[1]), rng)
     curve, linear = _curve(found, ratios, rng)
     with open_job(_stand_in(model, problem, curve, problem.space.point(theta))) as job:
         effort = job.remaining_effort()
         outer = annealed(job.integrand, effort.aiming_at(min(effort.target_se / 2, 0.015)), job.rng)
         progress.stage("Estimating the energy's Z")
-        log_z, se, problems = anchor(
+        log_z, se, problems = log_z_by_row(
             simulator, theta, 0.7 * effort.target_se, effort.max_evaluations, summed, rng
         )
         estimate, thetas = _reweighted(job, outer, problem, ratios, curve, float(log_z[0]))
         estimate.log_z -= float(log_z.sum())
-        estimate.se_parts += SeParts(sampling=se)
-        estimate.problems += [f"In the Z of {problem.name!r}: {text}" for text in problems]
+        estimate.se_parts += SeParts(normaliser=se)
+        estimate.problems += [each.within(f"In the Z of {problem.name!r}:") for each in problems]
         by_rows = f"Each of the {problem.n:,} rows adds the error of log Z. Raise max_evaluations."
-        estimate.problems += of_precision(
-            estimate.se, accepted_se, by_rows if se > estimate.se / 2 else _REMEDY
-        )
-        if np.abs(np.linalg.pinv(found.root) @ (np.median(thetas, axis=0) - theta)).max() > _FARTHEST:
-            estimate.problems.append(
-                f"The posterior lies far from the fit at which Z was estimated. {_REMEDY}"
-            )
-        if simulator.settings.steps >= simulator.longest:
-            estimate.problems.append(
-                f"Chains on {problem.name!r} hardly mix, so its ratios of Z may be off. {_REMEDY}"
-            )
-        estimate.problems += blind_spots.of_far_mass(problem, thetas, ratios.phases.search.failed, rng)
+        remedy = by_rows if se > estimate.se / 2 else _REMEDY
+        estimate.problems += of_precision(estimate.se, accepted_se, remedy) + _of_ratios(found, thetas)
+        estimate.problems += far_mass.of_far_mass(problem, thetas, ratios.phases.search.failed, rng)
         estimate.notes.append(
             f"The Z of {problem.name!r} was estimated; over all its rows that adds {se:.2g} to the error."
         )
         if not linear:
             estimate.problems += found.centre.other_modes(rng)
         return job.evidence(estimate)
+
+
+def _of_ratios(found: Laplace, thetas: Floats) -> list[Problem]:
+    """Whether the draws that were simulated at the fit can speak for these draws of the posterior."""
+    problems, simulator = [], found.simulator
+    distance = np.abs(np.linalg.pinv(found.root) @ (np.median(thetas, axis=0) - found.centre.theta)).max()
+    if distance > thresholds.FAR_FROM_FIT:
+        cause = "The posterior lies far from the fit at which Z was estimated."
+        problems.append(Problem("poor_overlap", cause, _REMEDY, distance, thresholds.FAR_FROM_FIT))
+    if simulator.settings.steps >= simulator.longest:
+        cause = f"Chains on {simulator.problem.name!r} hardly mix, so its ratios of Z may be off."
+        problems.append(Problem("not_mixed", cause, _REMEDY))
+    return problems
 
 
 def _reweighted(
@@ -188,24 +184,17 @@ def _reweighted(
     own = np.linalg.norm(normalised(after) - normalised(before))
     se = max(math.sqrt(np.sum(residuals**2) * _GROUPS / (_GROUPS - 3)), float(own))
     problems = outer.problems + missed + of_weights(after, k, _REMEDY)
-    if (variance := float(normalised(after) @ variances)) > min(
-        _WORST_VARIANCE, problem.n**2 / _FEWEST_EFFECTIVE
-    ):
-        problems.append(
-            f"The ratios of Z leave the log-likelihood uncertain by {math.sqrt(variance):.2g} at a typical "
-            f"draw. {_REMEDY}"
-        )
-    log_weights = after - log_mean(after) + outer.log_z + shift
-    total_se = math.hypot(max(outer.se, standard_error(after) - se), se, float(normalised(after) @ errors))
-    estimate = Estimate(
-        "ais",
-        outer.log_z + shift,
-        SeParts(sampling=total_se),
-        problems,
-        outer.notes,
-        effective_size(after),
-        k,
-        x=x,
-        log_weights=log_weights,
+    # A ratio's variance is about 1 / ESS, and n rows make it n² times that.
+    limit = min(thresholds.RATIOS_VARIANCE, problem.n**2 / thresholds.FEWEST_EFFECTIVE) ** 0.5
+    if (noise := math.sqrt(normalised(after) @ variances)) > limit:
+        cause = f"The ratios of Z leave the log-likelihood uncertain by {noise:.2g} at a typical draw."
+        problems.append(Problem("noisy_ratios", cause, _REMEDY, noise, limit))
+    unexplained = math.sqrt(max(standard_error(after) - se, outer.se) ** 2 - outer.se**2)
+    parts = outer.se_parts + SeParts(
+        sampling=math.hypot(se, unexplained),
+        tail=share_past_the_tail(after, k),
+        normaliser=normalised(after) @ errors,
     )
+    estimate = Estimate("ais", outer.log_z + shift, parts, problems, outer.notes, effective_size(after), k)
+    estimate.x, estimate.log_weights = x, after - log_mean(after) + estimate.log_z
     return estimate, thetas[resample(after, 200, job.rng)]

@@ -80,13 +80,8 @@ class Exchange(BlockedStep):
             # A copy of a model may list its variables in another order.
             spans = {slot.name: slot.span for slot in problem.space.slots}
             order = np.r_[tuple(spans[slot.name] for slot in rest.slots)]
-            self._engine = (
-                problem.space,
-                rest.heights(),
-                order,
-                Simulator(problem, self._settings),
-                problem.energies_of(problem.u, np.arange(problem.n)),
-            )
+            of_data = problem.energies_of(problem.u, np.arange(problem.n))
+            self._engine = problem.space, rest.heights(), order, Simulator(problem, self._settings), of_data
         return self._engine
 
     def _proposal(self, theta: Floats, walks: bool) -> tuple[Floats, float]:
@@ -100,11 +95,8 @@ class Exchange(BlockedStep):
     def step(self, point: dict[str, Any]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         space, rest, order, simulator, of_data = self._bound()
         names = [self._original.rvs_to_values[slot.variable].name for slot in space.slots]
-        theta, problem = (
-            np.concatenate([np.ravel(point[name]) for name in names], dtype=float),
-            simulator.problem,
-        )
-        rows, rates = np.arange(problem.n), []
+        theta = np.concatenate([np.ravel(point[name]) for name in names], dtype=float)
+        problem, rows, rates = simulator.problem, np.arange(simulator.problem.n), []
 
         def height(point: Floats, values: Any) -> float:
             return float(rest.on_columns(point[order, None])[0][0] - of_data(values).sum())
@@ -118,9 +110,8 @@ class Exchange(BlockedStep):
             if math.isfinite(proposed):
                 of_draws = problem.energies_of(simulator.data(others, self.rng), rows)
                 swap = np.sum(of_draws(others) - of_draws(values))
-                rate = (
-                    math.exp(min(proposed - current + swap + correction, 0.0)) if math.isfinite(swap) else 0.0
-                )
+                if math.isfinite(swap):
+                    rate = math.exp(min(proposed - current + swap + correction, 0.0))
             if self.rng.random() < rate:
                 theta, values, current = trial, others, proposed
             if self.tune:
@@ -128,6 +119,5 @@ class Exchange(BlockedStep):
                 self._log_scales[walks] = min(self._log_scales[walks] + change, 5.0 if walks else 0.0)
             rates.append(rate)
         moved = dict(zip(names, unflatten(theta.copy(), space.slots).values(), strict=True))
-        return point | {v.name: moved[v.name] for v in self.vars}, [
-            {"exchange_acceptance_rate": np.mean(rates)}
-        ]
+        stats = {"exchange_acceptance_rate": np.mean(rates)}
+        return point | {v.name: moved[v.name] for v in self.vars}, [stats]

@@ -1,6 +1,5 @@
 """The groups that ArviZ's model checks need: the pointwise log-likelihood, and predictive draws."""
 
-from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -9,10 +8,11 @@ import pymc as pm
 import xarray as xr
 
 from pymc_z import compat
-from pymc_z.diagnostics.problem import as_problems, warn_unreliable
+from pymc_z.diagnostics import limits_results as thresholds
+from pymc_z.diagnostics.problem import Problem, warn_unreliable
 from pymc_z.errors import InputError
 from pymc_z.graph.copies import without_initvals
-from pymc_z.posterior.ratios import Ratios, anchor
+from pymc_z.posterior.ratios import Ratios, log_z_by_row
 from pymc_z.posterior.simulator import Simulator
 from pymc_z.results import traces
 from pymc_z.runtime import progress
@@ -34,14 +34,8 @@ def by_pymc(
             drawn = pm.sample_posterior_predictive(trace, random_seed=rng, **options)
             found["posterior_predictive"] = compat.trace_groups(drawn)["posterior_predictive"]
         except InputError:  # the posterior itself must not be lost
-            warn_unreliable(
-                as_problems(
-                    [
-                        "The trace has no posterior_predictive, as at some draws the energy's mass lies beyond its "
-                        "nodes."
-                    ]
-                )
-            )
+            cause = "The trace has no posterior_predictive: at some draws, mass lies beyond the nodes."
+            warn_unreliable([Problem("missed_mass", cause, "Keep the priors from such values.")])
     return found
 
 
@@ -50,38 +44,34 @@ class Normaliser:
 
     def __init__(self, simulator: Simulator, theta: Floats, rng: np.random.Generator) -> None:
         self.ratios = Ratios(simulator, theta, 16, rng)
-        self.anchor = cache(partial(anchor, simulator, theta, _TOTAL_SE, _BUDGET, True, rng))
+        self.at_the_fit = cache(partial(log_z_by_row, simulator, theta, _TOTAL_SE, _BUDGET, True, rng))
 
     def log_z(self) -> float:
-        return float(self.anchor()[0][0])
+        return float(self.at_the_fit()[0][0])
 
 
 def by_simulation(
-    measured: Callable[[], Simulator],
+    simulator: Simulator,
     known: Normaliser | None,
     thetas: Floats,
     groups: list[str],
     rng: np.random.Generator,
-) -> tuple[dict[str, xr.Dataset], list[str]]:
+) -> tuple[dict[str, xr.Dataset], list[Problem]]:
     """For the energy itself, at ``thetas``, (chain, draw, dim). With the problems of its Z.
 
     A ``known`` normaliser has been searched for phases already.
     """
     found: dict[str, xr.Dataset] = {}
-    if not groups:
-        return found, []
-    simulator, flat = measured(), thetas.reshape(-1, thetas.shape[2])
-    problems: list[str] = []
-    problem = simulator.problem
+    problems: list[Problem] = []
+    problem, flat = simulator.problem, thetas.reshape(-1, thetas.shape[2])
 
     def dataset(values: Any) -> xr.Dataset:
-        return traces.dataset(
-            {problem.name: np.reshape(values, thetas.shape[:2] + np.shape(values)[1:])}, problem.model
-        )
+        by_chain = np.reshape(values, thetas.shape[:2] + np.shape(values)[1:])
+        return traces.dataset({problem.name: by_chain}, problem.model)
 
     if "log_likelihood" in groups:
         normaliser = known or Normaliser(simulator, central(flat), rng)
-        ratios, (log_z, se, problems) = normaliser.ratios, normaliser.anchor()
+        ratios, (log_z, se, problems) = normaliser.ratios, normaliser.at_the_fit()
         clear, missed = (flat, []) if known else ratios.add_phases(flat, normaliser.log_z)
         ratios.spread_over(clear)
         progress.stage("Computing the log-likelihood", len(flat))
@@ -89,21 +79,19 @@ def by_simulation(
         found["log_likelihood"] = dataset(result.pointwise - log_z)
         se = float(np.sqrt(se**2 + np.median(result.variances + result.errors**2)))
         found["log_likelihood"].attrs["se"] = se
-        if se > 4 * _TOTAL_SE:
-            problems = [
-                *problems,
-                f"Its sum over the rows is uncertain by {se:.2g}, and so is any elpd from it.",
-            ]
+        if se > thresholds.LOG_LIKELIHOOD_ERROR:
+            cause = f"Its sum over the rows is uncertain by {se:.2g}, and so is any elpd from it."
+            remedy = "Allow for that, or use method='exact' if Z can be summed."
+            problems.append(Problem("imprecise", cause, remedy, se, thresholds.LOG_LIKELIHOOD_ERROR))
     if "posterior_predictive" in groups:
         progress.stage("Drawing from the posterior predictive", len(flat))
         draws = np.empty((len(flat), *problem.x.shape), problem.variable.dtype)
         for i, theta in enumerate(flat):
-            draws[i] = problem.support.from_real(
-                simulator.data(problem.parameters.at(theta), rng, 2)
-            ).reshape(problem.x.shape)
+            u = simulator.data(problem.parameters.at(theta), rng, 2)
+            draws[i] = problem.support.from_real(u).reshape(problem.x.shape)
             progress.advance(1)
         found["posterior_predictive"] = dataset(draws)
-    return found, [f"In the log_likelihood group: {text}" for text in problems]
+    return found, [each.within("In the log_likelihood group:") for each in problems]
 
 
 def central(thetas: Floats) -> Floats:

@@ -5,6 +5,8 @@ from functools import cache
 
 import numpy as np
 
+from pymc_z.diagnostics import limits_results as thresholds
+from pymc_z.diagnostics.problem import Problem
 from pymc_z.fitting import nce
 from pymc_z.fitting.discrete.conditional import conditional, log_score
 from pymc_z.fitting.discrete.problem import DiscreteProblem
@@ -17,13 +19,11 @@ from pymc_z.posterior.curvature import curvature
 from pymc_z.runtime.arrays import Floats
 
 _DRAWN_STARTS, _SCREENED, _BEST_STARTS = 10, 512, 10
-_RIVAL = 5.0  # in log mass; the loss is only roughly the likelihood
-_FARTHEST = 3.0  # in standard deviations
 
 
 def of_other_modes(
     problem: FitProblem, theta: Floats, axes: Floats, linear: bool, rng: np.random.Generator
-) -> list[str]:
+) -> list[Problem]:
     """An energy that is ``linear`` in θ has a log-concave likelihood, so only its prior can add a mode."""
     if linear and _has_one_prior_mode(problem, theta, rng):
         return []
@@ -45,20 +45,19 @@ def of_other_modes(
 
     own = optimisers.lbfgs(loss, theta, axes, 100, [])[0]
     least, back, bend = height(own), np.linalg.pinv(axes), cache(lambda: hessian(own))
+    rival, far = thresholds.RIVAL_MODE, thresholds.MODES_APART
     for start in _starts(problem, theta, height, rng):
         other = optimisers.lbfgs(loss, start, axes, 100, [])[0]
         level, step = height(other), back @ (other - own)
-        if not level < least + _RIVAL + 10 or np.abs(step).max(initial=0) < 1e-3:
+        if not level < least + rival + 10 or np.abs(step).max(initial=0) < 1e-3:
             continue
         ridge = max(height(own + share * (other - own)) for share in np.linspace(0, 1, 9)[1:-1])
         ridge -= max(level, least)
-        apart = ridge > 3 or (ridge > 0.5 and step @ bend() @ step > _FARTHEST**2)
-        if apart and (level < least + _RIVAL or log_mass(other) > log_mass(own) - _RIVAL):
-            return [
-                "The parameters have another mode about as good, such as with a sign or two labels "
-                "swapped, and only one was explored. Constrain them, as with pm.HalfNormal or an ordered "
-                "transform."
-            ]
+        apart = ridge > far or (ridge > 0.5 and step @ bend() @ step > far**2)
+        if apart and (level < least + rival or log_mass(other) > log_mass(own) - rival):
+            cause = "The parameters have another mode about as good, and only one was explored."
+            remedy = "If signs or labels can swap, fix them, as with pm.HalfNormal or an ordered transform."
+            return [Problem("other_mode", cause, remedy)]
     return []
 
 

@@ -12,6 +12,8 @@ from functools import partial
 
 import numpy as np
 
+from pymc_z.diagnostics import limits_results as thresholds
+from pymc_z.diagnostics.problem import Problem
 from pymc_z.graph.parameters import Values
 from pymc_z.montecarlo.quadrature.grids import extreme_rows
 from pymc_z.montecarlo.weights import effective_size, log_sum, resample
@@ -22,7 +24,7 @@ from pymc_z.runtime.arrays import Flags, Floats
 
 _MARGIN = 0.25  # of the range; for a normal statistic, about two standard deviations
 _STATES_KEPT, _CHAINS = 256, 1024
-_WORST_GAP = 0.1  # in the log-likelihood of all the rows
+REMEDY = "Keep the parameters from such values with their priors, or use the exact method if Z can be summed."
 
 
 def outside(statistics: Floats, seen: Floats) -> Flags:
@@ -64,13 +66,6 @@ class Phases:
     def __len__(self) -> int:
         return len(self._runs)
 
-    def _probes(self, thetas: Floats) -> Floats:
-        """A search among real numbers costs far more than one among units."""
-        size = int((moving := self._problem.parameters.moving).sum())
-        return outermost(
-            thetas, moving, min(4 * size - 2, 12) if self._problem.support.step else min(3 * size - 1, 8)
-        )
-
     def _changes(self, u: Floats, row: int, others: list[Values]) -> Floats:
         energies = self._problem.energies_of(u, np.full(len(u), row))
         return energies(self._fit) - np.array([energies(values) for values in others])
@@ -102,7 +97,10 @@ class Phases:
 
     def look(self, thetas: Floats, draws: Floats) -> None:
         """At the outermost of ``thetas``, for what these ``draws`` at θ̂ leave out. All rows share one Z."""
-        problem, probes = self._problem, self._probes(thetas)
+        problem, moving = self._problem, self._problem.parameters.moving
+        # A search among real numbers costs far more than one among units.
+        count = min(4 * moving.sum() - 2, 12) if problem.support.step else min(3 * moving.sum() - 1, 8)
+        probes = outermost(thetas, moving, count)
         progress.stage("Looking for other phases")
         others = list(map(problem.parameters.at, probes))
         seen = self._changes(draws, 0, others)
@@ -128,24 +126,20 @@ class Phases:
                 )
         return best
 
-    def problems_by_row(self, thetas: Floats) -> list[str]:
+    def problems_by_row(self, thetas: Floats) -> list[Problem]:
         """Where each row has its own Z, a phase that chains from that row miss is reported, not added."""
-        problem, simulator = self._problem, self._simulator
+        problem, simulator, moving = self._problem, self._simulator, self._problem.parameters.moving
         progress.stage("Looking for other phases")
-        for theta in outermost(
-            thetas, problem.parameters.moving, min(2 * int(problem.parameters.moving.sum()), 4), 0.95
-        ):
+        for theta in outermost(thetas, moving, min(2 * moving.sum(), 4), 0.95):
             values = problem.parameters.at(theta)
             for row in extreme_rows(values.by_row.T, 2):
-                rows = np.full(_CHAINS, row)
-                draws = simulator.advanced(
-                    values, problem.u[rows], rows, 2 * simulator.settings.steps, self._rng
-                )
+                rows, steps = np.full(_CHAINS, row), 2 * simulator.settings.steps
+                draws = simulator.advanced(values, problem.u[rows], rows, steps, self._rng)
                 *_, far, log_z, _ = self._found(theta, row, [values], self._changes(draws, row, [values]))
-                if far.size and problem.n * np.exp(log_sum(far) - log_z) > _WORST_GAP:
-                    return [
+                if far.size and (gap := problem.n * np.exp(log_sum(far) - log_z)) > thresholds.PHASE_GAP:
+                    cause = (
                         f"At some draws, the energy of row {row} has mass in a phase or a mode where no "
-                        "simulation goes, so its Z was misjudged. Keep the parameters from such values with "
-                        "their priors, or use the exact method if Z can be summed."
-                    ]
+                        "simulation goes, so its Z was misjudged."
+                    )
+                    return [Problem("missed_mass", cause, REMEDY, gap, thresholds.PHASE_GAP)]
         return []

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from pymc_z.diagnostics.problem import Problem
 from pymc_z.errors import ReliabilityWarning, quiet
 from pymc_z.evidence import methods
 from pymc_z.fitting.discrete.fitted import fitted_for
@@ -26,9 +27,9 @@ _HARMLESS_LOSS = 0.02  # in the log-likelihood of all the rows
 _FEWEST_DRAWS, _MOST_NUMBERS = 4096, 2**21
 
 
-def anchor(
+def log_z_by_row(
     simulator: Simulator, theta: Floats, target_se: float, budget: int, summed: bool, rng: np.random.Generator
-) -> tuple[Floats, float, list[str]]:
+) -> tuple[Floats, float, list[Problem]]:
     """Each row's log Z at ``theta``; the error of their sum, n times that of a shared Z; any problems.
 
     Unless ``summed``, Monte Carlo is used even where a sum would do.
@@ -38,17 +39,11 @@ def anchor(
     with quiet(ReliabilityWarning):
         if problem.parameters.by_row:
             result = fitted.log_likelihood(problem.x, {}, rng, False)
-            return (
-                -fitted.energies(problem.x) - result.pointwise,
-                problem.n * result.se,
-                list(result.problems),
-            )
+            log_z = -fitted.energies(problem.x) - result.pointwise
+            return log_z, problem.n * result.se, list(result.problems)
         direct = problem.dim * math.log2(problem.support.count if problem.support.step else 4) <= 12
-        method = (
-            methods.best_evidence
-            if summed
-            else partial(methods.weighted_evidence, "importance" if direct else "ais")
-        )
+        sampled = partial(methods.weighted_evidence, "importance" if direct else "ais")
+        method = methods.best_evidence if summed else sampled
         options: Any = {"target_se": min(target_se / problem.n, 0.02), "max_evaluations": budget}
         found = method(fitted.model, **options, random_seed=rng, progressbar=False)
     # Whether the error is small enough is judged on the total.
@@ -96,19 +91,19 @@ class Ratios:
     """
 
     def __init__(self, simulator: Simulator, theta: Floats, copies: int, rng: np.random.Generator) -> None:
-        """There are ``copies`` draws for each row, if memory allows."""
+        """It holds ``copies`` draws ``u`` for each row, if memory allows, and the ``rows`` they are for."""
         self._simulator, self._theta, self._rng = simulator, theta, rng
         problem = self._problem = simulator.problem
         count = max(min(max(copies * problem.n, _FEWEST_DRAWS), _MOST_NUMBERS // problem.dim), 256)
         self._sums = problem.n if problem.parameters.by_row else 1
-        self._rows = np.arange(max(count // self._sums, 8) * self._sums) % problem.n
-        self._sources, self._u = [problem.parameters.at(theta)], problem.u[self._rows]
+        self.rows = np.arange(max(count // self._sums, 8) * self._sums) % problem.n
+        self._sources, self.u = [problem.parameters.at(theta)], problem.u[self.rows]
         if isinstance(problem, DiscreteProblem) and self._sums == 1:
-            self._u = simulator.at_rest(theta, self._rows.size, rng)
+            self.u = simulator.at_rest(theta, self.rows.size, rng)
         self.phases, self._log_z = Phases(simulator, theta, rng), math.nan
         self.redraw(3)
 
-    def add_phases(self, thetas: Floats, log_z: Callable[[], float]) -> tuple[Floats, list[str]]:
+    def add_phases(self, thetas: Floats, log_z: Callable[[], float]) -> tuple[Floats, list[Problem]]:
         """Search about these draws of θ. Returns some that no other phase rules out, and any problems.
 
         ``log_z`` gives that at θ̂, if it is needed. Each search is at the edge of what the last has left,
@@ -118,7 +113,7 @@ class Ratios:
             return thetas, self.phases.problems_by_row(thetas)
         for _ in range(_MOST_SEARCHES):
             known = len(self.phases)
-            self.phases.look(thetas, self._u)
+            self.phases.look(thetas, self.u)
             if len(self.phases) == known:
                 break
             self._log_z, some = log_z(), spread_sample(thetas, _DRAWS_SCREENED)
@@ -138,15 +133,13 @@ class Ratios:
 
     def redraw(self, lengths: int = 1) -> None:
         simulator, sources = self._simulator, self._sources
-        parts = np.array_split(np.arange(len(self._u)), len(sources))
+        parts = np.array_split(np.arange(len(self.u)), len(sources))
         for values, part in zip(sources, parts, strict=True):
             steps = lengths * simulator.settings.steps
-            self._u[part] = simulator.advanced(values, self._u[part], self._rows[part], steps, self._rng)
-        self._of_draws = _tabled(self._problem.energies_of(self._u, self._rows), sources[0])
-        heights, log_z = (
-            -np.array([self._of_draws(values) for values in sources]),
-            np.zeros((len(sources), 1)),
-        )
+            self.u[part] = simulator.advanced(values, self.u[part], self.rows[part], steps, self._rng)
+        self._of_draws = _tabled(self._problem.energies_of(self.u, self.rows), sources[0])
+        heights = -np.array([self._of_draws(values) for values in sources])
+        log_z = np.zeros((len(sources), 1))
         sizes = np.log([[part.size] for part in parts])
         for _ in range(_MOST_ROUNDS):
             self._log_density = log_sum(sizes + heights - log_z, axis=0)
@@ -160,11 +153,6 @@ class Ratios:
         """Each Z's log, up to a constant, and the draws' shares in it."""
         terms = np.where(heights < np.inf, heights - self._log_density, -np.inf).reshape(-1, self._sums)
         return (totals := log_sum(terms, axis=0)), np.exp(terms - totals)
-
-    @property
-    def replicates(self) -> tuple[Floats, Floats]:
-        """The draws, and the rows that they belong to."""
-        return self._u, self._rows
 
     def log_likelihoods(self, thetas: Floats) -> Likelihoods:
         problem, results = self._problem, []

@@ -1,6 +1,7 @@
 """Data simulated from an energy by chains that start on the rows, and how long those chains must be."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +10,7 @@ from pymc_z.fitting.chains import Chains, Mover
 from pymc_z.fitting.discrete.chains import GibbsChains
 from pymc_z.fitting.discrete.likelihood import AnnealedDraws
 from pymc_z.fitting.discrete.problem import DiscreteProblem
-from pymc_z.fitting.noise import Noise
+from pymc_z.fitting.noise import Noise, default_noise
 from pymc_z.fitting.problem import FitProblem
 from pymc_z.graph.parameters import Values
 from pymc_z.runtime import progress
@@ -17,7 +18,7 @@ from pymc_z.runtime.arrays import Floats, Integers
 
 _MOST_SWEEPS, _MOST_MOVES = 4096, 128
 _CHAINS, _NUMBERS = 4096, 2**19
-_HALF_FORGOTTEN = 0.15  # twice the steps then leave about 2%
+_AT_HALF_LENGTH = 0.15  # the correlation at which twice the steps leave about 2%
 _SWEEPS_TO_A_JUMP, _MOVES_TO_A_JUMP = 32, 4
 _LEAPFROGS, _FEW_ROWS = 3, 30
 
@@ -43,6 +44,14 @@ class Simulator:
             else Chains(problem, _LEAPFROGS, step_size=settings.step_size, tethered=False)
         )
 
+    @classmethod
+    def untuned(cls, problem: FitProblem, rng: np.random.Generator) -> "Simulator":
+        return cls(problem, Settings(None if problem.support.step else default_noise(problem, rng)))
+
+    def fit_length(self, thetas: Iterable[Floats], axes: Floats, rng: np.random.Generator) -> None:
+        """Make the chains long enough for the slowest of these."""
+        self.settings.steps = max(max(self.correlations(theta, axes, rng)) for theta in thetas)
+
     @property
     def longest(self) -> int:
         """The most steps that are tried."""
@@ -64,9 +73,8 @@ class Simulator:
 
     def data(self, values: Values, rng: np.random.Generator, lengths: int = 1) -> Floats:
         """A draw for each row."""
-        return self.advanced(
-            values, self.problem.u, np.arange(self.problem.n), lengths * self.settings.steps, rng
-        )
+        steps = lengths * self.settings.steps
+        return self.advanced(values, self.problem.u, np.arange(self.problem.n), steps, rng)
 
     def at_rest(self, theta: Floats, count: int, rng: np.random.Generator) -> Floats:
         """Annealed draws of a discrete energy. They are dear, so the last θ's serve again."""
@@ -83,10 +91,10 @@ class Simulator:
                 u = self._chains.moved(values, u, rows, 1, rng, adapt=True)
             self.settings.step_size = self._chains.step_size
 
-    def memories(self, theta: Floats, axes: Floats, rng: np.random.Generator) -> dict[int, float]:
+    def correlations(self, theta: Floats, axes: Floats, rng: np.random.Generator) -> dict[int, float]:
         """For 1, 2, 4, ... steps, the autocorrelation of the slowest combination of ∂E/∂θ, until it is gone.
 
-        A memory of ρ widens the exchange algorithm's posterior by about 1 / √(1 - ρ).
+        A correlation of ρ widens the exchange algorithm's posterior by about 1 / √(1 - ρ).
         """
         if self.is_exact:
             return {1: 0.0}
@@ -96,20 +104,16 @@ class Simulator:
         rows = np.tile(own, count // own.size)
         u = problem.u[rows]
         self._tune(values, u[:256], rows[:256], rng)
+        found, steps, burn = dict[int, float](), 1, 4
         if isinstance(problem, DiscreteProblem) and not problem.parameters.by_row:
             # Chains from one row would share its slow features, and so seem to have none.
-            u = self.at_rest(theta, rows.size, rng)
+            u, burn = self.at_rest(theta, rows.size, rng), 0
 
         def features(points: Floats) -> Floats:
             slopes = np.nan_to_num(problem.energy_slopes(theta, points, rows) @ axes, posinf=0, neginf=0)
             grouped = slopes.reshape(-1, own.size if problem.parameters.by_row else 1, axes.shape[1])
             return (grouped - grouped.mean(axis=0)).reshape(slopes.shape)
 
-        found, steps, burn = (
-            {},
-            1,
-            0 if isinstance(problem, DiscreteProblem) and not problem.parameters.by_row else 4,
-        )
         # With few rows the posterior's θ lie far from the data, and the way there, as when domains must grow,
         # can be slower than any fluctuation at rest. So that approach is followed too.
         approach = problem.u[rows] if problem.n < _FEW_ROWS and not problem.parameters.by_row else None
@@ -120,13 +124,11 @@ class Simulator:
             found[steps] = _slowest_correlation(before, features(u))
             if approach is not None:
                 approach = self.advanced(values, approach, rows, steps - steps // 2, rng)
-                slopes = (
-                    problem.energy_slopes(theta, x, rows) @ axes for x in (problem.u[rows], approach, u)
-                )
-                found[steps] = max(found[steps], _share_of_the_way_left(*map(np.nan_to_num, slopes)))
-            if found.get(steps // 2, 1.0) < _HALF_FORGOTTEN and found[steps] < 0.02 + 3 / math.sqrt(
-                rows.size
-            ):
+                points = problem.u[rows], approach, u
+                slopes = (np.nan_to_num(problem.energy_slopes(theta, x, rows) @ axes) for x in points)
+                found[steps] = max(found[steps], _share_of_the_way_left(*slopes))
+            chance = 3 / math.sqrt(rows.size)
+            if found.get(steps // 2, 1.0) < _AT_HALF_LENGTH and found[steps] < 0.02 + chance:
                 break
             steps *= 2
         return found
@@ -157,11 +159,8 @@ def _share_of_the_way_left(start: Floats, now: Floats, at_rest: Floats) -> float
     return min(math.sqrt(max(left - 4 * now.shape[1] / len(now), 0.0) / max(whole, 1.0)), 1.0)
 
 
-def memory_after(steps: int, memories: dict[int, float]) -> float:
-    """Between the lengths measured, and past them, by exponential decay."""
-    shorter = max(length for length in memories if length <= steps)
-    return float(
-        memories[shorter] ** (steps / shorter)
-        if shorter == max(memories)
-        else np.interp(steps, list(memories), list(memories.values()))
-    )
+def correlation_after(steps: int, correlations: dict[int, float]) -> float:
+    """Interpolated between the lengths measured; past them, by exponential decay."""
+    if steps >= (longest := max(correlations)):
+        return float(correlations[longest] ** (steps / longest))
+    return float(np.interp(steps, list(correlations), list(correlations.values())))

@@ -2,38 +2,40 @@
 
 import math
 from dataclasses import dataclass, field, fields
-from html import escape
 from os import PathLike
 
 import numpy as np
 
 from pymc_z import compat
-from pymc_z.diagnostics.problem import Problem, as_problems
+from pymc_z.diagnostics.problem import Problem
 from pymc_z.diagnostics.se_parts import SeParts
+from pymc_z.errors import InputError
 from pymc_z.results import storage
+from pymc_z.results.judged import Judged
 from pymc_z.runtime.arrays import Floats
 
 IMPROPER_DIMENSIONS = "improper_prior_dimensions"
 """The attribute of ``observed_data`` that counts the dimensions whose prior was left improper."""
 
-SHARED_SE = "shared_se"
-"""The attribute of ``weights`` that holds the part of the error which pooling runs does not shrink."""
 SEEDS, FINGERPRINT = "seeds", "fingerprint"
 """Attributes by which `pool` tells that runs are independent, and of one density."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Evidence:
+class Evidence(Judged):
     """log Z: the log integral of a model's density, with every prior normalised.
 
     Attributes
     ----------
     log_z, se
         The estimate and its standard error.
+    se_parts
+        A read-only mapping of what ``se`` is made of, which adds to it in quadrature: ``sampling``, ``tail``,
+        ``missed_mass``, ``prior_mass``, and any others. Error of no known source is ``unspecified``.
     reliable
         False if any check failed; ``se`` may then be far too small.
     problems
-        One sentence or two for each failed check: the cause, then the remedy.
+        A `Problem` for each failed check: the cause, then the remedy.
     method
         ``"ais"``, ``"bridge"``, ``"importance"`` or ``"exact"``; ``"pooled"`` for a pool of unlike methods.
     idata
@@ -68,14 +70,16 @@ class Evidence:
     bounds: tuple[float, float] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        settled = {
-            name: float(getattr(self, name)) for name in ("log_z", "se", "correction", "ess", "pareto_k")
-        }
-        sound = bool(self.reliable) and not self.problems and math.isfinite(self.log_z + self.se)
-        bounds = None if self.bounds is None else tuple(map(float, self.bounds))
-        sequences = {"problems": as_problems(self.problems), "notes": tuple(self.notes), "bounds": bounds}
-        for name, value in {**settled, **sequences, "reliable": sound}.items():
-            object.__setattr__(self, name, value)
+        super().__post_init__()
+        numbers = "log_z", "se", "correction", "ess", "pareto_k"
+        vars(self).update({name: float(getattr(self, name)) for name in numbers})
+        if self.se < 0:
+            raise InputError(f"se must not be negative; got {self.se}.")
+        vars(self).update(
+            reliable=bool(self.reliable) and not self.problems and math.isfinite(self.log_z + self.se),
+            se_parts=_adding_to(self.se, SeParts(**self.se_parts)),
+            bounds=None if self.bounds is None else tuple(map(float, self.bounds)),
+        )
 
     @property
     def schedule(self) -> Floats | None:
@@ -83,28 +87,28 @@ class Evidence:
         annealing = compat.trace_groups(self.idata).get("annealing")
         return None if annealing is None else np.concatenate([[0.0], annealing["beta"]])
 
-    def _headline(self) -> str:
-        verdict = "reliable" if self.reliable else "NOT RELIABLE"
-        return f"log Z = {with_error(self.log_z, self.se)}, {verdict} ({self.method})"
-
-    def _remarks(self) -> list[str]:
-        return [f"Problem: {text}" for text in self.problems] + [f"Note: {text}" for text in self.notes]
-
-    def __repr__(self) -> str:
-        return "\n  ".join([self._headline(), *self._remarks()])
-
-    def _repr_html_(self) -> str:
-        items = "".join(f"<li>{escape(remark)}</li>" for remark in self._remarks())
-        return f"<p><strong>{escape(self._headline())}</strong></p>" + (items and f"<ul>{items}</ul>")
+    def _summary(self) -> list[str]:
+        return [f"log Z = {with_error(self.log_z, self.se)}"]
 
     def to_netcdf(self, path: str | PathLike[str]) -> None:
         """Save everything to one netCDF file, for `load`. A failed write leaves an older file whole."""
-        values = {
-            item.name: getattr(self, item.name)
-            for item in fields(self)
-            if item.name not in ("idata", "se_parts")
-        }
+        values = {item.name: getattr(self, item.name) for item in fields(self) if item.name != "idata"}
         storage.write(path, "Evidence", values, compat.trace_groups(self.idata))
+
+
+def _adding_to(se: float, parts: SeParts) -> SeParts:
+    """Parts that fall short of ``se`` are kept beside the rest. Parts that exceed it cannot be its own."""
+    if math.isclose(total := parts.total, se):
+        return parts
+    if 0 < total < se:
+        return parts + SeParts(unspecified=se * math.sqrt(1 - (total / se) ** 2))
+    return SeParts(unspecified=se)
+
+
+def problems_of(evidence: Evidence) -> tuple[Problem, ...]:
+    """At least one if it is not reliable, for a result that rests on it."""
+    unexplained = Problem("unspecified", "An estimate is marked as not reliable, or is not finite.")
+    return evidence.problems or (() if evidence.reliable else (unexplained,))
 
 
 def with_error(value: float, se: float) -> str:

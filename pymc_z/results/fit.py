@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from html import escape
 from os import PathLike
 from typing import Any, NamedTuple
 
@@ -14,10 +13,11 @@ import pymc as pm
 import xarray as xr
 
 from pymc_z import compat
-from pymc_z.diagnostics.problem import as_problems, warn_unreliable
+from pymc_z.diagnostics.problem import Problem, warn_unreliable
 from pymc_z.errors import InputError
 from pymc_z.results import storage
 from pymc_z.results.evidence import with_error
+from pymc_z.results.judged import Judged
 from pymc_z.runtime.arrays import Floats
 from pymc_z.runtime.locking import cached_property, in_turn
 
@@ -30,7 +30,7 @@ class Errors(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class LogLikelihood:
+class LogLikelihood(Judged):
     """``pointwise`` holds -E(x) - log Z for each row, and ``value`` is its mean.
 
     ``se`` is the error that log Z brings. ``sampling_se`` is that of a mean over so many rows.
@@ -38,7 +38,7 @@ class LogLikelihood:
 
     pointwise: Floats
     se: float
-    problems: tuple[str, ...]
+    problems: tuple[Problem, ...]
 
     @property
     def value(self) -> float:
@@ -48,18 +48,12 @@ class LogLikelihood:
     def sampling_se(self) -> float:
         return float(pd.Series(self.pointwise).sem())
 
-    @property
-    def reliable(self) -> bool:
-        return not self.problems
-
-    def __repr__(self) -> str:
-        verdict = "reliable" if self.reliable else "NOT RELIABLE"
-        line = f"log-likelihood a row = {with_error(self.value, self.se)}, {verdict}"
-        return "\n  ".join([line, *(f"Problem: {text}" for text in self.problems)])
+    def _summary(self) -> list[str]:
+        return [f"log-likelihood a row = {with_error(self.value, self.se)}"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit:
+class Fit(Judged):
     """What `fit` returns.
 
     Attributes
@@ -72,7 +66,7 @@ class Fit:
     converged
         Whether the optimiser reached a minimum.
     problems, reliable
-        The cause and the remedy of each failed check; and whether there are none.
+        A `Problem` for each failed check; and whether there are none.
     log_z, log_z_se
         NCE's own estimate, and None from other methods.
     idata
@@ -88,7 +82,7 @@ class Fit:
     method: str
     params: dict[str, Any]
     converged: bool
-    problems: tuple[str, ...]
+    problems: tuple[Problem, ...]
     log_z: float | None
     idata: compat.Trace
     _find_errors: Callable[[], Errors]
@@ -110,10 +104,6 @@ class Fit:
     @property
     def log_z_se(self) -> float | None:
         return None if self.log_z is None else self._errors.log_z
-
-    @property
-    def reliable(self) -> bool:
-        return not self.problems
 
     @property
     @in_turn
@@ -193,16 +183,14 @@ class Fit:
         >>> fit.denoise(noisy, 0.5)
         """
         clean, problems = energy_of(self).denoise(x, sigma, given)
-        if self.problems:
-            problems = [*problems, "They rest on a fit that is not reliable.", *self.problems]
-        if problems:
-            warn_unreliable(as_problems(problems), "These denoised rows are not reliable.")
+        inherited = [p.within("They rest on a fit that is not reliable.") for p in self.problems]
+        warn_unreliable([*problems, *inherited], "These denoised rows are not reliable.")
         return clean
 
     def summary(self) -> pd.DataFrame:
         """A row for each element of each parameter: its ``estimate``, ``se``, and 95% normal interval."""
         names = []
-        for name, array in zip(self.params, self._group("params").values(), strict=True):
+        for name, array in zip(self.params, compat.trace_groups(self.idata)["params"].values(), strict=True):
             labels = itertools.product(*(array[dim].to_index() for dim in array.dims))
             names += [f"{name}[{', '.join(map(str, label))}]" if label else name for label in labels]
         value, se = (
@@ -211,28 +199,15 @@ class Fit:
         columns = {"estimate": value, "se": se, "lower_95": value - 1.96 * se, "upper_95": value + 1.96 * se}
         return pd.DataFrame(columns, index=names)
 
-    def _group(self, name: str) -> xr.Dataset:
-        return compat.trace_groups(self.idata)[name]
-
-    def _lines(self) -> list[str]:
+    def _summary(self) -> list[str]:
         size = sum(map(np.size, self.params.values()))
-        verdict = "reliable" if self.reliable else "NOT RELIABLE"
-        lines = [f"Fit of {size:,} parameter{'s' * (size > 1)}, {verdict} ({self.method})"]
+        lines = [f"Fit of {size:,} parameter{'s' * (size > 1)}"]
         if self._has_errors and size <= _MOST_SHOWN:
-            lines += [
-                f"{row.Index} = {with_error(row.estimate, row.se)}" for row in self.summary().itertuples()
-            ]
-            lines += (
-                [] if self.log_z is None else [f"log Z = {with_error(self.log_z, self.log_z_se or math.nan)}"]
-            )
-        return lines + [f"Problem: {text}" for text in self.problems]
-
-    def __repr__(self) -> str:
-        return "\n  ".join(self._lines())
-
-    def _repr_html_(self) -> str:
-        headline, *rest = map(escape, self._lines())
-        return f"<p><strong>{headline}</strong></p><ul>{''.join(f'<li>{line}</li>' for line in rest)}</ul>"
+            for row in self.summary().itertuples():
+                lines.append(f"{row.Index} = {with_error(row.estimate, row.se)}")
+            if self.log_z is not None:
+                lines.append(f"log Z = {with_error(self.log_z, self.log_z_se or math.nan)}")
+        return lines
 
     def to_netcdf(self, path: str | PathLike[str]) -> None:
         """Save to one netCDF file, for `load`. Past 100 parameters, ``se`` is saved only once computed."""
@@ -240,9 +215,8 @@ class Fit:
         groups = compat.trace_groups(self.idata)
         if self._has_errors:
             values["log_z_se"] = self.log_z_se
-            groups["se"] = groups["params"].copy(
-                data=dict(zip(groups["params"], self.se.values(), strict=True))
-            )
+            errors = dict(zip(groups["params"], self.se.values(), strict=True))
+            groups["se"] = groups["params"].copy(data=errors)
         storage.write(path, "Fit", values | {"names": list(self.params)}, groups)
 
 
@@ -255,15 +229,12 @@ def energy_of(fit: Fit) -> Any:
     return fit._fitted
 
 
-def restored(values: Mapping[str, Any], groups: Mapping[str, xr.Dataset], fitted: Any) -> Fit:
-    """From what `Fit.to_netcdf` wrote."""
+def restored(values: Mapping[str, Any], groups: Mapping[str, xr.Dataset]) -> Fit:
+    """From what `Fit.to_netcdf` wrote, without its energy."""
 
     def arrays(group: str) -> dict[str, Any]:
         stored = groups[group]
-        return {
-            name: stored[name if name in stored else name.replace("/", "|")].to_numpy()
-            for name in values["names"]
-        }
+        return {k: stored[k if k in stored else k.replace("/", "|")].to_numpy() for k in values["names"]}
 
     def errors() -> Errors:
         if "se" not in groups:
@@ -271,11 +242,5 @@ def restored(values: Mapping[str, Any], groups: Mapping[str, xr.Dataset], fitted
         return Errors(arrays("se"), values["log_z_se"])
 
     idata = compat.make_trace({name: group for name, group in groups.items() if name != "se"})
-    fields = (
-        values["method"],
-        arrays("params"),
-        values["converged"],
-        tuple(values["problems"]),
-        values["log_z"],
-    )
-    return Fit(*fields, idata, errors, fitted, "se" in groups)
+    fields = values["method"], arrays("params"), values["converged"], values["problems"], values["log_z"]
+    return Fit(*fields, idata, errors, None, "se" in groups)

@@ -6,6 +6,7 @@ netCDF allows no "/" in a name, so it is written "%2F", and "%" is written "%25"
 import errno
 import io
 import json
+import math
 import os
 import shutil
 from collections.abc import Mapping
@@ -21,10 +22,11 @@ import h5netcdf
 import xarray as xr
 
 from pymc_z.compat import renamed
+from pymc_z.diagnostics.problem import Problem
 from pymc_z.errors import InputError, WriteError, file_to_write
 from pymc_z.runtime.locking import in_turn
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @in_turn
@@ -32,10 +34,11 @@ def write(
     path: str | PathLike[str], kind: str, values: Mapping[str, Any], groups: Mapping[str, xr.Dataset]
 ) -> None:
     target = file_to_write("path", path)
+    text = json.dumps({**values, "problems": list(map(vars, values["problems"]))}, default=dict)
     # In memory, as HDF5 crashes after a failed write of its own; and not by to_netcdf, which would ask any
     # open Dask client for a lock on the buffer.
     with h5netcdf.File(content := io.BytesIO(), "w") as file:
-        file.attrs.update(pymc_z_format=FORMAT_VERSION, pymc_z_kind=kind, pymc_z_fields=json.dumps(values))
+        file.attrs.update(pymc_z_format=FORMAT_VERSION, pymc_z_kind=kind, pymc_z_fields=text)
         for name, group in groups.items():
             _storable(group).dump_to_store(xr.backends.H5NetCDFStore(file, group=name, mode="w"))
     try:
@@ -98,7 +101,7 @@ def read(path: str | PathLike[str]) -> tuple[str, dict[str, Any], dict[str, xr.D
         raise InputError(
             f"{path} was not saved by pymc_z. If it holds a trace, open it with arviz.from_netcdf."
         )
-    if not isinstance(version, Integral):
+    if not isinstance(version, Integral) or int(version) < 1:
         raise damaged(path)
     if int(version) > FORMAT_VERSION:
         raise InputError(
@@ -107,6 +110,18 @@ def read(path: str | PathLike[str]) -> tuple[str, dict[str, Any], dict[str, xr.D
         )
     groups = {name: renamed(child.to_dataset(), unquote) for name, child in tree.children.items()}
     try:
-        return tree.attrs["pymc_z_kind"], json.loads(tree.attrs["pymc_z_fields"]), groups
+        values = json.loads(tree.attrs["pymc_z_fields"])
+        if version == 1:
+            _migrate_version_1(values, groups)
+        values["problems"] = tuple(Problem(**entry) for entry in values["problems"])
+        return tree.attrs["pymc_z_kind"], values, groups
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(path) from error
+
+
+def _migrate_version_1(values: dict[str, Any], groups: Mapping[str, xr.Dataset]) -> None:
+    """It kept problems as text and, of an error's parts, at most the total of all but sampling."""
+    values["problems"] = [{"code": "unspecified", "cause": text} for text in values["problems"]]
+    shared = groups.get("pooled", groups.get("weights", xr.Dataset())).attrs.get("shared_se", math.inf)
+    if shared < values.get("se", 0):
+        values["se_parts"] = {"sampling": math.sqrt(values["se"] ** 2 - shared**2)}

@@ -7,6 +7,7 @@ import pandas as pd
 import pymc as pm
 import pytest
 from scipy import stats
+from verdicts import codes, flagged
 
 import pymc_z as pz
 
@@ -16,7 +17,8 @@ RESULTS = {
     "best": pz.Evidence(-1000.0, 0.03),
     "fair": pz.Evidence(-1001.0, 0.0),
 }
-DOUBTED = pz.Evidence(-1002.0, 0.5, problems=("The weights have a heavy tail. Run for longer.",))
+HEAVY = pz.Problem("heavy_tail", "The weights have a heavy tail.", "Run for longer.", 0.9, 0.7)
+DOUBTED = pz.Evidence(-1002.0, 0.5, problems=(HEAVY,))
 
 
 def normal_mean(*parts, scale=1.0):
@@ -58,22 +60,36 @@ def test_a_bayes_factor_of_two_models(narrow):
 
 
 def test_verdicts_are_carried():
-    with pytest.warns(pz.ReliabilityWarning, match=r"'doubted' is not reliable.*heavy tail"):
+    with flagged("heavy_tail"):
         table = pz.compare({**RESULTS, "doubted": DOUBTED})
     assert table["reliable"].to_dict() == {"best": True, "fair": True, "doubted": False, "poor": True}
-    with pytest.warns(pz.ReliabilityWarning, match="heavy tail"):
+    with flagged("heavy_tail"):
         factor = pz.bayes_factor(RESULTS["best"], DOUBTED)
     assert not factor.reliable
     assert "NOT RELIABLE" in repr(factor)
+    for (problem,) in table.attrs["problems"], factor.problems:
+        assert (problem.code, problem.remedy, problem.value, problem.limit) == (
+            "heavy_tail",
+            HEAVY.remedy,
+            0.9,
+            0.7,
+        )
+
+
+def test_the_wording_names_the_models(narrow):
+    with pytest.warns(pz.ReliabilityWarning, match=r"'doubted' is not reliable.*heavy tail"):
+        pz.compare({**RESULTS, "doubted": DOUBTED})
+    with pytest.warns(pz.ReliabilityWarning, match=r"different data \('a' against 'b'\)"):
+        pz.compare({"a": narrow, "b": normal_mean(Y + 1)})
 
 
 def test_a_failed_estimate_comes_last_and_spoils_no_other():
     failed = pz.Evidence(math.nan, math.inf)
-    with pytest.warns(pz.ReliabilityWarning):
+    with flagged("unspecified"):
         table = pz.compare({"failed": failed, **RESULTS})
     pd.testing.assert_frame_equal(table.iloc[:3], pz.compare(RESULTS))
     assert math.isnan(table.loc["failed", "probability"])
-    with pytest.warns(pz.ReliabilityWarning):
+    with flagged("unspecified"):
         alone = pz.compare({"failed": failed})
     assert alone["probability"].isna().all()
 
@@ -81,9 +97,10 @@ def test_a_failed_estimate_comes_last_and_spoils_no_other():
 @pytest.mark.parametrize("other", [Y + 1, Y[:3], Y / 10], ids=["shifted", "fewer", "rescaled"])
 def test_different_data_are_warned_of(narrow, other):
     other = normal_mean(other)
-    with pytest.warns(pz.ReliabilityWarning, match=r"different data \('a' against 'b'\)"):
-        pz.compare({"a": narrow, "b": other})
-    with pytest.warns(pz.ReliabilityWarning, match="different data"):
+    with flagged("different_data"):
+        table = pz.compare({"a": narrow, "b": other})
+    assert codes(table.attrs["problems"]) == {"different_data"}
+    with flagged("different_data"):
         assert not pz.bayes_factor(narrow, other).reliable
 
 
@@ -106,7 +123,7 @@ def test_an_improper_prior_that_is_not_shared_is_warned_of(narrow):
 
     improper = flat(1)
     assert pz.bayes_factor(improper, flat(2)).reliable
-    with pytest.warns(pz.ReliabilityWarning, match="improper"):
+    with flagged("improper_prior"):
         assert not pz.bayes_factor(improper, narrow).reliable
 
 

@@ -7,10 +7,13 @@ import pytest
 from fields import QUIET
 from fits import fit
 from scipy import special, stats
+from verdicts import codes, flagged
 
 import pymc_z as pz
 from pymc_z.evidence.exact.series import of_total
 from pymc_z.montecarlo.quadrature import series
+
+slow = pytest.mark.slow
 
 
 def poisson(n, mean):
@@ -38,7 +41,7 @@ def summed(log_terms, dim=1):
         ([1e11], 3e3),
         ([1e11], 1e10),
         ([3e7, 50], 3),
-        ([1e9, 1e6], 1e4),
+        pytest.param([1e9, 1e6], 1e4, marks=slow),
     ],
 )
 def test_a_second_mode_at_any_distance_and_width(centre, sd):
@@ -72,7 +75,7 @@ def test_heavy_tails_and_gaps(log_terms, z):
     ],
 )
 def test_what_lies_past_the_last_node_is_reported(log_terms):
-    assert "has not converged" in summed(log_terms).problems[0]
+    assert "unconverged_series" in codes(summed(log_terms))
 
 
 @pytest.mark.parametrize(
@@ -89,7 +92,7 @@ def test_thin_ridges_and_combs_are_within_the_error(log_terms, dim, rate):
     assert abs(found.log_z + np.log(-np.expm1(-rate))) < 4 * found.se
 
 
-@pytest.mark.parametrize(("mean", "shape"), [(1e4, ()), (1e7, ()), (1e5, (2,))])
+@pytest.mark.parametrize(("mean", "shape"), [(1e4, ()), (1e7, ()), pytest.param(1e5, (2,), marks=slow)])
 def test_a_count_energy_with_two_modes(mean, shape):
     with pm.Model():
         pz.Energy(
@@ -106,7 +109,7 @@ def test_a_count_energy_with_two_modes(mean, shape):
 def test_a_sampler_is_checked_against_the_series():
     with pm.Model():
         pz.Energy("n", energy=lambda n: -pt.logaddexp(poisson(n, 20.0), normal(n, 3e9, 2)), support="count")
-        with pytest.warns(pz.ReliabilityWarning, match="Summing over the counts"):
+        with flagged("disagreement"):
             pz.importance(reference=stats.poisson(20), **QUIET)
 
 
@@ -125,13 +128,16 @@ def with_a_far_mode(support):
     return model
 
 
-@pytest.mark.parametrize("support", ["count", pytest.param("real", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("support", ["count", pytest.param("real", marks=slow)])
 def test_mass_far_beyond_the_nodes_is_reported(support):
     model = with_a_far_mode(support)
-    with pytest.warns(pz.ReliabilityWarning, match="log-likelihood by 21.*mass far from the data"):
+    code = "unconverged_series" if support == "count" else "unconverged_quadrature"
+    with flagged(code) as problems:
         pz.normalised_model(model)
-    with pytest.warns(pz.ReliabilityWarning, match="cut off" if support == "count" else "log Z by 0.69"):
+    assert round(problems[0].value) == 21
+    with flagged(code) as problems:
         fit("mle", model, check_density=False)
+    assert support == "count" or 0.69 in [round(problem.value, 2) for problem in problems]
 
 
 def test_many_counts_that_run_away_together_are_reported():
@@ -143,7 +149,7 @@ def test_many_counts_that_run_away_together_are_reported():
 
     with pm.Model():
         pz.Energy("y", pm.Flat("a"), energy=energy, support="count", observed=y)
-        with pytest.warns(pz.ReliabilityWarning, match="cut off"):
+        with flagged("unconverged_series"):
             fit("pseudolikelihood")
 
 

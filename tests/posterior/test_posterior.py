@@ -1,5 +1,6 @@
 """`sample_posterior` and `normalised_model`, against grids over the parameters."""
 
+import re
 import warnings
 
 import arviz as az
@@ -12,6 +13,7 @@ from fields import QUIET, ising_to_fit, small, states
 from fits import fit
 from posteriors import BARE, SHORT, assert_moments
 from scipy import special, stats
+from verdicts import flagged
 
 import pymc_z as pz
 from pymc_z.graph.compiler.lowering import drawn, interpret
@@ -65,6 +67,7 @@ def test_each_sum_over_states_and_its_draws(kind, general, size):
     case.assert_drawn(drawn([model["x"]], {model["one"]: np.ones(())}, np.random.default_rng(0))[0])
 
 
+@slow
 def test_a_narrow_regression_gets_finer_nodes_and_pymcs_own_tools_work():
     rng = np.random.default_rng(0)
     dose = rng.normal(size=30)
@@ -89,6 +92,7 @@ def test_nuts_on_the_exact_likelihood_with_what_arviz_needs(name):
     case = getattr(posteriors, name)()
     idata = pz.sample_posterior(model=case.model, **SHORT)
     assert (idata.posterior.attrs["method"], idata.posterior.attrs["generalised"]) == ("exact", 0)
+    assert idata.posterior.attrs["problems"] == idata.posterior.attrs["problem_codes"] == ""
     case.assert_sampled(idata)
     expected = case.pointwise(*(idata.posterior[key].to_numpy()[1, :3] for key in case.axes)).T
     np.testing.assert_allclose(idata.log_likelihood["x"][1, :3], expected, atol=1e-3)
@@ -106,7 +110,7 @@ def test_nuts_on_the_exact_likelihood_with_what_arviz_needs(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["angles", "spins", *(pytest.param(n, marks=slow) for n in ("waits", "counts"))]
+    "name", ["spins", *(pytest.param(n, marks=slow) for n in ("angles", "waits", "counts"))]
 )
 def test_the_exchange_algorithm(name):
     case = getattr(posteriors, name)()
@@ -115,6 +119,7 @@ def test_the_exchange_algorithm(name):
     )
 
 
+@slow
 @pytest.mark.parametrize("name", ["vectors", "lattice"])
 def test_where_z_cannot_be_summed_the_groups_are_simulated(name):
     case = getattr(posteriors, name)()
@@ -145,15 +150,29 @@ def test_one_large_lattice():
     case.assert_sampled(pz.sample_posterior(model=case.model, **QUIET | BARE))
 
 
-def test_a_short_inner_chain_is_reported():
-    with pytest.warns(pz.ReliabilityWarning, match=r"inner chains are too short.*inner_steps=\d+"):
+@pytest.fixture(scope="module")
+def hasty():
+    """A trace whose inner chains are one sweep long, and its problems by their codes."""
+    with flagged("short_inner_chains") as problems:
         idata = pz.sample_posterior(
             100, method="exchange", inner_steps=1, model=posteriors.lattice().model, **SHORT | BARE
         )
-    assert idata.posterior.attrs["inner_correlation"] > 0.1
-    assert "too short" in idata.posterior.attrs["problems"]
+    return idata, {problem.code: problem for problem in problems}
 
 
+def test_a_short_inner_chain_is_reported(hasty, tmp_path):
+    idata, problems = hasty
+    assert idata.posterior.attrs["inner_correlation"] == problems["short_inner_chains"].value > 0.1
+    assert problems["short_inner_chains"] in idata.posterior.attrs["problems"]
+    idata.to_netcdf(path := str(tmp_path / "trace.nc"), engine="h5netcdf")
+    assert az.from_netcdf(path).posterior.attrs["problem_codes"].split() == sorted(problems)
+
+
+def test_the_wording_gives_the_inner_steps_needed(hasty):
+    assert re.search(r"inner_steps=\d+", hasty[1]["short_inner_chains"].remedy)
+
+
+@slow
 def test_other_variables_and_likelihoods_get_pymcs_steps_on_two_processes():
     """The energy is a normal, so this is a normal hierarchy."""
     x, y = np.random.default_rng(0).normal(2, 1, 10), np.array([0.5, -0.3])
@@ -249,7 +268,7 @@ def test_counts_are_summed_fitted_and_checked():
         assert pz.exact(**QUIET).log_z == pytest.approx(np.log(np.pi**2 / 6), abs=1e-8)
     with pm.Model():
         pz.Energy("n", energy=lambda n: 1.05 * pt.log(n + 1), support="count")
-        with pytest.warns(pz.ReliabilityWarning, match="series has not converged"):
+        with flagged("unconverged_series"):
             pz.exact(**QUIET)
     y = np.random.default_rng(0).poisson(4, 100)
     with pm.Model():
@@ -261,7 +280,7 @@ def test_counts_are_summed_fitted_and_checked():
     assert result.log_likelihood([0, 90]).pointwise == pytest.approx(stats.poisson.logpmf([0, 90], y.mean()))
     with pm.Model():
         pz.Energy("y", pm.Flat("a"), energy=lambda y, a: a * pt.log(y + 1), support="count", observed=y)
-        with pytest.warns(pz.ReliabilityWarning, match="cut off"):
+        with flagged("unconverged_series"):
             fit("mle")
 
 

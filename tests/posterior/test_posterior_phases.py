@@ -8,8 +8,9 @@ import pymc as pm
 import pytensor.tensor as pt
 import pytest
 from fields import QUIET
-from posteriors import BARE, SHORT, Gridded
+from posteriors import BARE, SHORT, Gridded, assert_moments
 from scipy import special, stats
+from verdicts import flagged
 
 import pymc_z as pz
 
@@ -129,19 +130,40 @@ def test_where_each_row_has_its_own_z_a_missed_phase_is_reported():
             signature="()->(a)",
             observed=x.astype(int),
         )
-        with pytest.warns(pz.ReliabilityWarning, match="phase or a mode where no simulation goes"):
+        with flagged("missed_mass"):
             pz.sample_posterior(100, inner_steps=2, **SHORT | BARE | {"tune": 30})
 
 
-@pytest.mark.parametrize("cause", [pytest.param("a narrow basin", marks=slow), "the prior"])
-def test_a_second_mode_of_the_parameters_is_reported(cause):
-    x = np.random.default_rng(0).normal(size=(30, 3))
+ROWS = np.random.default_rng(0).normal(size=(30, 3))
+
+
+def sampled_about(mean, **options):
+    pz.Energy("x", mean, energy=lambda x, m: ((x - m) ** 2).sum() / 2, observed=ROWS)
+    with flagged("other_mode"):
+        return pz.sample_posterior(20, **SHORT | {"tune": 10} | options)
+
+
+@slow
+def test_a_second_mode_of_the_parameters_in_a_narrow_basin_is_reported():
     with pm.Model():
-        if cause == "the prior":
-            mean = pm.NormalMixture("a", [0.5, 0.5], x.mean() + np.array([-0.3, 0.3]), 0.02, initval=0.3)
-        else:
-            a = pm.Uniform("a", 0, 10, initval=1)
-            mean = (a - 1) * (1 - pt.exp(-(((a - 7) / 0.3) ** 2)))
-        pz.Energy("x", mean, energy=lambda x, m: ((x - m) ** 2).sum() / 2, observed=x)
-        with pytest.warns(pz.ReliabilityWarning, match="another mode"):
-            pz.sample_posterior(20, **SHORT | BARE | {"tune": 10})
+        a = pm.Uniform("a", 0, 10, initval=1)
+        sampled_about((a - 1) * (1 - pt.exp(-(((a - 7) / 0.3) ** 2))), **BARE)
+
+
+@pytest.fixture(scope="module")
+def under_two_prior_modes():
+    with pm.Model():
+        centres = ROWS.mean() + np.array([-0.3, 0.3])
+        return sampled_about(pm.NormalMixture("a", [0.5, 0.5], centres, 0.02, initval=0.3), cores=2)
+
+
+def test_a_second_mode_of_the_prior_is_reported(under_two_prior_modes):
+    assert "other_mode" in under_two_prior_modes.posterior.attrs["problem_codes"].split()
+
+
+def test_a_doubted_trace_still_has_its_simulated_groups(under_two_prior_modes):
+    idata = under_two_prior_modes
+    means = idata.posterior["a"].to_numpy()[..., None, None]
+    errors = (idata.log_likelihood["x"].to_numpy() - stats.norm.logpdf(ROWS, means).sum(axis=-1)).sum(axis=-1)
+    assert abs(np.median(errors)) < 4 * idata.log_likelihood.attrs["se"]
+    assert_moments((idata.posterior_predictive["x"].to_numpy() - means).reshape(2, -1), 0, 1)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from matplotlib import pyplot as plt
+from verdicts import flagged
 
 import pymc_z as pz
 
@@ -46,7 +47,7 @@ def test_a_comparison_shows_each_factor_with_its_interval_and_probability(given)
 
 def test_a_comparison_marks_unreliable_and_failed_estimates():
     doubted = {"doubted": pz.Evidence(-11.0, 0.1, reliable=False), "failed": pz.Evidence(math.nan, math.inf)}
-    with pytest.warns(pz.ReliabilityWarning):
+    with flagged("unspecified"):
         ax = drawn(pz.plot_compare(RESULTS | doubted))
     marked = ["not reliable" in text for text in texts(ax.child_axes[0].get_yticklabels())]
     assert marked == [False, True, False, True]

@@ -6,6 +6,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
+from verdicts import codes, flagged
 
 import pymc_z as pz
 from pymc_z import compat
@@ -101,14 +102,23 @@ def test_the_same_rows(name):
 
 @pytest.mark.parametrize("name", DIFFERENT)
 def test_the_same_values_in_other_rows(name):
-    with pytest.warns(pz.ReliabilityWarning, match="different data"):
+    with flagged("different_data"):
         assert not pz.bayes_factor(*map(recorded, DIFFERENT[name]())).reliable
 
 
 def test_two_models_that_match_a_third_are_still_held_against_each_other():
     models = {"none": logistic(Y), "one": logistic(Y, X), "other": logistic(OTHER, X)}
+    with flagged("different_data"):
+        table = pz.compare({name: recorded(model) for name, model in models.items()})
+    assert codes(table.attrs["problems"]) == {"different_data"}
+
+
+def test_the_wording_names_the_models_and_the_potential():
+    models = {"none": logistic(Y), "one": logistic(Y, X), "other": logistic(OTHER, X)}
     with pytest.warns(pz.ReliabilityWarning, match=r"different data \('one' against 'other'\)"):
-        assert pz.compare({name: recorded(model) for name, model in models.items()}).attrs["problems"]
+        pz.compare({name: recorded(model) for name, model in models.items()})
+    with pytest.warns(pz.ReliabilityWarning, match=r"could not be checked.*'lives'"):
+        pz.bayes_factor(recorded(survival("censored")), recorded(survival("array", TIMES / 2)))
 
 
 @pytest.mark.parametrize("spelling", ["potential", "array", "count"])
@@ -118,10 +128,10 @@ def test_a_likelihood_in_a_potential_is_never_called_different_data(spelling):
     assert factor.reliable
     assert "could not be checked" in repr(factor)
     for other in censored, recorded(survival(spelling)):
-        with pytest.warns(pz.ReliabilityWarning, match=r"could not be checked.*'lives'"):
+        with flagged("unchecked_data"):
             factor = pz.bayes_factor(other, recorded(survival(spelling, TIMES / 2)))
         assert not factor.reliable
-        assert "different data" not in repr(factor)
+        assert codes(factor) == {"unchecked_data"}
 
 
 def test_partition_functions_have_no_data_to_check():
@@ -142,11 +152,11 @@ def test_saved_results_are_checked_by_every_call(tmp_path):
 
     first, reordered, other = map(saved, [logistic(Y, X), logistic(Y[ORDER], X[ORDER]), logistic(OTHER, X)])
     assert abs(pz.bayes_factor(pz.pool([first, reordered]), reordered).log_bf) < 1e-6
-    with pytest.warns(pz.ReliabilityWarning, match="different data"):
+    with flagged("different_data"):
         pz.bayes_factor(pz.pool([first, reordered]), other)
     with pytest.raises(pz.PymcZError, match="differ in their data"):
         pz.pool([first, other])
-    with pytest.warns(pz.ReliabilityWarning, match="of other data"):
+    with flagged("different_data"):
         pz.elbo(logistic(Y, X), evidence=other, **QUIET)
 
     hidden, shorter = saved(survival("potential")), saved(survival("potential", TIMES / 2))
@@ -154,7 +164,7 @@ def test_saved_results_are_checked_by_every_call(tmp_path):
     assert pz.elbo(survival("potential"), evidence=pz.pool([hidden, hidden]), **QUIET).reliable
     with pytest.raises(pz.PymcZError, match="differ in their data"):
         pz.pool([hidden, shorter])
-    with pytest.warns(pz.ReliabilityWarning, match="could not be checked"):
+    with flagged("unchecked_data"):
         pz.elbo(survival("potential"), evidence=shorter, **QUIET)
 
 
@@ -162,7 +172,7 @@ def test_a_file_without_digests_is_compared():
     old = pz.load(Path(__file__).parents[1] / "stored" / "evidence_v1.nc")
     (y,) = compat.trace_groups(old.idata)["observed_data"].values()
     assert pz.bayes_factor(old, recorded(linear(y.to_numpy(), np.ones((y.size, 1))))).reliable
-    with pytest.warns(pz.ReliabilityWarning, match="different data"):
+    with flagged("different_data"):
         pz.bayes_factor(old, recorded(logistic(Y)))
 
 
@@ -178,7 +188,7 @@ def test_the_columns_of_an_outcome_may_not_change_places():
 
     y = np.column_stack([X, W])
     assert pz.bayes_factor(pairs(y), pairs(y[ORDER])).reliable
-    with pytest.warns(pz.ReliabilityWarning, match="different data"):
+    with flagged("different_data"):
         pz.bayes_factor(pairs(y), pairs(y[:, ::-1]))
 
 
@@ -186,5 +196,5 @@ def test_a_users_density_may_close_over_predictors():
     with pm.Model() as hidden:
         b = pm.Normal("b")
         pm.CustomDist("y", b, logp=lambda y, b: -pt.softplus((1 - 2 * y) * b * X), observed=OTHER)
-    with pytest.warns(pz.ReliabilityWarning, match="different data"):
+    with flagged("different_data"):
         pz.bayes_factor(recorded(hidden), recorded(logistic(Y, W)))

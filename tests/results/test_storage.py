@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import errno
+import json
 import math
 import os
 import resource
@@ -17,17 +18,22 @@ import pandas as pd
 import pymc as pm
 import pytest
 import xarray as xr
+from fits import normal_model
+from verdicts import codes
 
 import pymc_z as pz
 from pymc_z.compat import trace_groups
 
 STORED = Path(__file__).parents[1] / "stored" / "evidence_v1.nc"
+EVIDENCE_2, FIT_1, FIT_2 = (STORED.with_name(f"{name}.nc") for name in ("evidence_v2", "fit_v1", "fit_v2"))
 
 
 def assert_same(loaded, saved):
     for field in dataclasses.fields(saved):
-        if field.name != "idata":
+        if field.name not in ("idata", "se_parts"):
             np.testing.assert_equal(getattr(loaded, field.name), getattr(saved, field.name))
+    np.testing.assert_equal(dict(loaded.se_parts), dict(saved.se_parts))
+    np.testing.assert_equal(list(map(vars, loaded.problems)), list(map(vars, saved.problems)))
     ours, theirs = trace_groups(loaded.idata), trace_groups(saved.idata)
     assert set(ours) == set(theirs)
     for name, group in theirs.items():
@@ -38,6 +44,13 @@ def assert_same(loaded, saved):
 def round_trip(evidence, folder):
     evidence.to_netcdf(folder / "result.nc")
     return pz.load(folder / "result.nc")
+
+
+def with_fields(stored, folder, **changes):
+    path = shutil.copy(stored, folder)
+    with h5netcdf.File(path, "r+") as file:
+        file.attrs["pymc_z_fields"] = json.dumps(json.loads(file.attrs["pymc_z_fields"]) | changes)
+    return path
 
 
 @pytest.mark.parametrize("method", ["ais", "importance", "bridge", "exact"])
@@ -54,7 +67,8 @@ def test_a_result_comes_back_whole(method, tmp_path):
 
 
 def test_a_failed_result_comes_back_failed(tmp_path):
-    evidence = pz.Evidence(math.nan, math.inf, problems=('"σ" drifts.', "Two."), bounds=(-math.inf, 1.0))
+    problems = '"σ" drifts.', pz.Problem("imprecise", "Wide.", "Run on.", math.inf, 0.03)
+    evidence = pz.Evidence(math.nan, math.inf, problems=problems, bounds=(-math.inf, 1.0))
     assert_same(round_trip(evidence, tmp_path), evidence)
 
 
@@ -72,6 +86,70 @@ def test_format_version_1_can_still_be_read():
     assert evidence.schedule[[0, -1]].tolist() == [0, 1]
     assert evidence.idata["observed_data"]["y"].to_numpy().tolist() == [0.0, 1.0]
     assert list(az.summary(evidence.idata).index) == ["x[low]", "x[high]"]
+    assert evidence.se_parts["unspecified"] == evidence.se_parts.total == evidence.se
+
+
+@pytest.mark.parametrize("stored", [STORED, FIT_1], ids=["evidence", "fit"])
+def test_the_problems_of_version_1_have_no_code(stored, tmp_path):
+    texts = ["The weights have a heavy tail. Run on.", "Two."]
+    loaded = pz.load(with_fields(stored, tmp_path, problems=texts))
+    for result in loaded, round_trip(loaded, tmp_path):
+        assert list(result.problems) == texts
+        assert codes(result) == {"unspecified"}
+        assert not result.reliable
+
+
+@pytest.mark.parametrize("group", ["weights", "pooled"])
+@pytest.mark.parametrize(("shared", "sampling"), [(0.0, 0.5), (0.3, 0.4), (0.5, 0.0)])
+def test_version_1_tells_the_sampling_error_where_it_kept_the_rest(group, shared, sampling, tmp_path):
+    with h5netcdf.File(path := with_fields(STORED, tmp_path, se=0.5), "r+") as file:
+        (file[group] if group in file else file.create_group(group)).attrs["shared_se"] = shared
+    parts = pz.load(path).se_parts
+    assert (parts["sampling"], parts.get("unspecified", 0)) == pytest.approx((sampling, shared))
+
+
+def test_an_evidence_of_format_version_2_can_still_be_read():
+    evidence = pz.load(EVIDENCE_2)
+    assert (evidence.log_z, evidence.se, evidence.method) == (
+        -2.727845224838731,
+        0.023247476939570647,
+        "importance",
+    )
+    assert evidence.se_parts == {"sampling": evidence.se, "tail": 0, "missed_mass": 0, "prior_mass": 0}
+    (problem,) = evidence.problems
+    assert (problem.code, problem.value, problem.limit) == ("low_ess", 61.892675307218454, 100)
+    assert problem == f"{problem.cause} {problem.remedy}"
+    assert not evidence.reliable
+    assert set(trace_groups(evidence.idata)) == {"posterior", "weights", "observed_data"}
+
+
+def test_a_fit_of_format_version_2_can_still_be_read_and_evaluated():
+    rows = np.array([-1.0, 0.0, 0.5, 2.5])
+    fit = pz.load(FIT_2, model=normal_model(rows))
+    (problem,) = fit.problems
+    assert (problem.code, problem.value, problem.limit) == ("few_rows", 1.9999998895235442, 5)
+    assert problem == f"{problem.cause} {problem.remedy}"
+    assert (fit.method, fit.converged, fit.reliable) == ("score_matching", True, False)
+    assert fit.summary()["estimate"].tolist() == pytest.approx([rows.mean(), rows.std()], rel=1e-4)
+    assert (fit.summary()["se"] > 0).all()
+    assert [rv.name for rv in fit.model.free_RVs] == ["x"]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"problems": ["Text."]},
+        {"problems": None},
+        {"problems": [{"cause": "No code."}]},
+        {"problems": [{"code": "imprecise", "cause": "Wide.", "value": "much"}]},
+        {"se_parts": [0.1]},
+        {"se_parts": {"sampling": "much"}},
+        {"se": -1},
+    ],
+)
+def test_damaged_problems_or_parts(changes, tmp_path):
+    with pytest.raises(pz.PymcZError, match="damaged"):
+        pz.load(with_fields(EVIDENCE_2, tmp_path, **changes))
 
 
 LABELS = {
@@ -89,17 +167,18 @@ LABELS = {
 
 
 @pytest.fixture(scope="module")
-def labelled():
+def labelled(tmp_path_factory):
     with pm.Model(coords=LABELS):
         mean = pm.Normal("mean")
         for name in LABELS:
             pm.Deterministic(f"by {name}", mean * np.array([1, 2]), dims=name)
-        return pz.exact(progressbar=False)
+        evidence = pz.exact(progressbar=False)
+    return evidence, round_trip(evidence, tmp_path_factory.mktemp("labelled"))
 
 
 @pytest.mark.parametrize("name", LABELS)
-def test_labels_come_back_as_they_were_or_as_their_text(name, labelled, tmp_path):
-    saved, loaded = (e.idata["posterior"][f"by {name}"] for e in (labelled, round_trip(labelled, tmp_path)))
+def test_labels_come_back_as_they_were_or_as_their_text(name, labelled):
+    saved, loaded = (e.idata["posterior"][f"by {name}"] for e in labelled)
     np.testing.assert_array_equal(loaded, saved)
     if name in ("dates", "durations", "booleans", "floats", "categories"):
         assert list(loaded[name].to_index()) == list(LABELS[name])
@@ -148,7 +227,8 @@ def test_files_of_other_kinds(tmp_path):
 @pytest.mark.parametrize(
     ("attribute", "value", "cause"),
     [
-        ("pymc_z_format", 2, "format version 2.*Upgrade"),
+        ("pymc_z_format", 3, "format version 3.*Upgrade"),
+        ("pymc_z_format", 0, "damaged"),
         ("pymc_z_kind", "Flow", "holds a Flow.*Upgrade"),
         ("pymc_z_kind", "Fit", "damaged"),
         ("pymc_z_format", "one", "damaged"),

@@ -427,7 +427,7 @@ def test_pooled_runs_have_the_error_of_one_long_one(runs, tmp_path):
     pooled = pz.pool(runs)
     assert pooled.reliable
     weights = np.exp(np.concatenate([run.idata.weights["log_weight"] for run in runs]))
-    unreached = np.mean([run.idata.weights.attrs["shared_se"] for run in runs])
+    unreached = np.mean([run.se_parts.shared for run in runs])
     assert pooled.se == pytest.approx(math.hypot(stats.sem(weights) / weights.mean(), unreached), rel=0.05)
     assert abs(pooled.log_z - LOG_Z) < 4.5 * pooled.se
     assert pooled.idata.posterior.sizes["chain"] == 24

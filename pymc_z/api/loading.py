@@ -1,5 +1,6 @@
 """`load`: read a saved result, and give a fit its energy back."""
 
+from dataclasses import replace
 from os import PathLike
 from typing import Any
 
@@ -37,14 +38,14 @@ def load(path: str | PathLike[str], *, model: pm.Model | None = None) -> Evidenc
     try:
         if kind == "Evidence":
             return Evidence(**values, idata=compat.make_trace(groups) if groups else None)
-        fit = restored(values, groups, None)
+        fit = restored(values, groups)
         (data,), energies = groups["observed_data"].values(), groups["identity"]["energy"].to_numpy()
     except (KeyError, TypeError, ValueError) as error:
         raise storage.damaged(path) from error
     if model is None and pm.Model.get_context(error_if_none=False) is None:
         return fit
     try:
-        return restored(values, groups, _fitted(model_in_use(model), fit, data.to_numpy(), energies))
+        return replace(fit, _fitted=_fitted(model_in_use(model), fit, data.to_numpy(), energies))
     except InputError as error:
         if model is None:  # the model in context need not be the one that was fitted
             return fit
@@ -55,13 +56,11 @@ def load(path: str | PathLike[str], *, model: pm.Model | None = None) -> Evidenc
 
 def _fitted(model: pm.Model, fit: Fit, data: Any, energies: Any) -> Fitted:
     problem = problem_for(model, data)
-    if {slot.name: slot.shape for slot in problem.space.natural} != {
-        k: np.shape(v) for k, v in fit.params.items()
-    }:
+    shapes = {name: np.shape(value) for name, value in fit.params.items()}
+    if shapes != {slot.name: slot.shape for slot in problem.space.natural}:
         raise InputError("Its free variables differ.")
     fitted = fitted_for(problem, theta_of(problem, fit.params))
-    if not np.allclose(
-        fitted.energies(data[: energies.size]), energies, rtol=1e-6, atol=1e-6, equal_nan=True
-    ):
+    found = fitted.energies(data[: energies.size])
+    if not np.allclose(found, energies, rtol=1e-6, atol=1e-6, equal_nan=True):
         raise InputError("Its energy gives other values.")
     return fitted

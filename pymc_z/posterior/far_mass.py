@@ -1,16 +1,18 @@
-"""What chains near the data cannot see. Each problem gives a cause, then a remedy."""
+"""Checks for an energy's mass far from the data, which chains that start on the rows never reach."""
 
 import numpy as np
 
+from pymc_z.diagnostics import limits_results as thresholds
+from pymc_z.diagnostics.problem import Problem
 from pymc_z.fitting import verdict
 from pymc_z.fitting.discrete.problem import DiscreteProblem
 from pymc_z.fitting.fitted import Fitted
 from pymc_z.fitting.problem import FitProblem
 from pymc_z.montecarlo.weights import spread_sample
-from pymc_z.posterior.phases import outermost
+from pymc_z.posterior.phases import REMEDY, outermost
 from pymc_z.runtime.arrays import Flags, Floats
 
-# Times the data's extent, for each of 128 rays: closely spaced where another mode may lie, then far out.
+# Times the data's extent, in each of 128 directions: close where another mode may lie, then far out.
 _DISTANCES = np.vstack(
     [np.tile(np.geomspace(4, 300, 512).reshape(8, 64), 2), np.full((2, 128), [[1e3], [1e5]])]
 )
@@ -33,28 +35,21 @@ def falls_away(problem: FitProblem, thetas: Floats) -> Flags:
     return np.array([np.any(of_far(v) < np.median(of_rows(v))) for v in values])
 
 
-def opposite_draws(thetas: Floats, moving: Flags) -> Floats:
-    """Two draws, 5% from each end of the posterior's longest axis."""
-    along = ((thetas - thetas.mean(axis=0)) / (thetas.std(axis=0) + 1e-300))[:, moving]
-    order = np.argsort(along @ np.linalg.svd(along, full_matrices=False)[2][0])
-    return thetas[order[[len(order) // 20, -1 - len(order) // 20]]]
-
-
-def of_far_mass(problem: FitProblem, thetas: Floats, doubted: bool, rng: np.random.Generator) -> list[str]:
+def of_far_mass(
+    problem: FitProblem, thetas: Floats, doubted: bool, rng: np.random.Generator
+) -> list[Problem]:
     """For draws of the posterior: a Z that is cut off or infinite, as a search may have ``doubted``."""
     sides = outermost(thetas, problem.parameters.moving, 4, 0.9)
     if isinstance(problem, DiscreteProblem):
-        return [text for theta in sides for text in problem.cut_off(theta, rng)][:1]
-    if (share := falls_away(problem, spread_sample(thetas, 200)).mean()) > 0.01:
-        return [
+        return [found for theta in sides for found in problem.cut_off(theta, rng)][:1]
+    if (share := falls_away(problem, spread_sample(thetas, 200)).mean()) > thresholds.UNBOUNDED_DRAWS:
+        cause = (
             f"At {share:.0%} of the draws the energy falls away far beyond the data, so its Z is infinite "
-            "or lies where no simulation goes, and was misjudged. Keep the parameters from such values "
-            "with their priors, or use the exact method if Z can be summed."
-        ]
+            "or lies where no simulation goes, and was misjudged."
+        )
+        return [Problem("infinite_z", cause, REMEDY, share, thresholds.UNBOUNDED_DRAWS)]
     fitted = (Fitted(problem, theta) for theta in sides)
     if doubted and any(verdict.of_fitted_energy(one, weighs_modes=True, rng=rng) for one in fitted):
-        return [
-            "At some draws much of the energy's mass lies far from the data, where no simulation goes, "
-            "so its Z was misjudged. Confine the energy, or use the exact method if Z can be summed."
-        ]
+        cause = "At some draws much of the energy's mass lies far from the data, so its Z was misjudged."
+        return [Problem("missed_mass", cause, f"Confine the energy. {REMEDY}")]
     return []
