@@ -9,16 +9,9 @@ import pymc as pm
 
 from pymc_z import compat
 from pymc_z.chains.weighted_starts import Starts, continuous_starts, discrete_starts
-from pymc_z.diagnostics.problem import as_problems, warn_unreliable
+from pymc_z.diagnostics.problem import warn_unreliable
 from pymc_z.diagnostics.validity import of_compiled_code
-from pymc_z.errors import (
-    InputError,
-    one_of,
-    positive_number,
-    probability,
-    quoted,
-    whole_number,
-)
+from pymc_z.errors import InputError, one_of, positive_number, probability, quoted, whole_number
 from pymc_z.graph.compiler.compiling import chosen_backend, require_processor
 from pymc_z.graph.discrete import units_of
 from pymc_z.graph.layout import unflatten
@@ -31,7 +24,7 @@ from pymc_z.runtime.batched import Batched
 from pymc_z.runtime.blocks import threads
 from pymc_z.runtime.locking import in_turn
 from pymc_z.runtime.random import generator
-from pymc_z.sampling.gibbs import run_gibbs_chains
+from pymc_z.sampling.gibbs import draw_from, tuned_chains
 from pymc_z.sampling.starts import starting_points
 from pymc_z.sampling.steps import gradient_of
 
@@ -132,19 +125,15 @@ def sample_chains(
             natural, slots = space.natural_function(kept)
             _require_memory(chains, draws, natural.outputs + (1 if kernel == "ula" else 3), space.dim)
             density = gradient_of(space)
-            starts = continuous_starts(space, chains, rng) if initvals is None else Starts(None, [])
+            starts = continuous_starts(space, chains, rng) if initvals is None else Starts()
             x = starting_points(space, density, chains, initvals, rng) if starts.x is None else starts.x
             ensemble = Ensemble(kernel, x, ~space.discrete, rng, in_one_block=backend == "jax", **settings)
             ensemble.start(density)
             _tune(ensemble, density, chains, tune)
             values, stats = _sample(ensemble, density, natural, chains, draws, thin)
             posterior = unflatten(values, slots)
-        for problem in starts.problems:
-            warn_unreliable(
-                as_problems([f"The chains may not give each mode its share of the mass. {problem}"])
-            )
-        for problem in of_compiled_code():
-            warn_unreliable(as_problems([f"These draws are not reliable. {problem}"]))
+        warn_unreliable(starts.problems, "The chains may not give each mode its share of the mass.")
+        warn_unreliable(of_compiled_code(), "These draws are not reliable.")
     groups = {"posterior": traces.dataset(posterior, model), "sample_stats": traces.dataset(stats, None)}
     return compat.make_trace(groups | traces.data_groups(model))
 
@@ -165,8 +154,9 @@ def _by_gibbs(
         if natural:
             others[cut, draw] = natural.on_columns(block.T)[1].T
 
-    starts = discrete_starts(units_of(space).field, chains, rng) if initvals is None else Starts(None, [])
-    run_gibbs_chains(space, chains, tune, draws, thin, initvals, starts.x, keep, rng)
+    units = units_of(space)
+    starts = discrete_starts(units.field, chains, rng) if initvals is None else Starts()
+    draw_from(units, tuned_chains(space, chains, tune, initvals, starts.x, rng), draws, thin, keep, rng)
     found = unflatten(values, free) | unflatten(others, slots)
     return {variable.name: found[variable.name] for variable in kept}, {"lp": log_p}, starts
 

@@ -7,17 +7,15 @@ import numpy as np
 from pymc_z.montecarlo.discrete import chains as gibbs
 from pymc_z.montecarlo.discrete.field import Field
 from pymc_z.montecarlo.integrand import Integrand
-from pymc_z.montecarlo.mode_search.ascent import climb
+from pymc_z.montecarlo.mode_search.ascent import climb, has_a_valley
 from pymc_z.runtime import progress
 from pymc_z.runtime.arrays import Floats
-from pymc_z.runtime.batched import Batched
 from pymc_z.runtime.random import streams
 
 _SCATTERED, _ROUNDS = 48, 8
 _RANDOM_STATES, _SWEEPS = 13, 128
 # In many dimensions a random direction is all but orthogonal to any given one, so some starts move together.
 _SHIFTS = np.array([0, 1, -1, 4, -4, 20, -20, 200, -200])
-_ALONG_A_LINE = np.linspace(0, 1, 17)[:, None]
 _MOST_MEASURED = 512
 _VALLEY = 1.0
 _NEGLIGIBLE, _NEGLIGIBLE_A_DIMENSION = 50.0, 5.0  # a lower peak may make up for it by its width
@@ -29,39 +27,32 @@ def has_one_mode(integrand: Integrand, rng: np.random.Generator) -> bool:
     progress.stage("Searching for the density's modes")
     if integrand.target.dim > _MOST_MEASURED:  # to measure every axis takes time quadratic in their number
         unknown = np.isnan(integrand.scale)
-        centre, scale = (
-            np.where(unknown, integrand.initial, integrand.centre),
-            np.where(unknown, 1.0, integrand.scale),
-        )
-        integrand = replace(integrand, centre=centre, scale=scale)
+        centre = np.where(unknown, integrand.initial, integrand.centre)
+        integrand = replace(integrand, centre=centre, scale=np.where(unknown, 1.0, integrand.scale))
     density, start = integrand.target.density, integrand.start()
     centre, scale = start.components[0].centre, start.components[0].scale
     starts = np.concatenate(
         [start.draw(_SCATTERED, rng), centre + _SHIFTS[:, None] * scale, [integrand.initial]]
     )
+
+    def parted(first: Floats, second: Floats) -> bool:
+        return bool(has_a_valley(density.log_density, first[None], second[None], _VALLEY)[0])
+
     ends, heights, _ = climb(density, starts, scale)
     # However low its peak, chains that were given no start would stay in the initial point's basin.
     usual, ends, heights = ends[-1], ends[np.isfinite(heights)], heights[np.isfinite(heights)]
     for _ in range(_ROUNDS if len(ends) >= _SCATTERED // 4 else 0):
-        best, least = (
-            ends[np.argmax(heights)],
-            heights.max() - _NEGLIGIBLE - _NEGLIGIBLE_A_DIMENSION * len(scale),
-        )
-        apart = [end for end in (*ends[heights > least], usual) if _has_a_valley(density, end, best)]
+        best = ends[np.argmax(heights)]
+        least = heights.max() - _NEGLIGIBLE - _NEGLIGIBLE_A_DIMENSION * len(scale)
+        apart = [end for end in (*ends[heights > least], usual) if parted(end, best)]
         if not apart:
             return True
         # On a curved ridge, climbs that have not ended look like separate modes.
         ends, heights, settled = climb(density, np.array([best, *apart]), scale)
         usual = ends[-1] if apart[-1] is usual else best
-        if settled.all() and len(ends) > 1 and _has_a_valley(density, ends[1], ends[0]):
+        if settled.all() and len(ends) > 1 and parted(ends[1], ends[0]):
             break
     return False
-
-
-def _has_a_valley(density: Batched, first: Floats, second: Floats) -> bool:
-    line = density.log_density(first + _ALONG_A_LINE * (second - first))
-    rims = np.minimum(np.maximum.accumulate(line), np.maximum.accumulate(line[::-1])[::-1])
-    return bool(np.any(line < rims - _VALLEY))
 
 
 def has_one_phase(field: Field, rng: np.random.Generator) -> bool:

@@ -1,11 +1,14 @@
 """Starts that give each mode its share of the mass: particles of annealed importance sampling, resampled."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pymc_z.chains.single_mode import has_one_mode, has_one_phase
+from pymc_z.diagnostics import limits_montecarlo as thresholds
+from pymc_z.diagnostics.problem import Problem
 from pymc_z.errors import SamplingError
 from pymc_z.evidence import discrete
 from pymc_z.evidence.ais import annealed
@@ -23,19 +26,22 @@ _TARGET_SE = 0.05
 _EVALUATIONS, _FEWER_EVALUATIONS = 10**7, 2 * 10**6
 _MOST_PARTICLES_A_CHAIN = 8
 _FEWEST_DISTINCT = 32
-_FEW_DIMENSIONS, _MOST_DIMENSIONS = 64, 256
-_FEW_OPERATIONS, _FEW_UNITS = (
-    30_000,
-    128,
-)  # beyond a few of any of these, annealing takes more than about a second
-_GIVE_STARTS = "give initvals, and chains start there with no search"
+# Beyond any of these, annealing takes more than about a second.
+_FEW_DIMENSIONS, _FEW_OPERATIONS, _FEW_UNITS = 64, 30_000, 128
+_GIVE_STARTS = "give initvals, and chains start there with no search."
+_UNSETTLED = Problem(
+    "unweighed_modes",
+    "Annealing could not weigh the modes within its budget.",
+    "pz.ais(model) tells why, and takes a larger one. With its draws, or with starts of your own, "
+    + _GIVE_STARTS,
+)
 
 
 class Starts(NamedTuple):
     """``x`` has a row for each chain, and is None if none are needed or none could be had."""
 
-    x: Any
-    problems: list[str]
+    x: Any = None
+    problems: Sequence[Problem] = ()
 
 
 def continuous_starts(plain: Space, chains: int, rng: np.random.Generator) -> Starts:
@@ -45,22 +51,18 @@ def continuous_starts(plain: Space, chains: int, rng: np.random.Generator) -> St
         integrand = integrand_of(space)
         is_costly = space.dim > _FEW_DIMENSIONS or integrand.target.density.operations > _FEW_OPERATIONS
         if is_costly and has_one_mode(integrand, rng):
-            return Starts(None, [])
-        if space.dim > _MOST_DIMENSIONS:
+            return Starts()
+        if space.dim > (limit := thresholds.MOST_DIMENSIONS_WEIGHED):
             cause = "The density seems to have several modes, and too many dimensions to weigh them unasked."
-            return Starts(
-                None, [f"{cause} With draws of pz.ais(model), or starts of your own, {_GIVE_STARTS}."]
-            )
-        space = fitted_space(space)
-        estimate = annealed(
-            integrand_of(space), effort.within(_FEWER_EVALUATIONS) if is_costly else effort, rng
-        )
+            remedy = f"With draws of pz.ais(model), or starts of your own, {_GIVE_STARTS}"
+            return Starts(None, [Problem("unweighed_modes", cause, remedy, space.dim, limit)])
+        space, budget = fitted_space(space), effort.within(_FEWER_EVALUATIONS) if is_costly else effort
+        estimate = annealed(integrand_of(space), budget, rng)
     except InfiniteMassError as error:
-        return Starts(None, [f"{error} To sample it as it is, {_GIVE_STARTS}."])
+        return Starts(None, [Problem("infinite_z", str(error), f"To sample it as it is, {_GIVE_STARTS}")])
     except SamplingError:
-        return Starts(
-            None, [f"The search for modes found too little of the support. Instead, {_GIVE_STARTS}."]
-        )
+        cause = "The search for modes found too little of the support."
+        return Starts(None, [Problem("unweighed_modes", cause, f"Instead, {_GIVE_STARTS}")])
     x, problems = _resampled(estimate, effort, chains, rng)
     if x is not None and space is not plain:
         x = plain.from_natural(space.to_natural(x), None)
@@ -68,7 +70,7 @@ def continuous_starts(plain: Space, chains: int, rng: np.random.Generator) -> St
         # A draw can round onto a bound, which has no place in PyMC's coordinates.
         lost = ~(np.isfinite(x).all(axis=1) & np.isfinite(plain.target().density.log_density(x)))
         if lost.all():
-            return Starts(None, _unsettled())
+            return Starts(None, [_UNSETTLED])
         x[lost] = rng.choice(x[~lost], lost.sum())
     return Starts(x, problems)
 
@@ -85,30 +87,23 @@ def discrete_starts(field: Field, chains: int, rng: np.random.Generator) -> Star
     """As levels."""
     core, effort = field.core(), Effort(_TARGET_SE, _EVALUATIONS)
     if core.field.size > _FEW_UNITS and has_one_phase(core.field, rng):
-        return Starts(None, [])
-    x, problems = np.zeros((chains, 0)), list[str]()
+        return Starts()
+    x, problems = Starts(np.zeros((chains, 0)))
     if core.field.size:
         try:
             x, problems = _resampled(discrete.weighted("ais", core.field, effort, rng), effort, chains, rng)
         except SamplingError:
-            return Starts(None, _unsettled())
+            return Starts(None, [_UNSETTLED])
     return Starts(x if x is None else core.expand(np.ascontiguousarray(x.T, np.int16), rng).T, problems)
-
-
-def _unsettled() -> list[str]:
-    return [
-        "Annealing could not weigh the modes within its budget. pz.ais(model) tells why, and takes a larger "
-        f"one. With its draws, or with starts of your own, {_GIVE_STARTS}."
-    ]
 
 
 def _resampled(estimate: Estimate, effort: Effort, chains: int, rng: np.random.Generator) -> Starts:
     """After running more particles, until their error in a mode's share is no more than the chains' own."""
     if estimate.x is None or estimate.log_weights is None:
-        return Starts(None, _unsettled())
+        return Starts(None, [_UNSETTLED])
     x, log_weights = estimate.x, estimate.log_weights[: len(estimate.x)]
     if not np.isfinite(log_weights).any():
-        return Starts(None, _unsettled())
+        return Starts(None, [_UNSETTLED])
     if not estimate.problems and (size := effective_size(log_weights)) < chains:
         progress.stage(f"Weighing starts for {chains:,} chains")
         count = math.ceil(min(len(x) * (chains / size - 1), _MOST_PARTICLES_A_CHAIN * chains))
@@ -120,4 +115,4 @@ def _resampled(estimate: Estimate, effort: Effort, chains: int, rng: np.random.G
     )
     order = rng.permutation(len(x))
     chosen = rng.permutation(order[resample(log_weights[order], chains, rng)])
-    return Starts(x[chosen], _unsettled() if estimate.problems else [])
+    return Starts(x[chosen], [_UNSETTLED] if estimate.problems else [])

@@ -132,9 +132,8 @@ class Network:
             layer.inner_bias[:, :-2] = rng.normal(size=layer.inner_bias[:, :-2].shape)
             if self.neural:
                 layer.outer_bias[:, -_SIGMOIDS:, 0] = np.linspace(-1, 1, _SIGMOIDS)
-                layer.outer_bias[:, -2 * _SIGMOIDS : -_SIGMOIDS, 0] = (
-                    0.2  # sigmoids that lie apart are less steep together
-                )
+                # Sigmoids that lie apart are less steep together.
+                layer.outer_bias[:, -2 * _SIGMOIDS : -_SIGMOIDS, 0] = 0.2
         return theta * self.mask
 
     def _log_density(self, z: Any) -> Any:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -11,6 +12,7 @@ from pymc_z.flows.network import network_for
 from pymc_z.flows.options import Flow
 from pymc_z.flows.reference import FlowReference, blend, whitening_of
 from pymc_z.montecarlo.annealing import Annealer
+from pymc_z.montecarlo.optimisers import Adam
 from pymc_z.montecarlo.pilot import moved
 from pymc_z.montecarlo.references.mixture import Mixture
 from pymc_z.montecarlo.weights import effective_size, log_mean, log_sum, resample
@@ -20,7 +22,7 @@ from pymc_z.runtime.blocks import even_slices, in_parallel
 
 BATCH = 128
 _FIRST_STAGE, _WARM_UP = 250, 20
-_RATE, _MOMENTUM, _MEMORY = 0.02, 0.9, 0.99
+_RATE, _MEMORY, _EPSILON = 0.02, 0.99, 1e-6
 _LONGEST_GRADIENT = 3.0  # times the typical one
 _HEAVY, _HEAVY_IN_TRAINING = 0.05, 0.02
 _SHARES = 0.05, 0.1, 0.2, 0.35, 0.5
@@ -36,13 +38,13 @@ class _Trainer:
     def __init__(self, flow: Flow, x: Floats, mixture: Mixture, rng: np.random.Generator) -> None:
         network = network_for(flow, x.shape[1])
         self._first = FlowReference(network, network.start(rng), whitening_of(x), _HEAVY, mixture, _SHARES[0])
-        self._settings, self._rng = np.append(self._first.theta, _HEAVY_IN_TRAINING), rng
-        self._momentum, self._energy = np.zeros((2, network.size))
-        self._taken, self._typical = 0, math.inf
+        settings = np.append(self._first.theta, _HEAVY_IN_TRAINING)
+        self._adam = Adam(settings, np.ones(settings.size), _MEMORY, _EPSILON)
+        self._mask, self._rng, self._typical = np.append(network.mask, 0.0), rng, math.inf
 
     @property
     def reference(self) -> FlowReference:
-        return replace(self._first, theta=self._settings[:-1].copy())
+        return replace(self._first, theta=self._adam.point[:-1].copy())
 
     def descend(self, x: Floats, log_heights: Floats, rates: Floats) -> None:
         """Move q(x) towards these heights, with a step for each rate."""
@@ -51,23 +53,16 @@ class _Trainer:
         for rate in rates:
             batch = cases[:, self._rng.integers(len(x), size=BATCH)]
             parts = [batch[:, cut] for cut in even_slices(BATCH, max(loss.block, BATCH // 4))]
-            gradient = np.sum([sums[2] for sums in in_parallel(self._loss, parts)], axis=0)[:-1]
-            self._step(gradient * network.mask, rate)
+            sums = in_parallel(partial(loss, self._adam.point), parts)
+            self._step(np.sum([part[2] for part in sums], axis=0) * self._mask, rate)
             progress.advance(1)
-
-    def _loss(self, cases: Floats) -> tuple[Floats, Floats, Floats]:
-        return self._first.network.loss(self._settings, cases)
 
     @np.errstate(all="ignore")
     def _step(self, gradient: Floats, rate: float) -> None:
-        if not 0 < (length := math.sqrt(gradient @ gradient)) < math.inf:
-            return
-        self._taken, allowed = self._taken + 1, min(length, _LONGEST_GRADIENT * self._typical)
-        self._typical = allowed if self._taken == 1 else 0.95 * self._typical + 0.05 * allowed
-        gradient *= allowed / length
-        self._momentum += (1 - _MOMENTUM) * (gradient - self._momentum)
-        self._energy += max(1 - _MEMORY, 1 / self._taken) * (gradient**2 - self._energy)
-        self._settings[:-1] -= rate * self._momentum / (np.sqrt(self._energy) + 1e-6)
+        if 0 < (length := math.sqrt(gradient @ gradient)) < math.inf:
+            allowed = min(length, _LONGEST_GRADIENT * self._typical)
+            self._typical = 0.95 * self._typical + 0.05 * allowed if self._adam.taken else allowed
+            self._adam.step(gradient * (allowed / length), rate)
 
 
 def _lengths(steps: int) -> Iterator[int]:

@@ -35,17 +35,17 @@ COORDINATE_JUMP = 2.4  # times the coordinate's scale
 class Target:
     """An unnormalised density on all of real space.
 
-    It jumps between the ``cells`` of discrete coordinates, and where ``has_gradient`` is false its gradient
+    It jumps between the ``bins`` of discrete coordinates, and where ``has_gradient`` is false its gradient
     reads zero.
     """
 
     density: Batched
-    cells: Dequantisation
+    bins: Dequantisation
     has_gradient: bool = True
 
     @property
     def discrete(self) -> Flags:
-        return self.cells.discrete
+        return self.bins.discrete
 
     @property
     def dim(self) -> int:
@@ -110,6 +110,10 @@ class Annealer:
         with np.errstate(invalid="ignore"):
             return np.concatenate([-np.diff(betas) @ p.log_ratios[1:] for p in reverse.run(x, rng)])
 
+    def passage(self, x: Floats, rng: np.random.Generator) -> Passage:
+        """As `run`, with the blocks joined."""
+        return Passage.join(list(self.run(x, rng)))
+
     def run(self, x: Floats, rng: np.random.Generator) -> Iterator[Passage]:
         """Anneal ``x``, (particles, dim), and give each block's passage in order."""
         if isinstance(self.target.density, OnDevice):
@@ -146,6 +150,14 @@ class Passage:
             np.concatenate([part.log_ratios for part in parts], axis=1),
             np.concatenate([part.acceptance for part in parts], axis=1),
         )
+
+
+def stationary_moves(
+    target: Target, metric: Mixture, x: Floats, steps: Floats, rng: np.random.Generator, leapfrogs: int = 16
+) -> Passage:
+    """A move for each of ``steps``, of at most so many ``leapfrogs``, that leaves the target unchanged."""
+    unread = Mixture(metric.components[:1])  # at β = 1 a reference counts for nothing, but is evaluated
+    return Annealer(target, unread, metric, np.ones(steps.size + 1), steps, leapfrogs).passage(x, rng)
 
 
 @kernel

@@ -1,6 +1,6 @@
-"""The cells that stand for the values of a discrete coordinate."""
+"""The bins that stand for the values of a discrete coordinate."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +15,7 @@ _FEW = 16
 class Dequantisation:
     """For each coordinate, its number of values: 0 if continuous, inf for counts, and -inf for all integers.
 
-    The k-th value has the cell where n expit(u), exp(u) or u, in turn, lies in [k, k + 1).
+    The k-th value has the bin where n expit(u), exp(u) or u, in turn, lies in [k, k + 1).
     """
 
     levels: Floats
@@ -29,12 +29,12 @@ class Dequantisation:
         """Labels and indicators, as against places and counts."""
         return (self.levels > 0) & (self.levels <= _FEW)
 
-    def of(self, coordinates: Sequence[int]) -> "Dequantisation":
+    def of(self, coordinates: Iterable[int]) -> "Dequantisation":
         return Dequantisation(self.levels[list(coordinates)])
 
     @np.errstate(all="ignore")
     def middle(self, u: Floats, steps: Floats | float = 0.0) -> Floats:
-        """Of the cell so many ``steps`` on. Continuous coordinates stay, as does one with no such cell."""
+        """Of the bin so many ``steps`` on. Continuous coordinates stay, as does one with no such bin."""
         if not self.discrete.any():
             return u
         n, kinds = self.levels, [self.levels == np.inf, self.levels < 0]
@@ -43,7 +43,7 @@ class Dequantisation:
         return np.where(self.discrete & np.isfinite(moved), moved, u)
 
     def widths(self, u: Floats) -> Floats:
-        """That of the middle half of the cell, and 1 for a continuous coordinate."""
+        """That of the middle half of the bin, and 1 for a continuous coordinate."""
         widths = self.middle(u, 0.25) - self.middle(u, -0.25)
         return np.where(widths > 0, widths, 1.0)
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pymc_z.montecarlo.annealing import Target
-from pymc_z.montecarlo.dequantisation import Dequantisation
 from pymc_z.montecarlo.mode_search.integrability import extents
 from pymc_z.montecarlo.references.mixture import Component, Mixture
 from pymc_z.runtime.arrays import Flags, Floats
@@ -66,7 +65,7 @@ class Integrand:
             return value, gradient[free].T
 
         target = Target(
-            Callback(size, size, evaluate), Dequantisation(whole.cells.levels[free]), whole.has_gradient
+            Callback(size, size, evaluate), whole.bins.of(np.flatnonzero(free)), whole.has_gradient
         )
         names = [name for name, kept in zip(self.names, free, strict=True) if kept]
         arrays = "initial", "centre", "scale", "improper", "transformed"

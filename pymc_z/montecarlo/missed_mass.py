@@ -5,20 +5,18 @@ end there. The draws for which this exceeds every weight seen stand for the part
 """
 
 import math
-from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
 
 from pymc_z.montecarlo.annealing import Target
 from pymc_z.montecarlo.mcmc.walks import far_walk
-from pymc_z.montecarlo.mode_search.modes import no_modes
 from pymc_z.montecarlo.mode_search.search import ModeSearch
 from pymc_z.montecarlo.weights import log_mean, log_sum, resample, spread_sample
 from pymc_z.runtime.arrays import Floats, Integers
 
-_WITNESSES = 512
-RESOLUTION = 1 / _WITNESSES
+_REVERSE_RUNS = 512
+RESOLUTION = 1 / _REVERSE_RUNS
 BY_CHANCE = 5.0  # n true draws leave about 2/n of the mass outside their range, and seldom over 5/n
 _ROUNDING = 0.01  # where the weights are all alike, a tie with the greatest is no excess
 
@@ -45,17 +43,19 @@ class Sampler(Protocol):
         """The log weight of a run that ends at each of ``x``."""
 
 
+def share_above(sampler: Sampler, x: Any, top: float, rng: np.random.Generator) -> float:
+    """The share of ``x``, draws of the target, whose reverse runs have a log weight above ``top``."""
+    return float(np.mean(sampler.backward(x, rng) > top))
+
+
 def share_beyond(
     sampler: Sampler, found: ModeSearch, top: float, log_z: float, rng: np.random.Generator
 ) -> float:
-    """The share of Z whose log weight exceeds ``top``: by the survey's particles, or by its modes."""
-    share = float(np.mean(sampler.backward(spread_sample(found.x, _WITNESSES), rng) > top))
-    modes = found.modes
-    if len(modes.peaks) and np.isfinite(modes.log_weights).any():
-        beyond = np.mean(
-            sampler.backward(modes.x[resample(modes.log_weights, _WITNESSES // 2, rng)], rng) > top
-        )
-        share = max(share, float(beyond) * math.exp(min(float(log_sum(modes.log_weights)) - log_z, 0.0)))
+    """The share of Z whose log weight exceeds ``top``: by the search's particles, or by its modes."""
+    share, modes = share_above(sampler, spread_sample(found.x, _REVERSE_RUNS), top, rng), found.modes
+    if np.isfinite(modes.log_weights).any():
+        above = share_above(sampler, modes.x[resample(modes.log_weights, _REVERSE_RUNS // 2, rng)], top, rng)
+        share = max(share, above * math.exp(min(float(log_sum(modes.log_weights)) - log_z, 0.0)))
     return share
 
 
@@ -75,6 +75,6 @@ def missed_after_walk(
     share = missed_share(sampler, found, log_weights, rng)
     if not np.isfinite(own := log_weights[: len(x)]).any():
         return share
-    walkers = far_walk(target, found.modes.peaks, x[resample(own, _WITNESSES, rng)], log_weights.size, rng)
-    walked = replace(found, x=walkers, modes=no_modes(target.dim))
+    starts = x[resample(own, _REVERSE_RUNS, rng)]
+    walked = found.only(far_walk(target, found.modes.peaks, starts, log_weights.size, rng))
     return max(share, missed_share(sampler, walked, log_weights, rng))

@@ -120,14 +120,8 @@ def lbfgs(
         history.append(float(intermediate_result.fun))
         progress.advance(1)
 
-    options = {
-        "maxiter": steps,
-        "maxfun": 4 * steps + 50,
-        "ftol": 1e-15,
-        "gtol": gtol,
-        "maxcor": 30,
-        "maxls": 50,
-    }
+    limits = {"maxiter": steps, "maxfun": 4 * steps + 50, "maxcor": 30, "maxls": 50}
+    options = limits | {"ftol": 1e-15, "gtol": gtol}
     bounds = None if reach is None else [(-reach, reach)] * size
     z = minimize(
         in_frame, np.zeros(size), jac=True, method="L-BFGS-B", bounds=bounds, callback=record, options=options
@@ -137,12 +131,12 @@ def lbfgs(
 
 @kernel
 def _adam_step(
-    state: Floats, gradient: Any, scales: Floats, start: Floats, point: Floats, rate: float, forgetting: float
+    state: Floats, gradient: Any, scales: Floats, start: Floats, point: Floats, tuning: tuple[float, ...]
 ) -> None:
     """One pass over z, its momentum and energy, and the sums of z, the gradient and its square."""
     z, momentum, energy, path, total, squares = state[0], state[1], state[2], state[3], state[4], state[5]
-    real, wild = z.dtype.type, 0
-    step, tiny, huge = real(rate), np.finfo(z.dtype).tiny, np.sqrt(np.finfo(z.dtype).max) / real(1e4)
+    real, wild, (rate, forgetting, epsilon) = z.dtype.type, 0, tuning
+    step, tiny, huge = real(rate), real(epsilon), np.sqrt(np.finfo(z.dtype).max) / real(1e4)
     fading, decay = real(1 - _MOMENTUM), real(forgetting)
     for j in range(z.size):
         wild += not abs(scales[j] * gradient[j]) < huge
@@ -170,6 +164,20 @@ def _adam_step(
             point[j] = start[j] + scales[j] * z[j]
 
 
+class Adam:
+    """Kingma and Ba's steps on z, in the precision of ``start``; ``point`` is ``start`` + ``scales`` × z."""
+
+    def __init__(self, start: Floats, scales: Floats, memory: float = _MEMORY, epsilon: float = 0.0) -> None:
+        self.point, self.state, self.taken = start.copy(), np.zeros((6, start.size), start.dtype), 0
+        self._frame, self._memory = (scales.astype(start.dtype), start), memory
+        self._epsilon = max(epsilon, float(np.finfo(start.dtype).tiny))
+
+    def step(self, gradient: Floats, rate: float) -> None:
+        self.taken += 1
+        tuning = float(rate), max(1 - self._memory, 1 / self.taken), self._epsilon
+        _adam_step(self.state, gradient, *self._frame, self.point, tuning)
+
+
 def adam(
     loss: Loss,
     start: Floats,
@@ -188,21 +196,19 @@ def adam(
     """
     size, diagonal = axes.shape[1], isinstance(axes, Diagonal)
     # The kernel applies diagonal axes itself; with others, its point is z.
-    scales, origin = (axes.scales.astype(start.dtype), start) if diagonal else (np.ones(size), np.zeros(size))
-    state, point, mean = np.zeros((6, size), origin.dtype), origin.copy(), np.zeros(size)
-    taken, before = 0, np.array([math.inf, 0.0])
+    optimiser = Adam(start, axes.scales) if diagonal else Adam(np.zeros(size), np.ones(size))
+    state, point, mean, before = optimiser.state, optimiser.point, np.zeros(size), np.array([math.inf, 0.0])
     for share, windows in _STAGES:
         settled = False
         while not settled:
-            if not (length := min(window * windows, steps - taken)):
+            if not (length := min(window * windows, steps - optimiser.taken)):
                 return start + axes @ mean, False
             state[3:] = 0.0
             for _ in range(length):
                 value, gradient = loss(point if diagonal else start + axes @ point)
-                gradient, taken = gradient if diagonal else axes.T @ gradient, taken + 1
-                _adam_step(state, gradient, scales, origin, point, rate * share, max(1 - _MEMORY, 1 / taken))
+                optimiser.step(gradient if diagonal else axes.T @ gradient, rate * share)
                 history.append(value)
-                if taken % 10 == 0:
+                if optimiser.taken % 10 == 0:
                     progress.advance(10)
             mean, total, squares = state[3].astype(float) / length, *state[4:].astype(float)
             losses = np.array(history[-length:])

@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pymc_z.montecarlo.annealing import Annealer, Passage, Target, log_weights_of
+from pymc_z.montecarlo.annealing import Annealer, Target, log_weights_of, stationary_moves
 from pymc_z.montecarlo.mcmc.walks import far_walk
 from pymc_z.montecarlo.missed_mass import missed_share
-from pymc_z.montecarlo.mode_search.modes import no_modes
 from pymc_z.montecarlo.mode_search.search import PARTICLES, ModeSearch, missing_peaks
 from pymc_z.montecarlo.references.mixture import Mixture, Reference
 from pymc_z.montecarlo.references.mixture_fit import fit_mixture, fit_moments
@@ -90,9 +89,8 @@ def move_operations(reference: Reference) -> float:
 
 def moved(annealer: Annealer, x: Floats, moves: int, rng: np.random.Generator) -> Floats:
     """After moves that leave the target unchanged."""
-    moves *= 1 if annealer.target.has_gradient else 4
-    mover = replace(annealer, betas=np.ones(moves + 1), steps=np.full(moves, annealer.steps[-1]))
-    return Passage.join(list(mover.run(x, rng))).x
+    steps = np.full(moves * (1 if annealer.target.has_gradient else 4), annealer.steps[-1])
+    return stationary_moves(annealer.target, annealer.metric, x, steps, rng, annealer.most_leapfrogs).x
 
 
 def wandered(
@@ -105,10 +103,8 @@ def wandered(
     if not np.isfinite(log_weights[: len(x)]).any():
         return found
     walkers = moved(annealer, x[resample(log_weights[: len(x)], PARTICLES // 2, rng)], WALK, rng)
-    walkers = far_walk(
-        annealer.target, found.modes.peaks, walkers, FEWEST_PARTICLES * annealer.evaluations / 2, rng
-    )
-    return replace(found, x=walkers, modes=no_modes(x.shape[1]))
+    evaluations = FEWEST_PARTICLES * annealer.evaluations / 2
+    return found.only(far_walk(annealer.target, found.modes.peaks, walkers, evaluations, rng))
 
 
 def clouds(
@@ -123,7 +119,7 @@ def clouds(
 def refitted(
     annealer: Annealer, found: ModeSearch, x: Floats, log_weights: Floats, rng: np.random.Generator
 ) -> Annealer:
-    """With a reference fitted to a run's particles, and to the survey's too if the run missed some."""
+    """With a reference fitted to a run's particles, and to the search's too if the run missed some."""
     cloud = clouds(annealer, x, log_weights, 2 * PARTICLES, rng)
     if log_weight_variance(log_weights) > 2 or missed_share(annealer, found, log_weights, rng) > 0.01:
         cloud = np.concatenate([cloud, found.x])
@@ -166,7 +162,7 @@ def run_pilots(
     for turn in range(1, _MOST_ROUNDS + 1):
         steps = annealer.steps.size
         progress.stage(f"Pilot round {turn}, {steps} temperatures")
-        passage = Passage.join(list(annealer.run(annealer.reference.draw(PARTICLES, rng), rng)))
+        passage = annealer.passage(annealer.reference.draw(PARTICLES, rng), rng)
         rounds.append(log_weights := log_weights_of(annealer.betas, passage.log_ratios))
         spent += PARTICLES * annealer.evaluations
         if not np.isfinite(log_weights).any() or turn == _MOST_ROUNDS or spent > budget / 2:

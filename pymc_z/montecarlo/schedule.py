@@ -1,11 +1,11 @@
 """Read an annealing run, and space the next one's temperatures by what it showed."""
 
-import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from pymc_z.montecarlo.annealing import Annealer, Passage
+from pymc_z.montecarlo.mcmc.step_size import LONGEST_TYPICAL_STEP, adapted
 from pymc_z.montecarlo.weights import log_sum
 from pymc_z.runtime.arrays import Floats
 
@@ -42,6 +42,6 @@ def respaced(annealer: Annealer, profile: Profile, count: int) -> Annealer:
     shift = betas[1] / 4
     spaced = np.exp(np.interp(np.linspace(0, crossed[-1], count + 1), crossed, np.log(betas + shift))) - shift
     spaced[0], spaced[-1] = 0.0, 1.0
-    corrected = np.log(annealer.steps) + 2 * (profile.acceptance - annealer.target.target_accept)
-    steps = np.exp(np.minimum(np.interp(spaced[1:], betas[1:], corrected), math.log(1.5)))
+    corrected = np.log(adapted(annealer.steps, profile.acceptance, annealer.target.target_accept))
+    steps = np.minimum(np.exp(np.interp(spaced[1:], betas[1:], corrected)), LONGEST_TYPICAL_STEP)
     return replace(annealer, betas=spaced, steps=steps)

@@ -5,8 +5,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pymc as pm
-from pymc.step_methods.compound import BlockedStep, StepMethodState
-from pymc.step_methods.state import dataclass_state
 from pymc.util import get_random_generator, get_value_vars_from_user_vars
 
 from pymc_z.errors import InputError, SamplingError, quoted
@@ -16,20 +14,15 @@ from pymc_z.montecarlo.discrete import chains as gibbs
 from pymc_z.montecarlo.discrete.field import States
 from pymc_z.runtime import progress
 from pymc_z.runtime.arrays import Floats
-from pymc_z.runtime.random import Streams, streams
+from pymc_z.runtime.random import streams
 from pymc_z.sampling.starts import one_value_a_chain
+from pymc_z.sampling.step_method import CompiledStep, Point
 
 _COOLING_SWEEPS = 200
 _EVALUATIONS_IN_A_PIECE = 2**19  # between pieces the bar moves and Ctrl-C is heard
 
 
-@dataclass_state
-class _State(StepMethodState):
-    tune: bool
-    _random: Streams | None
-
-
-class Gibbs(BlockedStep):
+class Gibbs(CompiledStep):
     """Draw each discrete unit in turn from its distribution given the rest: one sweep a draw.
 
     An `Ising` model's units are drawn from their local fields, and an `RBM`'s a layer at a time, unless
@@ -52,9 +45,7 @@ class Gibbs(BlockedStep):
     """
 
     name = "gibbs"
-    default_blocked = True
     stats_dtypes_shapes: ClassVar[dict[str, Any]] = {"changed": (np.float64, [])}
-    _state_class = _State
 
     def __init__(
         self, vars: Any = None, *, model: pm.Model | None = None, rng: Any = None, blocked: bool = True
@@ -69,39 +60,21 @@ class Gibbs(BlockedStep):
         field = self._bound()[1].field
         field.sweep(np.zeros((field.size, 1), np.int16), 1, streams(np.random.default_rng(0)))
 
-    def set_rng(self, rng: Any) -> None:
-        """Begin a chain. One instance may run several in turn, and the data may change between them."""
-        self.rng = get_random_generator(rng, copy=False)
-        self.tune = True
-        self._random: Streams | None = None
-        self._engine: tuple[Space, Units] | None = None
+    def _compile(self) -> tuple[Space, Units]:
+        space = Space(self._model, integrable=False)
+        return space, units_of(space, [self._model.values_to_rvs[value] for value in self.vars])
 
-    def setup_chain(self, rng: Any, tune: int, draws: int) -> None:
-        """What PyMC calls in place of `set_rng` from version 6.3."""
-        self.set_rng(rng)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_engine": None}  # machine code cannot be pickled
-
-    def _bound(self) -> tuple[Space, Units]:
-        if self._engine is None:
-            space = Space(self._model, integrable=False)
-            self._engine = space, units_of(space, [self._model.values_to_rvs[value] for value in self.vars])
-        return self._engine
-
-    def step(self, point: dict[str, Any]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        space, units = self._bound()
-        names = (self._model.rvs_to_values[slot.variable].name for slot in space.slots)
-        flat = np.concatenate([np.ravel(point[name]) for name in names], dtype=float)
+    def step(self, point: Point) -> tuple[Point, list[dict[str, Any]]]:
+        (space, units), flat = self._bound(), self._flat(point)
         field, values = units.field_at(flat), flat[units.places]
         before = units.alphabet.levels(values)
         x = np.clip(before, 0, field.counts - 1).astype(np.int16)[:, None]
-        if self._random is None:
-            self._random = streams(self.rng)
+        if self._chain is None:
+            self._chain = streams(self.rng)
             chosen = any(self._model.rvs_to_initial_values[slot.variable] is not None for slot in units.slots)
             if self.tune and not chosen and np.array_equal(values, space.initial[units.places]):
                 x = _cooled(field, x, _COOLING_SWEEPS, self.rng)
-        field.sweep(x, 1, self._random)
+        field.sweep(x, 1, self._chain)
         return point | units.natural(x[:, 0]), [{"changed": float(np.mean(x[:, 0] != before))}]
 
 
@@ -112,10 +85,15 @@ def _cooled(field: Any, fallback: States, sweeps: int, rng: np.random.Generator)
     return np.where(field.log_density(x) > -np.inf, x, fallback)
 
 
-def _tuned(
-    space: Space, units: Units, chains: int, tune: int, initvals: Any, rng: np.random.Generator
+def tuned_chains(
+    space: Space, chains: int, tune: int, initvals: Any, starts: States | None, rng: np.random.Generator
 ) -> States:
-    field, alphabet = units.field, units.alphabet
+    """``starts``, (chains, units), take the place of ``initvals`` and of cooling."""
+    progress.stage(f"Tuning {chains:,} chains")
+    field, alphabet = (units := units_of(space)).field, units.alphabet
+    if starts is not None:
+        gibbs.sweep(field, x := np.ascontiguousarray(starts.T, np.int16), tune, rng)
+        return x
     values, given = np.tile(space.initial, (chains, 1)), one_value_a_chain(space, chains, initvals)
     fixed = np.array(
         [s.name in given or space.model.rvs_to_initial_values[s.variable] is not None for s in units.slots]
@@ -129,7 +107,6 @@ def _tuned(
             f"The start of {name!r} is outside its support. Spins are -1 and +1; binary units 0 and 1."
         )
     x, cooling = alphabet.levels(values).T.copy(), 0 if fixed.any() else tune // 2
-    progress.stage(f"Tuning {chains:,} chains")
     if not fixed.all():
         x = np.where(
             np.repeat(fixed, [s.size for s in units.slots])[:, None], x, _cooled(field, x, cooling, rng)
@@ -143,27 +120,12 @@ def _tuned(
     return x
 
 
-def run_gibbs_chains(
-    space: Space,
-    chains: int,
-    tune: int,
-    draws: int,
-    thin: int,
-    initvals: Any,
-    starts: States | None,
-    keep: Callable[[slice, int, Any, Floats], None],
-    rng: np.random.Generator,
-) -> None:
-    """``keep`` gets some chains, a draw's number, their values, (chains, units), and their log density.
+Keeper = Callable[[slice, int, Any, Floats], None]
 
-    ``starts``, (chains, units), take the place of ``initvals`` and of cooling.
-    """
-    field = (units := units_of(space)).field
-    if starts is None:
-        x = _tuned(space, units, chains, tune, initvals, rng)
-    else:
-        progress.stage(f"Tuning {chains:,} chains")
-        gibbs.sweep(field, x := np.ascontiguousarray(starts.T, np.int16), tune, rng)
+
+def draw_from(units: Units, x: States, draws: int, thin: int, keep: Keeper, rng: np.random.Generator) -> None:
+    """``keep`` gets some chains, a draw's number, their values, (chains, units), and their log density."""
+    field, chains = units.field, x.shape[1]
     progress.stage(f"Sampling {chains:,} chains", draws)
     piece = max(int(_EVALUATIONS_IN_A_PIECE / (chains * thin * field.evaluations)), 1)
     for first in range(0, draws, piece):

@@ -7,23 +7,23 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pymc as pm
-from pymc.step_methods.compound import BlockedStep, StepMethodState
-from pymc.step_methods.state import dataclass_state
 from pymc.util import get_random_generator
 
 from pymc_z.errors import InputError, SamplingError, positive_number
 from pymc_z.graph.minibatches import MinibatchDifference
 from pymc_z.graph.priors.audit import with_whole_data
 from pymc_z.graph.space import Space, model_in_use
+from pymc_z.montecarlo.mcmc.chains import EXPLOSIVE_FALL
 from pymc_z.montecarlo.mcmc.ensemble import Ensemble
 from pymc_z.runtime.arrays import Floats
+from pymc_z.runtime.batched import Batched
+from pymc_z.sampling.step_method import CompiledStep, Point
 from pymc_z.sampling.steps import continuous_variables, gradient_of
 
 _WARM_UP = 300
 _SHARE_OF_MALA = 1 / 6
 _NOISE_SHARE = 0.1  # by which the minibatches may inflate the variance at the first step size
 _ANCHOR_EVERY = 200
-_EXPLOSIVE_FALL = 1000.0
 
 
 @dataclass
@@ -37,13 +37,7 @@ class _Chain:
     taken: int = 0
 
 
-@dataclass_state
-class _State(StepMethodState):
-    tune: bool
-    _chain: _Chain | None
-
-
-class SGLD(BlockedStep):
+class SGLD(CompiledStep):
     """x' = x + (εₜ/2) ĝ + √εₜ z, where ĝ estimates ∇ log p from a minibatch and εₜ = ε (1 + t/τ)^(-γ).
 
     ĝ is the whole data's gradient at an anchor, plus the minibatch's change in gradient from there, which
@@ -72,8 +66,6 @@ class SGLD(BlockedStep):
     """
 
     name = "sgld"
-    default_blocked = True
-    _state_class = _State
     stats_dtypes_shapes: ClassVar[dict[str, Any]] = {"step_size": (np.float64, []), "lp": (np.float64, [])}
 
     def __init__(
@@ -97,33 +89,12 @@ class SGLD(BlockedStep):
         self.set_rng(get_random_generator(rng))
         self._difference: MinibatchDifference = MinibatchDifference(model, self._bound()[0])
 
-    def set_rng(self, rng: Any) -> None:
-        """Begin a chain. One instance may run several in turn."""
-        self.rng = get_random_generator(rng, copy=False)
-        self.tune = True
-        self._chain: _Chain | None = None
-        self._engine: Any = None
-
-    def setup_chain(self, rng: Any, tune: int, draws: int) -> None:
-        """What PyMC calls in place of `set_rng` from version 6.3."""
-        self.set_rng(rng)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_engine": None}  # machine code cannot be pickled
-
-    def _bound(self) -> Any:
-        if self._engine is None:
-            space = Space(with_whole_data(self._model), integrable=False)
-            names = [space.model.rvs_to_values[slot.variable].name for slot in space.slots]
-            self._engine = space, gradient_of(space), names
-        return self._engine
+    def _compile(self) -> tuple[Space, Batched]:
+        return (space := Space(with_whole_data(self._model), integrable=False)), gradient_of(space)
 
     def _begin(self, x: Floats) -> tuple[_Chain, Floats]:
-        space, density, names = self._bound()
+        density, moving = self._bound()[1], self._moving()
         self._difference.reseed(self.rng)
-        moving = space.coordinates(
-            [s.variable for s, n in zip(space.slots, names, strict=True) if n in {v.name for v in self.vars}]
-        )
         if self._step_size is not None:
             return _Chain(self._step_size, moving.astype(float), x, 0.0, x, -math.inf), x
         mala = Ensemble("mala", x[None], moving, self.rng, step_size=None)
@@ -133,12 +104,8 @@ class SGLD(BlockedStep):
         for _ in range(30):
             mala.tune(density, 3, reshape=False)
             points.append(mala.blocks[0].state.x[:, 0].copy())
-        # Enough minibatches to meet every row, as a rare group's are the noisiest.
-        gradients, squares, count = (
-            density(np.array(points))[1],
-            np.zeros(x.size),
-            30 + 3 * self._difference.epoch,
-        )
+        gradients, squares = density(np.array(points))[1], np.zeros(x.size)
+        count = 30 + 3 * self._difference.epoch  # enough to meet every row: a rare group's are the noisiest
         for a, b in self.rng.integers(15, size=(count, 2)) + np.array([0, 15]):
             squares += (self._difference(points[a], points[b])[1] - gradients[a] + gradients[b]) ** 2
         # Noise of variance V in the gradient inflates the draws' variance by εV/4.
@@ -146,9 +113,8 @@ class SGLD(BlockedStep):
         step_size = min(float(mala.step_size[0]) * _SHARE_OF_MALA, 4 * _NOISE_SHARE / (variance + 1e-300))
         return _Chain(step_size, mala.scale, x, 0.0, x, -math.inf), points[-1]
 
-    def step(self, point: dict[str, Any]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        space, density, names = self._bound()
-        x = np.concatenate([np.ravel(point[name]) for name in names], dtype=float)
+    def step(self, point: Point) -> tuple[Point, list[dict[str, Any]]]:
+        density, x = self._bound()[1], self._flat(point)
         if self._chain is None:
             self._chain, x = self._begin(x)
         chain, t = self._chain, self._chain.taken
@@ -156,19 +122,14 @@ class SGLD(BlockedStep):
             (chain.anchor_log_p,), (chain.anchor_gradient,) = density(x[None])
             chain.anchor, chain.best = x, max(chain.best, chain.anchor_log_p)
         change, gradient = self._difference(x, chain.anchor)
-        log_p, step_size = (
-            chain.anchor_log_p + change,
-            chain.step_size * (1 + t / self._decay_steps) ** -self._decay,
-        )
-        if not chain.best - log_p < _EXPLOSIVE_FALL * (x.size + 10) + 10 * abs(chain.best):
+        log_p = chain.anchor_log_p + change
+        step_size = chain.step_size * (1 + t / self._decay_steps) ** -self._decay
+        if not chain.best - log_p < EXPLOSIVE_FALL * (x.size + 10) + 10 * abs(chain.best):
             raise SamplingError(
                 f"An SGLD chain exploded with step_size={chain.step_size:.4g}. Use a smaller one (try "
                 f"step_size={chain.step_size / 10:.2g}) or larger minibatches, or leave step_size out."
             )
-        length, moved = chain.scale * math.sqrt(step_size), dict(point)
+        length = chain.scale * math.sqrt(step_size)
         drift = np.where(length > 0, length * (chain.anchor_gradient + gradient) / 2, 0.0)
         x, chain.taken = x + length * (drift + self.rng.standard_normal(x.size)), t + 1
-        for name, slot in zip(names, space.slots, strict=True):
-            if length[slot.span].any():
-                moved[name] = slot.cut_from(x).astype(slot.variable.dtype)
-        return moved, [{"step_size": step_size, "lp": log_p}]
+        return self._moved(point, x), [{"step_size": step_size, "lp": log_p}]

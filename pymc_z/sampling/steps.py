@@ -4,8 +4,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pymc as pm
-from pymc.step_methods.compound import BlockedStep, StepMethodState
-from pymc.step_methods.state import dataclass_state
 from pymc.util import get_random_generator, get_value_vars_from_user_vars
 
 from pymc_z.errors import InputError, positive_number, probability, quoted
@@ -13,12 +11,7 @@ from pymc_z.graph.space import Space, model_in_use
 from pymc_z.montecarlo.mcmc.chains import Record
 from pymc_z.montecarlo.mcmc.ensemble import Block, Ensemble
 from pymc_z.runtime.batched import Batched
-
-
-@dataclass_state
-class _State(StepMethodState):
-    tune: bool
-    _chain: Ensemble | None
+from pymc_z.sampling.step_method import CompiledStep, Point
 
 
 def gradient_of(space: Space) -> Batched:
@@ -42,12 +35,19 @@ def continuous_variables(step: str, vars: Any, model: pm.Model) -> list[Any]:
     return values
 
 
-class _Langevin(BlockedStep):
+class _Langevin(CompiledStep):
     name: str
-    default_blocked = True
-    _state_class = _State
 
-    def _configure(self, vars: Any, step_size: Any, target_accept: Any, model: Any, rng: Any) -> None:
+    def __init__(
+        self,
+        vars: Any = None,
+        *,
+        step_size: float | None = None,
+        target_accept: float | None = None,
+        model: pm.Model | None = None,
+        rng: Any = None,
+        blocked: bool = True,
+    ) -> None:
         self._model = model = model_in_use(model)
         self._step_size = None if step_size is None else positive_number("step_size", step_size, 0.01)
         self._target_accept = None if target_accept is None else probability("target_accept", target_accept)
@@ -62,48 +62,25 @@ class _Langevin(BlockedStep):
         rehearsal.stop_tuning()
         rehearsal.tune(density, 0)
 
-    def set_rng(self, rng: Any) -> None:
-        """Begin a chain. One instance may run several in turn, and the data may change between them."""
-        self.rng = get_random_generator(rng, copy=False)
-        self.tune = True
-        self._chain: Ensemble | None = None
-        self._engine: tuple[Space, Batched] | None = None
+    def _compile(self) -> tuple[Space, Batched]:
+        return (space := Space(self._model, integrable=False)), gradient_of(space)
 
-    def setup_chain(self, rng: Any, tune: int, draws: int) -> None:
-        """What PyMC calls in place of `set_rng` from version 6.3."""
-        self.set_rng(rng)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_engine": None}  # machine code cannot be pickled
-
-    def _bound(self) -> tuple[Space, Batched]:
-        if self._engine is None:
-            space = Space(self._model, integrable=False)
-            self._engine = space, gradient_of(space)
-            self._names = [self._model.rvs_to_values[slot.variable].name for slot in space.slots]
-        return self._engine
-
-    def step(self, point: dict[str, Any]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        space, density = self._bound()
-        x = np.concatenate([np.ravel(point[name]) for name in self._names], dtype=float)
-        chain = self._chain_at(x, space, density)
+    def step(self, point: Point) -> tuple[Point, list[dict[str, Any]]]:
+        density = self._bound()[1]
+        chain = self._chain_at(self._flat(point), density)
         stats: dict[str, Any] = {"step_size": chain.blocks[0].step_size[0]}
 
         def keep(block: Block, record: Record) -> None:
             stats.update(lp=record.log_p[0, 0], acceptance_rate=record.acceptance[0, 0])
 
         chain.tune(density, 1, keep=keep)
-        moved, x = dict(point), chain.blocks[0].state.x[:, 0]
-        for name, slot in zip(self._names, space.slots, strict=True):
-            if chain.scale[slot.span].any():
-                moved[name] = x[slot.span].reshape(slot.shape).astype(slot.variable.dtype)
+        moved = self._moved(point, chain.blocks[0].state.x[:, 0])
         return moved, [{name: stats[name] for name in self.stats_dtypes_shapes}]
 
-    def _chain_at(self, x: Any, space: Space, density: Batched) -> Ensemble:
+    def _chain_at(self, x: Any, density: Batched) -> Ensemble:
         if self._chain is None:
-            moving = space.coordinates([self._model.values_to_rvs[value] for value in self.vars])
             settings: dict[str, Any] = {"step_size": self._step_size, "target_accept": self._target_accept}
-            self._chain = Ensemble(self.name, x[None], moving, self.rng, **settings)
+            self._chain = Ensemble(self.name, x[None], self._moving(), self.rng, **settings)
             self._chain.start(density)
         position = self._chain.blocks[0].state.x[:, 0]
         if not np.array_equal(position, x):  # another step has moved the point
@@ -148,7 +125,7 @@ class ULA(_Langevin):
         rng: Any = None,
         blocked: bool = True,
     ) -> None:
-        self._configure(vars, step_size, None, model, rng)
+        super().__init__(vars, step_size=step_size, model=model, rng=rng)
 
 
 class MALA(_Langevin):
@@ -177,15 +154,3 @@ class MALA(_Langevin):
     stats_dtypes_shapes: ClassVar[dict[str, Any]] = ULA.stats_dtypes_shapes | {
         "acceptance_rate": (np.float64, [])
     }
-
-    def __init__(
-        self,
-        vars: Any = None,
-        *,
-        step_size: float | None = None,
-        target_accept: float | None = None,
-        model: pm.Model | None = None,
-        rng: Any = None,
-        blocked: bool = True,
-    ) -> None:
-        self._configure(vars, step_size, target_accept, model, rng)

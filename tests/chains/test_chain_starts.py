@@ -5,6 +5,7 @@ import pymc as pm
 import pytensor.tensor as pt
 import pytest
 from lattices import torus
+from verdicts import flagged
 
 import pymc_z as pz
 from pymc_z.chains import api
@@ -102,14 +103,31 @@ def test_large_models_with_one_mode_need_no_annealing(monkeypatch):
     last(model, chains=8)
 
 
-def test_modes_that_cannot_be_weighed_raise_a_warning():
-    with pytest.warns(pz.ReliabilityWarning, match="share of the mass.*too many dimensions.*initvals"):
+@pytest.fixture(scope="module")
+def too_many_dimensions():
+    with flagged("unweighed_modes") as problems:
         last(two_normals(1000), chains=8)
+    return problems[0]
 
 
-def test_a_density_with_no_finite_z_raises_a_warning():
-    with pytest.warns(pz.ReliabilityWarning, match="no finite Z.*initvals"):
-        assert last(model_of(lambda x: pt.sin(x)), chains=8).shape == (8, 1)
+@pytest.fixture(scope="module")
+def no_finite_z():
+    with flagged("infinite_z") as problems:
+        x = last(model_of(lambda x: pt.sin(x)), chains=8)
+    return x, problems[0]
+
+
+def test_modes_that_cannot_be_weighed_raise_a_warning(too_many_dimensions):
+    assert (too_many_dimensions.value, too_many_dimensions.limit) == (1000, 256)
+
+
+def test_a_density_with_no_finite_z_raises_a_warning(no_finite_z):
+    assert no_finite_z[0].shape == (8, 1)
+
+
+def test_the_wording_of_a_failed_search_offers_initvals(too_many_dimensions, no_finite_z):
+    assert "initvals" in too_many_dimensions.remedy
+    assert "initvals" in no_finite_z[1].remedy
 
 
 @pytest.mark.parametrize("initvals", [{"x": 0}, {}])

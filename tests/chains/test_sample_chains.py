@@ -15,7 +15,9 @@ KERNELS = ["ula", "mala", "hmc"]
 
 
 def sample(model, draws=1, **options):
-    return pz.sample_chains(draws, model=model, **{"random_seed": 0, "progressbar": False} | options)
+    """With no search for starts, which takes most of the time, unless ``initvals=None`` asks for one."""
+    defaults = {"initvals": {}, "random_seed": 0, "progressbar": False}
+    return pz.sample_chains(draws, model=model, **defaults | options)
 
 
 def last(idata, name):
@@ -57,7 +59,7 @@ def test_variance_on_a_standard_normal_with_step_size_one(normal, kernel, varian
 
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_tuned_chains_find_the_posterior(labelled, kernel):
-    idata = sample(labelled, kernel=kernel, thin=200)
+    idata = sample(labelled, kernel=kernel, thin=200, initvals=None if kernel == "hmc" else {})
     for town, mean in zip(last(idata, "mean").T, [0, 1, 4], strict=True):
         assert_follows(town, stats.norm(mean, 0.5**0.5))
     assert_follows(last(idata, "rate"), stats.gamma(3, scale=0.5))
@@ -112,8 +114,9 @@ def test_pymc_predicts_from_the_trace(labelled):
 
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_draws_depend_on_the_seed_and_not_on_the_cores(labelled, kernel):
+    options = {"kernel": kernel, "chains": 1001, "tune": 50, "initvals": None if kernel == "hmc" else {}}
     serial, parallel, reseeded = (
-        sample(labelled, 5, kernel=kernel, chains=1001, tune=50, cores=cores, random_seed=seed).posterior
+        sample(labelled, 5, cores=cores, random_seed=seed, **options).posterior
         for cores, seed in ((1, 0), (2, 0), (1, 1))
     )
     np.testing.assert_array_equal(serial["mean"], parallel["mean"])
@@ -147,7 +150,7 @@ def test_initvals_are_in_the_users_coordinates(labelled, initvals, rates, means)
 
 def test_a_start_is_found_away_from_the_initial_point():
     model = flat_with(lambda x: pt.switch(x > 5, x, np.inf))
-    assert_follows(last(sample(model, kernel="mala", thin=200), "x"), stats.expon(5))
+    assert_follows(last(sample(model, kernel="mala", thin=200, initvals=None), "x"), stats.expon(5))
 
 
 @pytest.mark.parametrize(
@@ -179,7 +182,7 @@ def test_bad_arguments_name_the_cause_and_the_fix(labelled, options, message):
 @pytest.mark.parametrize("energy", [lambda x: pt.log(-1 - x**2), lambda x: x + np.inf])
 def test_no_finite_density_at_any_start(energy):
     with pytest.raises(pz.PymcZError, match=r"no finite density at any start.*initvals"):
-        sample(flat_with(energy))
+        sample(flat_with(energy), initvals=None)
 
 
 def test_models_that_cannot_be_sampled_are_refused():

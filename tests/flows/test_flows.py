@@ -4,6 +4,8 @@ import math
 import pickle
 import warnings
 from dataclasses import replace
+from functools import cache
+from itertools import product
 from types import SimpleNamespace
 
 import hard_shapes
@@ -14,6 +16,7 @@ import pytensor.tensor as pt
 import pytest
 from fits import fit
 from scipy import special, stats
+from verdicts import codes, flagged
 
 import pymc_z as pz
 from pymc_z import compat
@@ -30,6 +33,11 @@ from pymc_z.runtime.batched import Compiled
 
 QUIET = {"random_seed": 1, "progressbar": False}
 SIZES = [("neural", 1), ("neural", 2), ("affine", 2)]
+build = cache(known_models.build)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def untrained(transformer, dim, spread=0.08):
@@ -101,9 +109,10 @@ def assert_right(evidence, truth):
     assert "is a flow" in " ".join(evidence.notes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["funnel", "banana", "ring", "modes"])
 def test_hard_shapes_in_ten_dimensions(name):
-    model, truth = known_models.build(getattr(hard_shapes, name))
+    model, truth = build(getattr(hard_shapes, name))
     evidence = pz.importance(model, reference="flow", **QUIET)
     assert_right(evidence, truth)
 
@@ -126,15 +135,19 @@ def with_an_integer():
     return special.logsumexp(stats.binom.logpmf(range(4), 3, 0.4) + stats.norm.logpdf(2.5, range(4), 2**0.5))
 
 
-@pytest.mark.parametrize("method", [pz.importance, pz.ais, pz.estimate_z])
-@pytest.mark.parametrize("recipe", [known_models.rosenbrock, skewed_and_bounded, with_an_integer])
+QUICK = [(skewed_and_bounded, pz.importance), (skewed_and_bounded, pz.ais), (with_an_integer, pz.estimate_z)]
+RECIPES = known_models.rosenbrock, skewed_and_bounded, with_an_integer
+PAIRS = product(RECIPES, [pz.importance, pz.ais, pz.estimate_z])
+
+
+@pytest.mark.parametrize(("recipe", "method"), [pair if pair in QUICK else slow(*pair) for pair in PAIRS])
 def test_each_weighted_method_takes_a_flow(recipe, method):
-    model, truth = known_models.build(recipe)
+    model, truth = build(recipe)
     assert_right(method(model, reference="flow", target_se=0.01, **QUIET), truth)
 
 
 def test_the_affine_transformer():
-    model, truth = known_models.build(known_models.rosenbrock)
+    model, truth = build(known_models.rosenbrock)
     assert_right(
         pz.importance(model, reference=pz.Flow(transformer="affine"), target_se=0.01, **QUIET), truth
     )
@@ -145,7 +158,7 @@ def trace_of(x):
 
 
 def test_a_bridge_leaves_out_the_draws_that_trained_its_flow(monkeypatch):
-    model, truth = known_models.build(known_models.rosenbrock)
+    model, truth = build(known_models.rosenbrock)
     rng = np.random.default_rng(0)
     first = rng.normal(1, 10**0.5, (4, 1000))
     trace = trace_of(np.stack([first, rng.normal(first**2, 0.1**0.5)], 2))
@@ -161,7 +174,7 @@ def test_a_bridge_leaves_out_the_draws_that_trained_its_flow(monkeypatch):
 
 @pytest.mark.parametrize(
     ("reference", "lowest", "draws"),
-    [("flow", -np.inf, 1000), ("flow", -4.0, 1000), (None, -3.0, 1000), (None, -3.0, 20_000)],
+    [slow("flow", -np.inf, 1000), slow("flow", -4.0, 1000), (None, -3.0, 1000), slow(None, -3.0, 20_000)],
 )
 def test_a_bridge_sees_that_a_trace_missed_the_neck_of_a_slanted_funnel(reference, lowest, draws):
     rng, rotation = np.random.default_rng(0), stats.ortho_group.rvs(10, random_state=0)
@@ -175,7 +188,7 @@ def test_a_bridge_sees_that_a_trace_missed_the_neck_of_a_slanted_funnel(referenc
     with pm.Model(), warnings.catch_warnings(action="ignore", category=pz.ReliabilityWarning):
         pz.Energy("x", energy=energy, shape=10)
         evidence = pz.bridge(idata=trace_of(x), reference=reference, target_se=0.1, **QUIET)
-    assert ("never went" in " ".join(evidence.problems)) == (lowest > -np.inf)
+    assert ("missed_mass" in codes(evidence)) == (lowest > -np.inf)
     if lowest == -np.inf:
         assert_right(evidence, 5 * math.log(2 * math.pi) + math.log(3))
 
@@ -193,32 +206,35 @@ def test_a_bridge_does_not_blame_a_short_trace_for_its_unvisited_tails():
 def test_a_flows_elbo_reports_an_undefined_density():
     with pm.Model():
         pm.Normal("y", pt.sqrt(pm.Normal("x", shape=2)), observed=np.ones(2))
-        with pytest.warns(pz.ReliabilityWarning, match="NaN"):
+        with flagged("undefined_density"):
             assert not pz.elbo(reference="flow", **QUIET).reliable
 
 
+@pytest.mark.slow
 def test_a_flow_closes_most_of_the_gap_that_a_normal_leaves():
-    model, truth = known_models.build(hard_shapes.banana)
+    model, truth = build(hard_shapes.banana)
     normal, flow = (pz.elbo(model, reference=reference, **QUIET) for reference in (None, "flow"))
     assert flow.reliable
     assert -4 * flow.se < truth - flow.value < (truth - normal.value) / 4
 
 
-def test_a_seed_gives_the_same_flow_on_any_cores():
-    model, _ = known_models.build(hard_shapes.modes)
+@pytest.mark.parametrize("recipe", [skewed_and_bounded, slow(hard_shapes.modes)])
+def test_a_seed_gives_the_same_flow_on_any_cores(recipe):
+    model, _ = build(recipe)
     one, two = (pz.importance(model, reference=pz.Flow(steps=100), cores=n, **QUIET) for n in (1, 2))
     assert one.log_z == two.log_z
 
 
+@pytest.mark.slow
 def test_estimate_z_trains_a_flow_only_where_that_pays():
-    model, truth = known_models.build(known_models.ring)
+    model, truth = build(known_models.ring)
     assert not pz.estimate_z(model, **QUIET).notes
     assert_right(pz.estimate_z(model, target_se=0.001, **QUIET), truth)
-    assert not pz.estimate_z(known_models.build(known_models.regression)[0], target_se=0.001, **QUIET).notes
+    assert not pz.estimate_z(build(known_models.regression)[0], target_se=0.001, **QUIET).notes
 
 
 def test_a_flow_that_fails_is_set_aside(monkeypatch):
-    model, truth = known_models.build(known_models.unequal_modes)
+    model, truth = build(known_models.unequal_modes)
     monkeypatch.setattr(flow_reference.Choice, "is_worth_training", lambda _: True)
     monkeypatch.setattr(flow_reference, "from_pilots", lambda *_: SimpleNamespace(efficiency=0.001))
     evidence = pz.estimate_z(model, **QUIET)
@@ -275,6 +291,7 @@ def test_nce_with_a_flow_for_noise():
     assert result.se["b"] < fit(pz.NCE(noise=stats.norm(0, 3), noise_ratio=1), model).se["b"]
 
 
+@pytest.mark.slow
 def test_a_flow_for_noise_on_a_circle_and_with_parameters_by_row():
     rng = np.random.default_rng(0)
     with pm.Model() as circle:

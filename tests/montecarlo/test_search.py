@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import pymc as pm
@@ -11,6 +11,7 @@ import pytest
 import treacherous_models as models
 from known_models import build, log_integral
 from scipy import special, stats
+from verdicts import flagged
 
 import pymc_z as pz
 from pymc_z.evidence.exploration import explore
@@ -43,6 +44,7 @@ def test_an_interval_among_many_is_found_by_trying_them_all():
     assert_right(pz.estimate_z(model, **QUIET), truth)
 
 
+@pytest.mark.slow
 def test_one_good_value_on_level_ground_is_found():
     with pm.Model() as model:
         first, second = (pm.DiscreteUniform(name, 0, 499) for name in "ab")
@@ -68,17 +70,35 @@ def test_a_broad_peak_does_not_end_the_search_for_a_narrow_one():
     assert 1 + 499 * special.expit(heaviest.centre) == pytest.approx(1.37, abs=1e-3)
 
 
-@pytest.mark.parametrize("method", ["ais", "importance", "bridge"])
-def test_a_search_that_still_finds_new_peaks_is_flagged(method, monkeypatch):
-    monkeypatch.setattr(rugged, "_MOST_SCANNED", 1)
+@cache
+def unfinished_search(method):
+    """The result on a model with countless peaks, and the problems that it warned of."""
+    options = (
+        {"idata": unfinished_search("importance")[0].idata}
+        if method == "bridge"
+        else {"max_evaluations": 10**5}
+    )
+    with pytest.MonkeyPatch.context() as patch, flagged("unfinished_search") as problems:
+        patch.setattr(rugged, "_MOST_SCANNED", 1)
+        return getattr(pz, method)(countless_peaks(), **QUIET, **options), problems
+
+
+@cache
+def countless_peaks():
     time, y = np.random.default_rng(0).uniform(0, 100, 20), np.random.default_rng(1).normal(size=20)
     with pm.Model() as model:
         pm.Normal("y", pm.Normal("a", 0, 0.3) * pt.sin(pm.Uniform("w", 0, 1e5) * time), observed=y)
-    options = {"max_evaluations": 10**5}
-    if method == "bridge":
-        options = {"idata": unwarned("importance", model, **options).idata}
-    with pytest.warns(pz.ReliabilityWarning, match="did not finish.*'w'"):
-        getattr(pz, method)(model, **QUIET, **options)
+    return model
+
+
+@pytest.mark.parametrize("method", [pytest.param("ais", marks=pytest.mark.slow), "importance", "bridge"])
+def test_a_search_that_still_finds_new_peaks_is_flagged(method):
+    assert not unfinished_search(method)[0].reliable
+
+
+def test_the_wording_of_an_unfinished_search_names_the_variable():
+    (problem,) = (p for p in unfinished_search("importance")[1] if p.code == "unfinished_search")
+    assert "'w'" in problem.cause
 
 
 @pytest.mark.slow
@@ -95,6 +115,7 @@ def test_a_search_that_agrees_on_noise_has_not_finished():
     assert all(explore(integrand, np.random.default_rng(seed)).unfinished for seed in range(5))
 
 
+@pytest.mark.slow
 def test_the_modes_next_to_the_best_are_counted():
     model, truth = build(models.conflict)
     assert_right(pz.ais(model, **QUIET), truth)

@@ -18,14 +18,14 @@ SERIAL = {"cores": 1, "chains": 2, "compute_convergence_checks": False, **QUIET}
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_coins_fall_as_their_log_odds_say(dtype):
+def test_bernoulli_draws_follow_their_log_odds(dtype):
     log_odds, count = np.array([-np.inf, -200, -9, -2.5, -0.3, 0, 0.01, 1, 7, 1e30]), 2**20
     values = np.repeat(log_odds, count).astype(dtype)
     toss(values, streams(np.random.default_rng(0)))
-    p, coins = expit(log_odds), values.reshape(-1, count)
-    assert np.all(np.abs(coins.mean(axis=1) - p) <= 4 * np.sqrt(p * (1 - p) / count))
+    p, draws = expit(log_odds), values.reshape(-1, count)
+    assert np.all(np.abs(draws.mean(axis=1) - p) <= 4 * np.sqrt(p * (1 - p) / count))
     for lag in (1, 2, 16, 128):
-        assert abs(np.corrcoef(coins[5, lag:], coins[5, :-lag])[0, 1]) < 4 / np.sqrt(count)
+        assert abs(np.corrcoef(draws[5, lag:], draws[5, :-lag])[0, 1]) < 4 / np.sqrt(count)
 
 
 @pytest.mark.parametrize(
@@ -65,6 +65,7 @@ def test_in_pm_sample(kind, step):
     assert_mean(x[..., 1] * x[..., 2], case.p @ (case.x[:, 1] * case.x[:, 2]))
 
 
+@pytest.mark.usefixtures("python_backend")
 def test_beside_a_continuous_variable_that_it_is_coupled_to():
     with pm.Model():
         s, mean = pz.Ising("s", 0.2, 0.5, shape=2), pm.Normal("mean")

@@ -25,7 +25,7 @@ def sample(draws, step, **options):
     return pm.sample(draws, step=step, **{"chains": 1, "cores": 1, "random_seed": 1} | quiet | options)
 
 
-@pytest.mark.parametrize("batch_size", [10, 200])
+@pytest.mark.parametrize("batch_size", [pytest.param(10, marks=pytest.mark.slow), 200])
 def test_the_mean_and_variance_of_a_conjugate_posterior(batch_size):
     with regression(batch_size):
         idata = sample(20_000, pz.SGLD(decay_steps=5000))

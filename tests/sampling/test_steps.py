@@ -3,7 +3,6 @@
 import arviz as az
 import numpy as np
 import pymc as pm
-import pytensor
 import pytest
 from scipy import stats
 
@@ -27,13 +26,6 @@ def assert_mean(values, expected):
     ess = float(az.ess(values, method="mean"))
     assert ess > 100
     assert values.mean() == pytest.approx(expected, abs=SIGMAS * values.std() / np.sqrt(ess))
-
-
-@pytest.fixture
-def python_backend():
-    """PyMC's own functions are not under test, and compiling them would take most of the time."""
-    with pytensor.config.change_flags(mode="FAST_COMPILE", cxx=""):
-        yield
 
 
 @pytest.fixture(scope="module")
@@ -87,6 +79,7 @@ def test_a_step_for_each_variable(three):
     assert_mean((draws["c"] - 10) ** 2, 4 * 4 / 3)
 
 
+@pytest.mark.slow
 def test_beside_steps_that_pymc_assigns():
     with pm.Model():
         on = pm.Bernoulli("on", 0.3)

@@ -1,8 +1,8 @@
 """Annealed importance sampling of a discrete field, from a mixture of independent units.
 
 A particle picks a component c with probability π_c and anneals from it alone, which gives a weight w of mean
-Z. That is then multiplied by r_c(x) / π_c, where r_c is the component's claim on the state reached. The
-claims on any state add up to 1, so the mean is still Z, and each component need only find its own phase.
+Z. That is then multiplied by r_c(x) / π_c, where r_c is its responsibility for the state reached. Those
+for any state add up to 1, so the mean is still Z, and each component need only find its own phase.
 """
 
 import math
@@ -23,7 +23,7 @@ _STEPS_AT_ONCE = 512
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """``x`` is (particles, units). ``gains``, (stretches, particles), adds up to each w before its claim."""
+    """``x`` is (particles, units). ``gains``, (stretches, particles), adds up to each w before r_c."""
 
     x: States
     log_weights: Floats
@@ -82,7 +82,7 @@ class Tempered:
         groups = [np.flatnonzero(labels == c) for c in range(len(self.reference.shares))]
         blocks = [group[cut] for group in groups for cut in particle_blocks(group.size, self.field.size)]
         x = np.empty((labels.size, self.field.size), np.int16)
-        gains, claims = np.empty((self.marks.size - 1, labels.size)), np.empty(labels.size)
+        gains, log_r = np.empty((self.marks.size - 1, labels.size)), np.empty(labels.size)
 
         @np.errstate(invalid="ignore")
         def run(task: tuple[Integers, np.random.Generator]) -> None:
@@ -90,10 +90,11 @@ class Tempered:
             c = int(labels[block[0]])
             states = self.reference.draw(c, block.size, own) if starts is None else starts[block].T.copy()
             gains[:, block], x[block] = self._gains(states, c, own, starts is not None), states.T
-            claims[block] = self.reference.log_claims(states if starts is None else starts[block].T)[c]
+            ends = states if starts is None else starts[block].T
+            log_r[block] = self.reference.log_responsibilities(ends)[c]
 
         list(in_parallel(run, list(zip(blocks, rng.spawn(len(blocks)), strict=True))))
-        return Run(x, gains.sum(axis=0) + claims - np.log(self.reference.shares)[labels], labels, gains)
+        return Run(x, gains.sum(axis=0) + log_r - np.log(self.reference.shares)[labels], labels, gains)
 
     def run(self, count: int, rng: np.random.Generator) -> Run:
         shares = self.reference.shares
@@ -105,8 +106,8 @@ class Tempered:
 
     def backward(self, x: States, rng: np.random.Generator) -> Floats:
         """The log weight of a forward run that ends at each of ``x``, found by running its reverse."""
-        claims = self.reference.log_claims(x.T)
-        return self._run(np.argmax(claims + rng.gumbel(size=claims.shape), axis=0), x, rng).log_weights
+        log_r = self.reference.log_responsibilities(x.T)
+        return self._run(np.argmax(log_r + rng.gumbel(size=log_r.shape), axis=0), x, rng).log_weights
 
     def variances(self, run: Run) -> Floats:
         """Of each stretch's gains, among particles from the same component."""

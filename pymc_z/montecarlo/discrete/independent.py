@@ -64,7 +64,7 @@ class Independent:
         """(components, particles)."""
         return _log_products(self.tables, np.ascontiguousarray(x)) + np.log(self.shares)[:, None]
 
-    def log_claims(self, x: States) -> Floats:
+    def log_responsibilities(self, x: States) -> Floats:
         """The log probability of each component, given each particle."""
         joint = self.log_joint(x)
         return joint - log_sum(joint, axis=0)
@@ -94,7 +94,7 @@ def fit_phases(walks: States, counts: Integers) -> Independent:
     train, held = np.ascontiguousarray(walks[:, :, ::2]), walks[:, :, 1::2]
 
     def merit(mixture: Independent) -> float:
-        first = mixture.log_claims(held[0]) if len(held) > 1 else np.log(mixture.shares)[:, None]
+        first = mixture.log_responsibilities(held[0]) if len(held) > 1 else np.log(mixture.shares)[:, None]
         return float(log_sum(first + _log_products(mixture.tables, held[-1].copy()), axis=0).mean())
 
     mixture = best = _fitted(train, np.zeros(train.shape[2], np.int64), counts)

@@ -10,6 +10,7 @@ from pymc_z.montecarlo.discrete import chains
 from pymc_z.montecarlo.discrete.annealing import Run, Tempered
 from pymc_z.montecarlo.discrete.field import Field, States
 from pymc_z.montecarlo.discrete.independent import Independent, fit_phases
+from pymc_z.montecarlo.missed_mass import share_above
 from pymc_z.montecarlo.weights import (
     effective_size,
     log_mean,
@@ -26,7 +27,8 @@ _PILOT_PARTICLES = 256
 _NUMBERS_IN_A_SNAPSHOT = 2**20
 _SNAPSHOTS, _SEARCH_SWEEPS = 8, 1000
 _FIRST_STEPS, _GROWTH = 16, 4
-_WITNESSES, _HINTS = 64, 12
+_REVERSE_RUNS, _HINTS = 64, 12
+_MARGIN = 0.5  # by which a reverse run must beat the greatest log weight
 _LARGEST_VARIANCE = 1.0
 
 
@@ -50,10 +52,8 @@ def search_modes(
     levels = np.repeat(np.linspace(0, field.counts.max(), max(count // 16, 2), endpoint=False).astype(int), 4)
     ordered = np.minimum(levels, field.counts[:, None] - 1).astype(np.int16)
     given = [] if draws is None else [rng.permutation(spread_sample(draws, count // 2)).T]
-    x, walks = (
-        np.hstack([slow, overcooled, quenched, ordered, np.repeat(hints[0][:, :_HINTS], 4, axis=1), *given]),
-        [],
-    )
+    hinted = np.repeat(hints[0][:, :_HINTS], 4, axis=1)
+    x, walks = np.hstack([slow, overcooled, quenched, ordered, hinted, *given]), []
     for _ in range(_SNAPSHOTS + 2):
         chains.sweep(field, x, max(sweeps // 4 // _SNAPSHOTS, 1), rng)
         walks.append(x.copy())
@@ -68,45 +68,39 @@ def search_modes(
 
 @dataclass(frozen=True, eq=False)
 class Pilots:
-    """``witnesses`` are pilot runs from the other reference; ``rounds`` the log weights of all pilot runs."""
+    """``other`` is a pilot run from the other reference; ``rounds`` are the log weights of all pilot runs."""
 
     annealer: Tempered
-    witnesses: Run
+    other: Run
     hints: tuple[States, Floats]
     rounds: list[Floats]
     evaluations: float
 
     def missed(self, sampler: Tempered, log_weights: Floats, rng: np.random.Generator) -> float:
         """About the share of Z that a run with these weights has missed."""
-        return max(
-            missed_share(sampler, log_weights, self.witnesses, rng),
-            _hinted(sampler, log_weights, self.hints, rng),
-        )
+        return _missed(sampler, log_weights, self.other, self.hints, rng)
 
 
-def _hinted(
-    annealer: Tempered, log_weights: Floats, hints: tuple[States, Floats], rng: np.random.Generator
+def _missed(
+    sampler: Tempered, log_weights: Floats, other: Run, hints: tuple[States, Floats], rng: np.random.Generator
 ) -> float:
-    x, shares = hints
+    share, (x, shares) = missed_share(sampler, log_weights, other, rng), hints
     if not shares.size:
-        return 0.0
-    picked = resample(np.log(shares), _WITNESSES, rng)
-    return float(np.mean(annealer.backward(x.T[picked], rng) > log_weights.max() + 0.5))
+        return share
+    hinted = x.T[resample(np.log(shares), _REVERSE_RUNS, rng)]
+    return max(share, share_above(sampler, hinted, log_weights.max() + _MARGIN, rng))
 
 
 def missed_share(annealer: Tempered, log_weights: Floats, other: Run, rng: np.random.Generator) -> float:
     """The share of the mass that ``other`` found, from which reverse runs beat every forward weight."""
     if not np.isfinite(other.log_weights).any():
         return 0.0
-    power = power_for_size(other.log_weights, _WITNESSES / 2)
-    picked = resample(
-        np.where(other.log_weights > -np.inf, power * other.log_weights, -np.inf), _WITNESSES, rng
-    )
-    beyond = annealer.backward(other.x[picked], rng) > log_weights.max() + 0.5
-    # Where a rough run found only a small part of Z, that part is all that its witnesses stand for.
-    spread = np.std(other.log_weights[picked]) / power
-    reach = min(log_mean(other.log_weights) - log_mean(log_weights) + (spread if power < 1 else 0.0), 0.0)
-    return float(beyond.mean()) * math.exp(reach)
+    power = power_for_size(other.log_weights, _REVERSE_RUNS / 2)
+    picked = resample(power * other.log_weights, _REVERSE_RUNS, rng)
+    # Where a rough run found only a small part of Z, that part is all that its particles stand for.
+    spread = np.std(other.log_weights[picked]) / power if power < 1 else 0.0
+    reach = min(log_mean(other.log_weights) - log_mean(log_weights) + spread, 0.0)
+    return share_above(annealer, other.x[picked], log_weights.max() + _MARGIN, rng) * math.exp(reach)
 
 
 def _steps_needed(annealer: Tempered, run: Run, target_se: float) -> float:
@@ -141,18 +135,18 @@ def run_pilots(
         progress.stage(f"Trying {steps:,} temperatures")
         runs = [annealer.run(count, rng) for annealer in annealers]
         rounds += [run.log_weights for run in runs]
-        spent += (2 * count + 2 * _WITNESSES) * annealers[0].evaluations
+        spent += (2 * count + 2 * _REVERSE_RUNS) * annealers[0].evaluations
         needs = [_steps_needed(a, run, target_se) for a, run in zip(annealers, runs, strict=True)]
         last = steps * _GROWTH > longest / 3
-        faults = [
-            _fault(annealers[i], runs[i], runs[1 - i], hints, rng)
+        missed = [
+            _shortfall(annealers[i], runs[i], runs[1 - i], hints, rng)
             if last or needs[i] < _GROWTH * steps
             else math.inf
             for i in range(2)
         ]
-        best = min(range(2), key=lambda i: (max(faults[i], target_se / 2), needs[i] * _waste(runs[i])))
-        if last or (faults[best] <= target_se / 2 and _GROWTH * steps >= fewest_steps):
-            best = best if faults[best] <= target_se / 2 or min(needs) < longest else int(np.argmin(needs))
+        best = min(range(2), key=lambda i: (max(missed[i], target_se / 2), needs[i] * _waste(runs[i])))
+        if last or (missed[best] <= target_se / 2 and _GROWTH * steps >= fewest_steps):
+            best = best if missed[best] <= target_se / 2 or min(needs) < longest else int(np.argmin(needs))
             final = int(np.clip(needs[best], min(max(_FIRST_STEPS, fewest_steps), longest), longest))
             annealer = annealers[best].respaced(runs[best], final).reshared(runs[best])
             return Pilots(annealer, runs[1 - best], hints, rounds, spent)
@@ -165,7 +159,7 @@ def _waste(run: Run) -> float:
     return 1 / max(float(np.isfinite(run.log_weights).mean()), 1e-9)
 
 
-def _fault(
+def _shortfall(
     annealer: Tempered, run: Run, other: Run, hints: tuple[States, Floats], rng: np.random.Generator
 ) -> float:
     """About the share of Z that ``run`` misses and ``other`` has found."""
@@ -174,11 +168,7 @@ def _fault(
     errors = standard_error(run.log_weights), standard_error(other.log_weights)
     gap = log_mean(other.log_weights) - log_mean(run.log_weights)
     lacking = -math.expm1(-gap) if gap > 4 * math.hypot(*errors) else 0.0
-    return max(
-        lacking,
-        missed_share(annealer, run.log_weights, other, rng),
-        _hinted(annealer, run.log_weights, hints, rng),
-    )
+    return max(lacking, _missed(annealer, run.log_weights, other, hints, rng))
 
 
 def for_importance(field: Field, run: Run, rng: np.random.Generator) -> Tempered:

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pymc_z.montecarlo.mcmc.hamiltonian import Metric, Path, State, accept, blank_state, trajectory
+from pymc_z.montecarlo.mcmc.step_size import adapted
 from pymc_z.montecarlo.references.mixture import unpack
-from pymc_z.runtime.arrays import Floats, Integers, exp, kernel, leaf
+from pymc_z.runtime.arrays import Floats, Integers, kernel, leaf
 from pymc_z.runtime.batched import NO_FUNCTION, Batched, Handle, OnDevice, evaluate
 from pymc_z.runtime.random import Streams, fill_normal
 from pymc_z.runtime.spot_checks import note
@@ -136,7 +137,7 @@ def run_adjusted(
         accept(random, log_ratio, state, proposal, chance)
         if t < gains.size:
             for i in range(n):
-                step_size[i] *= exp(gains[t] * (chance[i] - target_accept))
+                step_size[i] = adapted(step_size[i], chance[i], target_accept, gains[t])
             _gather(state.x, moments[0])
             _gather(state.grad_p, moments[1])
         row = t // thin

@@ -9,6 +9,7 @@ import numpy as np
 from pymc_z.errors import SamplingError
 from pymc_z.montecarlo.mcmc.chains import Record, adjusted, blank_record, unadjusted
 from pymc_z.montecarlo.mcmc.hamiltonian import State, blank_state
+from pymc_z.montecarlo.mcmc.step_size import diminishing_gains
 from pymc_z.runtime.arrays import Flags, Floats
 from pymc_z.runtime.batched import Batched
 from pymc_z.runtime.blocks import blocks, in_parallel
@@ -93,8 +94,7 @@ class Ensemble:
             if self._tuned == first:
                 self._open_window()
             count, self._bold = min(steps, last - self._tuned), reshape and last <= _BOLD_STEPS
-            gains = 2.0 * np.minimum(1.0, 30.0 / (self._tuned + 1 + np.arange(count)))
-            self._run(target, count, 1 if keep else count + 1, gains, keep)
+            self._run(target, count, 1 if keep else count + 1, diminishing_gains(self._tuned, count), keep)
             self._tuned, steps = self._tuned + count, steps - count
             if self._tuned == last:
                 if reshape:

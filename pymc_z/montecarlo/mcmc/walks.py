@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from pymc_z.montecarlo.annealing import Annealer, Passage, Target
+from pymc_z.montecarlo.annealing import Target, stationary_moves
 from pymc_z.montecarlo.references.mixture import Component, Mixture
 from pymc_z.montecarlo.references.mixture_fit import fit_clipped
 from pymc_z.runtime.arrays import Floats
@@ -41,13 +41,15 @@ def _along_ridges(target: Target, x: Floats, evaluations: float, rng: np.random.
         volumes.append(shape.log_volume)
         for _ in range(_MOST_HALVINGS):
             walkers = x[rng.integers(len(x), size=_TRIAL_WALKERS)]
-            trial = _moved(target, frame, walkers, np.full(_TRIAL_MOVES, step), _TRIAL_LEAPFROGS, rng)
+            trial = stationary_moves(
+                target, frame, walkers, np.full(_TRIAL_MOVES, step), rng, _TRIAL_LEAPFROGS
+            )
             if np.mean(trial.acceptance.mean(axis=0) < target.target_accept / 3) <= _MOST_STUCK:
                 break
             step /= 2
         # With no gradient a walk diffuses, and needs the square of the steps.
         moves = 1 if target.has_gradient else int(min(math.ceil(step**-2), most))
-        x = _moved(target, frame, x, np.full(moves, step), most, rng).x
+        x = stationary_moves(target, frame, x, np.full(moves, step), rng, most).x
         step *= 2
     return x
 
@@ -73,10 +75,3 @@ def _jumped(target: Target, peaks: list[Component], x: Floats, rng: np.random.Ge
         taken = log_ratio > -rng.exponential(size=len(x))
         x[taken], heights[taken] = proposal[taken], there[taken]
     return x
-
-
-def _moved(
-    target: Target, frame: Mixture, x: Floats, steps: Floats, leapfrogs: int, rng: np.random.Generator
-) -> Passage:
-    mover = Annealer(target, frame, frame, np.ones(steps.size + 1), steps, leapfrogs)
-    return Passage.join(list(mover.run(x, rng)))

@@ -1,6 +1,7 @@
 """L-BFGS from many starts at once. SciPy's optimisers take one start at a time."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -75,9 +76,8 @@ def climb(density: Batched, starts: Floats, scale: Floats) -> tuple[Floats, Floa
             trial = ends[active[pending]] + move[pending] * scale
             height, slope = density(trial)
             rise = height - heights[active[pending]]
-            good = (rise > 1e-4 * _dot(move[pending], gradient[pending])[:, 0]) & np.isfinite(
-                rise + slope.sum(1)
-            )
+            enough = 1e-4 * _dot(move[pending], gradient[pending])[:, 0]
+            good = (rise > enough) & np.isfinite(rise + slope.sum(1))
             taken, pending = pending[good], pending[~good]
             ends[active[taken]], heights[active[taken]] = trial[good], height[good]
             reached[taken], moved[taken] = slope[good] * scale, True
@@ -95,15 +95,15 @@ def climb(density: Batched, starts: Floats, scale: Floats) -> tuple[Floats, Floa
 
 
 def climb_and_hop(
-    density: Batched, starts: Floats, scale: Floats, cells: Dequantisation
+    density: Batched, starts: Floats, scale: Floats, bins: Dequantisation
 ) -> tuple[Floats, Floats, Flags]:
-    """As `climb`, in turn with hops to the next cell of each discrete coordinate, if that holds more."""
-    scale = scale * ~cells.discrete
-    ends, heights, settled = climb(density, cells.middle(starts), scale)
-    for _ in range(_DISCRETE_ROUNDS if cells.discrete.any() else 0):
+    """As `climb`, in turn with hops to the next bin of each discrete coordinate, if that holds more."""
+    scale = scale * ~bins.discrete
+    ends, heights, settled = climb(density, bins.middle(starts), scale)
+    for _ in range(_DISCRETE_ROUNDS if bins.discrete.any() else 0):
         heights, hopped = np.where(np.isfinite(heights), heights, -np.inf), np.zeros(len(ends), bool)
-        for j, step in itertools.product(np.flatnonzero(cells.discrete).tolist(), (1, -1)):
-            own, before = cells.of([j]), ends[:, j].copy()
+        for j, step in itertools.product(np.flatnonzero(bins.discrete).tolist(), (1, -1)):
+            own, before = bins.of([j]), ends[:, j].copy()
             ends[:, j] = own.middle(before, step)
             trial = density.log_density(ends)
             gains = trial + np.log(own.widths(ends[:, j]) / own.widths(before)) > heights + 1e-6
@@ -112,4 +112,12 @@ def climb_and_hop(
         if not hopped.any():
             break
         ends[hopped], heights[hopped], settled[hopped] = climb(density, ends[hopped], scale)
-    return ends, heights + cells.log_volume(ends), settled
+    return ends, heights + bins.log_volume(ends), settled
+
+
+def has_a_valley(height: Callable[[Floats], Floats], first: Floats, second: Floats, depth: float) -> Flags:
+    """The hill-valley test: whether ``height`` dips by ``depth`` between each pair of points, (n, dim)."""
+    points = first + np.linspace(0, 1, 17)[:, None, None] * (second - first)
+    line = height(np.concatenate(points)).reshape(points.shape[:2])
+    rims = np.minimum(np.maximum.accumulate(line), np.maximum.accumulate(line[::-1])[::-1])
+    return np.any(line < rims - depth, axis=0)

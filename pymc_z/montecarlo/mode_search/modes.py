@@ -67,20 +67,18 @@ class ModeFinder:
         return self.scanner.density
 
     @property
-    def cells(self) -> Dequantisation:
-        return self.scanner.cells
+    def bins(self) -> Dequantisation:
+        return self.scanner.bins
 
     @property
     def held(self) -> Flags:
         """The coordinates whose gradient says nothing."""
-        return self.cells.discrete | self.stepped
+        return self.bins.discrete | self.stepped
 
     def _over_lines(self, centre: Floats) -> tuple[Floats, Floats]:
         """The centre with each held coordinate at its mean, given all the others, and their spreads."""
-        means, spreads = (
-            centre.copy(),
-            np.where(self.stepped, 1e-5 * self.scale, self.cells.widths(centre) / 2),
-        )
+        means = centre.copy()
+        spreads = np.where(self.stepped, 1e-5 * self.scale, self.bins.widths(centre) / 2)
         for j in np.flatnonzero(self.held):
             steps = np.linspace(-12, 12, 97) if self.stepped[j] else np.linspace(-7, 7, 57)
             points = np.tile(centre, (steps.size, 1))
@@ -111,13 +109,13 @@ class ModeFinder:
 
     def _near(self, peak: Component, ends: Floats) -> Flags:
         """Labels may differ, as moves change them easily. Places may not."""
-        places = self.held & ~self.cells.few_valued
+        places = self.held & ~self.bins.few_valued
         within = (np.abs(ends - peak.centre) < _PLACE_SPREADS * peak.scale)[:, places].all(axis=1)
         return within & (peak.squared_distance(np.where(self.held, peak.centre, ends)) < 0.25)
 
     def _add_peaks(self, starts: Floats, peaks: list[Component], visits: list[int]) -> Floats:
         """Climb, count each end towards a known peak or, highest first, a new one, and give their heights."""
-        ends, heights, settled = climb_and_hop(self.density, starts, self.scale * ~self.stepped, self.cells)
+        ends, heights, settled = climb_and_hop(self.density, starts, self.scale * ~self.stepped, self.bins)
         ends = ends[settled][np.argsort(-heights[settled])]
         for k, known in enumerate(peaks):
             same = self._near(known, ends)

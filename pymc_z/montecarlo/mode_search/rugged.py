@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.spatial import KDTree
 
-from pymc_z.montecarlo.mode_search.ascent import climb, climb_and_hop
+from pymc_z.montecarlo.mode_search.ascent import climb, climb_and_hop, has_a_valley
 from pymc_z.montecarlo.mode_search.scans import NEARBY_POINTS, Scanner
 from pymc_z.montecarlo.references.mixture import Mixture
 from pymc_z.runtime import progress
@@ -81,15 +81,15 @@ def enumerated(scanner: Scanner, x: Floats) -> tuple[Floats, bool]:
 
     Where they are too many, each coordinate that has many values is tried alone.
     """
-    cells, budget = scanner.cells, scanner.density.affordable(_ENUMERATING_OPERATIONS, _MOST_ENUMERATED)
-    bounded = np.flatnonzero((cells.levels > 0) & (cells.levels < np.inf))
-    whole = bounded.size and np.log(cells.levels[bounded]).sum() <= math.log(budget / _FEWEST_BASES)
-    groups = [bounded] if whole else list(bounded[~cells.few_valued[bounded], None])
+    bins, budget = scanner.bins, scanner.density.affordable(_ENUMERATING_OPERATIONS, _MOST_ENUMERATED)
+    bounded = np.flatnonzero((bins.levels > 0) & (bins.levels < np.inf))
+    whole = bounded.size and np.log(bins.levels[bounded]).sum() <= math.log(budget / _FEWEST_BASES)
+    groups = [bounded] if whole else list(bounded[~bins.few_valued[bounded], None])
     best = [x[:0]]
     for axes in groups:
-        if bases := int(min(budget / len(groups) / cells.levels[axes].prod(), _MOST_BASES)):
+        if bases := int(min(budget / len(groups) / bins.levels[axes].prod(), _MOST_BASES)):
             best.append(scanner.best_states(x[:bases], axes))
-    return np.concatenate(best), bool(whole and bounded.size == cells.discrete.sum())
+    return np.concatenate(best), bool(whole and bounded.size == bins.discrete.sum())
 
 
 def scanned(
@@ -114,13 +114,13 @@ def scanned(
         progress.stage(f"Scanning a rugged density from {climbers} starts")
         ends, spent = _climbed(scanner, start.draw(climbers, rng), axes, scale, points, rng)
         fine = np.minimum(scale, np.where(axes, scanner.scale / points, np.inf))  # or climbs stall
-        polished, heights, settled = climb_and_hop(scanner.density, ends, fine, scanner.cells)
+        polished, heights, settled = climb_and_hop(scanner.density, ends, fine, scanner.bins)
         smooth = np.mean(settled) > 0.5
         ends, heights = (polished, heights) if smooth else (ends, scanner.heights(ends))
         ends, heights = ends[np.isfinite(heights)], heights[np.isfinite(heights)]
         highest.append(ends[np.argsort(-heights)[:_CLIMBERS]])
         alone = _alone(scanner, ends, axes)
-        if smooth and not (axes & scanner.cells.discrete).any():  # among counts, heights tie by chance
+        if smooth and not (axes & scanner.bins.discrete).any():  # among counts, heights tie by chance
             alone &= untied(heights)
         # Climbers also agree when a broad peak draws them all, and the narrow ones fall between their points.
         blurred = scanner.unresolved(highest[-1][:1], axes, climbers * points // _HITS, rng)
@@ -129,7 +129,7 @@ def scanned(
         if (exhausted and blurred < _BLURRED_SOUGHT and not is_sliver) or left < 4 * spent:
             is_sliver |= blurred >= _MOST_BLURRED
             finished = all_tried or (not is_sliver and (exhausted or is_dominated(heights, alone)))
-            return Scanned(np.concatenate(highest), fine, axes & ~scanner.cells.discrete & ~smooth, finished)
+            return Scanned(np.concatenate(highest), fine, axes & ~scanner.bins.discrete & ~smooth, finished)
         climbers, points = (2 * climbers, 2 * points) if climbers < _MOST_CLIMBERS else (climbers, 4 * points)
 
 
@@ -137,8 +137,8 @@ def _climbed(
     scanner: Scanner, x: Floats, axes: Flags, scale: Floats, points: int, rng: np.random.Generator
 ) -> tuple[Floats, int]:
     """Where climbers end, and about how many evaluations that took."""
-    x, active, spent = scanner.cells.middle(x), np.arange(len(x)), 0
-    heights, free = np.full(len(x), -np.inf), scale * ~(axes | scanner.cells.discrete)
+    x, active, spent = scanner.bins.middle(x), np.arange(len(x)), 0
+    heights, free = np.full(len(x), -np.inf), scale * ~(axes | scanner.bins.discrete)
     for _ in range(_ROUNDS):
         spent += active.size * (points + NEARBY_POINTS) * (3 * int(axes.sum()) // 2)
         x[active] = climb(scanner.density, scanner.to_highest(x[active], axes, points, rng), free)[0]
@@ -150,11 +150,9 @@ def _climbed(
 
 @np.errstate(invalid="ignore")
 def _alone(scanner: Scanner, ends: Floats, axes: Flags) -> Flags:
-    """Those that a valley parts from their nearest neighbour (the hill-valley test)."""
+    """Those that a valley parts from their nearest neighbour."""
     if len(ends) < 2:
         return np.ones(len(ends), bool)
     nearest = KDTree(places := (ends / scanner.scale)[:, axes]).query(places, 2)[1]
     others = ends[np.where(nearest[:, 0] == np.arange(len(ends)), nearest[:, 1], nearest[:, 0])]
-    segments = ends + np.linspace(0, 1, 17)[:, None, None] * (others - ends)
-    heights = scanner.heights(scanner.cells.middle(np.concatenate(segments))).reshape(segments.shape[:2])
-    return heights.min(axis=0) < np.minimum(heights[0], heights[-1]) - _VALLEY
+    return has_a_valley(lambda x: scanner.heights(scanner.bins.middle(x)), ends, others, _VALLEY)

@@ -23,20 +23,20 @@ NEARBY_POINTS = 2 * _NEARBY.size
 
 @dataclass(frozen=True, eq=False)
 class Scanner:
-    """``centre`` and ``scale`` give each coordinate's range. A discrete one is read at its cells' middles."""
+    """``centre`` and ``scale`` give each coordinate's range. A discrete one is read at its bins' middles."""
 
     density: Batched
-    cells: Dequantisation
+    bins: Dequantisation
     centre: Floats
     scale: Floats
 
     def heights(self, x: Floats) -> Floats:
-        """The log density, with each discrete coordinate's cell counted whole."""
-        return self.density.log_density(x) + self.cells.log_volume(x)
+        """The log density, with each discrete coordinate's bin counted whole."""
+        return self.density.log_density(x) + self.bins.log_volume(x)
 
     def _across(self, j: int, lines: int, points: int, rng: np.random.Generator) -> Floats:
         """Rising values, (lines, points or fewer): every level, or quantiles that differ by line."""
-        if 0 < (levels := self.cells.levels[j]) <= points:
+        if 0 < (levels := self.bins.levels[j]) <= points:
             return np.tile(logit((np.arange(levels) + 0.5) / levels), (lines, 1))
         shares = (np.arange(points) + rng.uniform(0.01, 0.99, (lines, points))) / points
         student_2 = (2 * shares - 1) / np.sqrt(2 * shares * (1 - shares))
@@ -44,17 +44,17 @@ class Scanner:
 
     def _along(self, x: Floats, axes: list[int], values: Floats) -> Floats:
         """The heights, (n, points), with these ``axes`` of each of ``x`` at ``values``, (n, points, axes)."""
-        own, parts = self.cells.of(axes), []
+        own, parts = self.bins.of(axes), []
         for rows in even_slices(len(x), max(_NUMBERS_AT_ONCE // (values.shape[1] * x.shape[1]), 1)):
             points = np.repeat(x[rows], values.shape[1], axis=0)
             points[:, axes] = values[rows].reshape(-1, len(axes))
             parts.append(self.density.log_density(points) + own.log_volume(points[:, axes]))
-        others = self.cells.log_volume(x) - own.log_volume(x[:, axes])
+        others = self.bins.log_volume(x) - own.log_volume(x[:, axes])
         return np.concatenate(parts).reshape(values.shape[:2]) + others[:, None]
 
-    def _summits(self, x: Floats, j: int, line: Floats) -> list[tuple[Floats, Floats]]:
+    def _maxima(self, x: Floats, j: int, line: Floats) -> list[tuple[Floats, Floats]]:
         """For each of ``x``, the places and the heights of the local maxima as coordinate j runs the line."""
-        line = self.cells.of([j]).middle(line[..., None])
+        line = self.bins.of([j]).middle(line[..., None])
         found = []
         for places, heights in zip(line[..., 0], self._along(x, [j], line), strict=True):
             padded = np.concatenate([[-np.inf], heights, [-np.inf]]).clip(-1e300)  # an end may be a maximum
@@ -66,10 +66,10 @@ class Scanner:
 
     def rugged_axes(self, x: Floats, rng: np.random.Generator) -> Flags:
         """The coordinates along which the density has many peaks, on a line through one of ``x``."""
-        x, rugged = self.cells.middle(x[: max(_LINES // x.shape[1], 2)]), np.zeros(x.shape[1], bool)
-        for j in np.flatnonzero(~self.cells.few_valued).tolist():
-            summits = self._summits(x, j, self._across(j, len(x), _PROBE_POINTS, rng))
-            rugged[j] = max(places.size for places, _ in summits) >= _RUGGED
+        x, rugged = self.bins.middle(x[: max(_LINES // x.shape[1], 2)]), np.zeros(x.shape[1], bool)
+        for j in np.flatnonzero(~self.bins.few_valued).tolist():
+            maxima = self._maxima(x, j, self._across(j, len(x), _PROBE_POINTS, rng))
+            rugged[j] = max(places.size for places, _ in maxima) >= _RUGGED
         return rugged
 
     def all_rugged_axes(self, x: Floats, known: Flags) -> Flags:
@@ -82,9 +82,9 @@ class Scanner:
     def unresolved(self, x: Floats, axes: Flags, points: int, rng: np.random.Generator) -> float:
         """The greatest share of any of these lines in which peaks lie too close for so many points."""
         share = 0.0
-        for j in np.flatnonzero(axes & ~((self.cells.levels > 0) & (self.cells.levels <= points))).tolist():
+        for j in np.flatnonzero(axes & ~((self.bins.levels > 0) & (self.bins.levels <= points))).tolist():
             line = self._across(j, len(x), points, rng)
-            for own, (places, _) in zip(line, self._summits(x, j, line), strict=True):
+            for own, (places, _) in zip(line, self._maxima(x, j, line), strict=True):
                 gaps = np.diff(np.searchsorted(own, places))
                 share = max(share, gaps[gaps <= _CLOSE].sum() / points)
         return share
@@ -95,12 +95,12 @@ class Scanner:
         The lines pass through the places of all ``known`` peaks, which may lie far out in the prior's tails.
         Each of ``peaks`` also comes back with all its gains taken at once.
         """
-        peaks, found = self.cells.middle(peaks), []
+        peaks, found = self.bins.middle(peaks), []
         best, heights = peaks.copy(), self.heights(peaks)
-        for j in np.flatnonzero(~self.cells.few_valued).tolist():
+        for j in np.flatnonzero(~self.bins.few_valued).tolist():
             places = np.hstack([peaks[:, [j]], np.tile(known[:, j], (len(peaks), 1))])
             lines = np.sort(np.hstack([self._across(j, len(peaks), _PROBE_POINTS, rng), places]))
-            for k, (places, tops) in enumerate(self._summits(peaks, j, lines)):
+            for k, (places, tops) in enumerate(self._maxima(peaks, j, lines)):
                 others = np.argsort(np.abs(places - peaks[k, j]))[1:]
                 found += [
                     (-top, k, j, place) for place, top in zip(places[others], tops[others], strict=True)
@@ -126,7 +126,7 @@ class Scanner:
                 steps = self.scale[j] * _NEARBY * rng.uniform(0.5, 1, (len(x), 1))
                 line = np.hstack([line, x[:, [j]] + steps, x[:, [j]] - steps])
             shifts = np.hstack([np.zeros((len(x), 1)), line - x[:, [j]]])
-            values = self.cells.of(moving).middle(x[:, None, moving] + shifts[..., None])
+            values = self.bins.of(moving).middle(x[:, None, moving] + shifts[..., None])
             heights = self._along(x, moving, values)
             heights[:, 0] += 1e-9  # a tie moves nothing
             x[:, moving] = values[rows, heights.argmax(axis=1)]
@@ -134,7 +134,7 @@ class Scanner:
 
     def best_states(self, x: Floats, axes: Integers) -> Floats:
         """For each of ``x``, the highest few among all joint values of these bounded discrete coordinates."""
-        levels = self.cells.levels[axes].astype(int)
+        levels = self.bins.levels[axes].astype(int)
 
         def states(point: Floats, numbers: Integers) -> Floats:
             points = np.tile(point, (numbers.size, 1))
@@ -143,7 +143,7 @@ class Scanner:
 
         numbers, best = np.arange(math.prod(levels)), []
         cuts = even_slices(numbers.size, max(_NUMBERS_AT_ONCE // x.shape[1], 1))
-        for point in self.cells.middle(x):
+        for point in self.bins.middle(x):
             heights = np.concatenate([self.heights(states(point, numbers[cut])) for cut in cuts])
             best.append(states(point, np.argsort(-heights)[:_STATES_KEPT]))
         return np.concatenate(best)

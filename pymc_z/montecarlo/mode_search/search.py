@@ -12,19 +12,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pymc_z.montecarlo.annealing import Annealer, Passage, Target
+from pymc_z.montecarlo import smc
+from pymc_z.montecarlo.annealing import Annealer, Target
 from pymc_z.montecarlo.mode_search import rugged
 from pymc_z.montecarlo.mode_search.ascent import Differenced
 from pymc_z.montecarlo.mode_search.modes import MOST_MODES, ModeFinder, Modes, no_modes, weighed
 from pymc_z.montecarlo.mode_search.scans import Scanner
 from pymc_z.montecarlo.references.mixture import Component, Mixture
 from pymc_z.montecarlo.references.mixture_fit import fit_clipped
-from pymc_z.montecarlo.weights import log_mean, log_sum, power_for_size, resample, spread_sample
+from pymc_z.montecarlo.weights import log_sum, resample, spread_sample
 from pymc_z.runtime import progress
 from pymc_z.runtime.arrays import Floats
 
 PARTICLES = 1024
-_MOST_TEMPERATURES = 400
+_MOST_STAGES = 400
 _MOST_STARTS = 4096
 _BASES = 8
 _MOSTLY = 0.5
@@ -54,6 +55,10 @@ class ModeSearch:
             return self
         return replace(self, x=np.concatenate([self.x, spread_sample(draws, 2 * PARTICLES)]))
 
+    def only(self, draws: Floats) -> ModeSearch:
+        """With these draws in place of its own, and no modes."""
+        return replace(self, x=draws, modes=no_modes(draws.shape[1]))
+
 
 def supported_draws(target: Target, start: Mixture, rng: np.random.Generator) -> tuple[Floats, float]:
     """Draws of positive density, perhaps none, and the log of the share of ``start`` that has it."""
@@ -78,26 +83,23 @@ def draws_near(target: Target, start: Mixture, point: Floats, rng: np.random.Gen
 
 def temper(target: Target, start: Mixture, x: Floats, rng: np.random.Generator) -> tuple[Floats, float]:
     """Adaptive sequential Monte Carlo from ``x``, draws of ``start``: final particles and a rough log Z."""
-    log_ratios = target.density.log_density(x) - start.log_density(x)
-    beta, log_z, step = 0.0, 0.0, target.first_step / 2
-    moves = 2 if target.has_gradient else 10 + 2 * target.dim
-    for remaining in range(_MOST_TEMPERATURES, 0, -1):
-        power = power_for_size((1 - beta) * log_ratios, 0.6 * len(x)) if remaining > 1 else 1.0
-        increments = power * (1 - beta) * log_ratios
-        beta, log_z = beta + power * (1 - beta), log_z + log_mean(increments)
-        parents = x[resample(increments, PARTICLES, rng)]
-        metric = Mixture([fit_clipped(parents if len(x) == PARTICLES else x)])
-        if len(x) < 8:
-            metric = Mixture([replace(start.components[0], scale=start.components[0].scale / 100)])
-        x = parents
-        for _ in range(4 if power == 1.0 else 1):
-            annealer = Annealer(target, start, metric, np.full(moves + 1, beta), np.full(moves, step))
-            passage = Passage.join(list(annealer.run(x, rng)))
-            x, log_ratios = passage.x, passage.log_ratios[-1]
-            step = min(step * math.exp(2 * (passage.acceptance.mean() - target.target_accept)), 1.5)
+    moves, broad = 2 if target.has_gradient else 10 + 2 * target.dim, start.components[0]
+
+    def move(particles: smc.Particles) -> smc.Particles:
+        # ``x`` is from before resampling, which leaves too little of a few draws to show a shape.
+        shaping = particles.x if len(x) == PARTICLES else x
+        metric = Mixture([fit_clipped(shaping) if len(x) >= 8 else replace(broad, scale=broad.scale / 100)])
+        annealer = Annealer(target, start, metric, np.ones(1), np.zeros(0))
+        for _ in range(4 if particles.beta == 1 else 1):
+            particles = smc.hamiltonian_moves(annealer, particles, moves, rng)[0]
+        return particles
+
+    first = smc.Particles(x, target.density.log_density(x) - start.log_density(x), 0.0, target.first_step / 2)
+    stages = smc.adaptive_tempering(first, move, rng, size=PARTICLES, ess_share=0.6, most_stages=_MOST_STAGES)
+    log_z = -math.inf
+    for particles, _ in stages:
+        x, log_z = particles.x, particles.log_z
         progress.advance(1)
-        if power == 1.0:
-            break
     return x, log_z
 
 
@@ -112,13 +114,13 @@ def search_modes(
     density = target.density
     if not target.has_gradient:
         density = Differenced(density, 1e-6 * scale * ~target.discrete)
-    scanner = Scanner(density, target.cells, broad.centre, broad.scale)
+    scanner = Scanner(density, target.bins, broad.centre, broad.scale)
     finder = ModeFinder(scanner, scale, nowhere)
     first_count = int(np.clip(_MOST_STARTS // target.dim, 32, 512 if target.has_gradient else 64))
     # Lines through the bulk show its fine structure, and lines through the prior what the bulk has shed.
     bases = np.stack([rng.choice(points, _BASES) for points in (x, tempered)], axis=1).reshape(-1, target.dim)
     (leads, all_states), axes = rugged.enumerated(scanner, bases), scanner.rugged_axes(bases, rng)
-    if not all_states and (axes.any() or np.sum(target.cells.levels > _MANY_PLACES) > 1):
+    if not all_states and (axes.any() or np.sum(target.bins.levels > _MANY_PLACES) > 1):
         axes = scanner.all_rugged_axes(np.concatenate([x, tempered]), axes)
     all_tried = all_states and bool(axes.any()) and all(target.discrete[axes])
     vast = int(axes.sum()) > 1 and not all_tried

@@ -176,13 +176,8 @@ class JaxFunction(OnDevice):
         record: Record,
     ) -> State:
         room, moments = max(_room_for(leapfrogs.size), 1024), moments if gains.size else np.zeros(0)
-        settings = (
-            step_size,
-            scale,
-            _padded(leapfrogs, room),
-            _padded(np.append(gains, 0.0), room),
-            target_accept,
-        )
+        schedule = _padded(leapfrogs, room), _padded(np.append(gains, 0.0), room)
+        settings = step_size, scale, *schedule, target_accept
         state, step_size[:], moments[:], kept = self.code.adjusted(
             self.data, None, state, _key(random), *settings, moments, leapfrogs.size, thin,
             rows=_room_for(len(record.log_p)),

@@ -11,40 +11,29 @@ from pymc_z.montecarlo.references.mixture import Mixture
 
 
 class Padded(NamedTuple):
-    """The first ``count`` of each array's rows are components. A padded direction has no stretch."""
+    """The first ``size`` rows of the arrays are components."""
 
     size: Any
-    log_peak: Any
-    dof: Any
-    centre: Any
-    scale: Any
-    stretch: Any
-    basis: Any
+    arrays: Any
 
 
 def padded(mixture: Mixture) -> Padded:
-    parts, dim = mixture.components, mixture.inputs
-    rank = max(part.stretch.size for part in parts)
-    rows, rank = 16 if len(parts) <= 16 else -(-len(parts) // 128) * 128, min(dim, 16 if rank <= 16 else 128)
-    log_peak, dof, centre, scale = np.zeros(rows), np.ones(rows), np.zeros((rows, dim)), np.ones((rows, dim))
-    stretch, basis = np.ones((rows, rank)), np.zeros((rows, rank, dim))
-    for k, part in enumerate(parts):
-        log_peak[k], dof[k], centre[k], scale[k] = part.log_peak, part.dof, part.centre, part.scale
-        if own := part.stretch.size:
-            stretch[k, :own], basis[k, :own] = part.stretch, part.basis
-    return jax.device_put(Padded(np.int64(len(parts)), log_peak, dof, centre, scale, stretch, basis))
+    size, rank = len(mixture.components), max(part.stretch.size for part in mixture.components)
+    rows, rank = 16 if size <= 16 else -(-size // 128) * 128, min(mixture.inputs, 16 if rank <= 16 else 128)
+    return jax.device_put(Padded(np.int64(size), mixture.parts(rows, rank)))
 
 
 def _stretched(parts: Padded, k: Any, z: Any, power: int) -> Any:
-    return z + parts.basis[k].T @ ((parts.stretch[k] ** power - 1)[:, None] * (parts.basis[k] @ z))
+    basis = parts.arrays.basis[k]
+    return z + basis.T @ ((parts.arrays.stretch[k] ** power - 1)[:, None] * (basis @ z))
 
 
 def _component(parts: Padded, k: Any, x: Any) -> tuple[Any, Any]:
-    scale, dof = parts.scale[k][:, None], parts.dof[k]
-    z = (x - parts.centre[k][:, None]) / scale
+    scale, dof = parts.arrays.scale[k][:, None], parts.arrays.dof[k]
+    z = (x - parts.arrays.centre[k][:, None]) / scale
     pull = _stretched(parts, k, z, -2)
     distance = (z * pull).sum(axis=0)
-    value = parts.log_peak[k] - (dof + len(x)) / 2 * jnp.log1p(distance / dof)
+    value = parts.arrays.log_peak[k] - (dof + len(x)) / 2 * jnp.log1p(distance / dof)
     return value, -(dof + len(x)) / (dof + distance) * pull / scale
 
 

@@ -14,6 +14,7 @@ from jax import lax, random
 from pymc_z.montecarlo.annealing import COORDINATE_JUMP, LONGEST_STEP
 from pymc_z.montecarlo.mcmc.chains import DIVERGENT_ENERGY_ERROR, EXPLOSIVE_FALL, Record
 from pymc_z.montecarlo.mcmc.hamiltonian import State
+from pymc_z.montecarlo.mcmc.step_size import adapted
 from pymc_z.montecarlo.on_jax import mixtures
 
 Refresh = Callable[[Any], State]
@@ -79,14 +80,14 @@ def anneal(
         keys = random.split(random.fold_in(key, t), 5)
         labels, before = mixtures.drawn_labels(metric, state.x, keys[0])
         steps = step * LONGEST_STEP * jnp.sqrt(random.uniform(keys[1], (n,)))
-        shape = metric.scale[labels].T * moving, partial(mixtures.stretched_by_label, metric, labels)
+        shape = metric.arrays.scale[labels].T * moving, partial(mixtures.stretched_by_label, metric, labels)
         proposal, log_ratio = _trajectory(refresh, beta, *shape, steps, leapfrogs, state, keys[2])
         log_ratio += mixtures.log_responsibility(metric, proposal.x, labels) - before
         state, chance = _accept(log_ratio, state, proposal, keys[3])
 
         def move_one(i: Any, state: State) -> State:
             j, (jump, verdict) = discrete[i], random.split(random.fold_in(keys[4], i))
-            width = COORDINATE_JUMP * metric.scale[(t + j) % metric.size, j]
+            width = COORDINATE_JUMP * metric.arrays.scale[(t + j) % metric.size, j]
             proposal = refresh(jnp.asarray(state.x).at[j].add(width * random.normal(jump, (n,))))
             return _accept(_log_density_change(beta, state, proposal), state, proposal, verdict)[0]
 
@@ -157,7 +158,7 @@ def adjusted(
         )
         state, chance = _accept(log_ratio, state, proposal, keys[1])
         if moments.size:
-            step_size *= jnp.exp(gains[t] * (chance - target_accept))
+            step_size = adapted(step_size, chance, target_accept, gains[t])
             offsets = jnp.stack([state.x, state.grad_p]) - moments[:, 0]
             moments = moments.at[:, 1].add(offsets).at[:, 2].add(offsets**2)
         record = record._replace(

@@ -46,19 +46,13 @@ def fit_pooling(values: Floats, location: Floats, scale: Floats) -> Pooling:
     for strength in _STRENGTHS:
         precision = np.nan_to_num(strength * (2 / (high - low)) ** 2, posinf=0.0)
         pull = precision * scale**2 / (1 + precision * scale**2)
-        slope, rest = (
-            pull / (scale * np.sqrt(1 - pull)),
-            (values - (1 - pull) * location) / (scale * np.sqrt(1 - pull)),
-        )
-        observation = np.nan_to_num(
-            np.nansum(slope * rest, axis=0) / np.nansum(slope**2, axis=0), posinf=0, neginf=0
-        )
+        noise = scale * np.sqrt(1 - pull)
+        slope, rest = pull / noise, (values - (1 - pull) * location) / noise
+        observation = np.nansum(slope * rest, axis=0) / np.nansum(slope**2, axis=0)
+        observation = np.nan_to_num(observation, posinf=0, neginf=0)
         centre, width = centre_and_width(location, scale, precision, observation)
         score = np.nanmean(-np.log(width) - 15 * np.log1p(((values - centre) / width) ** 2 / 29), axis=0)
         better = score > top + (0.003 if strength else 0.0) * (best.precision == 0)
-        best.precision[better], best.observation[better], top[better] = (
-            precision[better],
-            observation[better],
-            score[better],
-        )
+        best.precision[better], best.observation[better] = precision[better], observation[better]
+        top[better] = score[better]
     return best

@@ -92,23 +92,23 @@ class Mixture(Reference):
             x[labels == k] = component.draw(int(np.sum(labels == k)), rng)
         return x
 
+    def parts(self, rows: int, rank: int) -> Parts:
+        """As arrays with room for so many components and directions. A spare direction has no stretch."""
+        shapes = (), (), (), (self.inputs,), (self.inputs,), (rank,), (rank, self.inputs)
+        out = Parts(*(np.ones((rows, *shape)) for shape in shapes))
+        out.basis[:] = 0.0
+        for k, c in enumerate(self.components):
+            out.log_peak[k], out.dof[k], out.rank[k] = c.log_peak, c.dof, c.stretch.size
+            out.centre[k], out.scale[k] = c.centre, c.scale
+            if own := c.stretch.size:
+                out.stretch[k, :own], out.basis[k, :own] = c.stretch, c.basis
+        return out
+
     @cached_property
     def packed(self) -> Floats:
         """One flat array, for `unpack` to read inside a kernel."""
-        parts, rank = self.components, max(c.stretch.size for c in self.components)
-        stretch, basis = np.ones((len(parts), rank)), np.zeros((len(parts), rank, self.inputs))
-        for k, c in enumerate(parts):
-            if c.stretch.size:
-                stretch[k, : c.stretch.size], basis[k, : c.stretch.size] = c.stretch, c.basis
-        scalars = [[c.log_peak, c.dof, c.stretch.size] for c in parts]
-        pieces: list[Any] = [
-            np.transpose(scalars),
-            [c.centre for c in parts],
-            [c.scale for c in parts],
-            stretch,
-            basis,
-        ]
-        return np.concatenate([[len(parts), self.inputs, rank], *map(np.ravel, pieces)])
+        rows, rank = len(self.components), max(c.stretch.size for c in self.components)
+        return np.concatenate([[rows, self.inputs, rank], *map(np.ravel, self.parts(rows, rank))])
 
     @contextmanager
     def opened(self) -> Iterator[Handle]:

@@ -59,10 +59,11 @@ def fit_clipped(x: Floats) -> Component:
     return fit_moments(np.clip(x, low - reach, high + reach), np.ones(len(x)), 5.0)
 
 
-def _log_density(component: Component, distance: Floats) -> Floats:
-    return component.log_peak - (component.dof + component.centre.size) / 2 * np.log1p(
-        distance / component.dof
-    )
+def _responsibilities(components: list[Component], distances: list[Floats]) -> Floats:
+    """(components, n), from each one's squared distances."""
+    dim, pairs = components[0].centre.size, zip(components, distances, strict=True)
+    joint = np.array([c.log_peak - (c.dof + dim) / 2 * np.log1p(d / c.dof) for c, d in pairs])
+    return np.exp(joint - log_sum(joint, axis=0))
 
 
 @np.errstate(over="ignore")  # most draws may lie on the centre itself
@@ -93,14 +94,11 @@ def _expectation_maximisation(x: Floats, weights: Floats, shares: Floats, rounds
             component = fit_moments(x[mine], (owned[k] * pulls[k])[mine], dofs[k], sizes[k])
             distance = component.squared_distance(x)
             if turn == rounds - 1 or turn % 4 == 1:
-                fitted = _with_best_tails(component, distance[mine], owned[k, mine])
-                distance = fitted.squared_distance(x)
-                component = fitted
+                component = _with_best_tails(component, distance[mine], owned[k, mine])
+                distance = component.squared_distance(x)
             components.append(replace(component, weight=owned[k].sum()))
             distances.append(distance)
-        joint = np.array([_log_density(c, d) for c, d in zip(components, distances, strict=True)])
-        shares = np.exp(joint - log_sum(joint, axis=0))
-        dofs = [c.dof for c in components]
+        shares, dofs = _responsibilities(components, distances), [c.dof for c in components]
         pulls = np.array([(c.dof + dim) / (c.dof + d) for c, d in zip(components, distances, strict=True)])
     return components
 
@@ -150,19 +148,19 @@ def fit_mixture(x: Floats, weights: Floats, rng: np.random.Generator) -> Mixture
     if min(held.sum(), 1 / np.sum(weights**2)) < 30:
         return Mixture([fit_single(x, weights)])
     best = [fit_single(x[~held], weights[~held])]
-    score, misses, judges = held_out_density(best), 0, weights[held] / weights[held].sum()
+    score, misses, held_weights = held_out_density(best), 0, weights[held] / weights[held].sum()
     heavy_tailed = x.shape[1] > 1 and best[0].dof < 5
     for count in _COMPONENT_COUNTS:
         divisions = [_first_division(x[~held], weights[~held], count, rng)]
         divisions += [_shells(x[~held], count)] if heavy_tailed and count > 2 else []
         fits = [_expectation_maximisation(x[~held], weights[~held], shares, 8) for shares in divisions]
         candidate, gains = max(
-            ((fit, held_out_density(fit) - score) for fit in fits), key=lambda pair: judges @ pair[1]
+            ((fit, held_out_density(fit) - score) for fit in fits), key=lambda pair: held_weights @ pair[1]
         )
-        gain = judges @ gains
-        if gain > _WORTHWHILE_GAIN + np.sqrt(judges**2 @ (gains - gain) ** 2):
+        gain = held_weights @ gains
+        if gain > _WORTHWHILE_GAIN + np.sqrt(held_weights**2 @ (gains - gain) ** 2):
             best, score, misses = candidate, score + gains, 0
         elif (misses := misses + 1) == 2:
             break
-    joint = np.array([_log_density(c, c.squared_distance(x)) for c in best])
-    return Mixture(_expectation_maximisation(x, weights, np.exp(joint - log_sum(joint, axis=0)), 4))
+    shares = _responsibilities(best, [c.squared_distance(x) for c in best])
+    return Mixture(_expectation_maximisation(x, weights, shares, 4))

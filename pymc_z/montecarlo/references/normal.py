@@ -53,7 +53,7 @@ class BlockNormal:
 
 
 def best_normal(density: Batched, found: ModeSearch, rng: np.random.Generator) -> Mixture:
-    """Climb the ELBO from the survey's moments and from its heaviest modes, and keep the highest end.
+    """Climb the ELBO from the search's moments and from its heaviest modes, and keep the highest end.
 
     Moments alone would straddle several modes, and spill over the steep side of a skewed one.
     """
