@@ -1,7 +1,7 @@
 """Where the blocks of final runs are computed, and the record of those that have ended."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -14,10 +14,11 @@ from pymc_z.montecarlo.missed_mass import Sampler
 from pymc_z.runtime import progress
 from pymc_z.runtime.arrays import Floats, Integers
 from pymc_z.runtime.batched import Batched
+from pymc_z.runtime.blocks import in_parallel
 from pymc_z.runtime.checkpoints import Checkpoint
 from pymc_z.runtime.executors import Results, as_finished
 
-_KEPT_PARTICLES = 8192
+KEPT = 8192  # particles of a run; of the rest, only the weights
 _NUMBERS_IN_A_BLOCK = 2**21
 _BLOCKS_IN_A_ROUND, _SMALLEST_SHARE = 16, 512
 
@@ -30,10 +31,10 @@ class Block(NamedTuple):
     alarms: Integers
 
 
-def _block(sampler: Sampler, seed: int, task: tuple[int, int]) -> Block:
+def _block(sampler: Sampler, seed: int, kept: int, task: tuple[int, int]) -> Block:
     first, count = task
     x, log_weights = sampler.forward(count, np.random.default_rng([seed, first]))
-    return Block(x[: max(_KEPT_PARTICLES - first, 0)].copy(), log_weights, sampler.alarms)
+    return Block(x[: max(kept - first, 0)].copy(), log_weights, sampler.alarms)
 
 
 @dataclass
@@ -61,6 +62,13 @@ class BlockRunner:
                     f"The executor broke ({error}), so the remaining blocks ran in this process."
                 )
 
+    def each(self, work: Callable[[Any], Any], tasks: Sequence[Any]) -> Iterator[Any]:
+        """The results in order. However few the tasks, they run side by side, as none can share its work."""
+        if self.executor is None:
+            return in_parallel(work, tasks)
+        results = dict(self.finished(work, dict(enumerate(tasks))))
+        return (results[key] for key in range(len(tasks)))
+
     def aside(self) -> "BlockRunner":
         """For runs on another integral, such as a prior's mass."""
         return replace(self, runs=[])
@@ -70,21 +78,23 @@ class BlockRunner:
         if self.executor is None or not len(x):
             return density.log_density(x)
         size = max(-(-len(x) // _BLOCKS_IN_A_ROUND), density.batch)
-        firsts = range(0, len(x), size)
-        parts = dict(self.finished(density.log_density, {first: x[first : first + size] for first in firsts}))
-        return np.concatenate([parts[first] for first in firsts])
+        return np.concatenate(list(self.each(density.log_density, np.split(x, range(size, len(x), size)))))
 
-    def begin(self, sampler: Sampler, dim: int, rng: np.random.Generator, method: str = "ais") -> "Run":
-        self.runs.append(run := Run(self, sampler, dim, int(rng.integers(2**63)), method))
+    def begin(
+        self, sampler: Sampler, dim: int, rng: np.random.Generator, method: str = "ais", kept: int = KEPT
+    ) -> "Run":
+        self.runs.append(run := Run(self, sampler, dim, int(rng.integers(2**63)), method, kept))
         return run
 
 
 class Run:
     """Particles with one set of settings. A block's seed is its place, so it is the same wherever it runs."""
 
-    def __init__(self, runner: BlockRunner, sampler: Sampler, dim: int, seed: int, method: str) -> None:
+    def __init__(
+        self, runner: BlockRunner, sampler: Sampler, dim: int, seed: int, method: str, kept: int
+    ) -> None:
         self.method = method
-        self._runner, self.sampler, self._work = runner, sampler, partial(_block, sampler, seed)
+        self._runner, self.sampler, self._work = runner, sampler, partial(_block, sampler, seed, kept)
         self._largest = _NUMBERS_IN_A_BLOCK // (dim + sampler.evaluations)
         self._blocks: dict[int, Block] = {}
         self._digest = ""

@@ -5,7 +5,9 @@ An `Estimator` supplies the reference and the kernel. The budget, the retries, t
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -13,9 +15,10 @@ from pymc_z.diagnostics import thresholds
 from pymc_z.diagnostics.checks import WeightedRun, judged
 from pymc_z.diagnostics.problem import Problem
 from pymc_z.diagnostics.se_parts import SeParts
+from pymc_z.diagnostics.statistics import pareto_k
 from pymc_z.diagnostics.weights import tail_is_heavy
 from pymc_z.errors import SamplingError
-from pymc_z.evidence.block_runner import BlockRunner, Run
+from pymc_z.evidence.block_runner import KEPT, BlockRunner, Run
 from pymc_z.evidence.estimate import Estimate
 from pymc_z.montecarlo.missed_mass import RESOLUTION, Sampler
 from pymc_z.montecarlo.weights import effective_size, log_mean, standard_error
@@ -50,6 +53,7 @@ class Plan:
 
     ``spent`` is the evaluations that planning took, and ``pilots`` the log weights of its trial runs.
     ``expected`` are log weights like those to come, which size the run between ``fewest`` and ``most``.
+    With none, the pilots are taken to be rough, and may all come out low. The first ``kept`` particles stay.
     """
 
     sampler: Sampler
@@ -59,6 +63,7 @@ class Plan:
     pilots: list[Floats] = field(default_factory=list)
     expected: Floats | None = None
     most: int = _MOST_PARTICLES
+    kept: int = KEPT
 
 
 class Estimator(ABC):
@@ -75,6 +80,10 @@ class Estimator(ABC):
     def missed_share(self, run: Run) -> float:
         """The share of Z that lies where ``run`` never went, by draws that owe nothing to it."""
 
+    def midway(self, run: Run) -> Iterable[Floats]:
+        """The log weights at any earlier points of the path, where Z is wanted to the same precision."""
+        return ()
+
     def complete(self, run: Run, estimate: Estimate) -> None:  # noqa: B027
         """Add the estimator's own problems, notes and groups."""
 
@@ -87,38 +96,50 @@ def drive(estimator: Estimator, effort: Effort) -> Estimate:
     plan, earlier, runs = estimator.plan(effort), list[Floats](), 0
     while True:
         effort, earlier = effort.within(effort.max_evaluations - plan.spent), earlier + plan.pilots
-        run, runs = _run_to_target(estimator, plan, effort), runs + 1
+        run, runs = _final_run(estimator, plan, effort), runs + 1
         effort = effort.within(effort.max_evaluations - run.size * plan.sampler.evaluations)
         progress.stage("Checking the result")
         # Unasked, it claims no more precision than the search for missed mass can vouch for.
         missed = max(estimator.missed_share(run), RESOLUTION * effort.generous)
-        weighted = WeightedRun(run.log_weights, earlier, missed, effort.target_se, estimator.remedy)
+        # Only the last run listed must agree both ways, so after rough pilots the run itself is listed.
+        log_weights, rough = run.log_weights, bool(plan.pilots) and plan.expected is None
+        others = [*earlier, log_weights] if rough else earlier
+        weighted = WeightedRun(log_weights, others, missed, effort.target_se, estimator.remedy)
         estimator.complete(run, estimate := _estimate(run, weighted))
-        if runs == _MOST_RUNS or not _is_doubtful(weighted, estimate):
+        if runs == _MOST_RUNS or not _is_doubtful(weighted, estimator.midway(run), estimate):
             return estimate
         if not (better := estimator.refine(run, estimate, effort)):
             return estimate
-        plan, earlier = better, [*earlier, weighted.log_weights]
+        plan, earlier = better, [*earlier, log_weights]
 
 
-def _run_to_target(estimator: Estimator, plan: Plan, effort: Effort) -> Run:
+def run_to_target(
+    extend_to: Callable[[Any], Any], expected: Any, fewest: Any, most: Any, slack: float = 1.0
+) -> None:
+    """Size a run and extend it or, given arrays, each of many runs. All are numbers of particles.
+
+    ``extend_to`` runs to a size, and returns the size that the target needs by the weights so far;
+    ``expected`` is that by the pilots. One heavy weight can inflate either, so a run grows by bounded steps.
+    """
+    wanted = np.minimum(np.clip(1.2 * expected, fewest, 4 * fewest), most).astype(int)
+    while (short := ((needed := extend_to(wanted)) > slack * wanted) & (wanted + 1 <= most)).any():
+        wanted = np.where(short, np.minimum(1.2 * needed, np.minimum(8 * wanted, most)), wanted).astype(int)
+
+
+def _final_run(estimator: Estimator, plan: Plan, effort: Effort) -> Run:
+    run = effort.runner.begin(plan.sampler, plan.dim, estimator.rng, estimator.method, plan.kept)
+
+    def needed(log_weights: Floats) -> float:
+        return log_weights.size * min(standard_error(log_weights) / effort.target_se, 1e4) ** 2
+
+    def extend_to(wanted: int) -> float:
+        run.extend_to(int(wanted))
+        return max(map(needed, [*estimator.midway(run), run.log_weights]))
+
     most = int(np.clip(effort.max_evaluations // plan.sampler.evaluations, 64, plan.most))
-
-    def needed(log_weights: Floats | None) -> int:
-        if log_weights is None:
-            return min(plan.fewest, most)
-        ratio = min(standard_error(log_weights) / effort.target_se, 1e4)
-        return int(min(max(1.2 * log_weights.size * ratio**2, plan.fewest), most))
-
-    run = effort.runner.begin(plan.sampler, plan.dim, estimator.rng, estimator.method)
-    wanted = min(needed(plan.expected), 4 * plan.fewest)
-    while True:
-        run.extend_to(wanted)
-        if standard_error(log_weights := run.log_weights) <= effort.target_se or wanted >= most:
-            break
-        wanted = min(needed(log_weights), 8 * wanted)
-    if not np.isfinite(log_weights).any():
-        raise SamplingError(f"None of {wanted:,} draws from the reference has any density. {OWN_REFERENCE}")
+    run_to_target(extend_to, 0 if plan.expected is None else needed(plan.expected), plan.fewest, most)
+    if not np.isfinite(run.log_weights).any():
+        raise SamplingError(f"None of {run.size:,} weighted draws has any density. {estimator.remedy}")
     return run
 
 
@@ -136,12 +157,13 @@ def _estimate(run: Run, weighted: WeightedRun) -> Estimate:
     )
 
 
-def _is_doubtful(run: WeightedRun, estimate: Estimate) -> bool:
+def _is_doubtful(run: WeightedRun, midway: Iterable[Floats], estimate: Estimate) -> bool:
     """Whether the final run has shown what the pilots were too small to show."""
     return (
         any(problem.code in _CURABLE for problem in estimate.problems)
         or run.missed >= max(run.target_se / 2, 2 * RESOLUTION)
         or tail_is_heavy(run.log_weights, run.pareto_k, thresholds.DOUBTFUL_TAIL)
+        or any(tail_is_heavy(weights, pareto_k(weights), thresholds.DOUBTFUL_TAIL) for weights in midway)
     )
 
 

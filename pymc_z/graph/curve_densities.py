@@ -14,7 +14,7 @@ from pymc_z.graph.compiler.compiling import GraphFunction
 from pymc_z.graph.layout import flatten
 from pymc_z.graph.space import Space
 from pymc_z.montecarlo.annealing import Target
-from pymc_z.montecarlo.references.centring import Pooling
+from pymc_z.montecarlo.references.centring import Pooling, centre_and_width
 from pymc_z.runtime.arrays import Floats
 from pymc_z.runtime.batched import Batched
 
@@ -73,10 +73,16 @@ class Tempered:
         log_p, log_prior = (self.target(power, beta).density.log_density(x) for power in (1.0, 0.0))
         return np.subtract(log_p, log_prior, out=np.full(len(x), -np.inf), where=log_prior > -np.inf)
 
+    @np.errstate(all="ignore")
     def carried(self, x: Floats, start: float, end: float) -> Floats:
-        """From the coordinates of one β to those of another."""
+        """From the coordinates of one β to those of another. After a first call, it is safe on threads."""
         old, new = self.space(start), self.space(end)
-        return x if old is new else np.where(old.pooled, new.from_values(_values(old)(x)[1], None), x)
+        if old is new:
+            return x
+        x, values = x.copy(), _values(old)(x)[1]
+        centre, width = centre_and_width(*new.pooled_priors(values), *new.pooling_data())
+        x[:, old.pooled] = (values[:, old.pooled] - centre) / width
+        return x
 
 
 def _values(space: Space) -> Batched:

@@ -1,40 +1,12 @@
 """`Elbo`: a lower bound on log Z, with its parts, its errors and its verdict."""
 
 from dataclasses import dataclass
-from html import escape
 
 import pandas as pd
 
+from pymc_z.diagnostics.problem import Problem
 from pymc_z.results.evidence import with_error
-
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Judged:
-    """A result that shows its headline and verdict, then its details, problems and notes."""
-
-    problems: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
-
-    @property
-    def reliable(self) -> bool:
-        return not self.problems
-
-    def _summary(self) -> list[str]:
-        """The headline, and any details."""
-        raise NotImplementedError
-
-    def _lines(self) -> list[str]:
-        headline, *details = self._summary()
-        remarks = [f"Problem: {text}" for text in self.problems] + [f"Note: {text}" for text in self.notes]
-        return [f"{headline}, {'reliable' if self.reliable else 'NOT RELIABLE'}", *details, *remarks]
-
-    def __repr__(self) -> str:
-        return "\n  ".join(self._lines())
-
-    def _repr_html_(self) -> str:
-        headline, *rest = map(escape, self._lines())
-        items = "".join(f"<li>{line}</li>" for line in rest)
-        return f"<p><strong>{headline}</strong></p>" + (items and f"<ul>{items}</ul>")
+from pymc_z.results.judged import Judged
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -71,6 +43,8 @@ class Elbo(Judged):
     distortion_se: float | None = None
     gap: float | None = None
     gap_se: float | None = None
+    problems: tuple[Problem, ...] = ()
+    notes: tuple[str, ...] = ()
 
     def _summary(self) -> list[str]:
         parts = {

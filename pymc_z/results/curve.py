@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from pymc_z.results.bound import Judged
+from pymc_z.diagnostics.problem import Problem
 from pymc_z.results.evidence import with_error
+from pymc_z.results.judged import Judged
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -27,6 +28,8 @@ class RateDistortion(Judged):
     """
 
     table: pd.DataFrame
+    problems: tuple[Problem, ...] = ()
+    notes: tuple[str, ...] = ()
 
     def _summary(self) -> list[str]:
         betas, names = self.table.index, ("rate", "distortion", "log_z")

@@ -2,17 +2,18 @@
 
 import math
 from dataclasses import dataclass, field
-from html import escape
 
 import numpy as np
 import pandas as pd
 
+from pymc_z.diagnostics.problem import Problem
 from pymc_z.results.evidence import with_error
+from pymc_z.results.judged import Judged
 from pymc_z.runtime.arrays import Flags, Floats
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class RowEvidence:
+class RowEvidence(Judged):
     """log p(x) for each row x, with that row's latent variables integrated out.
 
     Attributes
@@ -20,13 +21,16 @@ class RowEvidence:
     log_z, se, ess
         For each row: the estimate, its standard error, and the effective number of weighted draws. The rows'
         errors are independent. A row that was summed exactly has no error and an infinite ``ess``.
+    pareto_k
+        For each row, the shape of its weights' upper tail; NaN where there is none to fit. Past 0.5 it widens
+        ``se``, and past 0.7 it is a problem, unless the largest weight is too small to matter.
     mean, mean_se
         The mean of ``log_z``, and its Monte Carlo error, bias included. It is the error for these rows; how
         the mean would vary with other rows is ``log_z.std() / √rows``.
     reliable
         False if any row failed a check. `summary` tells which.
     problems
-        For each failed check: the rows, the cause, then the remedy.
+        For each failed check: the rows, the cause, then the remedy. Its ``value`` is of the first row named.
     notes
         What was done on the way, such as a correction for a prior's mass.
 
@@ -40,18 +44,16 @@ class RowEvidence:
     log_z: Floats
     se: Floats
     ess: Floats
-    problems: tuple[str, ...]
-    notes: tuple[str, ...]
+    problems: tuple[Problem, ...]
+    notes: tuple[str, ...] = ()
+    pareto_k: Floats = field(kw_only=True)
     _sound: Flags = field(kw_only=True)
     _labels: pd.Index = field(kw_only=True)
 
     def __post_init__(self) -> None:
-        for array in (self.log_z, self.se, self.ess, self._sound):
+        super().__post_init__()
+        for array in (self.log_z, self.se, self.ess, self.pareto_k, self._sound):
             array.setflags(write=False)
-
-    @property
-    def reliable(self) -> bool:
-        return not self.problems
 
     @property
     def mean(self) -> float:
@@ -69,27 +71,14 @@ class RowEvidence:
         return math.sqrt(np.mean(self.se**2) / self.se.size) + float(bias)
 
     def summary(self) -> pd.DataFrame:
-        """``log_z``, ``se``, ``ess`` and ``reliable`` for each row, labelled by the rows' coordinate."""
-        columns = {"log_z": self.log_z, "se": self.se, "ess": self.ess, "reliable": self._sound}
-        return pd.DataFrame(columns, self._labels.copy())
+        """The arrays, and ``reliable`` for each row, labelled by the rows' coordinate."""
+        columns = {name: getattr(self, name) for name in ("log_z", "se", "ess", "pareto_k")}
+        return pd.DataFrame(columns | {"reliable": self._sound}, self._labels.copy())
 
-    def _headline(self) -> str:
-        count = self.log_z.size
-        verdict = "reliable" if self.reliable else f"NOT RELIABLE in {count - self._sound.sum():,}"
-        rows = f"{count:,} row{'s' * (count > 1)}"
-        return f"mean log Z = {with_error(self.mean, self.mean_se)} over {rows}, {verdict}"
-
-    def _remarks(self) -> list[str]:
-        low, high = self.log_z.min(), self.log_z.max()
+    def _summary(self) -> list[str]:
+        count, low, high = self.log_z.size, self.log_z.min(), self.log_z.max()
+        failed = "" if self.reliable else f"; {count - self._sound.sum():,} not reliable"
         return [
-            f"Rows: log Z from {low:.2f} to {high:.2f}, with se up to {self.se.max():.2g}",
-            *(f"Problem: {text}" for text in self.problems),
-            *(f"Note: {text}" for text in self.notes),
+            f"mean log Z = {with_error(self.mean, self.mean_se)} over {count:,} row{'s' * (count > 1)}",
+            f"Rows: log Z from {low:.2f} to {high:.2f}, with se up to {self.se.max():.2g}{failed}",
         ]
-
-    def __repr__(self) -> str:
-        return "\n  ".join([self._headline(), *self._remarks()])
-
-    def _repr_html_(self) -> str:
-        items = "".join(f"<li>{escape(remark)}</li>" for remark in self._remarks())
-        return f"<p><strong>{escape(self._headline())}</strong></p><ul>{items}</ul>"

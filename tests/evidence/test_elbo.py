@@ -13,6 +13,7 @@ import pytensor.tensor as pt
 import pytest
 from pymc import variational as vi
 from scipy import integrate, special, stats
+from verdicts import codes, flagged
 
 import pymc_z as pz
 from pymc_z.errors import InputError
@@ -148,9 +149,10 @@ def test_a_named_potential_moves_from_the_distortion_to_the_rate():
     assert_parts(pz.elbo(model, reference=stats.halfnorm(), prior=[], **QUIET), math.log(2), distortion)
     assert_parts(pz.elbo(model, reference=stats.halfnorm(), prior=["positive"], **QUIET), 0, distortion)
     evidence = pz.exact(model, prior=["positive"])
-    with pytest.warns(pz.ReliabilityWarning, match="normalises its priors differently"):
+    with flagged("disagreement") as problems:
         pz.elbo(model, reference=stats.halfnorm(), evidence=evidence, prior=[], **QUIET)
-    with pytest.warns(pz.ReliabilityWarning, match="density is zero"):
+    assert [problem.value for problem in problems] == pytest.approx([math.log(2)], abs=0.01)
+    with flagged("zero_density"):
         bound = pz.elbo(model, reference=stats.norm(), prior=[], **QUIET)
     assert (bound.value, bound.distortion) == (-np.inf, np.inf)
     assert "ELBO = -inf, NOT RELIABLE" in repr(bound)
@@ -165,21 +167,24 @@ def test_an_energy_under_data_is_a_prior_even_if_discrete():
 
 
 def test_a_reference_with_too_heavy_a_tail_is_flagged():
-    with pytest.warns(pz.ReliabilityWarning, match="heavy tail"):
+    with flagged("heavy_tail"):
         assert not pz.elbo(WELL, reference=stats.t(4), **QUIET).reliable
 
 
 @pytest.mark.parametrize(
-    ("evidence", "cause"),
+    ("evidence", "code"),
     [
-        (lambda: pz.Evidence(LOG_Z - 5, 0.01), "above the evidence"),
-        (lambda: pz.Evidence(LOG_Z, 0.01, problems=("<b>Lost.",)), "evidence is not reliable"),
-        (lambda: pz.importance(regression(y=Y / 2), **QUIET), "other data"),
+        (lambda: pz.Evidence(LOG_Z - 5, 0.01), "disagreement"),
+        (lambda: pz.Evidence(LOG_Z, 0.01, problems=("<b>Lost.",)), "unspecified"),
+        (lambda: pz.Evidence(LOG_Z, 0.01, reliable=False), "unspecified"),
+        (lambda: pz.Evidence(LOG_Z, 0.01, problems=(pz.Problem("low_ess", "Few."),)), "low_ess"),
+        (lambda: pz.importance(regression(y=Y / 2), **QUIET), "different_data"),
     ],
 )
-def test_an_evidence_that_does_not_fit_is_a_problem(mean_field, evidence, cause):
-    with pytest.warns(pz.ReliabilityWarning, match=cause):
+def test_an_evidence_that_does_not_fit_is_a_problem(mean_field, evidence, code):
+    with flagged(code):
         bound = pz.elbo(mean_field, evidence=evidence(), **QUIET)
+    assert codes(bound) == {code}
     assert "<b>" not in bound._repr_html_()
 
 
@@ -278,6 +283,7 @@ def test_an_approximation_serves_every_estimator():
         assert_near(evidence.log_z, evidence.se, LOG_Z)
 
 
+@pytest.mark.slow
 def test_an_approximation_reaches_the_workers():
     options = QUIET | {"reference": approximation(MODEL, MEAN, 1.3 * np.linalg.cholesky(COVARIANCE))}
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:

@@ -1,6 +1,7 @@
 """The rate–distortion curve against closed forms and quadrature, its verdict, and its plot."""
 
 import math
+import re
 
 import numpy as np
 import pymc as pm
@@ -8,6 +9,7 @@ import pytensor.tensor as pt
 import pytest
 from matplotlib import pyplot as plt
 from scipy import special, stats
+from verdicts import flagged
 
 import pymc_z as pz
 from pymc_z.errors import InputError
@@ -110,24 +112,39 @@ def test_an_integer():
     assert_right(pz.rate_distortion(model, betas=[0, 0.2, 1], **QUIET), exact)
 
 
-def test_an_infinite_distortion_at_the_prior_is_flagged():
+@pytest.fixture(scope="module")
+def infinite_at_the_prior():
     with pm.Model() as model:
         pm.Normal("y", 0, pm.HalfNormal("s"), observed=Y)
-    with pytest.warns(pz.ReliabilityWarning, match="At β = 0: .* can be infinite"):
-        assert not pz.rate_distortion(model, betas=[0, 0.05], **QUIET).reliable
+    with flagged("heavy_tail"):
+        return pz.rate_distortion(model, betas=[0, 0.05], **QUIET)
+
+
+def test_an_infinite_distortion_at_the_prior_is_flagged(infinite_at_the_prior):
+    assert not infinite_at_the_prior.reliable
 
 
 def test_a_phase_transition_is_flagged():
     with pm.Model() as model:
         x = pm.Normal("x", shape=10)
         pm.Potential("fit", pt.logaddexp(-pt.sum(x**2) / 2, 35 - pt.sum((x - 0.3) ** 2) / 0.002))
-    with pytest.warns(pz.ReliabilityWarning, match="mode"):
+    with flagged("missed_mass", "disagreement"):
         assert "NOT RELIABLE" in repr(pz.rate_distortion(model, betas=[0.1, 1], **QUIET))
 
 
-def test_too_small_a_budget_is_flagged():
-    with pytest.warns(pz.ReliabilityWarning, match="Raise max_evaluations"):
-        pz.rate_distortion(MODEL, betas=[0.01, 1], max_evaluations=10_000, **QUIET)
+@pytest.fixture(scope="module")
+def starved():
+    with flagged("low_ess", "imprecise"):
+        return pz.rate_distortion(MODEL, betas=[0.01, 0.5, 1], max_evaluations=10_000, **QUIET)
+
+
+def test_too_small_a_budget_is_flagged_once_for_each_check(starved):
+    assert len(starved.problems) == len({problem.code for problem in starved.problems})
+
+
+def test_the_wording_names_the_beta_and_the_remedy(infinite_at_the_prior, starved):
+    assert re.search(r"At β = 0: .* can be infinite", " ".join(infinite_at_the_prior.problems))
+    assert "Raise max_evaluations" in starved.problems[0].remedy
 
 
 def test_bad_input_is_refused():

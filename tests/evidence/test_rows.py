@@ -1,6 +1,7 @@
 """`estimate_rows` against closed forms and quadrature, row by row."""
 
 import dataclasses
+import re
 
 import numpy as np
 import pandas as pd
@@ -10,8 +11,12 @@ import pytensor.tensor as pt
 import pytest
 from pytensor.compile.ops import FromFunctionOp
 from scipy import special, stats
+from verdicts import codes, flagged
 
 import pymc_z as pz
+from pymc_z.diagnostics.checks import WeightedRun, check_weights
+from pymc_z.diagnostics.rows import CHECKS, of_row_weights
+from pymc_z.diagnostics.statistics import pareto_k
 from pymc_z.errors import InputError
 from pymc_z.montecarlo.references.mixture import Component, Mixture
 from pymc_z.montecarlo.rowwise.references import by_moments, packed
@@ -250,7 +255,8 @@ def test_a_seed_gives_one_result_on_any_number_of_cores(fixed):
 def test_the_result_is_frozen_and_labelled(fixed):
     result = estimate(model=fixed, target_se=0.004)
     table = result.summary()
-    assert list(table.columns) == ["log_z", "se", "ess", "reliable"]
+    assert list(table.columns) == ["log_z", "se", "ess", "pareto_k", "reliable"]
+    assert np.array_equal(table["pareto_k"], result.pareto_k)
     pd.testing.assert_index_equal(table.index, pd.Index(fixed.coords["unit"], name="unit"))
     assert np.median(result.se) < 0.004
     assert "40 rows, reliable" in repr(result)
@@ -261,11 +267,17 @@ def test_the_result_is_frozen_and_labelled(fixed):
         result.log_z[0] = 0
 
 
-def test_only_the_bad_row_is_flagged():
+@pytest.fixture(scope="module")
+def one_bad_row():
     with pm.Model(coords={"unit": ["a", "<b>", "c"]}):
         pm.Uniform("x", 0, pm.Uniform("z", 1, 2, dims="unit"), observed=[0.5, 3.0, 1.5])
-        with pytest.warns(pz.ReliabilityWarning, match="row '<b>'.*impossible"):
-            result = estimate()
+        with flagged("zero_density"):
+            return estimate()
+
+
+def test_only_the_bad_row_is_flagged(one_bad_row):
+    result = one_bad_row
+    assert codes(result) == {"zero_density"}
     assert list(result.summary()["reliable"]) == [True, False, True]
     assert result.log_z[1] == -np.inf
     assert np.all(np.abs(result.log_z[::2] - np.log(np.log([2, 4 / 3]))) < 4.5 * result.se[::2])
@@ -273,17 +285,33 @@ def test_only_the_bad_row_is_flagged():
     assert "NOT RELIABLE" in repr(result)
 
 
-def test_too_many_modes_for_the_budget_are_flagged():
+@pytest.fixture(scope="module")
+def too_many_modes():
     with pm.Model():
         pm.Normal("x", pm.Normal("z", shape=(4, 8)) ** 2, 0.05, observed=np.full((4, 8), 2.0))
-        with pytest.warns(pz.ReliabilityWarning, match="max_evaluations"):
-            assert not estimate(max_evaluations=30_000).summary()["reliable"].any()
+        with flagged("low_ess", "missed_mass"):
+            return estimate(max_evaluations=30_000)
+
+
+def test_too_many_modes_for_the_budget_are_flagged(too_many_modes):
+    assert not too_many_modes.summary()["reliable"].any()
+
+
+def test_the_wording_names_the_row_and_the_remedy(one_bad_row, too_many_modes):
+    assert re.search("row '<b>'.*impossible", one_bad_row.problems[0])
+    assert "max_evaluations" in too_many_modes.problems[0].remedy
+
+
+def test_rows_that_miss_their_target_are_flagged(fixed):
+    with flagged("imprecise") as problems:
+        result = estimate(model=fixed, target_se=1e-4, max_evaluations=20_000)
+    assert [(p.value, p.limit) for p in problems] == [(result.se[0], 1.5 * 1e-4)]
 
 
 def test_an_undefined_density_is_reported():
     with pm.Model():
         pm.Normal("x", pt.sqrt(pm.Normal("z", shape=4)), observed=np.zeros(4))
-        with pytest.warns(pz.ReliabilityWarning, match="NaN"):
+        with flagged("undefined_density"):
             estimate()
 
 
@@ -293,7 +321,7 @@ def test_a_state_with_an_undefined_density_is_reported_and_an_impossible_one_is_
         c, z = pm.Bernoulli("c", 0.5, shape=3), pm.Normal("z", shape=3) if continuous else 0
         pm.Normal("x", z + pt.sqrt(c - np.array([0, 0.5, 0])), observed=np.zeros(3))
         pm.Bernoulli("y", c, observed=[1, 1, 0])
-        with pytest.warns(pz.ReliabilityWarning, match="row 1, the density is NaN"):
+        with flagged("undefined_density"):
             assert list(estimate().summary()["reliable"]) == [True, False, True]
 
 
@@ -303,7 +331,7 @@ def test_a_density_that_is_undefined_under_most_of_the_prior_is_reported(states)
         least = pt.switch(pm.Bernoulli("c", 0.5, shape=8), -100, 5) if states else 2
         z = pm.Normal("z", shape=8)
         pm.Normal("x", z + 1e-3 * pt.sqrt(z - least), observed=np.zeros(8))
-        with pytest.warns(pz.ReliabilityWarning, match="NaN"):
+        with flagged("undefined_density"):
             assert not estimate().summary()["reliable"].any()
 
 
@@ -384,10 +412,52 @@ def test_an_op_with_no_gradient_and_no_compiled_form_is_called_for_each_row():
         assert_matches(estimate(), stats.norm.logpdf(X[:2], 0, 5**0.5))
 
 
-def test_witnesses_that_outweigh_a_whole_run_enter_its_error():
-    run, witnessed = Tally.of(np.zeros((2, 1000))), np.zeros((2, 100))
-    witnessed[1, :25] = 50.0
-    assert run.se(witnessed) == pytest.approx([0, 0.5], abs=1e-6)
+def test_reverse_runs_that_outweigh_a_whole_run_enter_its_error():
+    run, reverse = Tally(2).add(np.zeros((2, 1000))), np.zeros((2, 100))
+    reverse[1, :25] = 50.0
+    assert run.se(reverse) == pytest.approx([0, 0.5], abs=1e-6)
+
+
+@pytest.fixture(scope="module")
+def tails():
+    """Runs of many sizes and Pareto shapes, and their tally, which was given them in two parts."""
+    rng = np.random.default_rng(0)
+    shapes, sizes = np.meshgrid(np.linspace(-0.5, 1.2, 18), [200, 1024, 5000, 25_000])
+    runs = [
+        np.log(rng.choice([0.1, 10]) + stats.genpareto(k).rvs(size, random_state=rng))
+        for k, size in zip(shapes.flat, sizes.flat, strict=True)
+    ] + [np.zeros(1000), np.repeat(rng.normal(size=100), 10)]
+    tally = Tally(len(runs))
+    for part in (slice(0, 150), slice(150, None)):
+        counts = np.array([run[part].size for run in runs])
+        padded = np.full((len(runs), counts.max()), -np.inf)
+        padded[np.arange(counts.max()) < counts[:, None]] = np.concatenate([run[part] for run in runs])
+        tally.add(padded, np.arange(len(runs)), counts)
+    with np.errstate(all="ignore"):
+        tally.fit_tails(np.arange(len(runs)))
+    return runs, tally
+
+
+def test_the_rows_pareto_k_is_that_of_arviz(tails):
+    runs, tally = tails
+    # ArviZ 0 rounds the tail's length up, and ArviZ 1 down.
+    assert tally.pareto_k == pytest.approx(list(map(pareto_k, runs)), abs=0.05, nan_ok=True)
+
+
+def test_a_row_is_judged_as_a_whole_run_is(tails):
+    runs, tally = tails
+    se, faults, excess = of_row_weights(tally, np.full((len(runs), 1), -np.inf))
+    seen = set()
+    for row, log_weights in enumerate(runs):
+        run = WeightedRun(log_weights, [], 0.0, np.inf, "")
+        vars(run)["pareto_k"] = tally.pareto_k[row]
+        whole = check_weights(run)
+        failed = {check.code: value for check, value in zip(CHECKS, faults[row], strict=False) if value > 0}
+        assert failed == pytest.approx({p.code: p.value for p in whole.problems}, rel=1e-5)
+        assert se[row] == pytest.approx(whole.se_parts.total, rel=1e-5, abs=1e-8)
+        assert (excess[row] > 1) == bool(failed)
+        seen.add((*failed, whole.se_parts["tail"] > 0))
+    assert seen >= {(False,), (True,), ("heavy_tail", True), ("low_ess", True)}
 
 
 def test_too_many_rows_are_refused():

@@ -7,11 +7,13 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 
-from pymc_z.diagnostics.problem import as_problems, warn_unreliable
+from pymc_z.diagnostics import thresholds
+from pymc_z.diagnostics.problem import Problem, warn_unreliable
+from pymc_z.diagnostics.rows import CHECKS, HARDER, UNDEFINED
 from pymc_z.diagnostics.validity import of_compiled_code
 from pymc_z.errors import InputError, positive_number, quoted
 from pymc_z.evidence.driver import Effort
-from pymc_z.evidence.rowwise.integrals import CHECKS, HARDER, Integrals, integrate
+from pymc_z.evidence.rowwise.integrals import Integrals, integrate
 from pymc_z.evidence.rowwise.starts import start_for
 from pymc_z.graph.priors import prior_kinds
 from pymc_z.graph.priors.audit import Audit, audit, with_whole_data
@@ -25,10 +27,10 @@ from pymc_z.runtime.blocks import threads
 from pymc_z.runtime.locking import in_turn
 from pymc_z.runtime.random import generator
 
-_TOLERATED_MISS = 1.5
-_NO_DENSITY = (
-    "no point with any density was found, so the data may be impossible. Check them against the likelihood's "
-    "support, or give a reference= that lies where the density is."
+_NO_DENSITY = Problem(
+    "zero_density",
+    "no point with any density was found, so the data may be impossible.",
+    "Check them against the likelihood's support, or give a reference= that lies where the density is.",
 )
 
 
@@ -71,8 +73,8 @@ def estimate_rows(
     Returns
     -------
     RowEvidence
-        Arrays ``log_z``, ``se`` and ``ess``, shaped (rows,); ``mean`` and ``mean_se``; ``reliable`` and
-        ``problems``; and ``summary()``, a DataFrame with a verdict for each row.
+        Arrays ``log_z``, ``se``, ``ess`` and ``pareto_k``, shaped (rows,); ``mean`` and ``mean_se``;
+        ``reliable`` and ``problems``; and ``summary()``, a DataFrame with a verdict for each row.
 
     Examples
     --------
@@ -92,30 +94,30 @@ def estimate_rows(
         rows = RowModel(space)
         target = rows.target(model.basic_RVs + model.potentials)
         masses, start = _audited(space, prior), start_for(space, rows, reference, rng)
-        share = math.sqrt(0.5) if masses.factors else 1.0  # of the error, for each integral
+        shared_out = effort.aiming_at(effort.target_se * (math.sqrt(0.5) if masses.factors else 1.0))
         progress.stage("Annealing the rows", rows.count * len(rows.states))
-        found = integrate(rows, target, start, effort.aiming_at(share * effort.target_se), rng)
+        found = integrate(rows, target, start, shared_out, rng)
         known = {name: log_mass / rows.count for name, log_mass in masses.log_masses.items()}
         notes = repair.notes + [
             f"The density of {name!r} has log mass {log_mass:.4f} in each row, which was subtracted."
             for name, log_mass in known.items()
         ]
-        log_z, se, failed = found.log_z - sum(known.values()), found.se, found.failed
+        found = found._replace(log_z=found.log_z - sum(known.values()))
         if masses.factors:
             named = [p for p in model.potentials if any(p in factor.terms for factor in masses.factors)]
             target = rows.target(model.free_RVs + named)
             progress.stage("Normalising the rows' priors", rows.count * len(rows.states))
-            mass = integrate(rows, target, start, effort.aiming_at(share * effort.target_se), rng)
+            mass = integrate(rows, target, start, shared_out, rng)
             left = mass.log_z - sum(known.get(rv.name, 0.0) for rv in model.free_RVs)
-            log_z = np.subtract(log_z, left, out=log_z, where=np.isfinite(left))
-            se, failed = np.hypot(se, mass.se), failed | mass.failed
+            log_z, se = found.log_z - np.where(np.isfinite(left), left, 0.0), np.hypot(found.se, mass.se)
+            k = np.fmax(found.pareto_k, mass.pareto_k)
+            found = Integrals(log_z, se, found.ess, k, np.fmax(found.faults, mass.faults))
             labels = ", ".join(factor.label for factor in masses.factors)
             notes.append(
                 f"The log mass of the prior of {labels} was estimated in each row, as {left.mean():.3f} on "
                 "average, and subtracted."
             )
-        integrals, labels = Integrals(log_z, se, found.ess, failed), _labels(model, rows.count)
-        return _judged(integrals, effort.target_se, labels, notes, masses.problems)
+        return _judged(found, effort.target_se, _labels(model, rows.count), notes, masses.problems)
 
 
 def _audited(space: Space, prior: Any) -> Audit:
@@ -147,24 +149,25 @@ def _labels(model: pm.Model, count: int) -> pd.Index:
 
 
 def _judged(
-    found: Integrals, target_se: float, labels: pd.Index, notes: list[str], of_all_rows: list[str]
+    found: Integrals, target_se: float, labels: pd.Index, notes: list[str], of_all_rows: list[Problem]
 ) -> RowEvidence:
-    empty = ~np.isfinite(found.log_z)
-    imprecise = ~(found.se <= _TOLERATED_MISS * target_se) & ~found.failed[:, :2].any(axis=1) & ~empty
-    checks = {
-        _NO_DENSITY: empty,
-        **dict(zip(CHECKS, found.failed.T, strict=True)),
-        f"the standard error is well above target_se={target_se:g}. {HARDER}": imprecise,
-    }
-    problems = tuple(f"In {_which(rows, labels)}, {text}" for text, rows in checks.items() if rows.any())
-    sound = ~np.any(list(checks.values()), axis=0)
-    if shared := of_all_rows + of_compiled_code():
-        problems, sound = (*problems, *shared), np.zeros_like(sound)
+    empty, limit = ~np.isfinite(found.log_z), thresholds.IMPRECISION * target_se
+    imprecise = ~(found.se <= limit) & np.isnan(found.faults[:, :UNDEFINED]).all(axis=1) & ~empty
+    cause = f"the standard error is well above target_se={target_se:g}."
+    checks = _NO_DENSITY, *CHECKS, Problem("imprecise", cause, HARDER, limit=limit)
+    failed = np.column_stack([empty, ~np.isnan(found.faults), imprecise])
+    values = np.column_stack([found.log_z, found.faults, found.se])
+    problems = [
+        Problem(check.code, f"In {_which(rows, labels)}, {check.cause}", check.remedy, value[0], check.limit)
+        for check, rows, column in zip(checks, failed.T, values.T, strict=True)
+        if (value := column[rows]).size
+    ]
+    shared = of_all_rows + of_compiled_code()
+    sound = ~failed.any(axis=1) & (not shared)
     result = RowEvidence(
-        found.log_z, found.se, found.ess, problems, tuple(notes), _sound=sound, _labels=labels
+        *found[:3], (*problems, *shared), tuple(notes), pareto_k=found.pareto_k, _sound=sound, _labels=labels
     )
-    if problems:
-        warn_unreliable(as_problems(problems), "Some rows' estimates of log Z are not reliable.")
+    warn_unreliable(result.problems, "Some rows' estimates of log Z are not reliable.")
     return result
 
 

@@ -1,83 +1,70 @@
-"""Integrate a density in every row, in batches on the threads, and judge each result."""
+"""Integrate a density in every row: in batches, each row to its own size."""
 
-from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from pymc_z.evidence.driver import Effort
+from pymc_z.diagnostics import limits_rows as thresholds
+from pymc_z.diagnostics.rows import CHECKS, UNDEFINED, of_row_densities, of_row_weights
+from pymc_z.evidence.driver import Effort, run_to_target
 from pymc_z.graph.rowwise.model import RowModel
-from pymc_z.montecarlo.rowwise.annealing import FEWEST_EFFECTIVE, HEAVIEST_WITNESS, Start, anneal_rows
-from pymc_z.montecarlo.rowwise.batch import block_size
-from pymc_z.montecarlo.rowwise.kernels import Cloud
+from pymc_z.montecarlo.rowwise.batch import Batch, block_size
+from pymc_z.montecarlo.rowwise.pilot import FEWEST_PARTICLES, RowPilots, run_pilots
+from pymc_z.montecarlo.rowwise.search import Start, search_rows
 from pymc_z.montecarlo.rowwise.target import RowTarget
+from pymc_z.montecarlo.rowwise.weights import Tally
 from pymc_z.montecarlo.weights import log_sum
 from pymc_z.runtime import progress
-from pymc_z.runtime.arrays import Flags, Floats
-from pymc_z.runtime.blocks import even_slices, in_parallel
+from pymc_z.runtime.arrays import Flags, Floats, Integers
+from pymc_z.runtime.blocks import even_slices
 
 _NUMBERS_IN_A_BATCH, _MOST_IN_A_BATCH, _FEWEST_BATCHES = 2**17, 128, 8
-_NEGLIGIBLE = 20.0  # a discrete state this far below the row's log Z cannot matter, however rough
-_PROBES = 128
 _ROUNDING = 1e-14  # of a log density, relative to its size
-
-HARDER = (
-    "Raise max_evaluations, or make the rows easier, as by non-centring a hierarchy or ordering the "
-    "components of a mixture."
-)
-CHECKS = (
-    f"the weights rest on few particles, so the error is unknown and log Z is probably too low. {HARDER}",
-    "a separate search found mass where the particles seldom or never went, such as in another mode, so log "
-    f"Z is probably too low. {HARDER}",
-    "the density is NaN or infinite near its mass, and was counted as zero there. If that is meant, make it "
-    "explicit with pm.math.switch and -inf; if not, look for a log or a root of a negative number.",
-    "the mass reaches the limits of floating point, where it is cut off. Use a prior with lighter tails, or "
-    "model the variable's logarithm.",
-)
-_UNDEFINED = 2  # its place among the checks
+# To stop on a row's own weights biases it, and no mean over rows undoes that. So only those well short go on.
+_SLACK, _CLEARANCE = 1.4, 1.5
 
 
-@dataclass(frozen=True, eq=False)
-class Integrals:
-    """For each row. ``failed``, (rows, checks), follows `CHECKS`."""
+class Integrals(NamedTuple):
+    """For each row. ``faults``, (rows, checks), follow `CHECKS`."""
 
     log_z: Floats
     se: Floats
     ess: Floats
-    failed: Flags
+    pareto_k: Floats
+    faults: Floats
 
 
 def integrate(
     rows: RowModel, target: RowTarget, start: Start, effort: Effort, rng: np.random.Generator
 ) -> Integrals:
     """Over the continuous variables at each state of the discrete ones, and then summed over the states."""
-    parts = []
-    for state in rows.states:
-        given = target.in_state(state)
-        parts.append(_annealed(given, rows.transformed, start, effort, rng) if rows.dim else _at(given))
+    parts = [
+        _annealed(given, rows.transformed, start, effort, rng) if rows.dim else _at(given)
+        for given in map(target.in_state, rows.states)
+    ]
     if len(parts) == 1:
         return parts[0]
-    log_z, se, ess, failed = (np.array([vars(part)[name] for part in parts]) for name in vars(parts[0]))
+    log_z, se, ess, k, faults = map(np.array, zip(*parts, strict=True))
     total = log_sum(log_z, axis=0)
     with np.errstate(all="ignore"):
-        shares = np.exp(log_z - total)
+        shares, alive = np.exp(log_z - total), total > -np.inf
         variance, inverse_size = (np.sum(shares**2 * v, axis=0, where=shares > 0) for v in (se**2, 1 / ess))
+        negligible = ~(log_z > total - thresholds.NEGLIGIBLE_STATE)
         # Where a state's density is undefined, its share is unknown, however small it came out.
-        matters = (log_z > total - _NEGLIGIBLE)[..., None] | (np.arange(len(CHECKS)) == _UNDEFINED)
-        failed = np.any(failed & matters, axis=0)
-        alive = total > -np.inf
-        return Integrals(
-            total, np.where(alive, variance**0.5, np.inf), alive / (inverse_size + ~alive), failed
-        )
+        k[negligible] = faults[negligible[..., None] & (np.arange(len(CHECKS)) != UNDEFINED)] = np.nan
+        se, ess = np.where(alive, variance**0.5, np.inf), alive / (inverse_size + ~alive)
+        return Integrals(total, se, ess, np.fmax.reduce(k), np.fmax.reduce(faults))
 
 
 def _at(target: RowTarget) -> Integrals:
     """With nothing to integrate, the density itself. Its one input is a placeholder."""
     count = len(target.data)
-    values = target.log_density(np.zeros((count, 1, 1)))[:, 0]
+    values, faults = target.log_density(np.zeros((count, 1, 1)))[:, 0], np.full((count, len(CHECKS)), np.nan)
     progress.advance(count)
-    log_z, failed = np.where(values < np.inf, values, -np.inf), np.zeros((count, len(CHECKS)), bool)
-    failed[:, _UNDEFINED] = ~(values < np.inf)
-    return Integrals(log_z, np.zeros(count), np.full(count, np.inf), failed)
+    faults[~(values < np.inf), UNDEFINED] = np.inf
+    log_z = np.where(values < np.inf, values, -np.inf)
+    return Integrals(log_z, np.zeros(count), np.full(count, np.inf), np.full(count, np.nan), faults)
 
 
 def _annealed(
@@ -86,43 +73,41 @@ def _annealed(
     """The batches depend on the problem alone, so a seed gives the same result on any number of cores."""
     count, dim = start.prior.centre.shape
     most = min(_NUMBERS_IN_A_BATCH // (dim * block_size(dim)), _MOST_IN_A_BATCH, count // _FEWEST_BATCHES)
-    cuts = even_slices(count, max(most, 1))
-
-    def run(task: tuple[slice, np.random.Generator]) -> tuple[Floats, Floats, Floats, Flags]:
-        cut, own = task
-        outcome = anneal_rows(target.of(cut), start.of(cut), effort.target_se, effort.max_evaluations, own)
-        weights = outcome.ess < FEWEST_EFFECTIVE, outcome.missed > HEAVIEST_WITNESS
-        density = _faults_of_density(outcome.target, outcome.found, transformed, own)
-        failed = np.column_stack([*weights, *density]) & (outcome.log_z > -np.inf)[:, None]
-        # No probe starts from the particles that stayed where the density is undefined.
-        failed[:, _UNDEFINED] |= _is_undefined(outcome.target, outcome.found.x, transformed)
-        return outcome.log_z, np.hypot(outcome.se, _ROUNDING * outcome.log_z), outcome.ess, failed
-
-    results = []
-    for result in in_parallel(run, list(zip(cuts, rng.spawn(len(cuts)), strict=True))):
+    tasks = [(target.of(cut), start.of(cut), rng.spawn(1)[0]) for cut in even_slices(count, max(most, 1))]
+    work, results = partial(_batch, transformed, effort.target_se, effort.max_evaluations), []
+    for result in effort.runner.each(work, tasks):
         results.append(result)
-        progress.advance(len(result[0]))
+        progress.advance(result.log_z.size)
     return Integrals(*map(np.concatenate, zip(*results, strict=True)))
 
 
-def _is_undefined(target: RowTarget, x: Floats, transformed: Flags, counted: Flags | bool = True) -> Flags:
-    """For each row, at more than one of the ``counted`` points that are too moderate to overflow."""
-    moderate = np.all(np.abs(x[:, transformed]) < 30, axis=1) & counted
-    return np.sum(moderate & ~(target.log_density(x) < np.inf), axis=1) > 1
+def _batch(
+    transformed: Flags, target_se: float, budget: int, task: tuple[RowTarget, Start, np.random.Generator]
+) -> Integrals:
+    target, start, rng = task
+    with target.density.opened() as handle, np.errstate(all="ignore"):
+        batch = Batch(target, handle, budget, rng)
+        target, found = search_rows(batch, target, start)
+        pilots = run_pilots(batch, found, start.prior)
+        tally = _final_run(batch, pilots, target_se)
+        (se, of_weights, _), log_z = of_row_weights(tally, pilots.reverse), tally.log_mean
+        of_weights[tally.ess == 0] = np.nan
+        faults = np.hstack([of_weights, of_row_densities(target, found, tally.ess > 0, transformed, rng)])
+        return Integrals(log_z, np.hypot(se, _ROUNDING * log_z), tally.ess, tally.pareto_k, faults)
 
 
-@np.errstate(all="ignore")
-def _faults_of_density(
-    target: RowTarget, found: Cloud, transformed: Flags, rng: np.random.Generator
-) -> tuple[Flags, Flags]:
-    """Probe around the search's particles for NaNs, and for mass that floating point cuts off."""
-    x, log_p = found.x, found.log_p
-    typical = log_p > np.median(log_p, axis=1, keepdims=True) - 10 - x.shape[1]
-    a, b, c = rng.integers(x.shape[2], size=(3, _PROBES))
-    nearby = x[..., a] + (x[..., b] - x[..., c]) * rng.uniform(0, 0.5, a.size)
-    undefined = _is_undefined(target, nearby, transformed, typical[:, [a, b, c]].all(axis=1))
-    far = np.abs(x) > np.where(transformed, 30, 1e100)[:, None]
-    edge = far.any(axis=1) & typical
-    if edge.any():
-        edge &= ~(np.abs(target.log_density(np.where(far, 1.3 * x, x))) < np.inf)
-    return undefined, edge.any(axis=1)
+def _final_run(batch: Batch, pilots: RowPilots, target_se: float) -> Tally:
+    """A row cannot be planned afresh, as a whole run is, so one that fails a check goes on for longer."""
+    tally = Tally(batch.everyone.size)
+
+    def extend_to(wanted: Integers) -> Floats:
+        batch.extend_to(wanted, tally)
+        se, _, excess = of_row_weights(tally, pilots.reverse)
+        shortfall = np.maximum((se / target_se) ** 2, _CLEARANCE * excess)
+        return np.where(tally.ess > 0, tally.count * shortfall, 0.0)
+
+    # A run much shorter than its own preparation would save little time, and lose much accuracy.
+    fewest = np.maximum(batch.spent / pilots.costs / 2, FEWEST_PARTICLES)
+    most = np.maximum(batch.left // pilots.costs, batch.size)
+    run_to_target(extend_to, np.nan_to_num(pilots.variances, posinf=0.0) / target_se**2, fewest, most, _SLACK)
+    return tally

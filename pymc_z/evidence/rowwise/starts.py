@@ -10,8 +10,8 @@ from pymc_z.graph.given_distributions import given_distribution
 from pymc_z.graph.priors.prior_draws import prior_draws
 from pymc_z.graph.rowwise.model import RowModel
 from pymc_z.graph.space import Space
-from pymc_z.montecarlo.rowwise.annealing import Start
 from pymc_z.montecarlo.rowwise.references import Shapes
+from pymc_z.montecarlo.rowwise.search import Start
 from pymc_z.runtime.arrays import Floats
 
 _DRAWS = 48
@@ -32,7 +32,7 @@ def _spread_of(draws: Floats, fallback: Shapes) -> Shapes:
 
 def start_for(space: Space, rows: RowModel, reference: Any, rng: np.random.Generator) -> Start:
     """A pooled coordinate is already standardised, and starts as a standard normal would."""
-    initial, draws = rows.on_charts(space.initial), rows.on_charts(prior_draws(space))
+    initial, draws = rows.by_row(space.initial), rows.by_row(prior_draws(space))
     prior = _spread_of(draws, Shapes(initial, np.full(initial.shape, 2.0)))
     outlying = np.mean(np.abs(draws - prior.centre) > _OUTLYING * prior.scale, axis=(0, 1))
     guess = prior if reference is None else _guess(space, rows, reference, prior, rng)
@@ -58,7 +58,7 @@ def _guess(space: Space, rows: RowModel, reference: Any, prior: Shapes, rng: np.
             draws[slot.name] = part.draw(_DRAWS, rng)
         else:
             draws[slot.name] = np.broadcast_to(space.example[slot.variable], (_DRAWS, *slot.shape))
-    x = rows.on_charts(space.to_values(draws))
+    x = rows.by_row(space.to_values(draws))
     covered = rows.coordinates([space.model[name] for name in given])
     if not np.isfinite(x[..., covered]).any(axis=(0, 1)).all():
         raise InputError("The reference's draws lie outside the model's support. Give one that covers it.")

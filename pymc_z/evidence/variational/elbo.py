@@ -9,7 +9,9 @@ import pandas as pd
 import pymc as pm
 
 from pymc_z import compat
-from pymc_z.diagnostics.problem import as_problems, warn_unreliable
+from pymc_z.diagnostics import limits_rows as thresholds
+from pymc_z.diagnostics.agreement import of_gap
+from pymc_z.diagnostics.problem import Problem, warn_unreliable
 from pymc_z.diagnostics.validity import of_compiled_code, of_density
 from pymc_z.errors import InputError, quoted, whole_number
 from pymc_z.evidence import flow_reference
@@ -18,7 +20,7 @@ from pymc_z.evidence.exploration import explore
 from pymc_z.evidence.job import Job, job_for
 from pymc_z.evidence.user_reference import UserReference
 from pymc_z.evidence.variational.parts import split_of, without_a_prior
-from pymc_z.evidence.variational.tails import ROUNDING, tail_of
+from pymc_z.evidence.variational.tails import tail_of
 from pymc_z.flows.options import flow_in
 from pymc_z.graph.approximation import is_approximation, model_of
 from pymc_z.graph.space import Space
@@ -40,7 +42,6 @@ _FEWEST_DRAWS, _FEWEST_GROUPS = 100, 64
 _USUAL_DRAWS, _MANY_DIMENSIONS = 16_384, 512
 _NUMBERS_AT_A_TIME = 2**20
 _MASS_SE = 0.01  # the masses of the priors get a third of this
-_SIGNIFICANT = 4.0
 
 
 @in_turn
@@ -107,8 +108,7 @@ def elbo(
         bound = _bound(job, *_reference_and_density(job, reference), count)
         bound = bound if evidence is None else _with_gap(job, bound, evidence)
         bound = replace(bound, problems=(*bound.problems, *of_compiled_code()))
-    if not bound.reliable:
-        warn_unreliable(as_problems(bound.problems), "This ELBO is not reliable.")
+    warn_unreliable(bound.problems, "This ELBO is not reliable.")
     return bound
 
 
@@ -148,7 +148,7 @@ def _reference_and_density(job: Job, reference: Any) -> tuple[Reference, Batched
 
 
 def _values_of(space: Space, terms: list[Any] | None) -> Batched:
-    """With no gradient, if it can be: `Space.heights` leaves out the cells of a discrete energy."""
+    """With no gradient, if it can be: `Space.heights` leaves out a discrete energy's dequantisation."""
     return space.target(terms).density if space.discrete.any() else space.heights(terms)
 
 
@@ -221,24 +221,24 @@ def _tightened(log_weights: Floats, shared_se: float) -> pd.DataFrame:
     return pd.DataFrame(rows, index=pd.Index(sizes, name="k"), columns=["value", "se"])
 
 
-def _of_draws(series: list[Floats]) -> list[str]:
+def _of_draws(series: list[Floats]) -> list[Problem]:
     """The first of ``series`` holds the log weights."""
     if outside := int(np.isinf(series[0]).sum()):
-        return [
+        cause = (
             f"The bound is -inf, as {outside:,} of {series[0].size:,} draws of the reference lie where the "
-            "model's density is zero or NaN, or round onto the edge of its support. Give a reference= that "
-            "stays inside the support, or write a constraint as a transform in place of a pm.Potential."
-        ]
-    if any(tail_of(draws).heavy for draws in series):
-        return [
-            "The log weights have a heavy tail, so the error is unknown and the bound may be far lower, even "
-            "-inf. Give a narrower reference or one with lighter tails, fit an approximation for longer, or "
-            "raise draws."
-        ]
-    return []
+            "model's density is zero or NaN, or round onto the edge of its support."
+        )
+        remedy = (
+            "Give a reference= that stays inside the support, or write a constraint as a transform in place "
+            "of a pm.Potential."
+        )
+        return [Problem("zero_density", cause, remedy, outside / series[0].size, 0)]
+    cause = "The log weights have a heavy tail, so the error is unknown and the bound may be far lower."
+    remedy = "Give a narrower or lighter-tailed reference, fit an approximation for longer, or raise draws."
+    return [tail.problem(cause, remedy) for tail in map(tail_of, series) if tail.heavy][:1]
 
 
-def _of_nodes(job: Job, reference: Reference) -> tuple[float, list[str]]:
+def _of_nodes(job: Job, reference: Reference) -> tuple[float, list[Problem]]:
     """The error and the problems of the sum for an observed energy's own Z."""
     if job.normalised is None:
         return 0.0, []
@@ -249,42 +249,37 @@ def _of_nodes(job: Job, reference: Reference) -> tuple[float, list[str]]:
 
 def _with_gap(job: Job, bound: Elbo, evidence: Evidence) -> Elbo:
     gap, se = evidence.log_z - bound.value, math.hypot(evidence.se, bound.se)
-    problems, notes = [], []
-    if not evidence.reliable:
-        problems.append(
-            " ".join(["The evidence is not reliable, so neither is the gap.", *evidence.problems])
-        )
-    own, theirs = job.data_groups(), compat.trace_groups(evidence.idata)
-    margin = _SIGNIFICANT * se + ROUNDING * (1 + abs(evidence.log_z))
-    same = evidence.idata is None or same_data.may_be_of_one_model(own, theirs)
-    data = Match.SAME if same else same_data.match(own, theirs)
-    if data is Match.UNCHECKED:
-        problems.append(
-            f"The potential {same_data.potentials_in(own, theirs)} is a likelihood, so it could not be "
-            "checked that the evidence is of these data. Pass that of this model."
-        )
-    elif data in (Match.DIFFERENT, Match.UNMATCHED_ROWS):
-        problems.append("The evidence is of other data, so the gap means nothing. Pass that of this model.")
-    elif evidence.idata is not None and abs(evidence.correction - job.correction.value) > margin:
-        problems.append(
-            "The evidence normalises its priors differently, so the gap means nothing. Pass that of this "
-            "model, and the same prior= to both."
-        )
-    elif gap < -margin:
-        problems.append(
-            f"The lower bound lies {-gap:.2g} above the evidence, far beyond their errors. Either the "
-            "evidence is of another model, or it missed mass: estimate it again with this reference=."
-        )
+    doubts = evidence.problems or (Problem("unspecified", "It gives no cause."),) * (not evidence.reliable)
+    problems = [doubt.within("The evidence is not reliable, so neither is the gap.") for doubt in doubts]
+    problems, notes = [*bound.problems, *problems, *_of_evidence(job, evidence, gap, se)], list(bound.notes)
     weights = compat.trace_groups(evidence.idata).get("weights")
     mark = None if weights is None else weights.attrs.get(FINGERPRINT)
-    if mark is not None and not math.isclose(mark, job.fingerprint, rel_tol=ROUNDING):
+    if mark is not None and not math.isclose(mark, job.fingerprint, rel_tol=thresholds.LOG_DENSITY_ROUNDING):
         notes.append(
             "The evidence is of a model written differently. The gap holds only if its Z is the same."
         )
-    return replace(
-        bound,
-        gap=gap,
-        gap_se=0.0 if math.isinf(gap) else se,
-        problems=(*bound.problems, *problems),
-        notes=(*bound.notes, *notes),
-    )
+    se = 0.0 if math.isinf(gap) else se
+    return replace(bound, gap=gap, gap_se=se, problems=tuple(problems), notes=tuple(notes))
+
+
+def _of_evidence(job: Job, evidence: Evidence, gap: float, se: float) -> list[Problem]:
+    """The first sign that it is not of this model."""
+    own, theirs, remedy = job.data_groups(), compat.trace_groups(evidence.idata), "Pass that of this model."
+    same = evidence.idata is None or same_data.may_be_of_one_model(own, theirs)
+    data = Match.SAME if same else same_data.match(own, theirs)
+    if data is Match.UNCHECKED:
+        cause = (
+            f"The potential {same_data.potentials_in(own, theirs)} is a likelihood, so it could not be "
+            "checked that the evidence is of these data."
+        )
+        return [Problem("unchecked_data", cause, remedy)]
+    if data in (Match.DIFFERENT, Match.UNMATCHED_ROWS):
+        return [Problem("different_data", "The evidence is of other data, so the gap means nothing.", remedy)]
+    rounding = thresholds.LOG_DENSITY_ROUNDING * (1 + abs(evidence.log_z))
+    shift = 0.0 if evidence.idata is None else abs(evidence.correction - job.correction.value)
+    cause = "The evidence normalises its priors differently, so the gap means nothing."
+    if problems := of_gap(shift, se, cause, f"{remedy} Give both the same prior=.", rounding):
+        return problems
+    cause = f"The lower bound lies {-gap:.2g} above the evidence, far beyond their errors."
+    remedy = "If the evidence is of this model, it missed mass: estimate it again with this reference=."
+    return of_gap(-gap, se, cause, remedy, rounding)

@@ -8,33 +8,26 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 
-from pymc_z.diagnostics.problem import as_problems, warn_unreliable
-from pymc_z.diagnostics.statistics import pareto_k
+from pymc_z.diagnostics.problem import warn_unreliable
 from pymc_z.diagnostics.validity import of_compiled_code
-from pymc_z.diagnostics.weights import tail_is_heavy
 from pymc_z.errors import InputError, quoted
-from pymc_z.evidence.driver import MAX_EVALUATIONS
+from pymc_z.evidence.driver import MAX_EVALUATIONS, drive
 from pymc_z.evidence.exploration import explore
 from pymc_z.evidence.integrand import integrand_of
 from pymc_z.evidence.job import Job, job_for
-from pymc_z.evidence.variational.curve_verdict import Point, Search, judge, point_at
+from pymc_z.evidence.variational.curve_annealing import CurveAnnealing, Search
+from pymc_z.evidence.variational.curve_verdict import Point, judge, point_at
 from pymc_z.evidence.variational.parts import Split, imputed_jointly, split_of, without_a_prior
 from pymc_z.graph.curve_densities import Tempered
 from pymc_z.graph.priors.prior_draws import prior_draws
-from pymc_z.montecarlo import pilot
-from pymc_z.montecarlo.curve.pilot import no_likelihood, plan_curve, plan_opening
-from pymc_z.montecarlo.curve.run import CurveRun, Readings
-from pymc_z.montecarlo.weights import power_for_size, standard_error
+from pymc_z.montecarlo.weights import power_for_size
 from pymc_z.results.curve import RateDistortion
-from pymc_z.runtime import progress
 from pymc_z.runtime.arrays import Floats
 from pymc_z.runtime.locking import in_turn
 
 _FIRST_OCTAVES, _LAST_OCTAVE = (-30, -5), 1
 _NEARLY_THE_PRIOR = 0.7  # the share of its draws that stay effective
 _FURTHEST_LOGARITHM = 100
-_MOST_READINGS = 2**23
-_OPENING_SHARE = 1 / 8  # of the budget
 
 
 @in_turn
@@ -88,9 +81,7 @@ def rate_distortion(
         family = Tempered(job.space, split.prior, split.likelihood)
         wanted, first = _default_betas(job, family) if wanted is None else (wanted, None)
         curve = _curve(job, split, family, wanted, first)
-        curve = replace(curve, problems=(*curve.problems, *of_compiled_code()))
-    if not curve.reliable:
-        warn_unreliable(as_problems(curve.problems), "This rate–distortion curve is not reliable.")
+    warn_unreliable(curve.problems, "This rate–distortion curve is not reliable.")
     return curve
 
 
@@ -147,57 +138,29 @@ def _default_betas(job: Job, family: Tempered) -> tuple[Floats, Search]:
     return 2.0 ** (np.arange(2 * octave, 2 * _LAST_OCTAVE + 1) / 2), search
 
 
-def _read(run: CurveRun, target_se: float, budget: int, rng: np.random.Generator) -> Readings:
-    """The final run, with particles added until every log Z is precise enough."""
-    most = int(np.clip(budget // run.evaluations, 256, max(_MOST_READINGS // run.marks.size, 4096)))
-    size, wanted, done, parts = pilot.FEWEST_PARTICLES, min(pilot.FEWEST_PARTICLES, most), 0, []
-    while True:
-        progress.stage(f"Running {wanted:,} particles", wanted - done)
-        for first in range(done, wanted, size):
-            parts.append(run.read(count := min(size, wanted - first), rng))
-            progress.advance(count)
-        readings = Readings(*(np.concatenate(arrays, axis=1) for arrays in zip(*parts, strict=True)))
-        shortfall = max(map(standard_error, readings.log_weights)) / target_se
-        if shortfall <= 1 or wanted == most:
-            return readings
-        done, wanted = wanted, int(min(1.2 * wanted * shortfall**2, 8 * wanted, most))
-
-
 def _curve(job: Job, split: Split, family: Tempered, betas: Floats, first: Search | None) -> RateDistortion:
     # The run is checked at the posterior if it passes it, and needs some length.
     marks = np.union1d(betas, [1.0] if betas[0] < 1 < betas[-1] else [])
     marks = marks if marks.size > 1 else np.union1d(marks, marks / 2 if marks[0] else [2.0**-30])
-    effort, rng = job.remaining_effort(), job.rng
     first = first or _searched(job, family, marks[0])
     later = {beta: _searched(job, family, beta) for beta in marks[1:] if beta in (1, marks[-1])}
-    allowed = int(_OPENING_SHARE * effort.max_evaluations)
-    opening, spent = plan_opening(first.integrand.target, first.found, allowed, rng)
-    left = effort.max_evaluations - spent
-    run, spent = plan_curve(family, opening, marks, left, rng)
-    readings = _read(run, effort.target_se, left := left - spent, rng)
-    # A heavy tail that the pilots were too small to show calls for a longer path, and a fresh run.
-    left, longer = left - run.evaluations * readings.log_weights.shape[1], run.refined(3)
-    heavy = any(tail_is_heavy(row, pareto_k(row), 0.5) for row in readings.log_weights)
-    if heavy and left > pilot.FEWEST_PARTICLES * longer.evaluations:
-        run, readings = longer, _read(longer, effort.target_se, left, rng)
-    if not np.isfinite(readings.log_weights[-1]).any():
-        raise no_likelihood(marks[0])
-    points = {float(beta): point_at(beta, *rows) for beta, *rows in zip(marks, *readings, strict=True)}
-    judged = judge(job, family, run, readings, points, {marks[0]: first, **later})
-    mass_se = math.hypot(job.correction.se, judged.missed)
+    curve = CurveAnnealing(family, marks, {marks[0]: first, **later}, job.rng)
+    problems = drive(curve, job.remaining_effort()).problems
+    points = {beta: point_at(beta, *rows) for beta, *rows in zip(marks, *curve.readings.T, strict=True)}
+    problems, nodes_se = judge(job, family, curve, points, problems)
+    mass_se = np.hypot(curve.unseen_se()[np.isin(marks, betas)], job.correction.se)
     return RateDistortion(
-        table=_table({beta: points[beta] for beta in betas}, split, mass_se, judged.nodes_se),
-        problems=(*judged.problems, *job.correction.problems),
+        table=_table({beta: points[beta] for beta in betas}, split, mass_se, nodes_se),
+        problems=(*problems, *job.correction.problems, *of_compiled_code()),
         notes=(*job.notes, *job.correction.notes),
     )
 
 
-def _table(points: dict[float, Point], split: Split, mass_se: float, likelihood_se: float) -> pd.DataFrame:
-    """With both parts normalised, and with the errors that the weights do not show."""
+def _table(points: dict[float, Point], split: Split, mass_se: Floats, likelihood_se: float) -> pd.DataFrame:
+    """With both parts normalised, and with the errors that the weights' spread does not show."""
     table = pd.DataFrame(list(points.values()), index=pd.Index(list(points), name="beta"))
     betas = table.index.to_numpy()
-    shift, mass_errors = split.prior_shift * (betas > 0), mass_se * (betas > 0)
-    errors = np.hypot(mass_errors, betas * likelihood_se)
+    shift, errors = split.prior_shift * (betas > 0), np.hypot(mass_se * (betas > 0), betas * likelihood_se)
     return table.assign(
         rate=table["rate"] - shift,
         rate_se=np.hypot(table["rate_se"], errors),

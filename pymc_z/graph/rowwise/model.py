@@ -60,7 +60,7 @@ class RowModel:
     def coordinates(self, variables: Sequence[Any]) -> Flags:
         return np.array([slot.variable in variables for slot in self.slots for _ in range(slot.size)], bool)
 
-    def on_charts(self, flat: Floats) -> Floats:
+    def by_row(self, flat: Floats) -> Floats:
         """The rows' vectors, (..., rows, dim), from flat vectors of the whole model."""
         x = np.empty((*flat.shape[:-1], self.count, self.dim))
         for slot in self.slots:
@@ -75,7 +75,7 @@ class RowModel:
         pooling = pt.tensor("pooling", shape=(2, int(self.pooled.sum())), dtype="float64")
         states = {s.variable: pt.tensor(dtype=s.variable.dtype, shape=s.shape) for s in self._discrete}
         given = {model.rvs_to_values[rv]: Cut(v, self._whole[rv].shape, 0) for rv, v in states.items()}
-        log_jacobian, charts = self._add_continuous(given, cutter, x, pooling)
+        log_jacobian, values = self._add_continuous(given, cutter, x, pooling)
         wholes = [model.logp([term], sum=False)[0] for term in terms]
         parts = [_row_of(cutter, term, whole, given).sum() for term, whole in zip(terms, wholes, strict=True)]
         log_p = log_jacobian + sum(parts)
@@ -94,7 +94,7 @@ class RowModel:
             _compiled, x, lay_out(list(inputs), [v.type.shape for v in inputs]), probe[0], data[0]
         )
         density = compiled(log_p, gradient, x.type.shape[0])
-        in_pymc = compiled(log_jacobian, flatten(charts or [x]), probe.shape[1] + 2 * int(self.pooled.sum()))
+        in_pymc = compiled(log_jacobian, flatten(values or [x]), probe.shape[1] + 2 * int(self.pooled.sum()))
         target = RowTarget(density, has_gradient, in_pymc, self.pooled, data)
         self._require_agreement(target, wholes, probe[:, :, None])
         return target
@@ -102,7 +102,7 @@ class RowModel:
     def _add_continuous(
         self, given: dict[Any, Cut], cutter: RowCutter, x: Any, pooling: Any
     ) -> tuple[Any, list[Any]]:
-        """Add PyMC's values as graphs of ``x``. Gives what `RowTarget.charts` computes."""
+        """Add PyMC's values as graphs of ``x``. Gives what `RowTarget.to_values` computes."""
         model, log_jacobian = self._space.model, pt.zeros((), "float64")
         values, locations, scales = [], [], []
         for slot in self.slots:  # parents come before their children
@@ -127,12 +127,12 @@ class RowModel:
 
     def _probe(self) -> Floats:
         """Near the initial point, but off the zeros and ties that could hide a fault."""
-        x = np.where(self.pooled, 0.0, self.on_charts(self._space.initial)) if self.dim else np.zeros((1, 1))
+        x = np.where(self.pooled, 0.0, self.by_row(self._space.initial)) if self.dim else np.zeros((1, 1))
         return x + np.random.default_rng(0).uniform(0, 0.1, (self.count, x.shape[1]))
 
     def _require_agreement(self, target: RowTarget, wholes: list[Any], probe: Floats) -> None:
         """PyMC's own density for all the rows has the last word on each of them."""
-        log_jacobian, values = (part[..., 0] for part in target.charts(target.data, probe))
+        log_jacobian, values = (part[..., 0] for part in target.to_values(target.data, probe))
         point = {rv: slot.cut_from(self._space.initial) for rv, slot in self._whole.items()}
         point |= {s.variable: values[:, s.span].reshape(self._whole[s.variable].shape) for s in self.slots}
         given = {

@@ -1,8 +1,7 @@
 """One annealing run through prior × likelihood^β, read at many values of β."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol, cast
+from typing import Protocol, cast
 
 import numpy as np
 
@@ -64,13 +63,6 @@ class Leg:
         return np.concatenate([np.zeros_like(log_likelihoods[:1]), np.cumsum(increments, axis=0)])
 
 
-class Readings(NamedTuple):
-    """Each is (marks, particles). At each β, the mean weight is Z(β)."""
-
-    log_weights: Floats
-    log_likelihoods: Floats
-
-
 @dataclass(frozen=True, eq=False)
 class CurveRun:
     """``opening`` anneals from a reference to the first β, as draws of a prior need not follow its density.
@@ -102,22 +94,19 @@ class CurveRun:
 
         return replace(self, legs=list(map(cut, self.legs)))
 
-    def _walk(self, count: int, rng: np.random.Generator) -> Iterator[tuple[Floats, Readings]]:
-        x, log_weights = self.opening.forward(count, rng)
+    def forward(self, count: int, rng: np.random.Generator) -> tuple[Floats, Floats]:
+        """In place of the particles, their readings, (count, marks, 2); and the last log weights.
+
+        A reading is a log weight, whose mean is Z(β), and a log-likelihood.
+        """
+        (x, log_weights), readings = self.opening.forward(count, rng), []
         for leg in self.legs:
             x, log_likelihoods = leg.forward(x, rng)
             along, marked = log_weights + leg.gains(log_likelihoods), np.isin(leg.betas, self.marks)
             marked[0] &= leg is self.legs[0]  # any other leg begins where the last one was read
-            log_weights = along[-1]
-            yield x, Readings(along[marked], log_likelihoods[marked])
-
-    def read(self, count: int, rng: np.random.Generator) -> Readings:
-        parts = [readings for _, readings in self._walk(count, rng)]
-        return Readings(*map(np.concatenate, zip(*parts, strict=True)))
-
-    def forward(self, count: int, rng: np.random.Generator) -> tuple[Floats, Floats]:
-        *_, (x, readings) = self._walk(count, rng)
-        return x, readings.log_weights[-1]
+            log_weights = along[-1].copy()
+            readings.append([along[marked], log_likelihoods[marked]])
+        return np.concatenate(readings, axis=1).T, log_weights
 
     def backward(self, x: Floats, rng: np.random.Generator) -> Floats:
         """The log weight of a run that ends at each of ``x``."""

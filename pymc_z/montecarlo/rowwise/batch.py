@@ -12,7 +12,7 @@ from pymc_z.runtime.batched import Handle
 from pymc_z.runtime.random import streams
 
 MOST_TEMPERATURES, MOST_COMPONENTS = 1024, 14
-_MOST_WEIGHTS_AT_ONCE = 2**20
+_MOST_WEIGHTS_AT_ONCE = 2**18
 
 
 def block_size(dim: int) -> int:
@@ -54,8 +54,9 @@ class Batch:
                 streams(rng),
             )
 
-    def left(self, chosen: Integers) -> Integers:
-        return self.budget - self.spent[chosen]
+    @property
+    def left(self) -> Integers:
+        return self.budget - self.spent
 
     def set_data(self, data: Floats) -> None:
         self._rows = self._rows._replace(data=data)
@@ -82,16 +83,17 @@ class Batch:
 
     def backwards(self, chosen: Integers, starts: Floats) -> tuple[Floats, Floats]:
         """The log weights of paths that end at ``starts``, and each row's evaluations for one path."""
-        log_weights, before = np.zeros((chosen.size, self.size)), self.spent[chosen]
+        log_weights, before = np.zeros((chosen.size, 1, self.size)), self.spent[chosen]
         follow(self._rows._replace(chosen=chosen), False, np.ones_like(chosen), starts, log_weights)
-        return log_weights, (self.spent[chosen] - before) / self.size
+        return log_weights[:, 0], (self.spent[chosen] - before) / self.size
 
-    def forwards(self, chosen: Integers, blocks: Integers, tally: Tally) -> None:
-        """Add the weights of this many blocks of fresh particles to the ``tally``."""
-        no_starts = np.zeros((0, self.dim, self.size))
-        while chosen.size:
-            taken = np.minimum(blocks, max(_MOST_WEIGHTS_AT_ONCE // (self.size * chosen.size), 1))
-            log_weights = np.zeros((taken.sum(), self.size))
-            follow(self._rows._replace(chosen=chosen), True, taken, no_starts, log_weights)
-            tally.add(np.repeat(chosen, taken), Tally.of(log_weights))
-            chosen, blocks = chosen[blocks > taken], (blocks - taken)[blocks > taken]
+    def extend_to(self, wanted: Integers, tally: Tally) -> None:
+        """Run whole blocks of fresh particles, until the ``tally`` has the weights ``wanted`` in each row."""
+        grown, no_starts = np.flatnonzero(wanted > tally.count), np.zeros((0, self.dim, self.size))
+        while (chosen := np.flatnonzero(wanted > tally.count)).size:
+            most = max(_MOST_WEIGHTS_AT_ONCE // (self.size * chosen.size), 1)
+            blocks = np.minimum(-((tally.count - wanted)[chosen] // self.size), most)
+            log_weights = np.full((chosen.size, blocks.max(), self.size), -np.inf)
+            follow(self._rows._replace(chosen=chosen), True, blocks, no_starts, log_weights)
+            tally.add(log_weights.reshape(chosen.size, -1), chosen, blocks * self.size)
+        tally.fit_tails(grown)

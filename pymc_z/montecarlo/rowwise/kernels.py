@@ -19,6 +19,7 @@ from pymc_z.montecarlo.mcmc.hamiltonian import (
     refresh,
     trajectory,
 )
+from pymc_z.montecarlo.mcmc.step_size import LONGEST_TYPICAL_STEP, adapted
 from pymc_z.montecarlo.references.mixture import add_outer, project, unpack
 from pymc_z.montecarlo.rowwise.target import load
 from pymc_z.runtime.arrays import Floats, Integers, exp, inlined, kernel, leaf, log
@@ -26,7 +27,6 @@ from pymc_z.runtime.batched import Handle
 from pymc_z.runtime.random import Streams, fill_normal, fill_uniform
 
 _TRAJECTORY_LENGTH, _MOST_LEAPFROGS = 1.4, 4
-_LONGEST_TYPICAL_STEP = 1.5
 
 
 class Rows(NamedTuple):
@@ -129,22 +129,20 @@ def _move(
     metric: Metric,
     beta: float,
     typical: Floats,
-    has_gradient: bool,
+    rows: Rows,
     state: State,
     proposal: State,
-    random: Streams,
     chance: Floats,
 ) -> int:
     """A Hamiltonian move, each particle with steps near its ``typical`` one. Gives the evaluations made."""
-    dim, n = state.x.shape
+    (dim, n), random = state.x.shape, rows.random
     step, log_ratio, momentum, total = np.empty(n), np.empty(n), np.empty((dim, n)), 0.0
     fill_uniform(random, step)
     for i in range(n):
         step[i] = typical[i] * LONGEST_STEP * math.sqrt(step[i])
-        total += min(typical[i], _LONGEST_TYPICAL_STEP)
-    leapfrogs = (
-        math.ceil(min(_TRAJECTORY_LENGTH * n / (total + 1e-300), _MOST_LEAPFROGS)) if has_gradient else 1
-    )
+        total += min(typical[i], LONGEST_TYPICAL_STEP)
+    most = _MOST_LEAPFROGS if rows.has_gradient else 1
+    leapfrogs = math.ceil(min(_TRAJECTORY_LENGTH * n / (total + 1e-300), most))
     fill_normal(random, momentum.reshape(-1))
     trajectory(path, beta, metric, step, leapfrogs, momentum, state, proposal, log_ratio)
     accept(random, log_ratio, state, proposal, chance)
@@ -214,18 +212,16 @@ def tune(
                 if not left:
                     break
                 left -= 1
-            rows.spent[r] += _move(
-                path, metric, beta, typical, rows.has_gradient, state, proposal, rows.random, chance
-            )
+            rows.spent[r] += _move(path, metric, beta, typical, rows, state, proposal, chance)
             total, alive = 0.0, 1e-9
             for i in range(n):
                 if abs(state.log_p[i]) < np.inf:
                     total, alive = total + chance[i], alive + 1.0
             for i in range(n):
                 if apart:
-                    typical[i] *= exp(2.0 * (chance[i] - wanted))
+                    typical[i] = adapted(typical[i], chance[i], wanted)
                 else:
-                    typical[i] = min(typical[i] * exp(1.5 * (total / alive - wanted)), _LONGEST_TYPICAL_STEP)
+                    typical[i] = min(adapted(typical[i], total / alive, wanted), LONGEST_TYPICAL_STEP)
         copy_into(cloud.x[place], state.x)
         copy_into(cloud.gradients[place], state.grad_p)
         for i in range(n):
@@ -238,14 +234,15 @@ def follow(rows: Rows, fresh: bool, blocks: Integers, starts: Floats, log_weight
     """Anneal ``blocks`` of ``fresh`` particles for each row in turn, with every setting fixed.
 
     If not ``fresh``, the same moves are made in the opposite order, from ``starts`` to the reference.
+    ``log_weights`` is (rows, blocks, particles).
     """
     _, dim, n = starts.shape
     state, proposal, typical, chance = blank_state(dim, n), blank_state(dim, n), np.empty(n), np.empty(n)
-    done = 0
     for place, r in enumerate(rows.chosen):
         path, metric = _begin(rows, r, dim, n)
         betas, length = rows.betas[r], rows.lengths[r]
-        for _ in range(blocks[place]):
+        for block in range(blocks[place]):
+            log_weights[place, block] = 0.0
             if fresh:
                 _draw(rows.references[r], rows.shares[r], rows.random, state.x)
             else:
@@ -256,17 +253,6 @@ def follow(rows: Rows, fresh: bool, blocks: Integers, starts: Floats, log_weight
                 t = turn if fresh else length - turn
                 if turn:
                     typical[:] = rows.steps[r, t]
-                    rows.spent[r] += _move(
-                        path,
-                        metric,
-                        betas[t],
-                        typical,
-                        rows.has_gradient,
-                        state,
-                        proposal,
-                        rows.random,
-                        chance,
-                    )
+                    rows.spent[r] += _move(path, metric, betas[t], typical, rows, state, proposal, chance)
                 change = betas[t + 1] - betas[t] if fresh else betas[t] - betas[t - 1]
-                _weigh(state, change, log_weights[done])
-            done += 1
+                _weigh(state, change, log_weights[place, block])

@@ -16,7 +16,7 @@ from pymc_z.montecarlo.rowwise.weights import resampled
 from pymc_z.montecarlo.weights import log_sum
 from pymc_z.runtime.arrays import Flags, Floats
 
-MIXTURE_DOF = 12
+DOF = 12  # of a fitted mixture's components
 _EM_ROUNDS = 5
 
 
@@ -156,7 +156,7 @@ def by_mixture(
     for _ in range(_EM_ROUNDS if count > 1 else 1):
         weights, shapes, _ = _fitted(x[..., trained], shares[..., trained])
         u = shapes.whitening @ (x[:, None] - shapes.centre[..., None])
-        tails = (MIXTURE_DOF + dim) / 2 * np.log1p(np.einsum("rkjn,rkjn->rkn", u, u) / MIXTURE_DOF)
+        tails = (DOF + dim) / 2 * np.log1p(np.einsum("rkjn,rkjn->rkn", u, u) / DOF)
         joint = np.maximum((np.log(weights) - shapes.log_volume)[..., None] - tails, -1e100)
         log_q = log_sum(joint, axis=1)
         shares = np.exp(joint - log_q[:, None])

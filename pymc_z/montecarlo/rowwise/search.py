@@ -1,23 +1,47 @@
 """Search each row's density from a broad start. Nothing is resampled, so no mode that is entered is lost."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
-from pymc_z.montecarlo.rowwise.batch import Batch, part_of
+from pymc_z.montecarlo.rowwise.batch import Batch, part_of, picked_from
 from pymc_z.montecarlo.rowwise.kernels import Cloud
 from pymc_z.montecarlo.rowwise.references import Shapes, by_moments
+from pymc_z.montecarlo.rowwise.target import RowTarget
+from pymc_z.montecarlo.rowwise.weights import resampled
 from pymc_z.runtime.arrays import Flags, Floats
 
 _BARRIER, _MOST_TEMPERATURES = 0.7, 128
 _MOVES, _MOST_ROUNDS = 5, 24
-_SCOUT_SHARE, _FARTHEST_SCOUT = 8, 1e4
+_FAR_EVERY, _FARTHEST_START = 8, 1e4
 
 
-def search(batch: Batch, prior: Shapes, start: Shapes, heavy: Flags) -> Cloud:
+class Start(NamedTuple):
+    """Each row's prior, another guess at its posterior, and the coordinates whose prior has heavy tails."""
+
+    prior: Shapes
+    guess: Shapes
+    heavy: Flags
+
+    def of(self, rows: slice) -> "Start":
+        return Start(self.prior.of(rows), self.guess.of(rows), self.heavy)
+
+
+def search_rows(batch: Batch, target: RowTarget, start: Start) -> tuple[RowTarget, Cloud]:
+    """The target in the coordinates that suit each row, and the particles that were found in those."""
+    found = _search(batch, *start)
+    if not target.pooled.any():
+        return target, found
+    target = target.pooled_for(picked_from(found, resampled(not_straggling(found), batch.size, batch.rng)).x)
+    batch.set_data(target.data)
+    return target, _search(batch, *start)
+
+
+def _search(batch: Batch, prior: Shapes, start: Shapes, heavy: Flags) -> Cloud:
     """Anneal from the prior, and go on moving in the cloud's own shape until its density stops rising.
 
-    Where a coordinate's prior has ``heavy`` tails a mode can lie any distance out, so scouts are sent there.
+    Where a prior has ``heavy`` tails a mode can lie any distance out, so some particles start there.
     """
     chosen = batch.everyone
     batch.set_reference(chosen, [(0.5, 8, prior), (0.3, 8, start), (0.2, 2, prior.widened(3))])
@@ -26,7 +50,7 @@ def search(batch: Batch, prior: Shapes, start: Shapes, heavy: Flags) -> Cloud:
     found = batch.tuned(chosen, batch.size, barriers, most, apart=True)
     batch.settle(chosen, found, _MOVES)
     if heavy.any():
-        _send_scouts(batch, found, prior, heavy)
+        _start_far_out(batch, found, prior, heavy)
     for _ in range(_MOST_ROUNDS):
         part = part_of(found, chosen)
         before = np.median(part.log_p, axis=1)
@@ -35,22 +59,22 @@ def search(batch: Batch, prior: Shapes, start: Shapes, heavy: Flags) -> Cloud:
         for whole, moved in zip(found, part, strict=True):
             whole[chosen] = moved
         rising = np.median(part.log_p, axis=1) - before > 0.5
-        if not (chosen := chosen[rising & (batch.left(chosen) > batch.budget / 2)]).size:
+        if not (chosen := chosen[rising & (batch.left[chosen] > batch.budget / 2)]).size:
             break
     return found
 
 
-def _send_scouts(batch: Batch, found: Cloud, prior: Shapes, heavy: Flags) -> None:
+def _start_far_out(batch: Batch, found: Cloud, prior: Shapes, heavy: Flags) -> None:
     """Each leaves along one coordinate, and climbs from there."""
-    scouts = Cloud(*(array[..., ::_SCOUT_SHARE].copy() for array in found))
-    count = scouts.log_p.shape[1]
+    far = Cloud(*(array[..., ::_FAR_EVERY].copy() for array in found))
+    count = far.log_p.shape[1]
     along = batch.rng.choice(np.flatnonzero(heavy), count)
-    distances = np.repeat(np.geomspace(10, _FARTHEST_SCOUT, count // 2), 2) * np.resize([1, -1], count)
-    scouts.x[:, along, np.arange(count)] = prior.centre[:, along] + distances * prior.scale[:, along]
-    scouts.strides[:] = np.abs(distances) / 4 * np.exp(prior.log_volume / batch.dim)[:, None]
-    batch.settle(batch.everyone, scouts, 12 * _MOVES)
-    for whole, moved in zip(found, scouts, strict=True):
-        whole[..., ::_SCOUT_SHARE] = moved
+    distances = np.repeat(np.geomspace(10, _FARTHEST_START, count // 2), 2) * np.resize([1, -1], count)
+    far.x[:, along, np.arange(count)] = prior.centre[:, along] + distances * prior.scale[:, along]
+    far.strides[:] = np.abs(distances) / 4 * np.exp(prior.log_volume / batch.dim)[:, None]
+    batch.settle(batch.everyone, far, 12 * _MOVES)
+    for whole, moved in zip(found, far, strict=True):
+        whole[..., ::_FAR_EVERY] = moved
 
 
 def not_straggling(cloud: Cloud) -> Floats:

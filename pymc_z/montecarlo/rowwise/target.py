@@ -32,13 +32,13 @@ class RowFunction:
 class RowTarget:
     """An unnormalised ``density`` for each row of ``data``, which hold a `Pooling` first and a state last.
 
-    The vector of ``charts`` holds every coordinate's value as PyMC has it, and then the prior location and
+    The vector of ``to_values`` holds every coordinate's value as PyMC has it, and then the prior location and
     scale of those that are ``pooled``. Its number is the log Jacobian.
     """
 
     density: RowFunction
     has_gradient: bool
-    charts: RowFunction
+    to_values: RowFunction
     pooled: Flags
     data: Floats
 
@@ -55,7 +55,7 @@ class RowTarget:
 
     def pooled_for(self, x: Floats) -> RowTarget:
         """In the coordinates that suit these posterior draws, (rows, dim, particles)."""
-        values, priors = np.split(self.charts(self.data, x)[1], [self.pooled.size], axis=1)
+        values, priors = np.split(self.to_values(self.data, x)[1], [self.pooled.size], axis=1)
         parts = values[:, self.pooled], *np.split(priors, 2, axis=1)
         fitted = fit_pooling(*(part.reshape(-1, x.shape[2]).T for part in parts))
         pooling = np.hstack([part.reshape(len(x), -1) for part in (fitted.precision, fitted.observation)])
