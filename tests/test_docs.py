@@ -1,10 +1,13 @@
-"""The examples, and the Python blocks of the README and the docs, run as written."""
+"""The examples, and the Python blocks of the README and the docs, run as written.
+
+They share a process, and so the imports and the compiled kernels.
+"""
 
 import re
-import subprocess
-import sys
+import runpy
 from pathlib import Path
 
+import matplotlib.pyplot as plt
 import pytest
 
 pytestmark = pytest.mark.docs
@@ -18,20 +21,31 @@ def python_blocks(page):
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if python_blocks(page)]
 
 
-def run(script, folder):
-    finished = subprocess.run([sys.executable, script], cwd=folder, capture_output=True, text=True)
-    assert finished.returncode == 0, finished.stderr
-    return finished
+def cases(paths, always):
+    marks = {always: pytest.mark.in_every_slice}
+    return [pytest.param(path, id=path.name, marks=marks.get(path.name, ())) for path in paths]
 
 
-@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
-def test_an_example_runs_and_draws(script, tmp_path):
-    assert "ReliabilityWarning" not in run(script, tmp_path).stderr
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    plt.switch_backend("Agg")
+    with plt.rc_context():
+        yield
+    plt.close("all")
+
+
+@pytest.mark.filterwarnings("error::pymc_z.ReliabilityWarning")
+@pytest.mark.parametrize("script", cases(sorted(ROOT.glob("examples/*.py")), "quickstart.py"))
+def test_an_example_runs_and_draws(script, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.argv", [str(script)])
+    runpy.run_path(str(script), run_name="__main__")
     assert list(tmp_path.glob("*.png"))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+@pytest.mark.filterwarnings("default::pymc_z.ReliabilityWarning")  # some pages show one
+@pytest.mark.parametrize("page", cases(PAGES, "README.md"))
 def test_the_blocks_of_a_page_run_in_order(page, tmp_path):
     script = tmp_path / "page.py"
     script.write_text("\n".join(python_blocks(page)), encoding="utf-8")
-    run(script, tmp_path)
+    runpy.run_path(str(script), run_name="__main__")

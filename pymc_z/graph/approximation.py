@@ -124,5 +124,5 @@ def flat_density(normal: BlockNormal, space: Space) -> Batched:
     graphs, angles = space.graphs, _angles(space)
     values = flatten(graphs.of_x([space.model.rvs_to_values[slot.variable] for slot in space.slots]))
     log_q = sum(log_density(block, values, angles) for block in normal.blocks)
-    log_q += sum(graphs.chart_jacobians.values())
+    log_q += sum(graphs.jacobians.values())
     return space.bound(GraphFunction(graphs.x, log_q, pt.grad(log_q, graphs.x)), space.dim)

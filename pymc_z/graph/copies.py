@@ -60,6 +60,11 @@ def with_likelihoods(model: pm.Model, log_likelihood: RowsOf, draws: RowsOf | No
     for node in graph.toposort():
         if isinstance(node.op, ModelObservedRV) and isinstance((old := node.inputs[0]).owner.op, EnergyRV):
             graph.replace(old, _rows_rv(old, log_likelihood, draws), import_missing=True)
+    return model_from(graph, model)
+
+
+def model_from(graph: Any, model: pm.Model) -> pm.Model:
+    """A changed graph of ``model`` as a model again, with the initvals that are not graphs themselves."""
     copy = model_from_fgraph(graph, mutate_fgraph=True)
     for rv, initval in model.rvs_to_initial_values.items():
         if not isinstance(initval, pt.TensorVariable):
@@ -69,11 +74,7 @@ def with_likelihoods(model: pm.Model, log_likelihood: RowsOf, draws: RowsOf | No
 
 def without_energies(model: pm.Model) -> pm.Model:
     """Each observed energy has a likelihood of 1."""
-    return with_likelihoods(model, _nothing)
-
-
-def _nothing(energy: EnergyFunction, data: Any, parameters: Sequence[Any]) -> Any:
-    return pt.zeros(data.shape[:1])
+    return with_likelihoods(model, lambda energy, data, parameters: pt.zeros(data.shape[:1]))
 
 
 def parameters_of(rv: Any) -> list[Any]:

@@ -20,6 +20,7 @@ from pytensor.tensor.random.type import RandomType
 from pymc_z.errors import InputError
 from pymc_z.graph.compiler.compiling import GraphFunction, shared_inputs
 from pymc_z.graph.compiler.precision import in_double_precision
+from pymc_z.graph.compiler.ties import is_real
 from pymc_z.graph.energy_ops import DiscreteEnergyRV, energy_node, require_fixed_parameters
 from pymc_z.graph.layout import Slot, as_type_of, flatten, lay_out
 from pymc_z.graph.priors.hierarchy import location_and_scale
@@ -41,7 +42,7 @@ def never_raising(log_p: Any) -> Any:
 class FlatGraphs:
     """``x`` is the flat vector. ``pooled`` lays out the variables that `Pooling` applies to."""
 
-    def __init__(self, model: pm.Model, slots: list[Slot], charts: list[Chart | None], pool: bool) -> None:
+    def __init__(self, model: pm.Model, slots: list[Slot], maps: list[Chart | None], pool: bool) -> None:
         self.x = pt.tensor("x", shape=(slots[-1].span.stop,), dtype="float64")
         self._slots, self._priors = slots, {}
         for slot in slots if pool else ():
@@ -53,17 +54,17 @@ class FlatGraphs:
         size = sum(slot.size for slot in self.pooled)
         self.precision, self.observation = (pytensor.shared(np.zeros(size), shape=(size,)) for _ in range(2))
         self._values: dict[Any, Any] = {}
-        self.chart_jacobians: dict[Any, Any] = {}
+        self.jacobians: dict[Any, Any] = {}
         own = dict(zip(self._priors, self.pooled, strict=True))
-        for slot, chart in zip(slots, charts, strict=True):  # parents come before their children
+        for slot, transform in zip(slots, maps, strict=True):  # parents come first
             piece = slot.cut_from(self.x)
-            if chart:
-                piece, self.chart_jacobians[slot.variable] = chart.backward(piece)
+            if transform:
+                piece, self.jacobians[slot.variable] = transform.backward(piece)
             elif slot in own:
                 data = own[slot].cut_from(self.precision), own[slot].cut_from(self.observation)
                 location, scale = self.of_x(self._priors[slot])
                 centre, width = centre_and_width(location, scale, *data)
-                piece, self.chart_jacobians[slot.variable] = centre + width * piece, pt.log(width).sum()
+                piece, self.jacobians[slot.variable] = centre + width * piece, pt.log(width).sum()
             value = model.rvs_to_values[slot.variable]
             self._values[value] = as_type_of(value, piece)
 
@@ -73,7 +74,7 @@ class FlatGraphs:
 
     def log_density(self, model: pm.Model, terms: Sequence[Any] | None) -> Any:
         (log_p,) = self.of_x([model.logp(terms and list(terms))])
-        log_p += sum(term for rv, term in self.chart_jacobians.items() if terms is None or rv in terms)
+        log_p += sum(term for rv, term in self.jacobians.items() if terms is None or rv in terms)
         if is_random(log_p):
             raise InputError(
                 "The model's density is random, as with pm.Minibatch or pm.Simulator. Use the whole data "
@@ -85,8 +86,8 @@ class FlatGraphs:
 
     def guarded(self, model: pm.Model, terms: Sequence[Any] | None, log_p: Any) -> Any:
         """An integer outside its own support may index out of range: the density is zero, not undefined."""
-        integers = [rv for rv in model.free_RVs if np.dtype(rv.dtype).kind != "f"]
-        if not (integers := [rv for rv in integers if terms is None or rv in terms]):
+        integers = [rv for rv in model.free_RVs if not is_real(rv) and (terms is None or rv in terms)]
+        if not integers:
             return log_p
         own = never_raising(*self.of_x([model.logp(integers)]))
         return pt.switch(pt.eq(own, -np.inf), own, log_p)
@@ -110,27 +111,23 @@ class FlatGraphs:
 
     def log_prior(self, model: pm.Model) -> Any:
         """Of the free variables, in their own coordinates, and the potentials: what `pm.find_MAP` adds."""
-        values, transforms = (
-            {rv: table[rv] for rv in model.free_RVs}
-            for table in (model.rvs_to_values, model.rvs_to_transforms)
-        )
-        terms = transformed_conditional_logp(
-            model.free_RVs, rvs_to_values=values, rvs_to_transforms=transforms, jacobian=False
-        )
-        terms = self.of_x([*terms, *model.replace_rvs_by_values(model.potentials)])
-        return never_raising(pt.cast(sum(term.sum() for term in terms), "float64"))
+        return self._with_potentials(model, model.free_RVs, jacobian=False)
 
     def log_rest(self, model: pm.Model, left_out: Any) -> Any:
         """The density that PyMC samples, but for one observed variable."""
         rvs = [rv for rv in model.basic_RVs if rv is not left_out]
-        values, transforms = (
-            {rv: table[rv] for rv in rvs} for table in (model.rvs_to_values, model.rvs_to_transforms)
-        )
         if left_out in set(ancestors([*rvs, *model.potentials])):
             raise InputError(
                 f"Other terms depend on the observed {left_out.name!r}. Give them its data as an array."
             )
-        terms = transformed_conditional_logp(rvs, rvs_to_values=values, rvs_to_transforms=transforms)
+        return self._with_potentials(model, rvs, jacobian=True)
+
+    def _with_potentials(self, model: pm.Model, rvs: Sequence[Any], jacobian: bool) -> Any:
+        values = {rv: model.rvs_to_values[rv] for rv in rvs}
+        transforms = {rv: model.rvs_to_transforms[rv] for rv in rvs}
+        terms = transformed_conditional_logp(
+            rvs, rvs_to_values=values, rvs_to_transforms=transforms, jacobian=jacobian
+        )
         terms = self.of_x([*terms, *model.replace_rvs_by_values(model.potentials)])
         return never_raising(pt.cast(sum(term.sum() for term in terms), "float64"))
 
@@ -146,7 +143,7 @@ class FlatGraphs:
                 (transform.log_jac_det(value, *rv.owner.inputs) if transform else pt.zeros(())).sum()
             )
         own = zip(model.free_RVs, self.of_x(model.replace_rvs_by_values(terms)), strict=True)
-        return _vector_function(self.x, [term + self.chart_jacobians.get(rv, 0.0) for rv, term in own])
+        return _vector_function(self.x, [term + self.jacobians.get(rv, 0.0) for rv, term in own])
 
     def pooled_priors(self) -> GraphFunction:
         """All locations, then all scales, as a function of PyMC's transformed values."""

@@ -31,21 +31,15 @@ def _is_discrete(dist: Any) -> bool:
 
 def _from_scipy(dist: Any, shape: tuple[int, ...]) -> Given:
     log_density = getattr(dist, "logpdf", None) or dist.logpmf
-    if hasattr(dist, "icdf"):  # SciPy's newer kind, such as stats.Normal, which has a shape of its own
-        batch = shape[: len(shape) - np.ndim(dist.median())]
-        return Given(
-            lambda n, rng: dist.sample((n, *batch), rng=rng), lambda x: log_density(x.reshape(-1, *shape))
-        )
-    if hasattr(dist, "ppf"):  # univariate, so independent for each element
-        return Given(
-            lambda n, rng: dist.rvs(size=(n, *shape), random_state=rng),
-            lambda x: log_density(x.reshape(-1, *shape)),
-        )
     by_column = type(dist).__name__ == "dirichlet_frozen"  # it draws rows, and takes columns
-    return Given(
-        lambda n, rng: dist.rvs(size=n, random_state=rng),
-        lambda x: log_density(x.T if by_column else x.reshape(-1, *shape)),
-    )
+
+    def draw(n: int, rng: np.random.Generator) -> Any:
+        if hasattr(dist, "icdf"):  # SciPy's newer kind, such as stats.Normal, which has a shape of its own
+            return dist.sample((n, *shape[: len(shape) - np.ndim(dist.median())]), rng=rng)
+        # One with a ppf is univariate, so independent for each element.
+        return dist.rvs(size=(n, *shape) if hasattr(dist, "ppf") else n, random_state=rng)
+
+    return Given(draw, lambda x: log_density(x.T if by_column else x.reshape(-1, *shape)))
 
 
 def _from_pymc(dist: Any, shape: tuple[int, ...]) -> Given:

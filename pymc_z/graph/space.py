@@ -18,6 +18,7 @@ from pymc_z.errors import InputError, quoted
 from pymc_z.graph.cache import cache_for
 from pymc_z.graph.compiler.compiling import GraphFunction
 from pymc_z.graph.compiler.lowering import drawn, interpret
+from pymc_z.graph.compiler.ties import is_real
 from pymc_z.graph.energy_ops import observed_energies, unknown_normaliser
 from pymc_z.graph.flat_graphs import FlatGraphs, is_random, transformed_values
 from pymc_z.graph.layout import Slot, lay_out, unflatten
@@ -70,7 +71,7 @@ class Space:
     """The model at its data's present values. Making one is cheap, as all that it builds is kept.
 
     ``slots`` lay out PyMC's transformed values, and ``natural`` the variables as users see them. With
-    ``integrable``, angles and integers are also charted, so that the density integrates to Z, and
+    ``integrable``, angles and integers are also transformed, so that the density integrates to Z, and
     hierarchies are pooled: by default, non-centred. Only for ``fitting`` may an energy be observed. The
     ``backend`` runs the density.
     """
@@ -96,14 +97,14 @@ class Space:
         self.slots = _slots(model.free_RVs, values)
         self.natural = _slots(model.free_RVs, [self.example[rv] for rv in model.free_RVs])
         self.dim = self.slots[-1].span.stop
-        self._charts: list[Chart | None] = self._cache.for_data(
-            ("charts", integrable),
+        self._transforms: list[Chart | None] = self._cache.for_data(
+            ("transforms", integrable),
             lambda: [chart_for(rv, model, self.example) if integrable else None for rv in model.free_RVs],
         )
-        sizes = [chart.high for chart in self._charts if chart and isinstance(chart.high, float)]
+        sizes = [own.high for own in self._transforms if own and isinstance(own.high, float)]
         self._layout = integrable, *(slot.shape for slot in self.slots + self.natural), *sizes
-        self.graphs = self.graph("flat", lambda: FlatGraphs(model, self.slots, self._charts, integrable))
-        self.discrete = self.coordinates([rv for rv in model.free_RVs if np.dtype(rv.dtype).kind != "f"])
+        self.graphs = self.graph("flat", lambda: FlatGraphs(model, self.slots, self._transforms, integrable))
+        self.discrete = self.coordinates([rv for rv in model.free_RVs if not is_real(rv)])
         self.pooled = self.coordinates([slot.variable for slot in self.graphs.pooled])
         self._first_values = np.concatenate([np.ravel(value) for value in values], dtype=float)
         self.initial = self.from_values(self._first_values[None], None)[0]
@@ -162,11 +163,11 @@ class Space:
         probe = self.initial + np.random.default_rng(0).uniform(0, 0.1, self.dim) * ~self.discrete
         return function.bind(probe, outputs, self.pooling_inputs(), backend)
 
-    def _cells(self) -> Dequantisation:
+    def _dequantisation(self) -> Dequantisation:
         levels = np.where(self.discrete, -np.inf, 0.0)
-        for slot, chart in zip(self.slots, self._charts, strict=True):
-            if chart and chart.integer and chart.low is not None:
-                count = np.inf if chart.high is None else interpret([pt.as_tensor(chart.high - chart.low)])[0]
+        for slot, own in zip(self.slots, self._transforms, strict=True):
+            if own and own.integer and own.low is not None:
+                count = np.inf if own.high is None else interpret([pt.as_tensor(own.high - own.low)])[0]
                 levels[slot.span] = np.broadcast_to(count, slot.shape).ravel()
         return Dequantisation(levels)
 
@@ -177,7 +178,7 @@ class Space:
         def bind() -> Target:
             progress.stage("Compiling the model")
             function, has_gradient = self.graph(key, lambda: self.graphs.density(self.model, terms))
-            return Target(self.bound(function, self.dim, self.backend), self._cells(), has_gradient)
+            return Target(self.bound(function, self.dim, self.backend), self._dequantisation(), has_gradient)
 
         return self.kept(key, bind)
 
@@ -225,6 +226,11 @@ class Space:
         function, slots = self.natural_function(variables or self.model.free_RVs)
         return unflatten(function(x)[1], slots)
 
+    def examples_at(self, x: Floats) -> list[dict[Any, Any]]:
+        """As ``example``, with the free variables at each of these flat vectors."""
+        draws, slots = self.to_natural(x), self.natural
+        return [self.example | {s.variable: draws[s.name][i, ...] for s in slots} for i in range(len(x))]
+
     def point(self, x: Floats) -> dict[str, Any]:
         """The free variables at one flat vector, with nothing compiled."""
         model = self.model
@@ -267,8 +273,8 @@ class Space:
             location, scale = self.pooled_priors(values)
             centre, width = centre_and_width(location, scale, *self.pooling_data())
             x[:, self.pooled] = (x[:, self.pooled] - centre) / width
-        for slot, chart in zip(self.slots, self._charts, strict=True):
-            if chart:
-                charted = chart.forward(x[:, slot.span].reshape(len(x), *slot.shape), rng)
-                x[:, slot.span] = charted.reshape(len(x), -1)
+        for slot, transform in zip(self.slots, self._transforms, strict=True):
+            if transform:
+                free = transform.forward(x[:, slot.span].reshape(len(x), *slot.shape), rng)
+                x[:, slot.span] = free.reshape(len(x), -1)
         return x

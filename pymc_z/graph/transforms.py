@@ -1,6 +1,6 @@
 """Maps from real space onto the two kinds of variable that PyMC's transforms leave unfit to integrate over.
 
-An angle is sampled on a line that wraps without end; here it gets one turn. An integer z gets the cell
+An angle is sampled on a line that wraps without end; here it gets one turn. An integer z gets the interval
 [z, z + 1), on which the density is constant, so that an integral over real space is the sum over z.
 """
 
@@ -17,6 +17,7 @@ from pytensor.graph.basic import Constant
 from pytensor.graph.traversal import ancestors, graph_inputs
 
 from pymc_z.graph.compiler.lowering import interpret
+from pymc_z.graph.compiler.ties import is_real
 from pymc_z.graph.energy_ops import DiscreteEnergyRV, energy_node
 from pymc_z.graph.priors.wrappers import op_name, parts
 from pymc_z.runtime.arrays import Floats
@@ -39,7 +40,7 @@ class Chart:
         if self.low is None:
             value, log_slope = u, pt.zeros_like(u)
         elif self.high is None:
-            # Where the value stops growing, so must its cell, or any density at all would grow without end.
+            # Where the value stops growing, so must its slope, or any density at all would grow without end.
             value, log_slope = self.low + pt.exp(u), pt.minimum(u, math.log(_LARGEST))
         else:
             width = pt.as_tensor(self.high - self.low, dtype="float64")  # 10.0 alone would be single
@@ -54,7 +55,7 @@ class Chart:
 
     @np.errstate(all="ignore")
     def forward(self, values: Floats, rng: np.random.Generator | None) -> Floats:
-        """An integer goes to a uniform point of its cell or, with no ``rng``, to the middle."""
+        """An integer goes to a uniform point of [z, z + 1) or, with no ``rng``, to the middle."""
         if self.integer:
             values = values if self.step == 1 else self.low + (values - self.low) / self.step
             values = values + (rng.random(values.shape) if rng else 0.5)
@@ -123,6 +124,6 @@ def chart_for(rv: Any, model: pm.Model, example: Mapping[Any, Any]) -> Chart | N
         support = energy_node(rv.owner.inputs[-1]).op.support
         high = None if support.high == math.inf else support.low + support.count
         return Chart(support.low, high, integer=True, step=support.step)
-    if np.dtype(rv.dtype).kind != "f":
+    if not is_real(rv):
         return Chart(*_integer_bounds(rv, example), integer=True)
     return Chart(-math.pi, math.pi) if is_angle(rv, model) else None

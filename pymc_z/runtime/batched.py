@@ -21,8 +21,10 @@ from numba.extending import intrinsic
 
 from pymc_z.runtime.arrays import Floats, Integers, kernel, leaf
 from pymc_z.runtime.blocks import blocks, even_slices, in_parallel
-from pymc_z.runtime.simd.jit import MachineCode
+from pymc_z.runtime.simd.emit import emit
+from pymc_z.runtime.simd.jit import MachineCode, machine_code
 from pymc_z.runtime.simd.lanes import INDEX, WIDTH
+from pymc_z.runtime.simd.program import Operand, Program
 from pymc_z.runtime.spot_checks import Source, note
 
 _DOUBLES = ctypes.POINTER(ctypes.c_double)
@@ -140,8 +142,15 @@ class Compiled(Batched):
     code: MachineCode
     data: Floats
     work_size: int
+    inputs_at: int
     operations: float
-    inputs_at: int = 0
+
+    @classmethod
+    def of(cls, program: Program, value: Operand, vector: Operand, *rest: Any) -> Self:
+        """The arguments are those of `emit`."""
+        source, data, work_size, inputs_at = emit(program, value, vector, *rest)
+        sizes = program.input.shape[0], program.array(vector).shape[0]
+        return cls(*sizes, machine_code(source), data, work_size, inputs_at, program.operations)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"source": None}  # workers check nothing, and need no graph

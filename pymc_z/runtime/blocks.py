@@ -10,7 +10,7 @@ from numba import config
 
 from pymc_z.errors import whole_number
 from pymc_z.runtime.blas import one_blas_thread
-from pymc_z.runtime.locking import giving_way, serve_a_call, turn
+from pymc_z.runtime.locking import call_lock, call_lock_released, serve_a_call
 from pymc_z.runtime.simd.lanes import WIDTH
 from pymc_z.runtime.spot_checks import Record
 
@@ -52,7 +52,7 @@ def _enlist(record: Record) -> None:
 def threads(cores: int | None) -> Iterator[None]:
     """Let `in_parallel` use this many cores, by default all. BLAS gets one, or it would compete."""
     count = core_count(cores)
-    with turn(), one_blas_thread(), (record := Record()):
+    with call_lock(), one_blas_thread(), (record := Record()):
         pool = ThreadPoolExecutor(count, initializer=_enlist, initargs=(record,))
         tokens = _pool.set(pool if count > 1 else None), _count.set(count)
         try:
@@ -72,7 +72,7 @@ def pool_for(tasks: int) -> ThreadPoolExecutor | None:
 def in_parallel(work: Callable[[_Task], _Result], tasks: Sequence[_Task]) -> Iterator[_Result]:
     """The results in order, each as soon as it is ready."""
     if _count.get():  # not in a step of pm.sample, which has process-wide settings of its own
-        with giving_way():
+        with call_lock_released():
             pass
     pool = _pool.get()
     return map(work, tasks) if pool is None or len(tasks) == 1 else pool.map(work, tasks)

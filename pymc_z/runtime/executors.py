@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import BrokenExecutor, Executor, Future
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from contextvars import Context
 from functools import partial
 from itertools import islice
@@ -18,7 +18,7 @@ import cloudpickle
 
 from pymc_z.errors import InputError
 from pymc_z.runtime.blocks import pool_for, threads
-from pymc_z.runtime.locking import cached_property, giving_way, part_of_a_call
+from pymc_z.runtime.locking import cached_property, call_lock_released, part_of_a_call
 
 Results = Generator[tuple[int, Any], None, None]
 
@@ -73,15 +73,6 @@ def require_executor(executor: Any) -> None:
         raise InputError(f"The executor takes no tasks ({error}). Pass one that is still open.") from error
 
 
-@contextmanager
-def _blamed_on_the_executor() -> Iterator[None]:
-    """Executors fail in ways of their own. A fault of the task itself will show again when it is run here."""
-    try:
-        yield
-    except Exception as error:
-        raise BrokenExecutor(": ".join([type(error).__name__, *str(error).splitlines()[:1]])) from error
-
-
 def _packed_for_workers(work: Callable[[Any], Any]) -> bytes:
     try:
         return cloudpickle.dumps(partial(partial, work))
@@ -100,13 +91,15 @@ def as_finished(work: Callable[[Any], Any], tasks: Mapping[int, Any], executor: 
     if executor is not None:
         packed = _packed_for_workers(work)
         window = max(min(_BYTES_IN_FLIGHT // len(packed), _MOST_IN_FLIGHT), 16)
-        with _blamed_on_the_executor():
+        try:
             yield from _submitted(partial(_on_a_worker, packed), tasks, executor, window)
+        except Exception as error:  # each executor has its own; a task's will show again when it is run here
+            raise BrokenExecutor(": ".join([type(error).__name__, *str(error).splitlines()[:1]])) from error
     elif pool := pool_for(len(tasks)):
         yield from _submitted(work, tasks, pool, _MOST_IN_FLIGHT)
     else:
         for key, task in tasks.items():
-            with giving_way():
+            with call_lock_released():
                 result = work(task)
             yield key, result
 
@@ -133,7 +126,7 @@ def _submitted(
 def _next_of(ended: SimpleQueue[Future[Any]], executor: Executor) -> Future[Any]:
     patience = _SECONDS_OF_SILENCE
     while True:
-        with giving_way(), suppress(Empty):
+        with call_lock_released(), suppress(Empty):
             return ended.get(timeout=patience)
         # One that has closed may drop its tasks in silence, but refuses new ones.
         executor.submit(int).cancel()

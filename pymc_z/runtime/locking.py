@@ -1,9 +1,9 @@
-"""Calls on several threads take turns.
+"""One lock serialises the calls of several threads.
 
 PyMC, PyTensor, Numba, pandas and ArviZ change process-wide settings for a moment and then put back what they
 found, as `warnings.catch_warnings` and `config.change_flags` do. Of two threads that overlap in that, one
-puts back the other's change, for good. So one call runs at a time, and gives way only between its blocks of
-particles, where none of those libraries is at work.
+puts back the other's change, for good. So one call runs at a time, and releases the lock only between its
+blocks of particles, where none of those libraries is at work.
 """
 
 import functools
@@ -21,19 +21,19 @@ class _Thread(threading.local):
     is_in_a_call = False
 
 
-class _Turns:
+class _CallLock:
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
         self._lock, self._queue, self.thread = threading.RLock(), threading.Lock(), _Thread()
 
-    def take(self) -> None:
-        with self._queue:  # or a thread that gives way would have the lock back before any other woke
+    def acquire(self) -> None:
+        with self._queue:  # or a thread that releases the lock would have it back before any other woke
             self._lock.acquire()
 
-    def give(self) -> bool:
-        """Whether this thread had the turn. The lock is asked, as Ctrl-C could leave a flag out of date."""
+    def release(self) -> bool:
+        """Whether this thread held it. The lock is asked, as Ctrl-C could leave a flag out of date."""
         try:
             self._lock.release()
         except RuntimeError:
@@ -47,14 +47,14 @@ def after_fork(reset: Callable[[], None]) -> None:
         os.register_at_fork(after_in_child=reset)
 
 
-_turns = _Turns()
-after_fork(_turns.reset)
+_calls = _CallLock()
+after_fork(_calls.reset)
 
 
 @contextmanager
 def part_of_a_call() -> Iterator[None]:
-    """Work that a call is waiting for, and which so must not wait for the turn."""
-    thread = _turns.thread
+    """Work that a call is waiting for, and which so must not wait for the lock."""
+    thread = _calls.thread
     before, thread.is_in_a_call = thread.is_in_a_call, True
     try:
         yield
@@ -64,20 +64,20 @@ def part_of_a_call() -> Iterator[None]:
 
 def serve_a_call() -> None:
     """As `part_of_a_call`, for the rest of this thread's life."""
-    _turns.thread.is_in_a_call = True
+    _calls.thread.is_in_a_call = True
 
 
 @contextmanager
-def turn() -> Iterator[None]:
-    if _turns.thread.is_in_a_call:
+def call_lock() -> Iterator[None]:
+    if _calls.thread.is_in_a_call:
         yield
         return
     try:
-        _turns.take()
+        _calls.acquire()
         with part_of_a_call():
             yield
     finally:
-        _turns.give()
+        _calls.release()
 
 
 def in_turn(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
@@ -85,25 +85,25 @@ def in_turn(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Re
 
     @functools.wraps(function)
     def call(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
-        with turn():
+        with call_lock():
             return function(*arguments, **options)
 
     return call
 
 
 @contextmanager
-def giving_way() -> Iterator[None]:
+def call_lock_released() -> Iterator[None]:
     """Let other calls run meanwhile. The caller must hold no lock that they may need."""
-    had_the_turn = _turns.give()
+    was_held = _calls.release()
     try:
         yield
     finally:
-        if had_the_turn:
-            _turns.take()
+        if was_held:
+            _calls.acquire()
 
 
 class cached_property(functools.cached_property[_Result]):
-    """Python 3.11's holds one lock for all instances, on which two calls that take turns would deadlock."""
+    """Python 3.11's holds one lock for all instances, on which two serialised calls would deadlock."""
 
     def __init__(self, function: Callable[[Any], _Result]) -> None:
         super().__init__(function)

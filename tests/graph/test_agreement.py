@@ -1,10 +1,13 @@
 """Compiled code means what PyTensor means, or the result says that it does not."""
 
+from functools import cache
+
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
 from scipy import special, stats
+from verdicts import flagged
 
 import pymc_z as pz
 from pymc_z.graph.compiler.agreement import Original
@@ -13,7 +16,6 @@ from pymc_z.runtime.batched import Compiled
 from pymc_z.runtime.simd.program import UnsupportedError
 
 QUIET = {"random_seed": 0, "progressbar": False}
-DIFFERS = "differs from PyTensor"
 ROWS = np.arange(1.0, 100)
 SMALL = np.full((2, 2), 100, np.int8)
 
@@ -101,6 +103,7 @@ def beyond_doubles(k):
     return (k * 2**55 + 1) % 5
 
 
+@cache
 def hashed():
     with pm.Model() as model:
         pz.Energy("k", energy=lambda k: 0.3 * beyond_doubles(k).sum(), support=range(6), shape=2)
@@ -110,12 +113,12 @@ def hashed():
 @pytest.mark.parametrize("cores", [1, 2])
 @pytest.mark.parametrize("estimator", [pz.exact, pz.ais])
 def test_a_sum_reports_a_mismatch_away_from_the_first_point(estimator, cores):
-    with pytest.warns(pz.ReliabilityWarning, match=DIFFERS):
+    with flagged("compiled_mismatch"):
         assert not estimator(hashed(), cores=cores, **QUIET).reliable
 
 
 def test_chains_report_a_mismatch():
-    with pytest.warns(pz.ReliabilityWarning, match=DIFFERS):
+    with flagged("compiled_mismatch"):
         pz.sample_chains(1, tune=5, initvals={"k": 0}, model=hashed(), **QUIET)
 
 
@@ -125,15 +128,16 @@ def test_a_mismatch_that_only_the_search_meets():
         x = pm.Normal("x", shape=3)
         pm.Potential("odd", pt.switch(pt.eq(((x[0] > 1) * np.int64(2**56) + 1) % 2, 1), 0.0, -np.inf))
     for _ in range(2):  # the second call finds the code compiled
-        with pytest.warns(pz.ReliabilityWarning, match=DIFFERS):
+        with flagged("compiled_mismatch"):
             assert not pz.ais(model, **QUIET).reliable
 
 
-def test_an_index_out_of_range_that_a_comparison_hides():
+def test_the_wording_names_an_index_error_that_a_comparison_hides():
     with pm.Model() as model:
         pm.Normal("y", pt.as_tensor([1.0, -1.0, 1.0])[pm.Poisson("k", 2)] > 0, observed=0.0)
-    with pytest.warns(pz.ReliabilityWarning, match="IndexError"):
+    with flagged("compiled_mismatch") as problems:
         pz.ais(model, **QUIET)
+    assert any("IndexError" in problem.cause for problem in problems)
 
 
 @pytest.mark.slow
@@ -145,12 +149,12 @@ def test_fits_and_rows_report_a_mismatch():
 
     with pm.Model() as fitted:
         pz.Energy("y", pm.Flat("m"), energy=lambda y, m: (y - m - shift(y)) ** 2, observed=y)
-    with pytest.warns(pz.ReliabilityWarning, match=DIFFERS):
+    with flagged("compiled_mismatch"):
         assert not pz.fit("nce", model=fitted, check_density=False, **QUIET).reliable
     with pm.Model() as by_row:
         z = pm.Normal("z", shape=4)
         pm.Normal("y", z + 0.01 * shift(z * (abs(z) > 1)), observed=y[:4])
-    with pytest.warns(pz.ReliabilityWarning, match=DIFFERS):
+    with flagged("compiled_mismatch"):
         assert not pz.estimate_rows(by_row, **QUIET).reliable
 
 

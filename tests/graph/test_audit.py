@@ -8,6 +8,7 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from dear import slow
 from pymc.distributions import transforms
 from scipy import integrate, stats
 
@@ -104,7 +105,27 @@ MASSES = {
 }
 
 
-@pytest.mark.parametrize("name", MASSES)
+SLOW = {
+    "ordered rows",
+    "ordered with unequal means about a parent",
+    "log transform under a scale",
+    "LKJCorr, eta 1",
+    "LKJCholeskyCov",
+    "LKJCholeskyCov with negative scales",
+    "a scale that can be negative",
+    "bounds that can cross",
+    "StickBreakingWeights",
+    "two change points",
+    "mass at the limits of floating point",
+    "ordered under unequal means",
+}
+
+
+def cases(table):
+    return [slow(name) if name in SLOW else name for name in table]
+
+
+@pytest.mark.parametrize("name", cases(MASSES))
 def test_a_prior_of_another_mass_is_normalised(name):
     recipe, log_mass = MASSES[name]
     evidence = estimate(recipe)
@@ -137,7 +158,7 @@ RIGHT = {
 }
 
 
-@pytest.mark.parametrize("name", RIGHT)
+@pytest.mark.parametrize("name", cases(RIGHT))
 def test_a_prior_of_mass_one_is_left_alone(name):
     recipe, truth = RIGHT[name]
     evidence = estimate(recipe)
@@ -181,7 +202,7 @@ REFUSED = {
 }
 
 
-@pytest.mark.parametrize("name", REFUSED)
+@pytest.mark.parametrize("name", cases(REFUSED))
 def test_what_cannot_be_normalised_is_refused_by_name(name):
     recipe, cause = REFUSED[name]
     with pytest.raises(pz.PymcZError, match=cause) as error:
@@ -278,6 +299,7 @@ def test_an_observed_car_gets_its_constant():
     assert_right(evidence, stats.multivariate_normal.logpdf(Y, cov=covariance))
 
 
+@pytest.mark.slow
 def test_an_ordering_whose_mass_changes_in_a_rare_state_is_refused():
     means = pt.as_tensor([[0.0, 0], [0, 0], [-2, 2], [-2, 2]])
     with pytest.raises(pz.PymcZError, match=r"'x' is not 1, and changes with 'z'"):
@@ -289,6 +311,7 @@ def test_an_ordered_angle_is_refused():
         estimate(lambda: ordered(0, family=pm.VonMises))
 
 
+@pytest.mark.slow
 def test_a_vague_log_scale_is_not_taken_for_one_out_of_range():
     evidence = estimate(
         lambda: pm.Normal("y", pm.Normal("x", 0, pt.exp(pm.Normal("v", 0, 200)), shape=4), 0.01, observed=Y)

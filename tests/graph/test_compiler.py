@@ -13,8 +13,6 @@ from pymc_z.graph.layout import unflatten
 from pymc_z.graph.space import Space
 from pymc_z.runtime.batched import Compiled
 from pymc_z.runtime.simd import functions
-from pymc_z.runtime.simd.emit import emit
-from pymc_z.runtime.simd.jit import machine_code
 from pymc_z.runtime.simd.program import Program
 
 EPSILON, TINY = np.finfo(float).eps, np.finfo(float).smallest_subnormal
@@ -23,10 +21,7 @@ EDGES = [0.0, TINY, 1e-310, 2.0**-1022, 1e-17, 0.34, np.log(2), 1, 709.78, 709.7
 
 def compiled_formula(formula):
     program = Program(1)
-    emitted = emit(program, program.map(formula, program.input)[0], np.zeros(1))
-    function = Compiled(
-        1, 1, machine_code(emitted.source), emitted.data, emitted.work_size, program.operations
-    )
+    function = Compiled.of(program, program.map(formula, program.input)[0], np.zeros(1))
     return lambda x: function(x[:, None])[0]
 
 

@@ -7,6 +7,7 @@ import pymc as pm
 import pytensor.tensor as pt
 import pytest
 from scipy import stats
+from verdicts import codes, flagged
 
 import pymc_z as pz
 from pymc_z.graph.priors.audit import audit
@@ -14,7 +15,6 @@ from pymc_z.graph.space import Space
 
 QUIET = {"random_seed": 1, "progressbar": False}
 Y = np.array([-0.5, 0.2, 1.0])
-BOTH_SPELLINGS = r"'order' is a constraint.*prior=\[\"order\"\].*prior=\[\]"
 
 
 def model_with(*potentials, observed=True, prior=lambda: pm.Normal("mu", shape=3)):
@@ -59,14 +59,24 @@ OTHERS = {
 
 @pytest.mark.parametrize("name", [*CONSTRAINTS, *OTHERS])
 def test_a_constraint_is_told_by_its_values(name):
-    assert bool(problems(model_with((CONSTRAINTS | OTHERS)[name]))) == (name in CONSTRAINTS)
+    expected = {"ambiguous_constraint"} if name in CONSTRAINTS else set()
+    assert codes(problems(model_with((CONSTRAINTS | OTHERS)[name]))) == expected
 
 
+def test_each_reading_of_a_bound_has_its_own_answer():
+    model = model_with(lambda mu: pt.log(mu > 0), prior=lambda: pm.Normal("mu", initval=1))
+    as_data = stats.multivariate_normal.logpdf(Y, cov=np.eye(3) + 1) + stats.norm.logcdf(Y.sum() / 2)
+    for prior, truth in ([], as_data), (["order"], as_data + math.log(2)):
+        evidence = pz.estimate_z(model, prior=prior, **QUIET)
+        assert abs(evidence.log_z - truth) < 4 * evidence.se + 1e-8 < 0.12
+
+
+@pytest.mark.slow
 def test_each_reading_has_its_own_answer():
     model, free = model_with(rising), stats.norm.logpdf(Y, 0, math.sqrt(2)).sum()
     gaps = stats.multivariate_normal(-np.diff(Y) / 2, [[1, -0.5], [-0.5, 1]])
     as_data = free + math.log(gaps.cdf([0, 0]))
-    with pytest.warns(pz.ReliabilityWarning, match=BOTH_SPELLINGS):
+    with flagged("ambiguous_constraint"):
         assert not pz.estimate_z(model, **QUIET).reliable
     for prior, truth in ([], as_data), (["order"], as_data + math.log(6)):
         evidence = pz.estimate_z(model, prior=prior, **QUIET)
@@ -79,13 +89,20 @@ def test_each_reading_has_its_own_answer():
 )
 def test_every_call_that_takes_prior_says_so(call):
     model = model_with(lambda mu: pt.log(mu > 0), prior=lambda: pm.Normal("mu", initval=1))
-    with pytest.warns(pz.ReliabilityWarning, match=BOTH_SPELLINGS):
+    with flagged("ambiguous_constraint"):
         assert not getattr(pz, call)(model, **QUIET).reliable
 
 
-def test_several_constraints_are_named_and_any_list_settles_them():
+def test_the_wording_names_the_constraints_and_both_spellings():
+    (one,), (two,) = problems(model_with(rising)), problems(model_with(rising, lambda mu: pt.log(mu[0] > 0)))
+    assert "'order' is a constraint" in one.cause
+    assert 'prior=["order"]' in one.remedy
+    assert "prior=[]" in one.remedy
+    assert 'prior=["order", "other"]' in two.remedy
+
+
+def test_any_list_settles_several_constraints():
     model = model_with(rising, lambda mu: pt.log(mu[0] > 0))
-    assert 'prior=["order", "other"]' in problems(model)[0]
     settled = audit(Space(model, integrable=True), ["order"], False)
     assert not settled.problems
     assert "'other' was counted as data" in settled.notes[0]

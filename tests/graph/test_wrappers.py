@@ -1,11 +1,13 @@
 """Wrappers composed with components: with no data, log Z is 0, or the model is refused by name."""
 
 import math
+from functools import cache
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
+from dear import slow
 from scipy import stats
 
 import pymc_z as pz
@@ -56,11 +58,11 @@ QUICK = {
     "zero-sum mixture": lambda: mixture(zero_sum(), zero_sum(2)),
     "fractional bounds": lambda: pm.Truncated("x", poisson(3), lower=1.5, upper=6.5),
     "truncated far out": lambda: pm.Truncated("x", pm.Logistic.dist(), lower=10, upper=14),
+}
+SLOW = {
     "custom with a scale that can be negative": lambda: custom(
         lambda s, size: normal(0, s, size=size), pm.Normal("s", 2, 1)
     ),
-}
-SLOW = {
     "nested zero-sum mixture": lambda: mixture(
         pm.Mixture.dist([0.5, 0.5], [zero_sum(), zero_sum(3)]), zero_sum()
     ),
@@ -87,7 +89,7 @@ SLOW = {
 }
 
 
-@pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])
+@pytest.mark.parametrize("name", [*QUICK, *map(slow, SLOW)])
 def test_a_wrapped_prior_has_mass_one(name):
     assert_right(pz.estimate_z(built((QUICK | SLOW)[name]), **QUIET), 0.0)
 
@@ -128,10 +130,11 @@ def test_what_no_sum_or_integral_covers_is_refused(name):
     assert "'x'" in str(error.value)
 
 
+@cache
 def under_a_truncated_geometric(y):
     with pm.Model() as model:
         k = pm.Truncated("k", pm.Geometric.dist(0.3), upper=10, shape=np.shape(y))
-        pm.Normal("y", pm.Deterministic("half", k / 2) * 2, 0.3, observed=y)
+        pm.Normal("y", pm.Deterministic("half", k / 2) * 2, 0.3, observed=np.array(y))
     k = np.arange(1, 11)
     shares = stats.geom.pmf(k, 0.3) / stats.geom.cdf(10, 0.3)
     return model, np.log(stats.norm.pdf(np.array(y)[..., None], k, 0.3) @ shares)
@@ -148,7 +151,7 @@ def test_a_count_with_a_float_dtype_is_summed(method):
 
 
 def test_the_other_calls_know_it_as_a_count_too():
-    model, truth = under_a_truncated_geometric([2.5, 7.0])
+    model, truth = under_a_truncated_geometric((2.5, 7.0))
     np.testing.assert_allclose(pz.estimate_rows(model, **QUIET).log_z, truth, atol=1e-8)
     bound = pz.elbo(model, reference=stats.boltzmann(-math.log(0.7), 10, loc=1), **QUIET)
     assert bound.rate == pytest.approx(0, abs=1e-8)

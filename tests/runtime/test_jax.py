@@ -11,6 +11,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
+from dear import slow, slow_but
 from fits import fit, normal_model, regression_model
 from pytensor.graph import Apply, Op
 from pytensor.link.jax.dispatch import jax_funcify
@@ -28,7 +29,6 @@ from pymc_z.montecarlo.on_jax import mixtures
 from pymc_z.montecarlo.references.mixture import Component, Mixture
 
 ON_JAX = {"backend": "jax", "random_seed": 1, "progressbar": False}
-QUICK = "logistic", "hierarchy", "mixture", "discrete_latents", "constraints"
 
 
 @pytest.fixture
@@ -37,9 +37,7 @@ def no_numba_moves(monkeypatch):
         monkeypatch.delattr(module, name)
 
 
-@pytest.mark.parametrize(
-    "recipe", [r if r.__name__ in QUICK else pytest.param(r, marks=pytest.mark.slow) for r in ZOO]
-)
+@pytest.mark.parametrize("recipe", slow_but(ZOO, "logistic", "mixture"))
 def test_the_density_is_that_of_the_default_backend(recipe):
     with pm.Model() as model:
         recipe()
@@ -66,18 +64,26 @@ def test_the_mixture_is_that_of_the_default_backend():
         np.testing.assert_allclose(actual, expected, rtol=1e-10)
 
 
-@pytest.mark.parametrize("method", ["ais", "importance", "bridge"])
+@pytest.mark.parametrize("method", ["ais", "importance", slow("bridge")])
 def test_a_closed_form(method, no_numba_moves):
     model, truth = built(normal_with_unknown_scale)
     assert_right(estimate(f"{method} on jax", model, seed=1), truth)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["unequal_modes", "coal"])
 def test_modes_of_unlike_shapes_and_discrete_latents(name, no_numba_moves):
     model, truth = built(getattr(known_models, name))
     assert_right(pz.ais(model, **ON_JAX), truth)
 
 
+def test_an_executor():
+    model, _ = built(normal_with_unknown_scale)
+    with ThreadPoolExecutor(2) as executor:
+        assert pz.importance(model, executor=executor, **ON_JAX).log_z == pz.importance(model, **ON_JAX).log_z
+
+
+@pytest.mark.slow
 def test_a_users_reference_and_an_executor():
     model, truth = built(normal_with_unknown_scale)
     options = ON_JAX | {"reference": {"variance": stats.lognorm(1), "mu": stats.t(3, 0, 2)}}
@@ -93,7 +99,7 @@ def normal():
     return model
 
 
-@pytest.mark.parametrize(("kernel", "variance"), [("ula", 4 / 3), ("mala", 1), ("hmc", 1)])
+@pytest.mark.parametrize(("kernel", "variance"), [("ula", 4 / 3), slow("mala", 1), ("hmc", 1)])
 def test_a_step_of_one_on_a_standard_normal(normal, kernel, variance, no_numba_moves):
     pm.set_data({"scale": np.ones(2)}, model=normal)
     idata = pz.sample_chains(
@@ -106,7 +112,7 @@ def test_a_step_of_one_on_a_standard_normal(normal, kernel, variance, no_numba_m
         assert abs(np.corrcoef(x[:, 1, 0], x[:, 2, 0])[0, 1] - 1 / 4) < 4 / math.sqrt(4000)
 
 
-@pytest.mark.parametrize(("kernel", "target"), [("mala", 0.574), ("hmc", 0.8)])
+@pytest.mark.parametrize(("kernel", "target"), [slow("mala", 0.574), ("hmc", 0.8)])
 def test_tuning_finds_the_scales(normal, kernel, target):
     pm.set_data({"scale": [0.01, 100.0]}, model=normal)
     idata = pz.sample_chains(3, kernel=kernel, chains=4000, model=normal, **ON_JAX)
@@ -120,7 +126,9 @@ def test_an_exploding_chain_is_caught(normal):
         pz.sample_chains(3, kernel="ula", chains=4000, step_size=9, model=normal, **ON_JAX)
 
 
-@pytest.mark.parametrize("method", ["sliced_score_matching", "denoising_score_matching", "nce", "cd", "pcd"])
+@pytest.mark.parametrize(
+    "method", ["sliced_score_matching", *map(slow, ["denoising_score_matching", "nce", "cd", "pcd"])]
+)
 def test_the_stochastic_fits(method, no_numba_moves):
     y = np.random.default_rng(0).normal(3, 2, 500)
     result = fit(method, normal_model(y), backend="jax")
@@ -130,6 +138,7 @@ def test_the_stochastic_fits(method, no_numba_moves):
         assert 0.8 < result.se[name] / se < 1.5
 
 
+@pytest.mark.slow
 def test_a_fit_whose_parameters_vary_by_row_is_that_of_the_default_backend():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(300, 2))

@@ -13,6 +13,7 @@ import time
 import warnings
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import closing
+from functools import cache
 from pathlib import Path
 from threading import Event, Lock
 
@@ -22,8 +23,10 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from dear import slow
 from distributed import Client
 from scipy import integrate, stats
+from verdicts import flagged
 
 import pymc_z as pz
 from pymc_z.diagnostics.weights import share_past_the_tail
@@ -71,16 +74,26 @@ class Watched(ThreadPoolExecutor):
         return self.futures[-1]
 
 
+def local_client(workers, **options):
+    addresses = {"host": "127.0.0.1", "dashboard_address": None}
+    scheduler = {"dashboard_address": "127.0.0.1:0"}
+    return Client(n_workers=workers, scheduler_kwargs=scheduler, **addresses, **options)
+
+
 @pytest.fixture(scope="module")
 def cluster():
-    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
-    with Client(**options, scheduler_kwargs={"dashboard_address": "127.0.0.1:0"}) as client:
+    with local_client(1, threads_per_worker=1) as client:
         yield client
 
 
-@pytest.fixture(scope="module")
+@cache
+def unbroken(method, **options):
+    return getattr(pz, method)(MODEL, **QUIET, **options)
+
+
+@pytest.fixture
 def whole():
-    return pz.ais(MODEL, **QUIET)
+    return unbroken("ais")
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +101,7 @@ def trace():
     return pz.sample_chains(500, chains=4, target_accept=0.95, model=MODEL, **QUIET)
 
 
-@pytest.mark.parametrize("method", ["ais", "importance", "estimate_z", "bridge"])
+@pytest.mark.parametrize("method", ["ais", "importance", slow("estimate_z"), "bridge"])
 def test_a_cluster_gives_the_local_answer(cluster, trace, method):
     options = QUIET | ({"idata": trace} if method == "bridge" else {})
     executor = Watched(cluster.get_executor())
@@ -99,7 +112,7 @@ def test_a_cluster_gives_the_local_answer(cluster, trace, method):
 
 
 def test_a_result_is_saved_beside_an_open_client(cluster, tmp_path):
-    evidence = pz.importance(MODEL, **QUIET)
+    evidence = unbroken("ais")
     evidence.to_netcdf(tmp_path / "evidence.nc")
     assert pz.load(tmp_path / "evidence.nc").log_z == evidence.log_z
 
@@ -126,7 +139,15 @@ def test_a_discrete_energy_and_a_users_reference_reach_the_workers(cluster, run,
     assert_same(run(executor=cluster.get_executor(), **options, **QUIET), run(**options, **QUIET))
 
 
-def test_a_worker_is_killed_halfway(cluster):
+@pytest.fixture
+def two_workers():
+    with local_client(2, threads_per_worker=1) as client:
+        yield client
+
+
+@pytest.mark.slow
+def test_a_worker_is_killed_halfway(two_workers):
+    cluster = two_workers
     pids = list(cluster.run(os.getpid).values())
 
     def kill(futures):
@@ -155,14 +176,13 @@ def test_a_broken_executor_leaves_its_blocks_to_this_process():
         raise BrokenExecutor
 
     evidence = pz.ais(MODEL, executor=Watched(at=2, event=break_down), **QUIET)
-    assert_same(evidence, pz.ais(MODEL, **QUIET))
+    assert_same(evidence, unbroken("ais"))
     assert "The executor broke" in evidence.notes[-1]
 
 
-@pytest.mark.parametrize("at", [0, 3])
+@pytest.mark.parametrize("at", [slow(0), 3])
 def test_a_client_that_is_closed_halfway(at, whole):
-    options = {"n_workers": 1, "processes": False, "host": "127.0.0.1", "dashboard_address": None}
-    with Client(**options, protocol="tcp", scheduler_kwargs={"dashboard_address": "127.0.0.1:0"}) as client:
+    with local_client(1, processes=False, protocol="tcp") as client:
         executor = Watched(client.get_executor(), at, lambda futures: client.close())
         assert_same(evidence := pz.ais(MODEL, executor=executor, **QUIET), whole)
         assert "The executor broke" in evidence.notes[-1]
@@ -247,24 +267,30 @@ def test_ctrl_c_is_not_lost_between_a_kernel_and_its_callback(ctrl_c):
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
-@pytest.mark.parametrize("method", ["ais", "importance", "estimate_z"])
+@pytest.mark.parametrize("method", ["ais", "importance", slow("estimate_z")])
 def test_ctrl_c_returns_the_finished_blocks_and_a_checkpoint_resumes_them(ctrl_c, method, tmp_path):
     run, options = getattr(pz, method), QUIET | {"target_se": 0.002}
-    whole = run(MODEL, **options)
+    whole = unbroken(method, target_se=0.002)
     ctrl_c(3)
-    with pytest.warns(pz.ReliabilityWarning, match="interrupted"):
+    with flagged("interrupted"):
         part = run(MODEL, checkpoint=tmp_path / "run", **options)
     assert not part.reliable
-    assert f"{part.idata.weights['log_weight'].size:,} particles that had finished" in part.problems[0]
     assert abs(part.log_z - LOG_Z) < 4.5 * part.se
     assert part.se > whole.se
     assert_same(resumed := run(MODEL, checkpoint=tmp_path / "run", **options), whole)
     assert f"{part.idata.weights['log_weight'].size:,} particles were read" in resumed.notes[-1]
 
 
+def test_the_wording_counts_the_finished_particles(ctrl_c):
+    ctrl_c(1)
+    with flagged("interrupted"):
+        part = pz.importance(MODEL, **QUIET)
+    assert f"{part.idata.weights['log_weight'].size:,} particles that had finished" in part.problems[0]
+
+
 def test_ctrl_c_on_a_discrete_energy(ctrl_c):
     ctrl_c(1)
-    with pytest.warns(pz.ReliabilityWarning, match="interrupted"):
+    with flagged("interrupted"):
         part = pz.ais(MAGNET, **QUIET)
     assert abs(part.log_z - pz.exact(MAGNET, progressbar=False).log_z) < 4.5 * part.se
 
@@ -285,10 +311,12 @@ def blocks_in(path):
         return 0
 
 
+@pytest.mark.slow
 def test_a_killed_process_with_no_seed_is_resumed(tmp_path):
     path, options = tmp_path / "run", {"target_se": 0.0005, "progressbar": False}
     script = f"from test_long_runs import *; pz.ais(MODEL, checkpoint={str(path)!r}, **{options})"
-    with subprocess.Popen([sys.executable, "-c", script], cwd=Path(__file__).parent) as process:
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    with subprocess.Popen([sys.executable, "-c", script], env=environment) as process:
         while blocks_in(path) < 18 and process.poll() is None:
             time.sleep(0.005)
         process.kill()
@@ -329,7 +357,7 @@ def test_a_checkpoint_serves_one_call_and_harms_no_other_file(tmp_path, trace):
 
 
 @pytest.mark.parametrize(
-    ("begin", "first", "last"), [("", 0, 4), ("", 1, 4), ("EXCLUSIVE", 1, 4), ("", 1, -1)]
+    ("begin", "first", "last"), [("", 0, 4), slow("", 1, 4), slow("EXCLUSIVE", 1, 4), ("", 1, -1)]
 )
 def test_a_checkpoint_is_held_by_another_program(begin, first, last, tmp_path, monkeypatch):
     """From when ``first`` blocks have ended until ``last`` have."""
@@ -347,7 +375,7 @@ def test_a_checkpoint_is_held_by_another_program(begin, first, last, tmp_path, m
         seen.append(block)
         act()
 
-    whole = pz.ais(MODEL, target_se=0.002, **QUIET)
+    whole = unbroken("ais", target_se=0.002)
     monkeypatch.setattr(block_runner.Run, "_keep", kept)
     monkeypatch.setattr(checkpoints, "_PATIENT_SECONDS", 0.01)
     with closing(sqlite3.connect(path, isolation_level=None)) as other:
@@ -361,10 +389,10 @@ def test_a_checkpoint_is_held_by_another_program(begin, first, last, tmp_path, m
 @pytest.mark.parametrize(
     "damage",
     [
-        lambda data: data[: len(data) // 2],
+        slow(lambda data: data[: len(data) // 2]),
         lambda data: data[:1000] + bytes([data[1000] ^ 1]) + data[1001:],
-        lambda data: data.replace(b", 5), }", b", 4), }"),
-        lambda data: None,
+        slow(lambda data: data.replace(b", 5), }", b", 4), }")),
+        slow(lambda data: None),
     ],
     ids=["cut", "one bit", "shape", "lost"],
 )
@@ -438,6 +466,7 @@ def test_pooled_runs_have_the_error_of_one_long_one(runs, tmp_path):
     assert again.se == pytest.approx(pooled.se, rel=0.1)
 
 
+@pytest.mark.slow
 def test_pooling_skewed_runs_is_calibrated():
     """A small run that is low understates its error, and shares of 1 / se² would be 3 se low here."""
     rng, scores = np.random.default_rng(0), []
@@ -460,6 +489,7 @@ def test_the_share_past_a_pareto_tail(k):
     assert share_past_the_tail(np.log(weights), 0.4) == 0
 
 
+@pytest.mark.slow
 def test_pooled_defaults_claim_no_more_than_the_checks_can_see():
     pooled = pz.pool([pz.estimate_z(MODEL, random_seed=seed, progressbar=False) for seed in range(3)])
     assert pooled.se > 1 / 512
@@ -487,13 +517,12 @@ def test_pooling_refuses_or_flags_what_does_not_belong(runs):
     with pm.Model() as other_prior:
         tau = pm.Gamma("tau", 3, 2.001)
         pm.Normal("y", pm.Normal("mu", 0, tau=tau, shape=4), tau=tau, observed=Y)
-    with pytest.warns(pz.ReliabilityWarning, match="differ in a prior"):
+    with flagged("different_models"):
         assert not pz.pool([pz.pool(runs[2:]), pz.ais(other_prior, **QUIET)]).reliable
     with pytest.raises(pz.PymcZError, match="needs a list"):
         pz.pool(runs[0])
-    with pytest.warns(pz.ReliabilityWarning, match="disagree"):
+    with flagged("disagreement"):
         assert not pz.pool([runs[0], pz.Evidence(runs[0].log_z + 0.2, 0.01)]).reliable
-    with pytest.warns(pz.ReliabilityWarning, match="Doubtful"):
-        assert not pz.pool(
-            [runs[0], pz.Evidence(runs[0].log_z + 0.001, 0.01, problems=["Doubtful."])]
-        ).reliable
+    doubtful = pz.Evidence(runs[0].log_z + 0.001, 0.01, problems=[pz.Problem("doubtful", "Doubtful.")])
+    with flagged("doubtful"):
+        assert not pz.pool([runs[0], doubtful]).reliable

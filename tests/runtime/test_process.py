@@ -30,6 +30,7 @@ from pymc_z.diagnostics.statistics import pareto_k
 from pymc_z.errors import quiet
 from pymc_z.graph.copies import without_initvals
 from pymc_z.runtime import locking, progress
+from pymc_z.runtime.arrays import kernel
 from pymc_z.runtime.blocks import in_parallel, threads
 
 QUIET = {"random_seed": 1, "progressbar": False}
@@ -113,8 +114,9 @@ def test_quiet_is_for_one_thread_and_loses_no_filter():
         task = pool.submit(be_quiet)
         begun.wait(LONG)
         try:
-            with pytest.raises(pz.ReliabilityWarning, match="disagree"):
+            with pytest.raises(pz.ReliabilityWarning) as raised:
                 pz.pool([pz.Evidence(0.0, 0.01), pz.Evidence(1.0, 0.01)])
+            assert [problem.code for problem in raised.value.problems] == ["disagreement"]
             warnings.filterwarnings("error", "added meanwhile")
         finally:
             ended.set()
@@ -151,7 +153,7 @@ def test_a_long_call_gives_way_to_a_short_one_and_blas_waits_for_the_last(blas_o
 
 
 def test_an_executor_may_be_busy_with_other_calls():
-    with ThreadPoolExecutor(1) as pool, locking.turn():
+    with ThreadPoolExecutor(1) as pool, locking.call_lock():
         other = pool.submit(pz.ais, normal_means(), **QUIET)
         assert pz.ais(normal_means(), executor=pool, **QUIET).log_z == other.result(LONG).log_z
 
@@ -181,7 +183,7 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads():
             ended.set()
 
 
-def test_every_public_call_takes_its_turn():
+def test_every_public_call_holds_the_lock():
     declarations = {"Energy", "Ising", "RBM"}
     functions = {name: f for name in pz.__all__ if inspect.isfunction(f := getattr(pz, name))}
     others = {name for name, f in functions.items() if f.__code__ is not locking.in_turn(print).__code__}
@@ -261,6 +263,10 @@ def test_pareto_k_is_of_the_upper_tail(k):
     assert pareto_k(np.log(weights) - 1000) == pytest.approx(k, abs=(1 + abs(k)) / np.sqrt(tail))
 
 
+def test_a_kernel_with_no_folder_for_its_cache_still_runs():
+    assert kernel(eval("lambda x: x + 1"))(1) == 2
+
+
 def run_script(script, folder, **environment):
     variables = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"}
     variables = (variables if environment else os.environ) | environment
@@ -268,6 +274,7 @@ def run_script(script, folder, **environment):
     assert done.returncode == 0, done.stderr.decode()
 
 
+@pytest.mark.slow
 def test_first_calls_on_four_threads():
     script = """
 from test_process import *
@@ -284,14 +291,12 @@ assert not [f for f in added if f[1] is None and issubclass(pz.ReliabilityWarnin
     run_script(script, Path(__file__).parent)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "call",
     [
-        "from pymc_z.numerics import random; random.fill_uniform(np.ones(256, np.uint64), np.empty(3))",
-        pytest.param(
-            "with pm.Model(): pm.Normal('x', shape=4); assert abs(pz.estimate_z().log_z) < 0.1",
-            marks=pytest.mark.slow,
-        ),
+        "from pymc_z.runtime import random; random.fill_uniform(np.ones(256, np.uint64), np.empty(3))",
+        "with pm.Model(): pm.Normal('x', shape=4); assert abs(pz.estimate_z().log_z) < 0.1",
     ],
     ids=["a kernel", "an estimate"],
 )

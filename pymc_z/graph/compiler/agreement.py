@@ -5,11 +5,11 @@ from threading import Lock
 from typing import Any
 
 import numpy as np
-from pytensor.graph.basic import Constant
 from pytensor.graph.traversal import ancestors, toposort
 
+from pymc_z.diagnostics import limits_suite as thresholds
 from pymc_z.errors import quiet
-from pymc_z.graph.compiler.lowering import performer
+from pymc_z.graph.compiler.lowering import performer, value_of
 from pymc_z.graph.compiler.ties import exact_nodes, is_real, scalar_name
 from pymc_z.runtime.arrays import Flags, Floats
 from pymc_z.runtime.locking import cached_property
@@ -20,7 +20,6 @@ _OPERATIONS_IN_A_NODE = 1000
 _FEWEST_POINTS, _MOST_POINTS = 8, 32
 _POINTS_WITH_NO_VALUE = 4  # such a function only changes coordinates
 _NOISE = {"float64": 2.0**-42, "float32": 2.0**-20}  # well above the error of any compiled function
-_UNDETERMINED = 0.01
 _HUGE, _TINY, _FAR_FROM_ANY_MASS = 1e150, 1e-300, 1e6
 _NO_DENSITY = -1e30  # where single precision is about to overflow
 _OVERFLOWING = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Pow": np.power}
@@ -30,23 +29,16 @@ def _flat(values: Sequence[Any]) -> Floats:
     return np.concatenate([np.ravel(value) for value in values], dtype=float)
 
 
-def _value(variable: Any, values: Mapping[Any, Any]) -> Any:
-    if variable in values:
-        return values[variable]
-    return variable.data if isinstance(variable, Constant) else variable.get_value()
-
-
 class Original:
     """A graph whose first output is a value, and whose others make up a vector."""
 
     def __init__(self, outputs: Sequence[Any], varying: Sequence[Any]) -> None:
-        self._outputs, self._varying, self._turn = list(outputs), list(varying), Lock()
+        self._outputs, self._varying, self._lock = list(outputs), list(varying), Lock()
         self._has_value = not set(varying).isdisjoint(ancestors(self._outputs[:1]))
         self._nodes = {True: list(toposort(self._outputs))}
         self._nodes[False] = list(toposort(self._outputs[:1])) if self._has_value else self._nodes[True]
-        # Lanes hold doubles, so beside a graph in single precision they are the more exact of the two.
         single = any(getattr(v, "dtype", "") == "float32" for node in self._nodes[True] for v in node.outputs)
-        self._absolute, self._relative = (1e-2, 1e-3) if single else (1e-6, 1e-8)
+        self._atol, self._rtol = thresholds.SINGLE_TOLERANCE if single else thresholds.DOUBLE_TOLERANCE
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Original, (self._outputs, self._varying)
@@ -88,7 +80,7 @@ class Original:
         actual = actual[: expected.size]
         gaps = np.abs(actual - expected)
         # NaN and both infinities all count as no density, and there the vector means nothing.
-        differs = np.isfinite(expected) & ~(gaps <= self._absolute + self._relative * np.abs(expected))
+        differs = np.isfinite(expected) & ~(gaps <= self._atol + self._rtol * np.abs(expected))
         if not np.isfinite(expected[0]):
             differs[0], differs[1:] = _NO_DENSITY < actual[0] < np.inf, False
         if not differs.any() or self._is_out_of_range(values, actual[0], whole):
@@ -105,15 +97,15 @@ class Original:
     ) -> tuple[Floats, dict[Any, Any]]:
         """The outputs, flat, and all the values on the way. ``noise`` gives relative errors of a shape."""
         values = dict(given)
-        with self._turn, quiet():
+        with self._lock, quiet():
             for node in self._nodes[whole]:
-                results = self._performers[node]([_value(variable, values) for variable in node.inputs])
+                results = self._performers[node]([value_of(variable, values) for variable in node.inputs])
                 for variable, result in zip(node.outputs, results, strict=True):
                     if noise and is_real(variable) and node not in self._exact:
                         factor = 1 + _NOISE.get(variable.dtype, 0.0) * noise(np.shape(result))
                         result = np.asarray(result * factor, variable.dtype)
                     values[variable] = result
-        return _flat([_value(output, values) for output in self._outputs[: None if whole else 1]]), values
+        return _flat([value_of(output, values) for output in self._outputs[: None if whole else 1]]), values
 
     def _undetermined(self, given: Mapping[Any, Any], whole: bool, expected: Floats, gaps: Floats) -> Flags:
         """Where rounding errors could explain the gap, by Monte Carlo arithmetic on PyTensor's own result."""
@@ -124,7 +116,7 @@ class Original:
             except np.linalg.LinAlgError:
                 return ~np.zeros_like(found)
             found |= np.isfinite(noisy) != np.isfinite(expected)
-            found |= np.abs(noisy - expected) > np.fmin(gaps, _UNDETERMINED)
+            found |= np.abs(noisy - expected) > np.fmin(gaps, thresholds.UNDETERMINED)
         return found
 
     def _is_out_of_range(self, values: dict[Any, Any], compiled: float, whole: bool) -> bool:
@@ -136,7 +128,7 @@ class Original:
                 if np.any(((sizes > _HUGE) & (sizes < np.inf)) | ((sizes > 0) & (sizes < _TINY))):
                     return True
             elif getattr(output, "dtype", "") == "int64" and abs(compiled) > _FAR_FROM_ANY_MASS:
-                operands = [np.asarray(_value(v, values)) for v in node.inputs]
+                operands = [np.asarray(value_of(v, values)) for v in node.inputs]
                 if _overflows(scalar_name(node), operands, values[output]):
                     return True
         return False

@@ -5,7 +5,6 @@ All cases share some settings, the energy's parameters, which change from call t
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,8 +18,6 @@ from pymc_z.graph.layout import Slot, flatten
 from pymc_z.runtime.arrays import Floats
 from pymc_z.runtime.batched import Batched, Compiled, OnDevice, evaluate
 from pymc_z.runtime.locking import cached_property
-from pymc_z.runtime.simd.emit import emit
-from pymc_z.runtime.simd.jit import machine_code
 from pymc_z.runtime.simd.lanes import WIDTH
 from pymc_z.runtime.simd.program import Array, Buffer, Program, UnsupportedError
 from pymc_z.runtime.spot_checks import Source
@@ -79,7 +76,10 @@ class CaseGraph:
         total = settings.size if len(self._graph.outputs) > 2 else 0
         sizes = (outputs, total) if summed else (outputs + total, 0)
         if backend == "jax":
-            on_device = partial(self._on_device, probe, outputs + total, given)
+
+            def on_device(values: Floats) -> Batched:
+                return self._whole[0].bind(probe, outputs + total, self._data(given, values), "jax")
+
             return CaseFunction(on_device, on_device(settings).batch, *sizes)
         try:
             function = CaseFunction(*self._in_lanes(probe.size, settings.size, given, summed), *sizes)
@@ -88,9 +88,8 @@ class CaseGraph:
             reason = str(error)
 
             def at(values: Floats) -> Batched:
-                return self._whole[0].in_a_loop(
-                    probe.size, outputs + total, self._data(given, values), reason
-                )
+                data = self._data(given, values)
+                return self._whole[0].in_a_loop(probe.size, outputs + total, data, reason)
 
             at(settings)  # compiles now, and not on two threads at once
             return CaseFunction(at, _LOOPED_BLOCK, *sizes)
@@ -115,9 +114,6 @@ class CaseGraph:
     def _data(self, given: dict[Any, Any], settings: Floats) -> dict[Any, Any]:
         return {self._whole[1][key]: value for key, value in (given | self._values(settings)).items()}
 
-    def _on_device(self, probe: Floats, outputs: int, given: dict[Any, Any], settings: Floats) -> Batched:
-        return self._whole[0].bind(probe, outputs, self._data(given, settings), "jax")
-
     def _in_lanes(
         self, inputs: int, size: int, given: Mapping[Any, Any], summed: bool
     ) -> tuple[Callable[[Floats], Batched], int]:
@@ -129,18 +125,9 @@ class CaseGraph:
         if not summed:
             flat = [program.array(part).view(np.ravel) for part in (vector, *parts)]
             vector, parts = program.concatenate(flat, 0), []
-        emitted = emit(program, value, vector, parts, [buffer])
-        function = Compiled(
-            inputs,
-            vector.shape[0],
-            machine_code(emitted.source),
-            emitted.data,
-            emitted.work_size,
-            program.operations,
-            emitted.inputs_at,
-        )
+        function = Compiled.of(program, value, vector, parts, [buffer])
         block = WIDTH * int(np.clip(_WORK_IN_A_BLOCK // program.operations // WIDTH, 4, 8192))
-        return lambda settings: replace(function, data=np.concatenate([settings, emitted.data[size:]])), block
+        return lambda values: replace(function, data=np.concatenate([values, function.data[size:]])), block
 
     @cached_property
     def _whole(self) -> tuple[GraphFunction, dict[Any, Any]]:

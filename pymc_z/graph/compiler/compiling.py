@@ -31,14 +31,11 @@ from pymc_z import compat
 from pymc_z.errors import InputError, one_of, quiet
 from pymc_z.graph.compiler.agreement import Original
 from pymc_z.graph.compiler.lowering import lower
-from pymc_z.graph.compiler.ties import is_real
 from pymc_z.runtime import progress
 from pymc_z.runtime.arrays import Floats, Integers
 from pymc_z.runtime.batched import Batched, Callback, Compiled
 from pymc_z.runtime.executors import Portable
 from pymc_z.runtime.locking import cached_property
-from pymc_z.runtime.simd.emit import emit
-from pymc_z.runtime.simd.jit import machine_code
 from pymc_z.runtime.simd.program import Program, UnsupportedError
 from pymc_z.runtime.spot_checks import Source
 
@@ -63,13 +60,6 @@ def _sigmoid_is_at_most_one(graph: FunctionGraph, node: Any) -> list[Any] | None
         return None
     defined = ~pt.isnan(p.owner.inputs[0])
     return [defined] if defined.type == node.outputs[0].type else None
-
-
-@node_rewriter([pt.int_div, pt.mod])
-def _zero_divisor_gives_zero(graph: FunctionGraph, node: Any) -> list[Any] | None:
-    """As in PyTensor, and not in JAX."""
-    (a, b), (result,) = node.inputs, node.outputs
-    return None if is_real(result) else [pt.switch(pt.eq(b, 0), np.zeros((), result.dtype), node.op(a, b))]
 
 
 def rewritten(inputs: Sequence[Any], outputs: Sequence[Any]) -> FunctionGraph:
@@ -120,7 +110,7 @@ class GraphFunction(Portable):
         self._x, self._outputs = x, [pt.cast(value, "float64"), pt.cast(vector, "float64")]
         self._shared = shared_inputs(self._outputs)
         self._loop: Callable[..., None] | None = None
-        self._turn: AbstractContextManager[Any] = nullcontext()
+        self._lock: AbstractContextManager[Any] = nullcontext()
 
     def recipe(self) -> Callable[[], "GraphFunction"]:
         return partial(GraphFunction, self._x, *self._outputs)
@@ -138,7 +128,7 @@ class GraphFunction(Portable):
 
         def difference(function: Batched, x: Floats, whole: bool) -> str | None:
             compiled = function.on_columns(x[:, None])
-            with self._turn:
+            with self._lock:
                 return original.difference(data | {self._x: x}, compiled, whole)
 
         return function.checked_against(
@@ -149,9 +139,7 @@ class GraphFunction(Portable):
     def _for_jax(self) -> Any:
         from pymc_z.graph.compiler.jax_graphs import JaxGraph
 
-        graph = FunctionGraph(outputs=self._rewritten.outputs, clone=True, copy_inputs=False)
-        in2out(_zero_divisor_gives_zero, ignore_newtrees=True).rewrite(graph)
-        return JaxGraph(self._x, graph.outputs)
+        return JaxGraph(self._x, self._rewritten.outputs)
 
     def bind(
         self, probe: Floats, outputs: int, given: Mapping[Any, Any] | None = None, backend: str = "numba"
@@ -161,41 +149,22 @@ class GraphFunction(Portable):
         ``probe`` is a point at which it can be evaluated.
         """
         data = self._data(given or {})
-        if backend == "jax":
-            return self._on_jax(probe, outputs, data)
         try:
-            return self._in_lanes(probe, outputs, data)
+            if backend == "jax":
+                function = self._for_jax.bind(probe, outputs, data)
+            else:
+                program = Program(probe.size)
+                value, vector = lower(program, self._rewritten.outputs, data | {self._x: program.input})
+                function = Compiled.of(program, value, vector)
+            self._original.require_agreement(data | {self._x: probe}, function(probe[None]))
         except UnsupportedError as reason:
+            if backend == "jax":
+                raise self._for_jax.unsupported("its result differs from PyTensor's") from reason
             return self.in_a_loop(probe.size, outputs, data, str(reason))
+        return self._checked(function, data)
 
     def _data(self, given: Mapping[Any, Any]) -> dict[Any, Any]:
         return {v: given[v] if v in given else v.get_value() for v in self._shared}
-
-    def _on_jax(self, probe: Floats, outputs: int, data: dict[Any, Any]) -> Batched:
-        from pymc_z.graph.compiler.jax_graphs import unsupported
-
-        function = self._for_jax.bind(probe, outputs, data)
-        try:
-            self._original.require_agreement(data | {self._x: probe}, function(probe[None]))
-        except UnsupportedError as error:
-            raise unsupported("its result differs from PyTensor's") from error
-        return self._checked(function, data)
-
-    def _in_lanes(self, probe: Floats, outputs: int, data: dict[Any, Any]) -> Batched:
-        program = Program(probe.size)
-        value, vector = lower(program, self._rewritten.outputs, data | {self._x: program.input})
-        emitted = emit(program, value, vector)
-        function = Compiled(
-            probe.size,
-            outputs,
-            machine_code(emitted.source),
-            emitted.data,
-            emitted.work_size,
-            program.operations,
-            emitted.inputs_at,
-        )
-        self._original.require_agreement(data | {self._x: probe}, function(probe[None]))
-        return self._checked(function, data)
 
     def in_a_loop(self, inputs: int, outputs: int, given: Mapping[Any, Any], reason: str) -> Batched:
         """As `bind`, for a graph that lanes cannot take, for this ``reason``."""
@@ -205,14 +174,14 @@ class GraphFunction(Portable):
         if self._loop is None:
             progress.say(f"Compiling with Numba, which can take a minute, as the model uses {reason}.")
             self._loop = self._compiled_loop(inputs, outputs, data)
-        loop, turn = self._loop, self._turn
+        loop, lock = self._loop, self._lock
         failures, has_worked = 0, False
 
         def call(x: Floats) -> tuple[Floats, Floats]:
             nonlocal failures, has_worked
             values, vectors = np.full(len(x), np.nan), np.full((len(x), outputs), np.nan)
             started = np.zeros(1, np.int64)
-            with turn:
+            with lock:
                 while started[0] < len(x):
                     # A particle that makes an Op fail keeps its NaN, and the loop resumes at the next.
                     first = started[0]
@@ -235,7 +204,7 @@ class GraphFunction(Portable):
         compile_in = partial(pytensor.function, [self._x, *stand_ins], graph, on_unused_input="ignore")
         # A user's own Op may keep state, so it is never called from two threads at once.
         if not all(type(node.op).__module__.startswith(("pytensor.", "pymc.")) for node in toposort(graph)):
-            self._turn = Lock()
+            self._lock = Lock()
         # Fast math would turn a / b into a * (1 / b), and so change a floor.
         strict = pytensor.config.change_flags(numba__fastmath=False)
         with strict, quiet():
@@ -244,7 +213,7 @@ class GraphFunction(Portable):
                 loop(np.zeros((0, inputs)), data, np.zeros(0), np.zeros((0, outputs)), np.zeros(1, np.int64))
             except (NumbaError, NotImplementedError):
                 progress.say("Numba cannot compile the model. It will run slowly, one particle at a time.")
-                loop, self._turn = _loop_over(compile_in(mode="CVM")), Lock()
+                loop, self._lock = _loop_over(compile_in(mode="CVM")), Lock()
         return loop
 
 

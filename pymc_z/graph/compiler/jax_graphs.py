@@ -19,6 +19,7 @@ from pytensor.scalar.math import Erfcx
 
 from pymc_z import compat
 from pymc_z.errors import InputError, quiet
+from pymc_z.graph.compiler.ties import is_real
 from pymc_z.montecarlo.on_jax.function import JaxCode, JaxFunction
 
 _TAKES = "Subtensor", "AdvancedSubtensor", "AdvancedSubtensor1"
@@ -40,10 +41,17 @@ def _check_to_nan(graph: FunctionGraph, node: Any) -> list[Any] | None:
     return [x.type.filter_variable(pt.switch(holds, x, np.array(np.nan, x.dtype)))]
 
 
+@node_rewriter([pt.int_div, pt.mod])
+def _zero_divisor_gives_zero(graph: FunctionGraph, node: Any) -> list[Any] | None:
+    """As in PyTensor, and not in JAX."""
+    (a, b), (result,) = node.inputs, node.outputs
+    return None if is_real(result) else [pt.switch(pt.eq(b, 0), np.zeros((), result.dtype), node.op(a, b))]
+
+
 def _with_checked_indices(graph: FunctionGraph) -> None:
     """JAX moves an index that is out of range back into it, where the other routes give NaN."""
     for node in graph.toposort():
-        if type(node.op).__name__ not in _TAKES or not node.outputs[0].dtype.startswith("float"):
+        if type(node.op).__name__ not in _TAKES or not is_real(node.outputs[0]):
             continue
         (x, *values), (taken,) = node.inputs, node.outputs
         index = [entry for entry in compat.index_tuple(node.op, values) if entry is not None]
@@ -76,7 +84,9 @@ class JaxGraph:
     """Real data are arguments. Integers may set shapes, which JAX must know, so they are compiled in."""
 
     def __init__(self, x: Any, outputs: Sequence[Any]) -> None:
-        self._x, self._outputs = x, list(outputs)
+        graph = FunctionGraph(outputs=list(outputs), clone=True, copy_inputs=False)
+        in2out(_zero_divisor_gives_zero, ignore_newtrees=True).rewrite(graph)
+        self._x, self._outputs = x, graph.outputs
         self._codes: dict[Any, tuple[JaxCode, int]] = {}
 
     def bind(self, probe: Any, outputs: int, data: Mapping[Any, Any]) -> JaxFunction:
@@ -91,7 +101,7 @@ class JaxGraph:
                 if not known:
                     function(probe[None])
         except (NotImplementedError, TypeError, IndexError) as error:  # as JAX's tracing raises
-            raise unsupported(str(error).splitlines()[0]) from error
+            raise self.unsupported(str(error).splitlines()[0]) from error
         self._codes[key] = code, widest
         return function
 
@@ -103,6 +113,6 @@ class JaxGraph:
         widest = max((array.size for array in (*constants, *real.values())), default=1)
         return JaxCode(partial(_converted, [self._x, *stand_ins.values()], graphs)), widest
 
-
-def unsupported(reason: str) -> InputError:
-    return InputError(f"backend='jax' cannot run this model ({reason}). Leave backend= out.")
+    @staticmethod
+    def unsupported(reason: str) -> InputError:
+        return InputError(f"backend='jax' cannot run this model ({reason}). Leave backend= out.")

@@ -15,12 +15,18 @@ from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.random.type import RandomType
 
 from pymc_z.graph.compiler.scalar_ops import is_pytensors_own
-from pymc_z.graph.compiler.tensor_ops import BATCHED, RULES, exact_elementwise
+from pymc_z.graph.compiler.tensor_ops import BATCHED, RULES
 from pymc_z.graph.compiler.ties import exact_nodes
 from pymc_z.runtime.simd.program import Array, Program, UnsupportedError
 
 _LARGEST_UNROLLED_BATCH = 16
 _NO_PROGRAM = Program(0)  # NumPy values add no statements to it
+
+
+def value_of(variable: Any, values: Mapping[Any, Any]) -> Any:
+    if variable in values:
+        return values[variable]
+    return variable.data if isinstance(variable, Constant) else variable.get_value()
 
 
 def lower(
@@ -30,18 +36,12 @@ def lower(
     values = dict(given)
     varying = [variable for variable, value in given.items() if isinstance(value, Array)]
     exact = exact_nodes(outputs, varying) if varying else set()
-
-    def value_of(variable: Any) -> Any:
-        if variable in values:
-            return values[variable]
-        return variable.data if isinstance(variable, Constant) else variable.get_value()
-
     with np.errstate(all="ignore"):
         for node in toposort(outputs, blockers=list(given)):
-            inputs = [value_of(variable) for variable in node.inputs]
+            inputs = [value_of(variable, values) for variable in node.inputs]
             results = _apply(program, node, inputs, all_exact or node in exact)
             values.update(zip(node.outputs, results, strict=True))
-    return [value_of(output) for output in outputs]
+    return [value_of(output, values) for output in outputs]
 
 
 def interpret(outputs: Sequence[Any], given: Mapping[Any, Any] | None = None) -> list[Any]:
@@ -82,8 +82,8 @@ def _apply(program: Program, node: Any, inputs: list[Any], exact: bool = False) 
     names = [kind.__name__ for kind in type(op).__mro__ if kind.__name__ in RULES]
     if not names or not (is_pytensors_own(op) or names[0] in ("CheckAndRaise", "TypeCastingOp")):
         raise UnsupportedError(str(op))
-    rule = exact_elementwise if exact and names[0] in ("Elemwise", "ScalarOp") else RULES[names[0]]
-    results = rule(program, node, *inputs)
+    options = {"exact": exact} if names[0] in ("Elemwise", "ScalarOp") else {}
+    results = RULES[names[0]](program, node, *inputs, **options)
     return results if isinstance(results, list) else [results]
 
 

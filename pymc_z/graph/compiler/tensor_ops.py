@@ -9,6 +9,7 @@ import numpy as np
 
 from pymc_z import compat
 from pymc_z.graph.compiler.scalar_ops import scalar_formula, wrapped
+from pymc_z.graph.compiler.ties import is_real
 from pymc_z.runtime.simd import functions, linalg
 from pymc_z.runtime.simd.program import Array, Program, UnsupportedError, without_repeats
 
@@ -39,18 +40,13 @@ def _axes(axis: Any, ndim: int) -> list[int]:
 
 
 @_rule("Elemwise", "ScalarOp")
-def _elementwise(program: Program, node: Any, *operands: Any) -> Array:
+def _elementwise(program: Program, node: Any, *operands: Any, exact: bool = False) -> Array:
+    """If ``exact``, with no shortcut that could change the last bit."""
     op = getattr(node.op, "scalar_op", node.op)
-    formula = scalar_formula(op, node.outputs[0].dtype, operands)
-    if formula is operator.truediv and _is_shared_divisor(program, node, *operands):
+    formula = scalar_formula(op, node.outputs[0].dtype, operands, exact)
+    if not exact and formula is operator.truediv and _is_shared_divisor(program, node, *operands):
         return program.map(operator.mul, operands[0], program.map(operator.truediv, 1.0, operands[1]))
     return program.map(formula, *operands)
-
-
-def exact_elementwise(program: Program, node: Any, *operands: Any) -> Array:
-    """With no shortcut that could change the last bit."""
-    op = getattr(node.op, "scalar_op", node.op)
-    return program.map(scalar_formula(op, node.outputs[0].dtype, operands, exact=True), *operands)
 
 
 def _in_its_type(program: Program, node: Any, total: Array) -> Array:
@@ -63,7 +59,7 @@ def _in_its_type(program: Program, node: Any, total: Array) -> Array:
 
 def _is_shared_divisor(program: Program, node: Any, dividend: Any, divisor: Any) -> bool:
     """Such as one scale for many rows. A constant is left out, as the quotient may have to be whole."""
-    if not (isinstance(divisor, Array) and np.dtype(node.inputs[1].dtype).kind == "f"):
+    if not (isinstance(divisor, Array) and is_real(node.inputs[1])):
         return False
     sizes = [
         (x := program.array(operand).offsets)[without_repeats(x)].size for operand in (dividend, divisor)
@@ -95,14 +91,9 @@ def _checked(program: Program, node: Any, x: Any, *conditions: Any) -> Any:
     return x
 
 
-@_rule("Shape")
+@_rule("Shape", "Shape_i")
 def _shape(program: Program, node: Any, x: Array) -> Any:
-    return np.array(x.shape, dtype=np.int64)
-
-
-@_rule("Shape_i")
-def _length(program: Program, node: Any, x: Array) -> Any:
-    return np.array(x.shape[node.op.i], dtype=np.int64)
+    return np.array(x.shape[getattr(node.op, "i", slice(None))], dtype=np.int64)
 
 
 @_rule("DimShuffle", "Reshape", "Split", "ExtractDiag", "Repeat")

@@ -13,8 +13,8 @@ from pytensor.graph.traversal import toposort
 
 _ROUNDINGS = {"Floor", "Ceil", "Trunc", "RoundHalfToEven", "RoundHalfAwayFromZero", "IntDiv", "Mod"}
 _COMPARISONS = {"LT", "LE", "GT", "GE", "EQ", "NEQ", "Sign"}
-# Every integer's chart rounds one of these, and their only rational value, at 0, comes out right.
-_CHARTS = {"Exp", "Sigmoid"}
+# Every integer's transform rounds one of these, and their only rational value, at 0, comes out right.
+_IN_TRANSFORMS = {"Exp", "Sigmoid"}
 
 
 def scalar_name(node: Any) -> str:
@@ -63,7 +63,7 @@ def exact_nodes(outputs: Sequence[Any], varying: Sequence[Any]) -> set[Any]:
             if (
                 continuous.isdisjoint(node.outputs)
                 or name == "TrueDiv"
-                or (is_rounded and name not in _CHARTS)
+                or (is_rounded and name not in _IN_TRANSFORMS)
             ):
                 exact.add(node)
     return exact

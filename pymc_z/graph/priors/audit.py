@@ -13,6 +13,7 @@ from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.graph.traversal import ancestors
 from scipy.sparse.csgraph import connected_components
 
+from pymc_z.diagnostics.problem import Problem
 from pymc_z.errors import InputError, quoted
 from pymc_z.graph.cache import cache_for
 from pymc_z.graph.compiler.lowering import interpret
@@ -48,7 +49,7 @@ class Audit:
     factors: list[Factor] = field(default_factory=list)
     improper: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
     likelihoods: list[Any] = field(default_factory=list)
     """The potentials that may hold data."""
 
@@ -80,7 +81,8 @@ def audit(space: Space, prior: Any, allow_improper: bool) -> Audit:
     joint = _joint_factors(model, terms)
     covered = {rv for factor in joint for rv in factor.variables}
     result.notes = _notes_on_potentials(model, covered)
-    examples = _examples(space)
+    # Values of the random variables with no accidental ties among them.
+    examples = space.examples_at(space.initial + np.random.default_rng(0).normal(size=(4, space.dim)))
     for rv in model.free_RVs:
         if rv in covered or prior_kinds.is_energy(rv) or prior_kinds.is_imputed_jointly(rv):
             continue
@@ -121,12 +123,13 @@ def _read_potentials(space: Space, prior: Any, result: Audit) -> None:
         return
     names = [p.name for p in constraints]
     if prior is None:
-        result.problems.append(
+        cause = (
             f"The potential {quoted(names)} is a constraint, which may belong to the prior or stand for "
-            "data, and log Z differs between the two. It was counted as data. Pass "
-            f"prior={json.dumps(names, ensure_ascii=False)} to truncate the prior and renormalise it, or "
-            "prior=[] to keep it as data."
+            "data, and log Z differs between the two. It was counted as data."
         )
+        listed = json.dumps(names, ensure_ascii=False)
+        remedy = f"Pass prior={listed} to truncate and renormalise the prior, or prior=[] to keep it as data."
+        result.problems.append(Problem("ambiguous_constraint", cause, remedy))
     elif _named_terms(model, prior):
         result.notes.append(
             f"The constraint {quoted(names)} was counted as data, as prior= does not name it."
@@ -149,15 +152,6 @@ def varying_mass(factor: Factor, log_masses: Sequence[float]) -> InputError:
         "distribution that is normalised, such as pm.Truncated, or a non-centred form; or pass "
         f"prior=[{name!r}] to normalise it together with its parents, which is the prior that pm.sample uses."
     )
-
-
-def _examples(space: Space) -> list[dict[Any, Any]]:
-    """Values of the random variables with no accidental ties among them."""
-    x = space.initial + np.random.default_rng(0).normal(size=(4, space.dim))
-    natural = space.to_natural(x)
-    return [
-        space.example | {s.variable: np.asarray(natural[s.name][i]) for s in space.natural} for i in range(4)
-    ]
 
 
 def _require_a_density(rv: Any, space: Space) -> None:

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.logprob.utils import CheckParameterValue
 from pytensor.graph.traversal import ancestors
 
 from pymc_z.graph.cache import cache_for
+from pymc_z.graph.compiler.ties import is_real
 from pymc_z.graph.priors.prior_draws import wide_draws
 from pymc_z.graph.priors.wrappers import op_name
 from pymc_z.graph.space import Space
@@ -36,7 +36,7 @@ def _violations(rv: Any, model: pm.Model) -> Iterator[Any]:
                 parents = set(ancestors([check])).intersection(model.value_vars)
                 if parents and value not in parents:
                     # A continuous parent meets a bound only by underflow, which loses no real mass.
-                    continuous = all(np.dtype(parent.dtype).kind == "f" for parent in parents)
+                    continuous = all(map(is_real, parents))
                     failed = _STRICT_OPPOSITES[op_name(check)](*check.owner.inputs) if continuous else ~check
                     yield failed.any()
 

@@ -10,12 +10,12 @@ from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Constant
 from pytensor.graph.traversal import ancestors
 
+from pymc_z.diagnostics import limits_suite as thresholds
 from pymc_z.graph.compiler.lowering import interpret
 from pymc_z.graph.priors.prior_draws import wide_draws
 from pymc_z.graph.space import Space
 from pymc_z.runtime.arrays import Floats
 
-_WALL = 100.0  # a drop in log density that stands in for -inf, as -1e10 often does
 _WIDTHS = np.geomspace(0.03, 30, 16)  # in many dimensions, a wide sample misses what a narrow one meets
 
 
@@ -23,32 +23,31 @@ def is_constraint(space: Space, potential: Any) -> bool:
     """Whether it rules some values out and is the same at all the others. Its values say so, not its code."""
 
     def judge() -> bool:
-        if not _has_only_walls(_near_the_start(space, potential)):  # most are settled with nothing compiled
+        if not _has_only_jumps(_near_the_start(space, potential)):  # most are settled with nothing compiled
             return False
         x = np.vstack([space.initial, space.initial + 1e-9, wide_draws(space, _WIDTHS)])
         values = space.heights([potential]).log_density(x)
         finite = values[np.isfinite(values)]
         levels = np.unique(finite)
-        rules_out = np.isneginf(values).any() or (levels.size and np.ptp(levels) >= _WALL)
-        # Every step of a very steep likelihood is a wall too, but none of its values comes twice.
-        return bool(rules_out and _has_only_walls(finite) and levels.size <= max(finite.size / 2, 1))
+        rules_out = np.isneginf(values).any() or (levels.size and np.ptp(levels) >= thresholds.RULED_OUT)
+        # Every step of a very steep likelihood is a jump too, but none of its values comes twice.
+        return bool(rules_out and _has_only_jumps(finite) and levels.size <= max(finite.size / 2, 1))
 
     return space.kept(("is constraint", potential), judge)
 
 
-def _has_only_walls(values: Floats) -> bool:
+def _has_only_jumps(values: Floats) -> bool:
     levels = np.unique(values[np.isfinite(values)])
     steps = np.diff(levels)
-    return bool(np.all((steps >= _WALL) | (steps <= 1e-13 * np.abs(levels[1:]))))
+    return bool(np.all((steps >= thresholds.RULED_OUT) | (steps <= 1e-13 * np.abs(levels[1:]))))
 
 
 def _near_the_start(space: Space, potential: Any) -> Floats:
     """At pairs of close points, between which anything smooth takes a small step."""
     noise = np.random.default_rng(0).normal(size=(2, space.dim))
-    natural = space.to_natural(space.initial + np.vstack([0.3 * noise, 0.30001 * noise]))
-    values = np.full(2 * len(noise), -np.inf)
-    for i in range(values.size):
-        point = space.example | {s.variable: np.asarray(natural[s.name][i]) for s in space.natural}
+    points = space.examples_at(space.initial + np.vstack([0.3 * noise, 0.30001 * noise]))
+    values = np.full(len(points), -np.inf)
+    for i, point in enumerate(points):
         try:
             values[i] = np.sum(interpret([potential], point)[0], dtype=float)
         except Exception:  # a failed check, or a user's Op, has its own way of saying that there is no value

@@ -17,6 +17,7 @@ from scipy.sparse.csgraph import connected_components, laplacian
 
 from pymc_z import compat
 from pymc_z.graph.compiler.lowering import interpret
+from pymc_z.graph.compiler.ties import is_real
 from pymc_z.graph.energy_ops import EnergyRV
 from pymc_z.graph.priors.prior_draws import transforms_of
 from pymc_z.graph.priors.wrappers import (
@@ -219,9 +220,7 @@ def _exchangeable(rv: Any, examples: list[dict[Any, Any]]) -> bool:
     for parameter in parameters:
         # A few examples show a tie that holds for all real parents, but not for every state of an integer.
         repeated = not parameter.ndim or parameter.type.broadcastable[-1]
-        if not repeated and any(
-            np.dtype(v.dtype).kind != "f" for v in examples[0].keys() & ancestors([parameter])
-        ):
+        if not (repeated or all(map(is_real, examples[0].keys() & ancestors([parameter])))):
             return False
     values = [np.atleast_1d(v) for example in examples for v in interpret(parameters, example)]
     return not isinstance(rv.owner.op, pm.VonMises) and all(np.all(v == v[..., :1]) for v in values)

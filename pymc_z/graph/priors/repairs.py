@@ -7,12 +7,12 @@ from typing import Any
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.transforms import Interval, _default_transform
-from pymc.model.fgraph import ModelFreeRV, fgraph_from_model, model_from_fgraph
+from pymc.model.fgraph import ModelFreeRV, fgraph_from_model
 from pytensor.graph.traversal import ancestors
 
 from pymc_z.errors import quoted
 from pymc_z.graph.cache import cache_for
-from pymc_z.graph.copies import without_initvals
+from pymc_z.graph.copies import model_from, without_initvals
 from pymc_z.graph.priors import wrappers
 from pymc_z.graph.priors.wrappers import op_name
 
@@ -83,10 +83,7 @@ def _copy(model: pm.Model, retyped: list[str], transforms: dict[str, Any]) -> pm
     graph, memo = without_initvals(fgraph_from_model, model)
     for rv in model.basic_RVs:
         for dist in _fractional_truncations(memo[rv].owner.inputs[0]):
-            for place, rounding in (
-                (len(dist.owner.inputs) - 2, pt.ceil),
-                (len(dist.owner.inputs) - 1, pt.floor),
-            ):
+            for place, rounding in enumerate([pt.ceil, pt.floor], len(dist.owner.inputs) - 2):
                 if not wrappers.is_whole(bound := dist.owner.inputs[place]):
                     graph.change_node_input(dist.owner, place, rounding(bound))
     for node in graph.toposort():
@@ -103,8 +100,4 @@ def _copy(model: pm.Model, retyped: list[str], transforms: dict[str, Any]) -> pm
                 value.name = f"{name}_{op.transform.name}__"
             new = op(dist, value, *dims).astype(node.outputs[0].dtype)
             graph.replace(node.outputs[0], new, import_missing=True)
-    result = model_from_fgraph(graph, mutate_fgraph=True)
-    for rv, initval in model.rvs_to_initial_values.items():
-        if not isinstance(initval, pt.TensorVariable):
-            result.rvs_to_initial_values[result[rv.name]] = initval
-    return result
+    return model_from(graph, model)

@@ -18,6 +18,7 @@ from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
 
 from pymc_z.graph.compiler.lowering import interpret
+from pymc_z.graph.compiler.ties import is_real, scalar_name
 
 
 class IntegerRV(SymbolicRandomVariable):
@@ -73,8 +74,7 @@ class Support(Enum):
 
 def op_name(variable: Any) -> str:
     """Of its Op's class or, for an elementwise one, of the scalar Op's."""
-    op = variable.owner and variable.owner.op
-    return type(op.scalar_op if isinstance(op, pt.elemwise.Elemwise) else op).__name__
+    return scalar_name(variable.owner) if variable.owner else ""
 
 
 def is_distribution(variable: Any) -> bool:
@@ -87,10 +87,6 @@ def is_distribution(variable: Any) -> bool:
 
 def is_wrapper(variable: Any) -> bool:
     return op_name(variable) in (*_WRAPPED, "TruncatedRV")
-
-
-def _is_float(variable: Any) -> bool:
-    return isinstance(variable.type, pt.TensorType) and np.dtype(variable.dtype).kind == "f"
 
 
 def _inner_output(dist: Any) -> Any | None:
@@ -127,14 +123,14 @@ def components(dist: Any) -> Iterator[Any]:
 
 def supports(dist: Any) -> set[Support]:
     """More than one means that no single sum or integral holds all its mass."""
-    if not _is_float(dist):
+    if not is_real(dist):
         return {Support.INTEGERS}
     if (inner := _inner_output(dist)) is not None:
         return _supports_of_graph(inner) or {Support.ATOMS}
     name, op = op_name(dist), dist.owner.op
     wrapped = {support for part in parts(dist) for support in supports(part)}
     if name == "CensoredRV":
-        whole = not _is_float(dist.owner.inputs[0]) and all(map(is_whole, dist.owner.inputs[1:]))
+        whole = not is_real(dist.owner.inputs[0]) and all(map(is_whole, dist.owner.inputs[1:]))
         return wrapped if whole else wrapped | {Support.ATOMS}
     if name == "DiracDeltaRV":
         return {Support.ATOMS}
@@ -158,7 +154,7 @@ def _supports_of_graph(output: Any) -> set[Support]:
         return found[variable]
 
     def derived(variable: Any) -> set[Support]:
-        if is_distribution(variable) or not _is_float(variable):
+        if is_distribution(variable) or not is_real(variable):
             return supports(variable)
         name, op, inputs = op_name(variable), variable.owner.op, variable.owner.inputs
         if name == "Switch":
@@ -167,9 +163,9 @@ def _supports_of_graph(output: Any) -> set[Support]:
         if name == "Cast":
             return of(inputs[0])
         # Integers that enter any other Op are shapes, indices, or a choice among continuous draws.
-        held = set().union(*(of(part) for part in inputs if _is_float(part)))
+        held = set().union(*(of(part) for part in inputs if is_real(part)))
         if isinstance(op, HasInnerGraph):
-            held = held.union(*(_supports_of_graph(part) for part in op.inner_outputs if _is_float(part)))
+            held = held.union(*(_supports_of_graph(part) for part in op.inner_outputs if is_real(part)))
         if name in _FLATTENING and held:
             return {Support.ATOMS}
         if name in _REARRANGING:
@@ -177,7 +173,7 @@ def _supports_of_graph(output: Any) -> set[Support]:
         if held - {Support.INTEGERS}:
             return held - {Support.INTEGERS}
         by_integers = isinstance(op, pt.elemwise.Elemwise) and any(
-            of(part) for part in inputs if not _is_float(part)
+            of(part) for part in inputs if not is_real(part)
         )
         return {Support.ATOMS} if held or by_integers else set()
 
@@ -190,12 +186,12 @@ def is_discrete(dist: Any) -> bool:
 
 
 def is_mistyped(dist: Any) -> bool:
-    return _is_float(dist) and is_discrete(dist)
+    return is_real(dist) and is_discrete(dist)
 
 
 def is_whole(variable: Any, known: Collection[Any] = ()) -> bool:
     """Whether it is sure to hold only whole numbers, or infinities, as those ``known`` do."""
-    if not _is_float(variable) or variable in known or op_name(variable) in _ROUNDING:
+    if not is_real(variable) or variable in known or op_name(variable) in _ROUNDING:
         return True
     inputs = graph_inputs([variable])
     if all(isinstance(v, Constant | SharedVariable) and not isinstance(v.type, RandomType) for v in inputs):
@@ -209,7 +205,7 @@ def cuts_between_integers(dist: Any, known: Collection[Any] = ()) -> bool:
     node, wrapped = dist.owner, parts(dist)
     cut = op_name(dist) in ("TruncatedRV", "CensoredRV") and wrapped and is_discrete(wrapped[0])
     # PyMC takes a float dtype to mean that the bound itself has no mass.
-    if cut and (_is_float(wrapped[0]) or not all(is_whole(bound, known) for bound in node.inputs[-2:])):
+    if cut and (is_real(wrapped[0]) or not all(is_whole(bound, known) for bound in node.inputs[-2:])):
         return True
     if _inner_output(dist) is not None:
         pairs = zip(node.op.inner_inputs, node.inputs, strict=True)

@@ -9,12 +9,12 @@ first numbers of ``work``, which the caller must set to zero.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import ExitStack
 
 import numpy as np
 from llvmlite import ir
+from numba.core.cgutils import for_range
 from numpy.typing import NDArray
 
 from pymc_z.runtime.simd.fusion import Access, Loop, fuse
@@ -26,27 +26,18 @@ _POINTER = ir.PointerType()
 _LANE = ir.IntType(32)
 
 
-@dataclass(frozen=True)
-class Emitted:
-    """After a call, ``work`` holds the last group of particles, (inputs, lanes), from ``inputs_at`` on."""
-
-    source: str
-    data: NDArray[np.float64]
-    work_size: int
-    inputs_at: int
-
-
 def emit(
     program: Program,
     value: Operand,
     vector: Operand,
     summed: Sequence[Operand] = (),
     settings: Sequence[Buffer] = (),
-) -> Emitted:
+) -> tuple[str, NDArray[np.float64], int, int]:
     """The module that computes a scalar ``value`` and a one-dimensional ``vector`` for each particle.
 
     It adds up each of ``summed`` over the particles. ``settings`` are constants that come first in ``data``,
-    where the caller can change them.
+    where the caller can change them. Gives the source, ``data``, the size of ``work``, and the place in
+    ``work`` where a call leaves its last group of particles, (inputs, lanes).
     """
     results = [program.copy(value).buffer, program.copy(vector).buffer]
     live = program.empty(())
@@ -66,7 +57,7 @@ def emit(
         base, kind = (work, VECTOR) if buffer.constants is None else (data, DOUBLE)
         return _element(builder, base, INDEX(memory.start[buffer]), kind)
 
-    with _counting(builder, builder.udiv(builder.add(n, INDEX(WIDTH - 1)), INDEX(WIDTH))) as group:
+    with for_range(builder, builder.udiv(builder.add(n, INDEX(WIDTH - 1)), INDEX(WIDTH))) as (group, _):
         first = builder.mul(group, INDEX(WIDTH))
         source = program.input.buffer
         _transfer(builder, x, home(source), source.size, first, n, inward=True)
@@ -85,7 +76,7 @@ def emit(
             _transfer(builder, outside, home(buffer), buffer.size, first, n, inward=False)
     builder.ret_void()
     inputs_at = memory.start[program.input.buffer] * WIDTH
-    return Emitted(str(module), np.concatenate(memory.data), memory.work_size * WIDTH, inputs_at)
+    return str(module), np.concatenate(memory.data), memory.work_size * WIDTH, inputs_at
 
 
 def _add_if_live(total: Lanes, part: Lanes, live: Lanes) -> Lanes:
@@ -145,22 +136,6 @@ def _element(builder: ir.IRBuilder, base: ir.Value, offset: ir.Value, kind: ir.T
     return builder.gep(base, [offset], inbounds=True, source_etype=kind)
 
 
-@contextmanager
-def _counting(builder: ir.IRBuilder, count: ir.Value) -> Iterator[ir.Value]:
-    before = builder.block
-    test, body, after = (builder.append_basic_block() for _ in range(3))
-    builder.branch(test)
-    builder.position_at_end(test)
-    index = builder.phi(INDEX)
-    index.add_incoming(INDEX(0), before)
-    builder.cbranch(builder.icmp_signed("<", index, count), body, after)
-    builder.position_at_end(body)
-    yield index
-    index.add_incoming(builder.add(index, INDEX(1)), builder.block)
-    builder.branch(test)
-    builder.position_at_end(after)
-
-
 def _transfer(
     builder: ir.IRBuilder,
     outside: ir.Value,
@@ -180,9 +155,9 @@ def _transfer(
         builder.store(builder.load(source, align=8, typ=kind), target, align=8)
 
     with builder.if_else(builder.icmp_signed("<=", builder.add(first, INDEX(WIDTH)), n)) as (full, short):
-        with full, _counting(builder, INDEX(rows)) as row:
+        with full, for_range(builder, INDEX(rows)) as (row, _):
             copy(row, first, row, VECTOR)
-        with short, _counting(builder, INDEX(rows * WIDTH)) as slot:
+        with short, for_range(builder, INDEX(rows * WIDTH)) as (slot, _):
             column = builder.add(first, builder.urem(slot, INDEX(WIDTH)))
             column = builder.select(builder.icmp_signed("<", column, n), column, builder.sub(n, INDEX(1)))
             copy(builder.udiv(slot, INDEX(WIDTH)), column, slot, DOUBLE)
@@ -219,7 +194,7 @@ def _loop_function(module: ir.Module, loop: Loop, stored: Sequence[Buffer], memo
         return _spread(builder, builder.load(address(access, DOUBLE), typ=DOUBLE))
 
     with ExitStack() as nest:
-        indices.extend(nest.enter_context(_counting(builder, INDEX(length))) for length in loop.shape)
+        indices.extend(nest.enter_context(for_range(builder, INDEX(n))).index for n in loop.shape)
         for step in loop.steps:
             result = step.formula(*map(read, step.sources))
             if step.target.buffer in base:

@@ -64,7 +64,9 @@ def _special_address(name: str, arity: int) -> int:
     raise UnsupportedError(f"scipy.special.{name}")
 
 
-def _lane_by_lane(symbol: str, *extra: ir.Constant) -> Formula:
+def c_function(symbol: str, *extra: ir.Constant) -> Formula:
+    """Called lane by lane."""
+
     def formula(*arguments: Lanes) -> Lanes:
         builder = arguments[0].builder
         kinds = [DOUBLE] * len(arguments) + [constant.type for constant in extra]
@@ -78,10 +80,6 @@ def _lane_by_lane(symbol: str, *extra: ir.Constant) -> Formula:
     return formula
 
 
-def c_function(name: str) -> Formula:
-    return _lane_by_lane(name)
-
-
 def special_function(name: str, arity: int) -> Formula:
     _special_address(name, arity)
-    return _lane_by_lane(f"scipy.{name}.{arity}", _INT(0))
+    return c_function(f"scipy.{name}.{arity}", _INT(0))
