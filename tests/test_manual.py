@@ -55,4 +55,6 @@ def test_the_manual_explains_every_code():
 def test_the_files_that_a_guide_names_exist(page):
     paths = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / page).read_text(encoding="utf-8"))
     assert paths
-    assert [path for path in paths if not (ROOT / path).exists() and not (ROOT / "pymc_z" / path).exists()] == []
+    assert [
+        path for path in paths if not (ROOT / path).exists() and not (ROOT / "pymc_z" / path).exists()
+    ] == []

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pymc_z.chains.single_mode import has_one_mode, has_one_phase
-from pymc_z.diagnostics import limits_montecarlo as thresholds
+from pymc_z.diagnostics import thresholds
 from pymc_z.diagnostics.problem import Problem
 from pymc_z.errors import SamplingError
 from pymc_z.evidence import discrete

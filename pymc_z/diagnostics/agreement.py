@@ -16,8 +16,10 @@ def of_gap(
     return [Problem("disagreement", cause, remedy, gap, limit)] if gap > limit else []
 
 
-def of_replicates(log_weights: Floats, earlier: list[Floats], remedy: str) -> list[Problem]:
-    """Each earlier run has mean Z too. A poor one comes out low, which is excused in all but the last."""
+def of_replicates(
+    log_weights: Floats, earlier: list[Floats], replicate: Floats | None, remedy: str
+) -> list[Problem]:
+    """Each earlier run has mean Z too. A poor one comes out low, which is excused in all but a replicate."""
     log_z, se = log_mean(log_weights), standard_error(log_weights)
     for other in earlier:
         gap = log_mean(other) - log_z
@@ -26,6 +28,6 @@ def of_replicates(log_weights: Floats, earlier: list[Floats], remedy: str) -> li
             f"Independent runs disagree by {abs(gap):.2g} in log Z, far beyond their errors, so one of them "
             "missed part of the density."
         )
-        if problems := of_gap(abs(gap) if other is earlier[-1] else gap, error, cause, remedy):
+        if problems := of_gap(abs(gap) if other is replicate else gap, error, cause, remedy):
             return problems
     return []

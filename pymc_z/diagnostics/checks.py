@@ -16,10 +16,14 @@ from pymc_z.runtime.locking import cached_property
 
 @dataclass(frozen=True, eq=False)
 class WeightedRun:
-    """``earlier`` are the log weights of independent runs; ``missed`` is the share of Z left unreached."""
+    """``missed`` is the share of Z left unreached.
+
+    ``earlier`` are the log weights of independent runs, and ``replicate`` any one of them that is as sound.
+    """
 
     log_weights: Floats
     earlier: list[Floats]
+    replicate: Floats | None
     missed: float
     target_se: float
     remedy: str
@@ -51,7 +55,7 @@ def check_weights(run: WeightedRun) -> Finding:
 
 
 def check_agreement(run: WeightedRun) -> Finding:
-    return Finding(of_replicates(run.log_weights, run.earlier, run.remedy))
+    return Finding(of_replicates(run.log_weights, run.earlier, run.replicate, run.remedy))
 
 
 def check_coverage(run: WeightedRun) -> Finding:

@@ -5,13 +5,13 @@
 
 import numpy as np
 
-from pymc_z.diagnostics import limits_rows as thresholds
+from pymc_z.diagnostics import thresholds
 from pymc_z.diagnostics.problem import Problem
 from pymc_z.diagnostics.validity import IF_UNDEFINED
 from pymc_z.montecarlo.rowwise.kernels import Cloud
 from pymc_z.montecarlo.rowwise.target import RowTarget
 from pymc_z.montecarlo.rowwise.weights import Tally
-from pymc_z.runtime.arrays import Flags, Floats
+from pymc_z.runtime.arrays import Flags, Floats, Integers
 
 _PROBES = 128
 HARDER = (
@@ -53,7 +53,7 @@ def of_row_densities(
 ) -> Floats:
     """Probe around the search's particles for NaNs, and for mass that floating point cuts off."""
 
-    def undefined_among(x: Floats, counted: Flags | bool = True) -> Floats:
+    def undefined_among(x: Floats, counted: Flags | bool = True) -> Integers:
         moderate = np.all(np.abs(x[:, transformed]) < 30, axis=1) & counted  # the rest may overflow
         return np.sum(moderate & ~(target.log_density(x) < np.inf), axis=1)
 

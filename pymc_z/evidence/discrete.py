@@ -74,7 +74,9 @@ class FieldAnnealing(Estimator):
         budget = effort.target_se, effort.max_evaluations
         self._pilots = pilots = pilot.run_pilots(self.field, self.draws, *budget, self.rng, fewest_steps)
         spent = pilots.evaluations + 2 * _REVERSE_RUNS * pilots.annealer.evaluations
-        return Plan(pilots.annealer, self.field.size, pilot.FEWEST_PARTICLES, spent, pilots.rounds)
+        return Plan(
+            pilots.annealer, self.field.size, pilot.FEWEST_PARTICLES, spent, pilots.rounds, rough=True
+        )
 
     def missed_share(self, run: Run) -> float:
         return self._pilots.missed(self._pilots.annealer, run.log_weights, self.rng)

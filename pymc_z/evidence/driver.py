@@ -53,7 +53,7 @@ class Plan:
 
     ``spent`` is the evaluations that planning took, and ``pilots`` the log weights of its trial runs.
     ``expected`` are log weights like those to come, which size the run between ``fewest`` and ``most``.
-    With none, the pilots are taken to be rough, and may all come out low. The first ``kept`` particles stay.
+    Pilots that are ``rough`` may all come out low. The first ``kept`` particles stay.
     """
 
     sampler: Sampler
@@ -64,6 +64,7 @@ class Plan:
     expected: Floats | None = None
     most: int = _MOST_PARTICLES
     kept: int = KEPT
+    rough: bool = False
 
 
 class Estimator(ABC):
@@ -101,16 +102,16 @@ def drive(estimator: Estimator, effort: Effort) -> Estimate:
         progress.stage("Checking the result")
         # Unasked, it claims no more precision than the search for missed mass can vouch for.
         missed = max(estimator.missed_share(run), RESOLUTION * effort.generous)
-        # Only the last run listed must agree both ways, so after rough pilots the run itself is listed.
-        log_weights, rough = run.log_weights, bool(plan.pilots) and plan.expected is None
-        others = [*earlier, log_weights] if rough else earlier
-        weighted = WeightedRun(log_weights, others, missed, effort.target_se, estimator.remedy)
+        replicate = earlier[-1] if earlier and not plan.rough else None
+        weighted = WeightedRun(
+            run.log_weights, earlier, replicate, missed, effort.target_se, estimator.remedy
+        )
         estimator.complete(run, estimate := _estimate(run, weighted))
         if runs == _MOST_RUNS or not _is_doubtful(weighted, estimator.midway(run), estimate):
             return estimate
         if not (better := estimator.refine(run, estimate, effort)):
             return estimate
-        plan, earlier = better, [*earlier, log_weights]
+        plan, earlier = better, [*earlier, run.log_weights]
 
 
 def run_to_target(

@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from pymc_z.diagnostics import limits_fitting as thresholds
+from pymc_z.diagnostics import thresholds
 from pymc_z.diagnostics.problem import Problem
 from pymc_z.fitting.noise import Noise
 from pymc_z.fitting.problem import FitProblem, log_density

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pymc_z.diagnostics import limits_fitting as thresholds
+from pymc_z.diagnostics import thresholds
 from pymc_z.errors import InputError
 from pymc_z.fitting.objective import Objective
 from pymc_z.fitting.optimiser import frame_at, prior_curvature

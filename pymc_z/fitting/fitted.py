@@ -9,7 +9,7 @@ import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
 
-from pymc_z.diagnostics import limits_fitting as thresholds
+from pymc_z.diagnostics import thresholds
 from pymc_z.diagnostics.problem import Problem, warn_unreliable
 from pymc_z.errors import InputError, quoted
 from pymc_z.evidence.methods import best_evidence
@@ -61,7 +61,7 @@ class Fitted:
             dim and len(coords[dim] or ()) == n for dim, n in zip(dims, shape, strict=True)
         )
         with pm.Model(coords=coords if labelled else None, model=None) as model:
-            options = {"shape": shape, "dims": dims if labelled else None, "observed": None}
+            options: Any = {"shape": shape, "dims": dims if labelled else None, "observed": None}
             if op.family:  # its chains are better scattered, as no hard constraint can leave them no start
                 tensors = list(map(pt.constant, values))
                 add_energy(problem.name, tensors, op.at, op.support, None, op.family, initval=None, **options)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from pymc_z.diagnostics import limits_fitting as thresholds
+from pymc_z.diagnostics import thresholds
 from pymc_z.diagnostics.problem import Problem
 from pymc_z.fitting.discrete.chains import chains_for
 from pymc_z.fitting.discrete.likelihood import AnnealedDraws

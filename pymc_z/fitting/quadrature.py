@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pymc_z.diagnostics import limits_fitting as thresholds
+from pymc_z.diagnostics import thresholds
 from pymc_z.diagnostics.problem import Problem
 from pymc_z.fitting.far_mass import beyond_nodes
 from pymc_z.fitting.likelihood import over_nodes

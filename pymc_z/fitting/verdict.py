@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pymc_z.diagnostics import limits_fitting as thresholds
+from pymc_z.diagnostics import thresholds
 from pymc_z.diagnostics.problem import Problem
 from pymc_z.errors import SamplingError
 from pymc_z.evidence.exploration import InfiniteMassError, explore, require_finite_mass

@@ -80,7 +80,8 @@ class Tempered:
         if old is new:
             return x
         x, values = x.copy(), _values(old)(x)[1]
-        centre, width = centre_and_width(*new.pooled_priors(values), *new.pooling_data())
+        location, scale = new.pooled_priors(values)
+        centre, width = centre_and_width(location, scale, *new.pooling_data())
         x[:, old.pooled] = (values[:, old.pooled] - centre) / width
         return x
 

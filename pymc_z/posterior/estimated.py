@@ -14,7 +14,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
-from pymc_z.diagnostics import limits_results as thresholds
+from pymc_z.diagnostics import thresholds
 from pymc_z.diagnostics.problem import Problem
 from pymc_z.diagnostics.se_parts import SeParts
 from pymc_z.diagnostics.statistics import pareto_k
@@ -193,7 +193,7 @@ def _reweighted(
     parts = outer.se_parts + SeParts(
         sampling=math.hypot(se, unexplained),
         tail=share_past_the_tail(after, k),
-        normaliser=normalised(after) @ errors,
+        normaliser=float(normalised(after) @ errors),
     )
     estimate = Estimate("ais", outer.log_z + shift, parts, problems, outer.notes, effective_size(after), k)
     estimate.x, estimate.log_weights = x, after - log_mean(after) + estimate.log_z

@@ -8,7 +8,7 @@ import pymc as pm
 import xarray as xr
 
 from pymc_z import compat
-from pymc_z.diagnostics import limits_results as thresholds
+from pymc_z.diagnostics import thresholds
 from pymc_z.diagnostics.problem import Problem, warn_unreliable
 from pymc_z.errors import InputError
 from pymc_z.graph.copies import without_initvals

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pymc_z.diagnostics import limits_results as thresholds
+from pymc_z.diagnostics import thresholds
 from pymc_z.diagnostics.problem import Problem
 from pymc_z.fitting import verdict
 from pymc_z.fitting.discrete.problem import DiscreteProblem

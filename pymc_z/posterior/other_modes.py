@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from pymc_z.diagnostics import limits_results as thresholds
+from pymc_z.diagnostics import thresholds
 from pymc_z.diagnostics.problem import Problem
 from pymc_z.fitting import nce
 from pymc_z.fitting.discrete.conditional import conditional, log_score

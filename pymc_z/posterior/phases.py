@@ -12,7 +12,7 @@ from functools import partial
 
 import numpy as np
 
-from pymc_z.diagnostics import limits_results as thresholds
+from pymc_z.diagnostics import thresholds
 from pymc_z.diagnostics.problem import Problem
 from pymc_z.graph.parameters import Values
 from pymc_z.montecarlo.quadrature.grids import extreme_rows
@@ -99,8 +99,10 @@ class Phases:
         """At the outermost of ``thetas``, for what these ``draws`` at θ̂ leave out. All rows share one Z."""
         problem, moving = self._problem, self._problem.parameters.moving
         # A search among real numbers costs far more than one among units.
-        count = min(4 * moving.sum() - 2, 12) if problem.support.step else min(3 * moving.sum() - 1, 8)
-        probes = outermost(thetas, moving, count)
+        size = int(moving.sum())
+        probes = outermost(
+            thetas, moving, min(4 * size - 2, 12) if problem.support.step else min(3 * size - 1, 8)
+        )
         progress.stage("Looking for other phases")
         others = list(map(problem.parameters.at, probes))
         seen = self._changes(draws, 0, others)
@@ -130,13 +132,16 @@ class Phases:
         """Where each row has its own Z, a phase that chains from that row miss is reported, not added."""
         problem, simulator, moving = self._problem, self._simulator, self._problem.parameters.moving
         progress.stage("Looking for other phases")
-        for theta in outermost(thetas, moving, min(2 * moving.sum(), 4), 0.95):
+        for theta in outermost(thetas, moving, min(2 * int(moving.sum()), 4), 0.95):
             values = problem.parameters.at(theta)
             for row in extreme_rows(values.by_row.T, 2):
                 rows, steps = np.full(_CHAINS, row), 2 * simulator.settings.steps
                 draws = simulator.advanced(values, problem.u[rows], rows, steps, self._rng)
                 *_, far, log_z, _ = self._found(theta, row, [values], self._changes(draws, row, [values]))
-                if far.size and (gap := problem.n * np.exp(log_sum(far) - log_z)) > thresholds.PHASE_GAP:
+                if (
+                    far.size
+                    and (gap := problem.n * float(np.exp(log_sum(far) - log_z))) > thresholds.PHASE_GAP
+                ):
                     cause = (
                         f"At some draws, the energy of row {row} has mass in a phase or a mode where no "
                         "simulation goes, so its Z was misjudged."

@@ -59,7 +59,7 @@ def test_a_signed_gap_is_excused_on_one_side():
 )
 def test_a_pareto_tail_widens_the_error_and_is_then_a_problem(k, widened, expected):
     quantiles = (np.arange(100_000) + 0.5) / 100_000
-    finding = judged(WeightedRun(-k * np.log(quantiles), [], 0.0, 1.0, ""))
+    finding = judged(WeightedRun(-k * np.log(quantiles), [], None, 0.0, 1.0, ""))
     assert (finding.se_parts["tail"] > 0, codes(finding)) == (widened, expected)
 
 

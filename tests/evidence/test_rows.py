@@ -449,7 +449,7 @@ def test_a_row_is_judged_as_a_whole_run_is(tails):
     se, faults, excess = of_row_weights(tally, np.full((len(runs), 1), -np.inf))
     seen = set()
     for row, log_weights in enumerate(runs):
-        run = WeightedRun(log_weights, [], 0.0, np.inf, "")
+        run = WeightedRun(log_weights, [], None, 0.0, np.inf, "")
         vars(run)["pareto_k"] = tally.pareto_k[row]
         whole = check_weights(run)
         failed = {check.code: value for check, value in zip(CHECKS, faults[row], strict=False) if value > 0}

@@ -11,7 +11,7 @@ from scipy import stats
 from verdicts import flagged
 
 import pymc_z as pz
-from pymc_z.diagnostics import limits_fitting as thresholds
+from pymc_z.diagnostics import thresholds
 from pymc_z.errors import InputError
 
 ROWS, NAMES = 4000, ["a", "b", "c"]

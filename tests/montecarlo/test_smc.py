@@ -60,7 +60,7 @@ def test_moves_keep_the_density_and_find_their_step(step):
     for _ in range(24):
         particles, acceptance = smc.hamiltonian_moves(annealer, particles, 2, rng)
         rates.append(acceptance)
-    print(np.round(rates,2))
+    print(np.round(rates, 2))
     assert np.mean(rates[8:]) == pytest.approx(target.target_accept, abs=0.1)
     assert np.mean(16 * particles.x**2) == pytest.approx(1, abs=4.5 * math.sqrt(2 / SIZE))
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_z.diagnostics import limits_rows as thresholds
+from pymc_z.diagnostics import thresholds
 from pymc_z.diagnostics.rows import CHECKS, UNDEFINED, of_row_densities, of_row_weights
 from pymc_z.evidence.driver import Effort, run_to_target
 from pymc_z.graph.rowwise.model import RowModel

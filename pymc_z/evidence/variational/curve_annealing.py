@@ -71,7 +71,7 @@ class CurveAnnealing(Estimator):
         self.readings, found = run.x, self.searches[self.marks[0]].found
         missed = missed_share(self._path.opening, found, self.readings[:, 0, 0], self.rng)
         self.findings = [
-            judged(WeightedRun(log_weights, [], 0.0 if mark else missed, self._target_se, self.remedy))
+            judged(WeightedRun(log_weights, [], None, 0.0 if mark else missed, self._target_se, self.remedy))
             for mark, log_weights in enumerate(self.midway(run))
         ] + [Finding(estimate.problems, estimate.se_parts)]
         firsts: dict[str, Problem] = {}
@@ -88,7 +88,7 @@ class CurveAnnealing(Estimator):
         self._path, self.refined = longer, True
         return self._plan(0)
 
-    def unseen_se(self) -> Floats:
+    def shared_se(self) -> Floats:
         """At each mark, what the checks add to its error. Missed mass is the more of that at the two ends."""
         missed = {"missed_mass": max(finding.se_parts["missed_mass"] for finding in self.findings)}
         return np.array([SeParts(**{**finding.se_parts, **missed}).shared for finding in self.findings])

@@ -9,7 +9,7 @@ import pandas as pd
 import pymc as pm
 
 from pymc_z import compat
-from pymc_z.diagnostics import limits_rows as thresholds
+from pymc_z.diagnostics import thresholds
 from pymc_z.diagnostics.agreement import of_gap
 from pymc_z.diagnostics.problem import Problem, warn_unreliable
 from pymc_z.diagnostics.validity import of_compiled_code, of_density

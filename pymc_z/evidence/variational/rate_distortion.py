@@ -148,7 +148,7 @@ def _curve(job: Job, split: Split, family: Tempered, betas: Floats, first: Searc
     problems = drive(curve, job.remaining_effort()).problems
     points = {beta: point_at(beta, *rows) for beta, *rows in zip(marks, *curve.readings.T, strict=True)}
     problems, nodes_se = judge(job, family, curve, points, problems)
-    mass_se = np.hypot(curve.unseen_se()[np.isin(marks, betas)], job.correction.se)
+    mass_se = np.hypot(curve.shared_se()[np.isin(marks, betas)], job.correction.se)
     return RateDistortion(
         table=_table({beta: points[beta] for beta in betas}, split, mass_se, nodes_se),
         problems=(*problems, *job.correction.problems, *of_compiled_code()),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_z.diagnostics import limits_rows as thresholds
+from pymc_z.diagnostics import thresholds
 from pymc_z.diagnostics.problem import Problem
 from pymc_z.diagnostics.statistics import pareto_k
 from pymc_z.runtime.arrays import Floats

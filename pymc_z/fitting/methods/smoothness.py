@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pymc_z.diagnostics import limits_fitting as thresholds
+from pymc_z.diagnostics import thresholds
 from pymc_z.diagnostics.problem import Problem
 from pymc_z.errors import InputError
 from pymc_z.fitting.problem import FitProblem

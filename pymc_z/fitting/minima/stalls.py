@@ -6,7 +6,7 @@ settled. L-BFGS on a fixed sample has no such noise, and goes on.
 
 import numpy as np
 
-from pymc_z.diagnostics import limits_fitting as thresholds
+from pymc_z.diagnostics import thresholds
 from pymc_z.diagnostics.problem import Problem
 from pymc_z.fitting.minima.multistart import descended_while_it_helps, tolerance
 from pymc_z.fitting.minima.samples import CaseSample

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from pytensor.graph.traversal import ancestors, toposort
 
-from pymc_z.diagnostics import limits_suite as thresholds
+from pymc_z.diagnostics import thresholds
 from pymc_z.errors import quiet
 from pymc_z.graph.compiler.lowering import performer, value_of
 from pymc_z.graph.compiler.ties import exact_nodes, is_real, scalar_name

@@ -10,7 +10,7 @@ from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Constant
 from pytensor.graph.traversal import ancestors
 
-from pymc_z.diagnostics import limits_suite as thresholds
+from pymc_z.diagnostics import thresholds
 from pymc_z.graph.compiler.lowering import interpret
 from pymc_z.graph.priors.prior_draws import wide_draws
 from pymc_z.graph.space import Space
