@@ -23,13 +23,13 @@ from pymc_z.results import traces
 from pymc_z.results.evidence import Evidence
 from pymc_z.runtime import progress
 from pymc_z.runtime.blocks import threads
-from pymc_z.runtime.locking import in_turn
+from pymc_z.runtime.locking import serialised
 from pymc_z.runtime.random import generator
 
 _AIMED_SE, _ACCEPTED_SE = 0.035, 0.1
 
 
-@in_turn
+@serialised
 def estimate_z(
     model: pm.Model | None = None,
     *,

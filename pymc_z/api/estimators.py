@@ -10,10 +10,10 @@ from pymc_z import compat
 from pymc_z.evidence import methods
 from pymc_z.evidence.driver import MAX_EVALUATIONS, TARGET_SE
 from pymc_z.results.evidence import Evidence
-from pymc_z.runtime.locking import in_turn
+from pymc_z.runtime.locking import serialised
 
 
-@in_turn
+@serialised
 def ais(
     model: pm.Model | None = None,
     *,
@@ -50,7 +50,7 @@ def ais(
     return methods.weighted_evidence("ais", **locals())
 
 
-@in_turn
+@serialised
 def importance(
     model: pm.Model | None = None,
     *,
@@ -80,7 +80,7 @@ def importance(
     return methods.weighted_evidence("importance", **locals())
 
 
-@in_turn
+@serialised
 def bridge(
     model: pm.Model | None = None,
     *,
@@ -128,7 +128,7 @@ def bridge(
     return methods.bridge_evidence(**locals())
 
 
-@in_turn
+@serialised
 def exact(
     model: pm.Model | None = None,
     *,

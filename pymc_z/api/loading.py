@@ -17,10 +17,10 @@ from pymc_z.graph.space import model_in_use
 from pymc_z.results import storage
 from pymc_z.results.evidence import Evidence
 from pymc_z.results.fit import Fit, restored
-from pymc_z.runtime.locking import in_turn
+from pymc_z.runtime.locking import serialised
 
 
-@in_turn
+@serialised
 def load(path: str | PathLike[str], *, model: pm.Model | None = None) -> Evidence | Fit:
     """Read a result saved by ``to_netcdf``, under either PyMC 5 or 6.
 

@@ -22,7 +22,7 @@ from pymc_z.results import traces
 from pymc_z.runtime import progress
 from pymc_z.runtime.batched import Batched
 from pymc_z.runtime.blocks import threads
-from pymc_z.runtime.locking import in_turn
+from pymc_z.runtime.locking import serialised
 from pymc_z.runtime.random import generator
 from pymc_z.sampling.gibbs import draw_from, tuned_chains
 from pymc_z.sampling.starts import starting_points
@@ -33,7 +33,7 @@ _NUMBERS_IN_A_PIECE = 2**21
 _WORKING_ARRAYS = 16
 
 
-@in_turn
+@serialised
 def sample_chains(
     draws: int = 100,
     *,

@@ -15,7 +15,7 @@ from pymc_z.errors import InputError, positive_number, quoted
 from pymc_z.results.evidence import Evidence, improper_dimensions, problems_of, with_error
 from pymc_z.results.judged import Judged
 from pymc_z.results.same_data import Match, match, potentials_in
-from pymc_z.runtime.locking import in_turn
+from pymc_z.runtime.locking import serialised
 
 _MOST_PAIRS_SHOWN = 3
 _OF_DATA = {
@@ -57,7 +57,7 @@ class BayesFactor(Judged):
         return [f"log Bayes factor = {with_error(self.log_bf, self.se)}"]
 
 
-@in_turn
+@serialised
 def bayes_factor(a: Evidence, b: Evidence) -> BayesFactor:
     """The ratio Z_a / Z_b, as ``log_bf`` and ``se``. A positive ``log_bf`` favours ``a``.
 
@@ -72,7 +72,7 @@ def bayes_factor(a: Evidence, b: Evidence) -> BayesFactor:
     return BayesFactor(a.log_z - b.log_z, se, problems, notes)
 
 
-@in_turn
+@serialised
 def compare(
     evidences: Mapping[Any, Evidence], *, prior_probabilities: Mapping[Any, float] | None = None
 ) -> pd.DataFrame:

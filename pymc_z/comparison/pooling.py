@@ -17,10 +17,10 @@ from pymc_z.results.data_digests import POTENTIALS
 from pymc_z.results.evidence import FINGERPRINT, SEEDS, Evidence, improper_dimensions, problems_of
 from pymc_z.results.same_data import may_be_of_one_model
 from pymc_z.runtime.arrays import Floats
-from pymc_z.runtime.locking import in_turn
+from pymc_z.runtime.locking import serialised
 
 
-@in_turn
+@serialised
 def pool(evidences: Iterable[Evidence]) -> Evidence:
     """One estimate from independent runs on the same model: log Σᵢ aᵢ Zᵢ, with shares aᵢ ∝ 1 / seᵢ².
 

@@ -6,8 +6,11 @@ import arviz as az
 import numpy as np
 
 from pymc_z import compat
+from pymc_z.diagnostics import thresholds
 from pymc_z.errors import quiet
 from pymc_z.runtime.arrays import Floats
+
+_MANY_CHAINS = 32
 
 
 def pareto_k(log_weights: Floats) -> float:
@@ -23,13 +26,13 @@ def pareto_k(log_weights: Floats) -> float:
 def effective_draws(series: Floats) -> float:
     """The ESS of the mean of ``series``, (chain, draw), and never more than the number of draws.
 
-    Chains too short to show their autocorrelation count as one draw each.
+    Chains too short to show their autocorrelation go by the spread of their means or, if few, count as one.
     """
-    if series.shape[1] < 4:
-        return float(len(series))
-    spread = series.std()
-    if not spread > 0:
+    if not (spread := series.std()) > 0:
         return float(series.size)
+    if series.shape[1] < thresholds.SHORTEST_CHAIN:
+        between = series.mean(axis=1).var() / spread**2 if len(series) >= _MANY_CHAINS else 1.0
+        return len(series) / max(float(between), 1 / series.shape[1])
     with quiet():
         size = float(az.ess((series - series.mean()) / spread, method="mean"))
     return min(size, series.size) if size > 0 else float(len(series))

@@ -19,7 +19,7 @@ def share_past_the_tail(log_weights: Floats, pareto_k: float) -> float:
     """
     if not pareto_k > thresholds.DOUBTFUL_TAIL:
         return 0.0
-    k = min(pareto_k, 0.8)  # a larger fit is mostly noise, or else is a problem of its own
+    k = min(pareto_k, thresholds.LARGEST_SHAPE)
     return float(np.max(normalised(log_weights))) * k / (1 - k)
 
 

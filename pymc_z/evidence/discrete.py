@@ -142,7 +142,7 @@ def _path(annealer: Tempered, rng: np.random.Generator) -> xr.Dataset:
     run, marks = annealer.run(64, rng), annealer.marks
     so_far: Floats = np.cumsum(run.gains, axis=0)
     with np.errstate(invalid="ignore"):
-        # Each component's weights have a scale of their own, which the claims settle only at the end.
+        # Each component's weights have a scale of their own, which is settled only at the end.
         groups = [so_far[:, run.labels == c] for c in np.unique(run.labels)]
         sizes = np.nansum([np.exp(2 * log_sum(group) - log_sum(2 * group)) for group in groups], axis=0)
     lengths, steps = np.diff(marks), np.arange(1, annealer.steps + 1)

@@ -120,9 +120,9 @@ def run_to_target(
     """Size a run and extend it or, given arrays, each of many runs. All are numbers of particles.
 
     ``extend_to`` runs to a size, and returns the size that the target needs by the weights so far;
-    ``expected`` is that by the pilots. One heavy weight can inflate either, so a run grows by bounded steps.
+    ``expected`` is that by the pilots. One heavy weight can inflate a need, so a run grows by bounded steps.
     """
-    wanted = np.minimum(np.clip(1.2 * expected, fewest, 4 * fewest), most).astype(int)
+    wanted = np.minimum(np.maximum(1.2 * expected, fewest), most).astype(int)
     while (short := ((needed := extend_to(wanted)) > slack * wanted) & (wanted + 1 <= most)).any():
         wanted = np.where(short, np.minimum(1.2 * needed, np.minimum(8 * wanted, most)), wanted).astype(int)
 
@@ -138,7 +138,8 @@ def _final_run(estimator: Estimator, plan: Plan, effort: Effort) -> Run:
         return max(map(needed, [*estimator.midway(run), run.log_weights]))
 
     most = int(np.clip(effort.max_evaluations // plan.sampler.evaluations, 64, plan.most))
-    run_to_target(extend_to, 0 if plan.expected is None else needed(plan.expected), plan.fewest, most)
+    expected = 0 if plan.expected is None else min(needed(plan.expected), 4 * plan.fewest / 1.2)
+    run_to_target(extend_to, expected, plan.fewest, most)
     if not np.isfinite(run.log_weights).any():
         raise SamplingError(f"None of {run.size:,} weighted draws has any density. {estimator.remedy}")
     return run

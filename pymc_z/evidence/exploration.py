@@ -46,7 +46,7 @@ def fitted_space(space: Space) -> Space:
 
 
 def explore(integrand: Integrand, rng: np.random.Generator, seeds: Floats | None = None) -> ModeSearch:
-    """Survey from the broad start. If it misses the support, ``seeds`` or the initial point lead there."""
+    """Search from the broad start. If it misses the support, ``seeds`` or the initial point lead there."""
     progress.stage("Searching for the density's mass")
     target, start = integrand.target, integrand.start()
     x, log_share = supported_draws(target, start, rng)
@@ -77,8 +77,8 @@ def _require_no_pole(integrand: Integrand, x: Floats, rng: np.random.Generator) 
     if not (integrand.improper.any() and target.has_gradient) or target.discrete.any():
         return
     ends, heights, _ = climb(target.density, x[np.argsort(-target.density.log_density(x))[:4]], spread)
-    summit, rays = ends[np.argmax(heights)], rng.standard_normal((3, target.dim)) * spread
-    if all(is_pole(target.density, summit, ray, target.dim) for ray in rays):
+    peak, rays = ends[np.argmax(heights)], rng.standard_normal((3, target.dim)) * spread
+    if all(is_pole(target.density, peak, ray, target.dim) for ray in rays):
         raise InfiniteMassError(
             f"The model has no finite Z: the density of {quoted(dict.fromkeys(integrand.names))} has a pole "
             "that cannot be integrated. Look for a log of, or a division by, something that reaches zero."

@@ -23,11 +23,11 @@ from pymc_z.results import traces
 from pymc_z.results.fit import Errors, Fit
 from pymc_z.runtime import progress
 from pymc_z.runtime.blocks import threads
-from pymc_z.runtime.locking import in_turn
+from pymc_z.runtime.locking import serialised
 from pymc_z.runtime.random import generator
 
 
-@in_turn
+@serialised
 def fit(
     method: str | Method,
     *,
@@ -114,7 +114,7 @@ def fit(
             found = natural_errors(problem, outcome.theta, spread())
         late = [] if optimiser.small else [p for p in outcome.problems + of_errors() if p not in problems]
         warn_unreliable(late, "These errors are not reliable.")
-        return found
+        return found._replace(problems=tuple(late))
 
     params, rows = problem.space.point(fitted.theta), problem.x.astype(np.int64) if discrete else problem.x
     # The energies of a few rows let `load` tell whether a model is the one that was fitted.

@@ -39,7 +39,8 @@ def of_convergence(
     if not (spread.is_minimum and spread.distance < limit):
         where = f"{spread.distance:.2g} standard errors short" if spread.is_minimum else "at no minimum"
         cause = f"The fit did not converge: it stopped {where}."
-        return False, [Problem("not_converged", cause, remedy, spread.distance, limit)]
+        measured = (spread.distance, limit) if spread.is_minimum else ()
+        return False, [Problem("not_converged", cause, remedy, *measured)]
     if not (names := problem.named(spread.unknown)):
         return True, []
     cause = f"The data do not determine {names}: the loss is flat in some direction, or no estimate exists."
@@ -110,7 +111,7 @@ def _of_stray_mass(data: Floats, draws: Floats) -> list[Problem]:
     return [Problem("far_mass", cause, remedy, share, limit)]
 
 
-def _summits(density: Batched, centres: Floats) -> Integers:
+def _peaks(density: Batched, centres: Floats) -> Integers:
     """For each centre, the one that it ends at by going, again and again, to the highest in easy reach."""
     steps = np.linspace(0, 1, 33)[:, None]
     lines = centres[:, None, None] + steps * (centres[None, :, None] - centres[:, None, None])
@@ -118,10 +119,10 @@ def _summits(density: Batched, centres: Floats) -> Integers:
     # A dip counts if there is higher ground on both sides of it.
     before, after = (np.maximum.accumulate(way, axis=2) for way in (heights, heights[..., ::-1]))
     dips = np.nan_to_num(np.minimum(before, after[..., ::-1]) - heights).max(axis=2)
-    summits = np.argmax(np.where(dips < thresholds.MODE_BARRIER, heights[..., -1], -np.inf), axis=1)
+    peaks = np.argmax(np.where(dips < thresholds.MODE_BARRIER, heights[..., -1], -np.inf), axis=1)
     for _ in centres:
-        summits = summits[summits]
-    return summits
+        peaks = peaks[peaks]
+    return peaks
 
 
 def _of_mode_weights(
@@ -132,7 +133,7 @@ def _of_mode_weights(
     mixture = fit_mixture(blurred, np.full(len(data), 1 / len(data)), rng)
     parts, centres = mixture.components, np.array([part.centre for part in mixture.components])
     # The valley may be the energy's or, if it has lost a mode altogether, the data's alone.
-    labels = _summits(density, centres) * len(parts) + _summits(mixture, centres)
+    labels = _peaks(density, centres) * len(parts) + _peaks(mixture, centres)
     groups = np.unique(labels, return_inverse=True)[1]
     count = groups.max() + 1
 
@@ -144,7 +145,7 @@ def _of_mode_weights(
     gaps = np.abs(observed - fitted)
     vanished = (observed > max(0.03, 20 / len(data))) & (fitted < observed / 4)
     limit = max(thresholds.MISPLACED_MASS, 1.5 * np.sqrt((count - 1) / len(data)))
-    if gaps.sum() / 2 < limit and not vanished.any():
+    if (gap := gaps.sum() / 2) < limit and not vanished.any():
         return []
     worst = np.argmax(gaps + vanished)
     cause = (
@@ -152,4 +153,5 @@ def _of_mode_weights(
         f"and {fitted[worst]:.0%} of the fitted density. A method that sees only slopes, or short moves, "
         "near the data cannot weigh one mode against another."
     )
-    return [Problem("misjudged_modes", cause, "Use 'nce' or 'mle'.", gaps.sum() / 2, limit)]
+    measured = () if gap < limit else (gap, limit)
+    return [Problem("misjudged_modes", cause, "Use 'nce' or 'mle'.", *measured)]

@@ -13,7 +13,7 @@ from pymc_z.graph.compiler.lowering import interpret
 from pymc_z.graph.energy_ops import DiscreteEnergyRV, energy_node, potential_name, require_fixed_parameters
 from pymc_z.graph.layout import Slot, lay_out, unflatten
 from pymc_z.graph.space import Space
-from pymc_z.graph.transforms import chart_for
+from pymc_z.graph.transforms import real_map_for
 from pymc_z.montecarlo.discrete.field import MOST_LEVELS, Alphabet, Field, States
 from pymc_z.montecarlo.discrete.general import General
 from pymc_z.montecarlo.quadrature.series import MOST_DIMENSIONS
@@ -26,7 +26,7 @@ def is_discrete_energy(rv: Any) -> bool:
 
 def _range_of(rv: Any, space: Space) -> tuple[Any, int, Any] | None:
     """The least value, the step and the count, if they are fixed and the values are few enough to try."""
-    bounds = chart_for(rv, space.model, space.example)
+    bounds = real_map_for(rv, space.model, space.example)
     if not (bounds and bounds.integer) or bounds.high is None:
         return None
     low, high = interpret([pt.as_tensor(bounds.low), pt.as_tensor(bounds.high)])

@@ -24,7 +24,7 @@ from pymc_z.graph.compiler.ties import is_real
 from pymc_z.graph.energy_ops import DiscreteEnergyRV, energy_node, require_fixed_parameters
 from pymc_z.graph.layout import Slot, as_type_of, flatten, lay_out
 from pymc_z.graph.priors.hierarchy import location_and_scale
-from pymc_z.graph.transforms import Chart
+from pymc_z.graph.transforms import RealMap
 from pymc_z.montecarlo.references.centring import centre_and_width
 
 
@@ -42,7 +42,7 @@ def never_raising(log_p: Any) -> Any:
 class FlatGraphs:
     """``x`` is the flat vector. ``pooled`` lays out the variables that `Pooling` applies to."""
 
-    def __init__(self, model: pm.Model, slots: list[Slot], maps: list[Chart | None], pool: bool) -> None:
+    def __init__(self, model: pm.Model, slots: list[Slot], maps: list[RealMap | None], pool: bool) -> None:
         self.x = pt.tensor("x", shape=(slots[-1].span.stop,), dtype="float64")
         self._slots, self._priors = slots, {}
         for slot in slots if pool else ():

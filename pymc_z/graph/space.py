@@ -23,7 +23,7 @@ from pymc_z.graph.energy_ops import observed_energies, unknown_normaliser
 from pymc_z.graph.flat_graphs import FlatGraphs, is_random, transformed_values
 from pymc_z.graph.layout import Slot, lay_out, unflatten
 from pymc_z.graph.priors.wrappers import is_mistyped, is_wrapper, op_name
-from pymc_z.graph.transforms import Chart, chart_for
+from pymc_z.graph.transforms import RealMap, real_map_for
 from pymc_z.montecarlo.annealing import Target
 from pymc_z.montecarlo.dequantisation import Dequantisation
 from pymc_z.montecarlo.references.centring import Pooling, centre_and_width
@@ -97,9 +97,9 @@ class Space:
         self.slots = _slots(model.free_RVs, values)
         self.natural = _slots(model.free_RVs, [self.example[rv] for rv in model.free_RVs])
         self.dim = self.slots[-1].span.stop
-        self._transforms: list[Chart | None] = self._cache.for_data(
+        self._transforms: list[RealMap | None] = self._cache.for_data(
             ("transforms", integrable),
-            lambda: [chart_for(rv, model, self.example) if integrable else None for rv in model.free_RVs],
+            lambda: [real_map_for(rv, model, self.example) if integrable else None for rv in model.free_RVs],
         )
         sizes = [own.high for own in self._transforms if own and isinstance(own.high, float)]
         self._layout = integrable, *(slot.shape for slot in self.slots + self.natural), *sizes

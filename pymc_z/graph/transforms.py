@@ -26,7 +26,7 @@ _LARGEST = 2.0**53
 
 
 @dataclass(frozen=True)
-class Chart:
+class RealMap:
     """Real space onto (low, high), by the logistic function, the exponential or the identity."""
 
     low: Any = None
@@ -118,12 +118,12 @@ def is_angle(rv: Any, model: pm.Model) -> bool:
     return isinstance(transform, CircularTransform)
 
 
-def chart_for(rv: Any, model: pm.Model, example: Mapping[Any, Any]) -> Chart | None:
+def real_map_for(rv: Any, model: pm.Model, example: Mapping[Any, Any]) -> RealMap | None:
     """``example`` holds a value for each of the model's random variables."""
     if isinstance(rv.owner.op, DiscreteEnergyRV):
         support = energy_node(rv.owner.inputs[-1]).op.support
         high = None if support.high == math.inf else support.low + support.count
-        return Chart(support.low, high, integer=True, step=support.step)
+        return RealMap(support.low, high, integer=True, step=support.step)
     if not is_real(rv):
-        return Chart(*_integer_bounds(rv, example), integer=True)
-    return Chart(-math.pi, math.pi) if is_angle(rv, model) else None
+        return RealMap(*_integer_bounds(rv, example), integer=True)
+    return RealMap(-math.pi, math.pi) if is_angle(rv, model) else None

@@ -25,7 +25,7 @@ from pymc_z.normalising.staleness import Snapshot
 from pymc_z.normalising.sums import Sums
 from pymc_z.runtime import progress
 from pymc_z.runtime.blocks import threads
-from pymc_z.runtime.locking import in_turn
+from pymc_z.runtime.locking import serialised
 from pymc_z.sampling.starts import starting_points
 
 _PILOT_CHAINS, _PILOT_STEPS, _MOST_PILOTS = 8, 200, 8
@@ -90,7 +90,7 @@ class Normalised:
         found = {}
         for name, rule in self.rules.items():
             others = [(other, other) for other in (rule.finer, rule.wider) if other]
-            if rule.wider and (far := rule.lookout):
+            if rule.wider and (far := rule.far_rule):
                 others.append((far, rule.wider))  # the way to a far mode is a step at a time
             if others:
                 points = self._at_some(name, draws, 16, 8)
@@ -212,7 +212,7 @@ def normalised(model: pm.Model) -> tuple[Normalised, list[Problem]]:
     return cache_for(model).for_data("normalised", lambda: _build(model))
 
 
-@in_turn
+@serialised
 def normalised_model(model: pm.Model | None = None) -> pm.Model:
     """A copy of the model in which each observed energy has its true likelihood, exp(-E(x; θ)) / Z(θ).
 

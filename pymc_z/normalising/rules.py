@@ -15,7 +15,7 @@ from pymc_z.runtime.locking import cached_property
 QUICK, MOST = 2**15, 2**22
 """Terms in each evaluation of the likelihood: up to which a sum beats simulation, and the most allowed."""
 
-_FAR_LEVEL, _LOOKOUT_TERMS = 4, 2**17
+_FAR_LEVEL, _FAR_TERMS = 4, 2**17
 _SPACINGS = {1: 0.1, 2: 0.25}
 
 
@@ -76,13 +76,13 @@ class Rule:
         return None if ended else replace(self, level=self.level + 1)
 
     @property
-    def lookout(self) -> "Rule | None":
+    def far_rule(self) -> "Rule | None":
         """Far wider, and as fine as one evaluation can afford, to find a mode well off the data."""
         if self.wider is None or (not self.support.step and self.level >= _FAR_LEVEL):
             return None
         rule = self.wider if self.support.step else replace(self, level=_FAR_LEVEL)
         for _ in range(8):
-            if (larger := rule.finer or rule.wider) and larger.cost <= _LOOKOUT_TERMS:
+            if (larger := rule.finer or rule.wider) and larger.cost <= _FAR_TERMS:
                 rule = larger
         return rule
 

@@ -25,7 +25,7 @@ from pymc_z.posterior.simulator import Simulator
 from pymc_z.results import traces
 from pymc_z.runtime import progress
 from pymc_z.runtime.blocks import core_count, threads
-from pymc_z.runtime.locking import in_turn
+from pymc_z.runtime.locking import serialised
 from pymc_z.runtime.random import generator
 
 METHODS = ("auto", "exact", "exchange", "pseudolikelihood", "score_matching")
@@ -47,7 +47,7 @@ class _Run:
     normaliser: extras.Normaliser | None = None
 
 
-@in_turn
+@serialised
 def sample_posterior(
     draws: int = 1000,
     *,

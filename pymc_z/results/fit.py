@@ -19,7 +19,7 @@ from pymc_z.results import storage
 from pymc_z.results.evidence import with_error
 from pymc_z.results.judged import Judged
 from pymc_z.runtime.arrays import Floats
-from pymc_z.runtime.locking import cached_property, in_turn
+from pymc_z.runtime.locking import cached_property, serialised
 
 _MOST_SHOWN = 20
 
@@ -27,6 +27,7 @@ _MOST_SHOWN = 20
 class Errors(NamedTuple):
     params: dict[str, Any]
     log_z: float | None
+    problems: tuple[Problem, ...] = ()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -62,7 +63,8 @@ class Fit(Judged):
         Its name, such as ``"nce"``.
     params, se
         Arrays by the name of each free variable, in its own coordinates. The errors are sandwich errors,
-        with any Monte Carlo noise included. Past 100 parameters they are computed when first asked for.
+        with any Monte Carlo noise included. Past 100 parameters they are computed when first asked for,
+        and any problem with them then joins ``problems``.
     converged
         Whether the optimiser reached a minimum.
     problems, reliable
@@ -91,7 +93,9 @@ class Fit(Judged):
 
     @cached_property
     def _errors(self) -> Errors:
-        return self._find_errors()
+        errors = self._find_errors()
+        vars(self)["problems"] += errors.problems
+        return errors
 
     @property
     def _has_errors(self) -> bool:
@@ -106,7 +110,7 @@ class Fit(Judged):
         return None if self.log_z is None else self._errors.log_z
 
     @property
-    @in_turn
+    @serialised
     def model(self) -> pm.Model:
         """The energy as a free variable at the fitted values, to sample or to take the Z of.
 
@@ -114,7 +118,7 @@ class Fit(Judged):
         """
         return energy_of(self).model
 
-    @in_turn
+    @serialised
     def log_likelihood(
         self,
         data: Any,
@@ -134,7 +138,7 @@ class Fit(Judged):
         """
         return energy_of(self).log_likelihood(data, given, random_seed, progressbar)
 
-    @in_turn
+    @serialised
     def impute(
         self,
         data: Any,
@@ -156,7 +160,7 @@ class Fit(Judged):
         """
         return energy_of(self).impute(data, fill, given, random_seed)
 
-    @in_turn
+    @serialised
     def denoise(self, x: Any, sigma: Any, *, given: Mapping[str, Any] | None = None) -> Any:
         """The mean of each clean row given its noisy one, by Tweedie's formula: x - σ² ∇E(x).
 

@@ -24,12 +24,12 @@ import xarray as xr
 from pymc_z.compat import renamed
 from pymc_z.diagnostics.problem import Problem
 from pymc_z.errors import InputError, WriteError, file_to_write
-from pymc_z.runtime.locking import in_turn
+from pymc_z.runtime.locking import serialised
 
 FORMAT_VERSION = 2
 
 
-@in_turn
+@serialised
 def write(
     path: str | PathLike[str], kind: str, values: Mapping[str, Any], groups: Mapping[str, xr.Dataset]
 ) -> None:

@@ -80,7 +80,7 @@ def call_lock() -> Iterator[None]:
         _calls.release()
 
 
-def in_turn(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+def serialised(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """For every public call."""
 
     @functools.wraps(function)

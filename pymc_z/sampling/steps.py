@@ -55,12 +55,12 @@ class _Langevin(CompiledStep):
         self.set_rng(get_random_generator(rng))
         # Compile here, or each worker process would do it for itself.
         space, density = self._bound()
-        rehearsal = Ensemble(
+        trial = Ensemble(
             self.name, space.initial[None], ~space.discrete, np.random.default_rng(0), step_size=None
         )
-        rehearsal.tune(density, 1)
-        rehearsal.stop_tuning()
-        rehearsal.tune(density, 0)
+        trial.tune(density, 1)
+        trial.stop_tuning()
+        trial.tune(density, 0)
 
     def _compile(self) -> tuple[Space, Batched]:
         return (space := Space(self._model, integrable=False)), gradient_of(space)

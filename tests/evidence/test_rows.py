@@ -180,7 +180,7 @@ def test_a_constraint_is_data_or_prior_as_the_user_says():
         as_data = a_potential_that_is_a_wall()
         assert_matches(estimate(prior=[]), as_data)
         assert_matches(estimate(prior=["positive"]), as_data + np.log(2))
-        with pytest.warns(pz.ReliabilityWarning, match="is a constraint"):
+        with flagged("ambiguous_constraint"):
             assert not estimate().summary()["reliable"].any()
 
 

@@ -45,10 +45,10 @@ def sizes_of(needed, *limits):
 
 
 def test_many_runs_are_each_sized_as_one_would_be():
-    needed, expected = np.array([0, 900, 5e3, 1e6, math.inf]), np.array([0, 1e9, 2e3, 0, 0])
+    needed, expected = np.array([0, 900, 5e3, 1e6, math.inf]), np.array([0, 1e4, 2e3, 0, 0])
     most = np.array([500, 1e9, 1e9, 1e9, 50_000.5])
     together = sizes_of(needed, expected, 1000, most)
-    assert list(together[-1]) == [500, 4000, 6000, 1_200_000, 50_000]
+    assert list(together[-1]) == [500, 12_000, 6000, 1_200_000, 50_000]
     for row in range(needed.size):
         assert list(sizes_of(needed[row], expected[row], 1000, most[row])) == sorted(set(together[:, row]))
 
@@ -62,12 +62,12 @@ def test_the_target_holds_midway_too():
 
 
 @pytest.mark.parametrize(
-    ("shift", "expected", "found"),
-    [(-1, None, set()), (1, None, {"disagreement"}), (-1, EVEN, {"disagreement"})],
+    ("shift", "rough", "found"),
+    [(-1, True, set()), (1, True, {"disagreement"}), (-1, False, {"disagreement"})],
     ids=["rough and low", "rough and high", "like the run and low"],
 )
-def test_only_a_rough_pilot_may_come_out_low(shift, expected, found):
-    estimator = Planned({"pilots": [EVEN + shift], "expected": expected})
+def test_only_a_rough_pilot_may_come_out_low(shift, rough, found):
+    estimator = Planned({"pilots": [EVEN + shift], "rough": rough})
     assert codes(drive(estimator, Effort(0.02, 10**8))) == found
 
 

@@ -140,3 +140,12 @@ def test_a_slope_that_rests_on_one_row():
 def test_the_wording_names_the_variable_or_the_remedy(model, words):
     with pytest.warns(pz.ReliabilityWarning, match=words):
         fit("score_matching", model())
+
+
+def test_a_problem_with_errors_that_are_computed_late_joins_the_verdict(monkeypatch, tmp_path):
+    monkeypatch.setattr("pymc_z.fitting.optimiser.Optimiser.small", False)
+    result = fit("score_matching", outlying_row(), optimizer="scipy")
+    with flagged("few_rows"):
+        assert result.se
+    result.to_netcdf(tmp_path / "fit.nc")
+    assert codes(result) == codes(pz.load(tmp_path / "fit.nc")) == {"few_rows"}

@@ -172,6 +172,14 @@ def test_a_bridge_leaves_out_the_draws_that_trained_its_flow(monkeypatch):
     assert (len(trained_on), len(bridged_from), len(trained_on & bridged_from)) == (1000, 3000, 0)
 
 
+def test_a_bridge_with_a_flow_keeps_the_funnel_check(monkeypatch):
+    monkeypatch.setattr(continuous.funnel_check, "share_past", lambda *_: 0.3)
+    trace, flow = trace_of(np.random.default_rng(0).normal(size=(4, 500, 2))), pz.Flow(steps=100)
+    with pm.Model(), flagged("missed_mass"):
+        pm.Normal("x", shape=2)
+        assert pz.bridge(idata=trace, reference=flow, **QUIET).se_parts["missed_mass"] == 0.3
+
+
 @pytest.mark.parametrize(
     ("reference", "lowest", "draws"),
     [slow("flow", -np.inf, 1000), slow("flow", -4.0, 1000), (None, -3.0, 1000), slow(None, -3.0, 20_000)],

@@ -85,6 +85,7 @@ SLOW = {
     ),
     "custom truncated geometric": lambda: custom(lambda size: geometric()),
     "custom with fractional bounds": lambda: custom(lambda size: pm.Truncated.dist(poisson(3), lower=1.5)),
+    "custom maximum": lambda: custom(lambda size: pt.max(normal(shape=5))),
     "custom boolean": lambda: custom(lambda size: normal(size=size) > 1),
 }
 

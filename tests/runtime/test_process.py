@@ -168,7 +168,7 @@ def test_a_calls_own_threads_may_make_calls():
 def test_a_forked_child_does_not_wait_for_its_parents_threads():
     begun, ended = Event(), Event()
 
-    @locking.in_turn
+    @locking.serialised
     def hold():
         begun.set()
         ended.wait(LONG)
@@ -186,7 +186,7 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads():
 def test_every_public_call_holds_the_lock():
     declarations = {"Energy", "Ising", "RBM"}
     functions = {name: f for name in pz.__all__ if inspect.isfunction(f := getattr(pz, name))}
-    others = {name for name, f in functions.items() if f.__code__ is not locking.in_turn(print).__code__}
+    others = {name for name, f in functions.items() if f.__code__ is not locking.serialised(print).__code__}
     assert {name for name in others - declarations if not name.startswith("plot_")} == set()
 
 

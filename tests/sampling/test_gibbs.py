@@ -11,7 +11,7 @@ from scipy.special import expit
 
 import pymc_z as pz
 from pymc_z.diagnostics.statistics import effective_draws
-from pymc_z.montecarlo.discrete.bernoulli import toss
+from pymc_z.montecarlo.discrete.bernoulli import draw_bernoulli
 from pymc_z.runtime.random import streams
 
 SERIAL = {"cores": 1, "chains": 2, "compute_convergence_checks": False, **QUIET}
@@ -21,7 +21,7 @@ SERIAL = {"cores": 1, "chains": 2, "compute_convergence_checks": False, **QUIET}
 def test_bernoulli_draws_follow_their_log_odds(dtype):
     log_odds, count = np.array([-np.inf, -200, -9, -2.5, -0.3, 0, 0.01, 1, 7, 1e30]), 2**20
     values = np.repeat(log_odds, count).astype(dtype)
-    toss(values, streams(np.random.default_rng(0)))
+    draw_bernoulli(values, streams(np.random.default_rng(0)))
     p, draws = expit(log_odds), values.reshape(-1, count)
     assert np.all(np.abs(draws.mean(axis=1) - p) <= 4 * np.sqrt(p * (1 - p) / count))
     for lag in (1, 2, 16, 128):

@@ -106,8 +106,8 @@ def bridged(
     missed = max(missed, funnel_check.share_past(integrand.target, draws, rng))
     if isinstance(proposal, FlowReference):
         sampler, log_p = Importance(density, proposal), draws.log_p[draws.usable]
-        missed = flow_reference.beyond_trace(sampler, log_p, log_z, rng)
-        missed = max(missed, min(flow_reference.missed_error(missed, effort.target_se), 1.0))
+        beyond = flow_reference.beyond_trace(sampler, log_p, log_z, rng)
+        missed = max(missed, min(flow_reference.missed_error(beyond, effort.target_se), 1.0))
     if found:
         missed = max(missed, _missed_share(density, draws, found, log_z, rng))
         problems += of_search(integrand, found)

@@ -24,7 +24,7 @@ from pymc_z.results.row_evidence import RowEvidence
 from pymc_z.runtime import progress
 from pymc_z.runtime.arrays import Flags
 from pymc_z.runtime.blocks import threads
-from pymc_z.runtime.locking import in_turn
+from pymc_z.runtime.locking import serialised
 from pymc_z.runtime.random import generator
 
 _NO_DENSITY = Problem(
@@ -34,7 +34,7 @@ _NO_DENSITY = Problem(
 )
 
 
-@in_turn
+@serialised
 def estimate_rows(
     model: pm.Model | None = None,
     *,

@@ -46,7 +46,7 @@ class CurveAnnealing(Estimator):
     refined: bool = False
     method = "ais"
     remedy = (
-        "Raise max_evaluations, keep betas= to a range without it, or make the model easier, by tightening "
+        "Raise max_evaluations, keep betas= to a narrower range, or make the model easier, by tightening "
         "vague priors, summing out discrete variables or ordering the components of a mixture."
     )
 
@@ -81,9 +81,10 @@ class CurveAnnealing(Estimator):
         estimate.problems = list(firsts.values())
 
     def refine(self, run: Run, estimate: Estimate, effort: Effort) -> Plan | None:
-        """Once: a path three times as long."""
+        """Once: a path three times as long, which cannot help at the first β."""
         longer = self._path.refined(3)
-        if self.refined or effort.max_evaluations <= FEWEST_PARTICLES * longer.evaluations:
+        affordable = effort.max_evaluations > FEWEST_PARTICLES * longer.evaluations
+        if self.refined or self.findings[0].problems or not affordable:
             return None
         self._path, self.refined = longer, True
         return self._plan(0)

@@ -36,7 +36,7 @@ from pymc_z.results.same_data import Match
 from pymc_z.runtime import progress
 from pymc_z.runtime.arrays import Floats
 from pymc_z.runtime.batched import Batched
-from pymc_z.runtime.locking import in_turn
+from pymc_z.runtime.locking import serialised
 
 _FEWEST_DRAWS, _FEWEST_GROUPS = 100, 64
 _USUAL_DRAWS, _MANY_DIMENSIONS = 16_384, 512
@@ -44,7 +44,7 @@ _NUMBERS_AT_A_TIME = 2**20
 _MASS_SE = 0.01  # the masses of the priors get a third of this
 
 
-@in_turn
+@serialised
 def elbo(
     model: Any = None,
     *,

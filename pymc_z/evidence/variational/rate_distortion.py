@@ -23,14 +23,14 @@ from pymc_z.graph.priors.prior_draws import prior_draws
 from pymc_z.montecarlo.weights import power_for_size
 from pymc_z.results.curve import RateDistortion
 from pymc_z.runtime.arrays import Floats
-from pymc_z.runtime.locking import in_turn
+from pymc_z.runtime.locking import serialised
 
 _FIRST_OCTAVES, _LAST_OCTAVE = (-30, -5), 1
 _NEARLY_THE_PRIOR = 0.7  # the share of its draws that stay effective
 _FURTHEST_LOGARITHM = 100
 
 
-@in_turn
+@serialised
 def rate_distortion(
     model: pm.Model | None = None,
     *,

@@ -68,7 +68,7 @@ class DiscreteProblem(FitProblem):
             "cut off, so it has a heavy tail, another mode or no finite Z."
         )
         remedy = "Confine it, or use pz.normalised_model, whose series grows as needed."
-        return [Problem("unconverged_series", cause, remedy, gap, limit)]
+        return [Problem("unconverged_series", cause, remedy, *(() if gap < limit else (gap, limit)))]
 
     def _nears_the_end(self, theta: Floats, rng: np.random.Generator) -> bool:
         rows = np.resize(self.some_rows(2048), 2048)

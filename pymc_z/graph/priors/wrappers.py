@@ -18,7 +18,7 @@ from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
 
 from pymc_z.graph.compiler.lowering import interpret
-from pymc_z.graph.compiler.ties import is_real, scalar_name
+from pymc_z.graph.compiler.ties import is_real
 
 
 class IntegerRV(SymbolicRandomVariable):
@@ -74,7 +74,8 @@ class Support(Enum):
 
 def op_name(variable: Any) -> str:
     """Of its Op's class or, for an elementwise one, of the scalar Op's."""
-    return scalar_name(variable.owner) if variable.owner else ""
+    op = variable.owner and variable.owner.op
+    return type(op.scalar_op if isinstance(op, pt.elemwise.Elemwise) else op).__name__
 
 
 def is_distribution(variable: Any) -> bool:

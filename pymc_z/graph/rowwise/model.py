@@ -25,13 +25,13 @@ from pymc_z.graph.priors.hierarchy import location_and_scale
 from pymc_z.graph.rowwise.cutting import Cut, MixedRowsError, RowCutter
 from pymc_z.graph.rowwise.shapes import WHOLE, count_rows, joint_states
 from pymc_z.graph.space import Space
-from pymc_z.graph.transforms import Chart, is_angle
+from pymc_z.graph.transforms import RealMap, is_angle
 from pymc_z.montecarlo.references.centring import centre_and_width
 from pymc_z.montecarlo.rowwise.target import RowFunction, RowTarget
 from pymc_z.runtime.arrays import Flags, Floats
 from pymc_z.runtime.batched import Callback, Compiled, Handle
 
-_ONE_TURN = Chart(-math.pi, math.pi)
+_ONE_TURN = RealMap(-math.pi, math.pi)
 
 
 class RowModel:

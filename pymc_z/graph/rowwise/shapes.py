@@ -12,7 +12,7 @@ from pymc_z.graph.compiler.lowering import interpret
 from pymc_z.graph.layout import Slot
 from pymc_z.graph.priors.prior_kinds import is_energy, is_imputed
 from pymc_z.graph.space import Space
-from pymc_z.graph.transforms import chart_for
+from pymc_z.graph.transforms import real_map_for
 from pymc_z.runtime.arrays import Floats
 
 MOST_IN_A_ROW, MOST_STATES, MOST_LATENT, MOST_OBSERVED = 128, 64, 2**19, 2**23
@@ -69,14 +69,14 @@ def joint_states(space: Space, discrete: Sequence[Slot]) -> Floats:
     """Every value that one row's discrete variables can take together, (states, their total size)."""
     levels: list[range] = []
     for slot in discrete:
-        chart = chart_for(slot.variable, space.model, space.example)
-        if chart is None or chart.low is None or chart.high is None:
+        real_map = real_map_for(slot.variable, space.model, space.example)
+        if real_map is None or real_map.low is None or real_map.high is None:
             raise InputError(
                 f"The discrete {slot.name!r} has no fixed, finite set of values. Sum it out, as with "
                 "pm.Mixture."
             )
-        low, high = interpret([pt.as_tensor(chart.low), pt.as_tensor(chart.high)])
-        levels += [range(int(np.min(low)), int(np.max(high)), chart.step)] * slot.size
+        low, high = interpret([pt.as_tensor(real_map.low), pt.as_tensor(real_map.high)])
+        levels += [range(int(np.min(low)), int(np.max(high)), real_map.step)] * slot.size
     if math.prod(map(len, levels)) > MOST_STATES:
         raise InputError(
             f"The discrete {quoted(slot.name for slot in discrete)} can take more than {MOST_STATES} joint "

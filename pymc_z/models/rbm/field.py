@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import entr, expit
 
 from pymc_z.montecarlo.discrete import gray
-from pymc_z.montecarlo.discrete.bernoulli import LANES, LARGEST_SINGLE, toss
+from pymc_z.montecarlo.discrete.bernoulli import LANES, LARGEST_SINGLE, draw_bernoulli
 from pymc_z.montecarlo.discrete.field import UPDATES_IN_AN_EVALUATION, Field, States
 from pymc_z.montecarlo.weights import normalised
 from pymc_z.runtime.arrays import Flags, Floats, exp, kernel, log
@@ -66,7 +66,7 @@ def _gray_sum(biases: Floats, weights: Floats, others: Floats) -> float:
 
 @kernel
 def _layer(units: int, n: int, like: Any) -> tuple[Any, Any]:
-    """A flat array that `toss` can take, and its first numbers as (units, n)."""
+    """A flat array that `draw_bernoulli` can take, and its first numbers as (units, n)."""
     flat = np.zeros(-(-units * n // LANES) * LANES, like.dtype)
     return flat, flat[: units * n].reshape(units, n)
 
@@ -104,10 +104,10 @@ def _anneal(
                     gain[p] += slope * row[p]
             gain -= lost
         _rescale(h, beta * c, beta)
-        toss(all_hidden, random)
+        draw_bernoulli(all_hidden, random)
         np.dot(weights, h, v)
         _rescale(v, log_odds + beta * (b - log_odds), beta)
-        toss(all_visible, random)
+        draw_bernoulli(all_visible, random)
     for i in range(b.size):
         for p in range(n):
             x[i, p] = v[i, p] > 0

@@ -78,7 +78,7 @@ def _opened(context: Any, builder: Any, signature: Any, arguments: Any) -> list[
 
 
 @intrinsic
-def _toss_group(context: Any, values: Any, first: Any, random: Any) -> tuple[Any, Any]:
+def _draw_group(context: Any, values: Any, first: Any, random: Any) -> tuple[Any, Any]:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         values, first, random = _opened(context, builder, signature, arguments)
         place = _vector_at(builder, values, first)
@@ -91,10 +91,10 @@ def _toss_group(context: Any, values: Any, first: Any, random: Any) -> tuple[Any
 
 
 @kernel
-def toss(values: Any, random: Streams) -> None:
+def draw_bernoulli(values: Any, random: Streams) -> None:
     """Replace log odds by draws of 0 and 1, in a flat array whose size is a multiple of `LANES`."""
     for first in range(0, values.size, LANES):
-        _toss_group(values, first, random)
+        _draw_group(values, first, random)
 
 
 @intrinsic
