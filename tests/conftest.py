@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 import pymc as pm
+import pytensor
 import pytest
 
 TESTS = Path(__file__).parent
@@ -84,6 +85,13 @@ def frozen_heap():
     """Later collections then pass over the libraries, and over what earlier files have cached."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture
+def python_backend():
+    """For a test in which PyMC's own functions are not at issue, and would be slow to compile."""
+    with pytensor.config.change_flags(mode="FAST_COMPILE", cxx=""):
+        yield
 
 
 def is_whole(config):

@@ -9,7 +9,7 @@ import pytest
 from fields import QUIET, Enumerated, assert_right, states
 from fits import assert_within, fit
 from scipy.optimize import minimize_scalar
-from scipy.special import logsumexp
+from scipy.special import logsumexp, softmax
 
 import pymc_z as pz
 from pymc_z.graph.compiler.lowering import interpret
@@ -41,7 +41,7 @@ class Chain(Field):
             gains[t] = (beta - betas[t]) * (self.log_density(x) - np.take_along_axis(base, x, 1).sum(axis=0))
             for i in range(SIZE)[:: -1 if backwards else 1]:
                 near = sum(x[j] == np.arange(LEVELS)[:, None] for j in (i - 1, i + 1) if 0 <= j < SIZE)
-                edges = np.exp((1 - beta) * base[i, :, None] + beta * self.coupling * near).cumsum(axis=0)
+                edges = softmax((1 - beta) * base[i, :, None] + beta * self.coupling * near, 0).cumsum(axis=0)
                 fill_uniform(random, uniform)
                 x[i] = np.sum(edges < uniform * edges[-1], axis=0)
             Chain.sweeps += 1

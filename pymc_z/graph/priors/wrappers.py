@@ -187,7 +187,7 @@ def is_discrete(dist: Any) -> bool:
 
 
 def is_mistyped(dist: Any) -> bool:
-    return is_real(dist) and is_discrete(dist)
+    return isinstance(dist.type, pt.TensorType) and is_real(dist) and is_discrete(dist)
 
 
 def is_whole(variable: Any, known: Collection[Any] = ()) -> bool:
