@@ -6,6 +6,7 @@ that LLVM vectorises, the Numba kernels. Booleans and integers are carried as do
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,15 @@ VECTOR = ir.VectorType(DOUBLE, WIDTH)
 
 def declare(module: ir.Module, name: str, result: ir.Type, *arguments: ir.Type) -> ir.Function:
     return module.globals.get(name) or ir.Function(module, ir.FunctionType(result, arguments), name)
+
+
+def _arithmetic(operation: str) -> Callable[[Lanes, Lanes | float], Lanes]:
+    # No fast-math flags: infinities and NaNs carry meaning in a log density.
+    return lambda a, b: Lanes(a.builder, getattr(a.builder, operation)(a.value, a.lift(b).value))
+
+
+def _comparison(relation: str) -> Callable[[Lanes, Lanes | float], Any]:
+    return lambda a, b: a.builder.fcmp_ordered(relation, a.value, a.lift(b).value)
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,10 +61,8 @@ class Lanes:
         return Lanes(self.builder, self.builder.bitcast(bits, self.value.type))
 
     def in_single_precision(self) -> Lanes:
-        single = self._constant(ir.FloatType(), 0.0).type
-        return Lanes(
-            self.builder, self.builder.fpext(self.builder.fptrunc(self.value, single), self.value.type)
-        )
+        single = self.builder.fptrunc(self.value, self._constant(ir.FloatType(), 0.0).type)
+        return Lanes(self.builder, self.builder.fpext(single, self.value.type))
 
     def intrinsic(self, name: str, *others: Lanes | float) -> Lanes:
         kind = self.value.type
@@ -73,24 +81,10 @@ class Lanes:
     def indicator(self, mask: ir.Value) -> Lanes:
         return self.lift(1.0).where(mask, 0.0)
 
-    def _arithmetic(self, operation: str, other: Lanes | float) -> Lanes:
-        # No fast-math flags: infinities and NaNs carry meaning in a log density.
-        return Lanes(self.builder, getattr(self.builder, operation)(self.value, self.lift(other).value))
-
-    def __add__(self, other: Lanes | float) -> Lanes:
-        return self._arithmetic("fadd", other)
-
-    def __sub__(self, other: Lanes | float) -> Lanes:
-        return self._arithmetic("fsub", other)
-
-    def __mul__(self, other: Lanes | float) -> Lanes:
-        return self._arithmetic("fmul", other)
-
-    def __truediv__(self, other: Lanes | float) -> Lanes:
-        return self._arithmetic("fdiv", other)
-
-    __radd__ = __add__
-    __rmul__ = __mul__
+    __add__ = __radd__ = _arithmetic("fadd")
+    __sub__ = _arithmetic("fsub")
+    __mul__ = __rmul__ = _arithmetic("fmul")
+    __truediv__ = _arithmetic("fdiv")
 
     def __rsub__(self, other: float) -> Lanes:
         return self.lift(other) - self
@@ -104,23 +98,11 @@ class Lanes:
     def __abs__(self) -> Lanes:
         return self.intrinsic("fabs")
 
-    def _compare(self, relation: str, other: Lanes | float) -> Any:
-        return self.builder.fcmp_ordered(relation, self.value, self.lift(other).value)
-
-    def __lt__(self, other: Lanes | float) -> Any:
-        return self._compare("<", other)
-
-    def __le__(self, other: Lanes | float) -> Any:
-        return self._compare("<=", other)
-
-    def __gt__(self, other: Lanes | float) -> Any:
-        return self._compare(">", other)
-
-    def __ge__(self, other: Lanes | float) -> Any:
-        return self._compare(">=", other)
-
-    def equals(self, other: Lanes | float) -> ir.Value:
-        return self._compare("==", other)
+    __lt__ = _comparison("<")
+    __le__ = _comparison("<=")
+    __gt__ = _comparison(">")
+    __ge__ = _comparison(">=")
+    equals = _comparison("==")
 
     def differs(self, other: Lanes | float) -> ir.Value:
         return self.builder.fcmp_unordered("!=", self.value, self.lift(other).value)
