@@ -190,9 +190,8 @@ def _tune(ensemble: Ensemble, density: Batched, chains: int, tune: int) -> None:
     progress.stage(f"Tuning {chains:,} chains", tune)
     done, settle = 0, int(0.8 * tune)  # the last steps fit the step size to the final preconditioner
     while done < tune:
-        steps = min(
-            _steps_in_a_piece(ensemble, chains, density.inputs), (settle if done < settle else tune) - done
-        )
+        left = (settle if done < settle else tune) - done
+        steps = min(_steps_in_a_piece(ensemble, chains, density.inputs), left)
         ensemble.tune(density, steps, reshape=done < settle)
         done += steps
         progress.advance(steps)

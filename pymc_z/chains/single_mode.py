@@ -31,9 +31,8 @@ def has_one_mode(integrand: Integrand, rng: np.random.Generator) -> bool:
         integrand = replace(integrand, centre=centre, scale=np.where(unknown, 1.0, integrand.scale))
     density, start = integrand.target.density, integrand.start()
     centre, scale = start.components[0].centre, start.components[0].scale
-    starts = np.concatenate(
-        [start.draw(_SCATTERED, rng), centre + _SHIFTS[:, None] * scale, [integrand.initial]]
-    )
+    shifted = centre + _SHIFTS[:, None] * scale
+    starts = np.concatenate([start.draw(_SCATTERED, rng), shifted, [integrand.initial]])
 
     def parted(first: Floats, second: Floats) -> bool:
         return bool(has_a_valley(density.log_density, first[None], second[None], _VALLEY)[0])

@@ -64,14 +64,15 @@ def continuous_starts(plain: Space, chains: int, rng: np.random.Generator) -> St
         cause = "The search for modes found too little of the support."
         return Starts(None, [Problem("unweighed_modes", cause, f"Instead, {_GIVE_STARTS}")])
     x, problems = _resampled(estimate, effort, chains, rng)
-    if x is not None and space is not plain:
+    if x is None:
+        return Starts(None, problems)
+    if space is not plain:
         x = plain.from_natural(space.to_natural(x), None)
-    if x is not None:
-        # A draw can round onto a bound, which has no place in PyMC's coordinates.
-        lost = ~(np.isfinite(x).all(axis=1) & np.isfinite(plain.target().density.log_density(x)))
-        if lost.all():
-            return Starts(None, [_UNSETTLED])
-        x[lost] = rng.choice(x[~lost], lost.sum())
+    # A draw can round onto a bound, which has no place in PyMC's coordinates.
+    lost = ~(np.isfinite(x).all(axis=1) & np.isfinite(plain.target().density.log_density(x)))
+    if lost.all():
+        return Starts(None, [_UNSETTLED])
+    x[lost] = rng.choice(x[~lost], lost.sum())
     return Starts(x, problems)
 
 
@@ -110,9 +111,8 @@ def _resampled(estimate: Estimate, effort: Effort, chains: int, rng: np.random.G
         more = effort.runner.runs[-1].sampler.forward(count, rng)
         x, log_weights = np.concatenate([x, more[0]]), np.concatenate([log_weights, more[1]])
     # Chains that all start at one heavy particle would hide the trouble from R-hat too.
-    log_weights = log_weights * power_for_size(
-        log_weights, min(_FEWEST_DISTINCT, np.isfinite(log_weights).sum() / 2)
-    )
+    distinct = min(_FEWEST_DISTINCT, np.isfinite(log_weights).sum() / 2)
+    log_weights = log_weights * power_for_size(log_weights, distinct)
     order = rng.permutation(len(x))
     chosen = rng.permutation(order[resample(log_weights[order], chains, rng)])
     return Starts(x[chosen], [_UNSETTLED] if estimate.problems else [])

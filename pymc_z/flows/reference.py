@@ -50,9 +50,8 @@ def whitening_of(x: Floats) -> Whitening:
     root = np.linalg.cholesky(standard.T @ standard / len(body) + ridge * np.eye(x.shape[1])).T
     restore = np.argsort(order)
     log_volume = float(np.log(scale).sum() + np.log(np.diag(root)).sum())
-    return Whitening(
-        centre, np.linalg.inv(root)[restore] / scale[:, None], root[:, restore] * scale, log_volume
-    )
+    forward = np.linalg.inv(root)[restore] / scale[:, None]
+    return Whitening(centre, forward, root[:, restore] * scale, log_volume)
 
 
 @np.errstate(divide="ignore", invalid="ignore")

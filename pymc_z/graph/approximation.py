@@ -102,9 +102,8 @@ def log_density(block: NormalBlock, values: Any, angles: Flags) -> Any:
     reaches = np.ceil(_REACH * block.spread / (2 * math.pi)) * angles
     independent, wraps = block.factor.ndim == 1, bool(angles.any())
     if wraps:
-        ranges = [
-            range(-int(reach), int(reach) + 1) for reach in ([reaches.max()] if independent else reaches)
-        ]
+        turns = [reaches.max()] if independent else reaches
+        ranges = [range(-int(reach), int(reach) + 1) for reach in turns]
         if math.prod(map(len, ranges)) > _MOST_TURNS:
             raise InputError(
                 "The approximation's angles are too many or too widely spread for its density to be summed "

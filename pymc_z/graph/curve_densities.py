@@ -11,6 +11,7 @@ import pytensor
 import pytensor.tensor as pt
 
 from pymc_z.graph.compiler.compiling import GraphFunction
+from pymc_z.graph.flat_graphs import derivative
 from pymc_z.graph.layout import flatten
 from pymc_z.graph.space import Space
 from pymc_z.montecarlo.annealing import Target
@@ -53,14 +54,9 @@ class Tempered:
 
         def build() -> tuple[GraphFunction, Any]:
             graphs, model, weight = space.graphs, space.model, pytensor.shared(np.ones(()))
-            log_p = graphs.log_density(model, self._prior) + weight * graphs.log_density(
-                model, self._likelihood
-            )
-            slope = (
-                pt.grad(log_p, graphs.x, disconnected_inputs="ignore")
-                if whole.has_gradient
-                else pt.zeros(space.dim)
-            )
+            log_prior = graphs.log_density(model, self._prior)
+            log_p = log_prior + weight * graphs.log_density(model, self._likelihood)
+            slope = derivative(log_p, graphs.x) if whole.has_gradient else pt.zeros(space.dim)
             return GraphFunction(graphs.x, graphs.guarded(model, None, log_p), slope), weight
 
         function, weight = space.graph(("tempered", self._prior), build)
@@ -93,4 +89,4 @@ def _values(space: Space) -> Batched:
         values = space.graphs.of_x([space.model.rvs_to_values[slot.variable] for slot in space.slots])
         return GraphFunction(space.graphs.x, pt.zeros(()), flatten(values))
 
-    return space.kept("values", lambda: space.bound(space.graph("values", build), space.dim))
+    return space.compiled("values", build, space.dim)

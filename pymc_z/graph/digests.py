@@ -28,9 +28,8 @@ def digest(outputs: Sequence[Any], *, with_data: bool = True) -> str:
     """The same in every process for graphs built alike. It cannot see inside the code of a user's Op."""
     known = {variable: _of_input(variable, with_data) for variable in graph_inputs(outputs)}
     for node in toposort(outputs):
-        inner = (
-            digest(node.op.inner_outputs, with_data=with_data) if hasattr(node.op, "inner_outputs") else ""
-        )
+        has_inner_graph = hasattr(node.op, "inner_outputs")
+        inner = digest(node.op.inner_outputs, with_data=with_data) if has_inner_graph else ""
         own = "".join([str(node.op), inner, *(known[variable] for variable in node.inputs)])
         known.update({variable: _hashed(own, k) for k, variable in enumerate(node.outputs)})
     return _hashed("".join(known[variable] for variable in outputs))

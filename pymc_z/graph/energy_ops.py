@@ -110,9 +110,8 @@ class Energy(Continuous):
 
     @classmethod
     def dist(cls, low: float, high: float, link: Any, **options: Any) -> Any:
-        return super().dist(
-            [pt.as_tensor(low, dtype="float64"), pt.as_tensor(high, dtype="float64"), link], **options
-        )
+        bounds = pt.as_tensor(low, dtype="float64"), pt.as_tensor(high, dtype="float64")
+        return super().dist([*bounds, link], **options)
 
     def support_point(rv: Any, size: Any, low: Any, high: Any, link: Any) -> Any:
         one_sided = pt.switch(pt.isinf(low), pt.switch(pt.isinf(high), 0.0, high - 1), low + 1)
@@ -129,9 +128,8 @@ class DiscreteEnergy(Discrete):
 
     @classmethod
     def dist(cls, low: float, high: float, link: Any, **options: Any) -> Any:
-        return super().dist(
-            [pt.as_tensor(np.int64(low)), pt.as_tensor(np.int64(min(high, 2**62))), link], **options
-        )
+        bounds = pt.as_tensor(np.int64(low)), pt.as_tensor(np.int64(min(high, 2**62)))
+        return super().dist([*bounds, link], **options)
 
     def support_point(rv: Any, size: Any, low: Any, high: Any, link: Any) -> Any:
         return low if rv_size_is_none(size) else pt.full(size, low)

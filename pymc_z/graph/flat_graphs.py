@@ -22,7 +22,7 @@ from pymc_z.graph.compiler.compiling import GraphFunction, shared_inputs
 from pymc_z.graph.compiler.precision import in_double_precision
 from pymc_z.graph.compiler.ties import is_real
 from pymc_z.graph.energy_ops import DiscreteEnergyRV, energy_node, require_fixed_parameters
-from pymc_z.graph.layout import Slot, as_type_of, flatten, lay_out
+from pymc_z.graph.layout import Slot, as_type_of, flatten, lay_out, pieces_for
 from pymc_z.graph.priors.hierarchy import location_and_scale
 from pymc_z.graph.transforms import RealMap
 from pymc_z.montecarlo.references.centring import centre_and_width
@@ -39,6 +39,18 @@ def never_raising(log_p: Any) -> Any:
     return rewrite_pregrad(graph.outputs[0])
 
 
+def derivative(scalar: Any, x: Any) -> Any:
+    return pt.grad(scalar, x, disconnected_inputs="ignore")
+
+
+def gradient_if_any(log_p: Any, x: Any) -> tuple[Any, bool]:
+    """The gradient, or else zeros; and whether it exists."""
+    try:
+        return derivative(log_p, x), True
+    except (NotImplementedError, NullTypeGradError):
+        return pt.zeros(x.type.shape), False
+
+
 class FlatGraphs:
     """``x`` is the flat vector. ``pooled`` lays out the variables that `Pooling` applies to."""
 
@@ -47,9 +59,8 @@ class FlatGraphs:
         self._slots, self._priors = slots, {}
         for slot in slots if pool else ():
             if prior := location_and_scale(slot.variable, model):
-                self._priors[slot] = [
-                    pt.broadcast_to(p, slot.shape) for p in model.replace_rvs_by_values(prior)
-                ]
+                graphs = model.replace_rvs_by_values(prior)
+                self._priors[slot] = [pt.broadcast_to(graph, slot.shape) for graph in graphs]
         self.pooled = lay_out([s.variable for s in self._priors], [s.shape for s in self._priors])
         size = sum(slot.size for slot in self.pooled)
         self.precision, self.observation = (pytensor.shared(np.zeros(size), shape=(size,)) for _ in range(2))
@@ -95,10 +106,7 @@ class FlatGraphs:
     def density(self, model: pm.Model, terms: Sequence[Any] | None) -> tuple[GraphFunction, bool]:
         """The log density with its gradient, and whether that gradient exists."""
         log_p = self.log_density(model, terms)
-        try:
-            gradient, has_gradient = pt.grad(log_p, self.x, disconnected_inputs="ignore"), True
-        except (NotImplementedError, NullTypeGradError):
-            gradient, has_gradient = pt.zeros(self.x.type.shape), False
+        gradient, has_gradient = gradient_if_any(log_p, self.x)
         return GraphFunction(self.x, self.guarded(model, terms, log_p), gradient), has_gradient
 
     def heights(self, model: pm.Model, terms: Sequence[Any] | None) -> GraphFunction:
@@ -139,17 +147,14 @@ class FlatGraphs:
         terms = []
         for rv in model.free_RVs:
             transform, value = model.rvs_to_transforms[rv], model.rvs_to_values[rv]
-            terms.append(
-                (transform.log_jac_det(value, *rv.owner.inputs) if transform else pt.zeros(())).sum()
-            )
+            log_jacobian = transform.log_jac_det(value, *rv.owner.inputs) if transform else pt.zeros(())
+            terms.append(log_jacobian.sum())
         own = zip(model.free_RVs, self.of_x(model.replace_rvs_by_values(terms)), strict=True)
         return _vector_function(self.x, [term + self.jacobians.get(rv, 0.0) for rv, term in own])
 
     def pooled_priors(self) -> GraphFunction:
         """All locations, then all scales, as a function of PyMC's transformed values."""
-        values = {
-            v: as_type_of(v, s.cut_from(self.x)) for v, s in zip(self._values, self._slots, strict=True)
-        }
+        values = pieces_for(self._values, self._slots, self.x)
         graphs = [prior[which] for which in (0, 1) for prior in self._priors.values()]
         return _vector_function(self.x, clone_replace(graphs, values))
 
@@ -164,8 +169,7 @@ def transformed_values(model: pm.Model, natural: list[Slot]) -> GraphFunction:
         values.append(transform.forward(stand_in, *rv.owner.inputs) if transform else stand_in)
     # Bounds that depend on other variables take each draw's own values of them.
     values = clone_replace(values, stand_ins | {rv: model.rvs_to_values[rv] for rv in model.observed_RVs})
-    pieces = {v: as_type_of(v, s.cut_from(x)) for v, s in zip(stand_ins.values(), natural, strict=True)}
-    return _vector_function(x, clone_replace(values, pieces))
+    return _vector_function(x, clone_replace(values, pieces_for(stand_ins.values(), natural, x)))
 
 
 def _vector_function(x: Any, parts: Sequence[Any]) -> GraphFunction:

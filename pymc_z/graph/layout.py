@@ -1,7 +1,7 @@
 """Where each variable lies in a flat vector."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,3 +50,8 @@ def unflatten(flat: Floats, slots: Sequence[Slot]) -> dict[str, Any]:
 
 def as_type_of(variable: Any, piece: Any) -> Any:
     return variable.type.filter_variable(piece.astype(variable.dtype))
+
+
+def pieces_for(variables: Iterable[Any], slots: Sequence[Slot], x: Any) -> dict[Any, Any]:
+    """Each variable's replacement: its slot of the graph ``x``."""
+    return {v: as_type_of(v, slot.cut_from(x)) for v, slot in zip(variables, slots, strict=True)}

@@ -14,7 +14,8 @@ from pytensor.graph.traversal import ancestors
 
 from pymc_z.errors import InputError
 from pymc_z.graph.compiler.lowering import interpret
-from pymc_z.graph.layout import as_type_of
+from pymc_z.graph.flat_graphs import derivative
+from pymc_z.graph.layout import pieces_for
 from pymc_z.graph.space import Space
 from pymc_z.runtime.arrays import Floats
 
@@ -26,9 +27,8 @@ def minibatch_nodes(graphs: Sequence[Any], blockers: Sequence[Any] = ()) -> list
 
 def _require_total_sizes(model: pm.Model) -> None:
     for rv in model.observed_RVs:
-        if minibatch_nodes([model.rvs_to_values[rv]]) and not isinstance(
-            rv.owner.op, MinibatchRandomVariable
-        ):
+        has_total_size = isinstance(rv.owner.op, MinibatchRandomVariable)
+        if minibatch_nodes([model.rvs_to_values[rv]]) and not has_total_size:
             raise InputError(
                 f"{rv.name!r} observes a pm.Minibatch. Give it total_size=, the number of all rows."
             )
@@ -43,26 +43,16 @@ class MinibatchDifference:
     def __init__(self, model: pm.Model, whole: Space) -> None:
         _require_total_sizes(model)
         nodes = minibatch_nodes([model.rvs_to_values[rv] for rv in model.observed_RVs])
-        lengths = [
-            (len(interpret([node.inputs[0]])[0]), node.outputs[0].type.shape[0] or 1) for node in nodes
-        ]
-        self.epoch = max((rows // batch for rows, batch in lengths), default=1)
+        rows = [len(interpret([node.inputs[0]])[0]) for node in nodes]
+        batches = [node.outputs[0].type.shape[0] or 1 for node in nodes]
+        self.epoch = max((count // batch for count, batch in zip(rows, batches, strict=True)), default=1)
         points = [pt.tensor(shape=(whole.dim,), dtype="float64") for _ in range(2)]
         values = [model.rvs_to_values[model[slot.name]] for slot in whole.slots]
         # Generators of its own keep the chain apart from whatever else draws from the model.
         (log_p,) = replace_rng_nodes([clone_replace(model.logp())])
-        at = [
-            graph_replace(
-                log_p,
-                {v: as_type_of(v, s.cut_from(x)) for v, s in zip(values, whole.slots, strict=True)},
-                strict=False,
-            )
-            for x in points
-        ]
+        at = [graph_replace(log_p, pieces_for(values, whole.slots, x), strict=False) for x in points]
         at = rewrite_pregrad(at)
-        slopes = [
-            pt.grad(value, x, disconnected_inputs="ignore") for value, x in zip(at, points, strict=True)
-        ]
+        slopes = [derivative(value, x) for value, x in zip(at, points, strict=True)]
         outputs = [at[0] - at[1], slopes[0] - slopes[1]]
         self._generators = find_rng_nodes(outputs)
         self._function = pm.compile(points, outputs, on_unused_input="ignore", random_seed=0)

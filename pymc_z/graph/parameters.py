@@ -13,6 +13,7 @@ from pytensor.graph.traversal import ancestors
 from pymc_z.errors import InputError
 from pymc_z.graph.compiler.compiling import GraphFunction, rewritten, shared_inputs
 from pymc_z.graph.compiler.lowering import interpret
+from pymc_z.graph.flat_graphs import derivative
 from pymc_z.graph.layout import flatten, lay_out
 from pymc_z.graph.space import Space
 from pymc_z.montecarlo.optimisers import add_squares
@@ -26,10 +27,6 @@ class Values(NamedTuple):
 
     shared: Floats
     by_row: Floats
-
-
-def _gradient(cost: Any, x: Any) -> Any:
-    return pt.grad(cost, x, disconnected_inputs="ignore")
 
 
 def _spans_of(tensors: list[Any], space: Space) -> list[slice] | None:
@@ -90,9 +87,8 @@ class Parameters:
         self._spans = _spans_of([node.inputs[i] for i in shared], space)
         self._normal = self._normal_prior() if posterior_of is None else None
         used = set(ancestors(model.replace_rvs_by_values(node.inputs)))
-        self.moving = space.coordinates(
-            [rv for rv in model.free_RVs if posterior_of is None or model.rvs_to_values[rv] in used]
-        )
+        moving = [rv for rv in model.free_RVs if posterior_of is None or model.rvs_to_values[rv] in used]
+        self.moving = space.coordinates(moving)
 
     def _normal_prior(self) -> tuple[Floats, Floats, float] | None:
         """The means, precisions and constant of a prior made of independent normals and flat priors alone."""
@@ -121,18 +117,17 @@ class Parameters:
         space, key = self._space, ("energy functions", self.posterior_of, *(s.shape for s in self.shared))
         forward, backward = space.graph(key, self._functions)
         probe = space.initial + np.random.default_rng(0).uniform(0, 0.1, space.dim)
-        return (
-            forward.bind(probe, self.shared_size, self.data),
-            backward.bind(np.append(probe, np.ones(self.shared_size + 1)), space.dim, self.data),
-        )
+        to_shared = forward.bind(probe, self.shared_size, self.data)
+        with_slopes = np.append(probe, np.ones(self.shared_size + 1))
+        return to_shared, backward.bind(with_slopes, space.dim, self.data)
 
     def _functions(self) -> tuple[GraphFunction, GraphFunction]:
         dim = self._space.dim
         both = pt.tensor(shape=(dim + self.shared_size + 1,), dtype="float64")
         slopes = both[dim:]
-        pulled = _gradient((slopes[:-1] * self._shared_graph).sum(), self._x)
+        pulled = derivative((slopes[:-1] * self._shared_graph).sum(), self._x)
         # A prior's infinite slope must not spoil a gradient that leaves the prior out.
-        pulled -= pt.switch(slopes[-1], slopes[-1] * _gradient(self._log_prior, self._x), 0.0)
+        pulled -= pt.switch(slopes[-1], slopes[-1] * derivative(self._log_prior, self._x), 0.0)
         backward = clone_replace([-self._log_prior, pulled], {self._x: pt.specify_shape(both[:dim], dim)})
         return GraphFunction(self._x, pt.zeros(()), self._shared_graph), GraphFunction(both, *backward)
 
@@ -146,8 +141,8 @@ class Parameters:
         slopes, line = pt.dmatrix(), pt.dvector()
         flat = [pt.broadcast_to(g.reshape((-1, s.size)), (self._rows, s.size)) for g, s in self._row_graphs]
         values = pt.concatenate([part.astype("float64") for part in flat], axis=1).T
-        pulled = _gradient((slopes * values).sum(), self._x)
-        outputs = values, pulled, _gradient(pulled @ line, slopes)
+        pulled = derivative((slopes * values).sum(), self._x)
+        outputs = values, pulled, derivative(pulled @ line, slopes)
         return slopes, line, [rewritten([self._x, slopes, line], [output]).outputs for output in outputs]
 
     def _by_row(self, which: int, theta: Floats, slopes: Any = None, line: Any = None) -> Floats:
@@ -170,7 +165,9 @@ class Parameters:
             return slopes
         gradients, first = np.zeros((len(slopes), theta.size)), 0
         for span in self._spans:
-            gradients[:, span] += slopes[:, first : (first := first + span.stop - span.start)]
+            last = first + span.stop - span.start
+            gradients[:, span] += slopes[:, first:last]
+            first = last
         return gradients
 
     def _pulled(self, theta: Floats, slopes: Floats, prior: float) -> tuple[Floats, Floats]:
@@ -185,8 +182,10 @@ class Parameters:
     def row_gradients(self, theta: Floats, slopes: Values, rows: Any) -> Floats:
         """(cases, dim), from each case's own slopes, (size, cases), and the row that it belongs to."""
         gradients = self._pulled_back(theta, slopes.shared.T)
-        gradients = gradients.copy() if self.by_row else gradients
-        for j in range(theta.size) if self.by_row else ():
+        if not self.by_row:
+            return gradients
+        gradients = gradients.copy()
+        for j in range(theta.size):
             zeros, line = np.zeros((self.row_size, self._rows)), np.eye(1, theta.size, j)[0]
             gradients[:, j] += np.sum(self._by_row(2, theta, zeros, line)[:, rows] * slopes.by_row, axis=0)
         return gradients

@@ -85,8 +85,8 @@ class Space:
         fitting: bool = False,
         backend: str = "numba",
     ) -> None:
-        for rv in () if fitting else observed_energies(model):
-            raise unknown_normaliser(rv.name, "is observed")
+        if not fitting and (observed := observed_energies(model)):
+            raise unknown_normaliser(observed[0].name, "is observed")
         if not model.free_RVs:
             raise InputError("The model has no free variables. Add one, such as a pz.Energy or a prior.")
         _require_usable_variables(model)
@@ -163,6 +163,10 @@ class Space:
         probe = self.initial + np.random.default_rng(0).uniform(0, 0.1, self.dim) * ~self.discrete
         return function.bind(probe, outputs, self.pooling_inputs(), backend)
 
+    def compiled(self, key: Hashable, build: Callable[[], GraphFunction], outputs: int) -> Batched:
+        """``build()``, remembered as by `graph`, and `bound` once for each state of the data."""
+        return self.kept(key, lambda: self.bound(self.graph(key, build), outputs))
+
     def _dequantisation(self) -> Dequantisation:
         levels = np.where(self.discrete, -np.inf, 0.0)
         for slot, own in zip(self.slots, self._transforms, strict=True):
@@ -185,9 +189,7 @@ class Space:
     def heights(self, terms: Sequence[Any] | None = None) -> Batched:
         """As `target`, with no gradient."""
         key = "heights", terms and tuple(terms)
-        return self.kept(
-            key, lambda: self.bound(self.graph(key, lambda: self.graphs.heights(self.model, terms)), 1)
-        )
+        return self.compiled(key, lambda: self.graphs.heights(self.model, terms), 1)
 
     def explain_failure(self) -> None:
         """Evaluate the density in Python, so that an Op that fails on every particle raises its own error."""
@@ -197,8 +199,7 @@ class Space:
 
     def log_jacobians(self) -> Batched:
         """A function whose vector holds, for each free variable, log |d natural / d flat|."""
-        function = self.graph("jacobians", lambda: self.graphs.log_jacobians(self.model))
-        return self.kept("jacobians", lambda: self.bound(function, len(self.slots)))
+        return self.compiled("jacobians", lambda: self.graphs.log_jacobians(self.model), len(self.slots))
 
     def natural_function(self, variables: Sequence[Any]) -> tuple[Batched, list[Slot]]:
         """A function whose vector holds these variables or deterministics, and where each lies in it."""

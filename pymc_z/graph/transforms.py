@@ -44,10 +44,8 @@ class RealMap:
             value, log_slope = self.low + pt.exp(u), pt.minimum(u, math.log(_LARGEST))
         else:
             width = pt.as_tensor(self.high - self.low, dtype="float64")  # 10.0 alone would be single
-            value, log_slope = (
-                self.low + width * pt.sigmoid(u),
-                pt.log(width) - pt.softplus(u) - pt.softplus(-u),
-            )
+            value = self.low + width * pt.sigmoid(u)
+            log_slope = pt.log(width) - pt.softplus(u) - pt.softplus(-u)
         if self.integer:
             value = pt.clip(pt.floor(value), -_LARGEST, _LARGEST if self.high is None else self.high - 1)
             value = value if self.step == 1 else self.low + self.step * (value - self.low)

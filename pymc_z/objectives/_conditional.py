@@ -17,9 +17,8 @@ def log_conditionals(energy: EnergyOf, x: Any, support: Support) -> Any:
     shifts = support.step * np.arange(1, support.count)[:, None, None] * pt.eye(flat.shape[0], dtype="int64")
     moved = flat + shifts
     moved = (moved - span * (moved > np.int64(support.high))).reshape((-1, *x.shape))
-    others = over_rows(energy, pt.specify_shape(moved, (None, *x.type.shape))).reshape(
-        (support.count - 1, -1)
-    )
+    moved = pt.specify_shape(moved, (None, *x.type.shape))
+    others = over_rows(energy, moved).reshape((support.count - 1, -1))
     log_odds = pt.concatenate([pt.zeros((1, flat.shape[0])), energy(x) - others])
     return pt.special.log_softmax(log_odds, axis=0)
 

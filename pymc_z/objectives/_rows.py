@@ -7,6 +7,7 @@ import pytensor.tensor as pt
 from pytensor.graph.replace import graph_replace, vectorize_graph
 
 from pymc_z.errors import InputError
+from pymc_z.graph.flat_graphs import derivative
 from pymc_z.models.supports import Support
 
 EnergyOf = Callable[[Any], Any]
@@ -38,10 +39,6 @@ def over_rows(loss: Callable[..., Any], *batches: Any) -> Any:
 def unconstrained(energy: EnergyOf, support: Support) -> EnergyOf:
     """The energy of the same distribution over u, where x = x(u) ranges over the support."""
     return lambda u: _scalar(energy(support.from_real(u))) - support.log_slope(u).sum()
-
-
-def derivative(scalar: Any, x: Any) -> Any:
-    return pt.grad(scalar, x, disconnected_inputs="ignore")
 
 
 def slope_at(energy: EnergyOf, point: Any) -> Any:

@@ -7,8 +7,9 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.replace import vectorize_graph
 
+from pymc_z.graph.flat_graphs import derivative
 from pymc_z.models.supports import parse_support
-from pymc_z.objectives._rows import EnergyOf, as_rows, derivative, over_rows, slope_at, unconstrained
+from pymc_z.objectives._rows import EnergyOf, as_rows, over_rows, slope_at, unconstrained
 
 _MOST_UNROLLED = 3
 

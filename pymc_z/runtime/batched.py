@@ -186,10 +186,8 @@ class OnDevice(Batched):
 @contextmanager
 def _interrupts_into(failures: list[BaseException]) -> Iterator[None]:
     """Ctrl-C would be raised on entering a callback, where ctypes drops it and the kernel goes on."""
-    if (
-        current_thread() is not main_thread()
-        or signal.getsignal(signal.SIGINT) is not signal.default_int_handler
-    ):
+    has_default_handler = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if current_thread() is not main_thread() or not has_default_handler:
         yield
         return
     signal.signal(signal.SIGINT, lambda *_: failures.append(KeyboardInterrupt()))

@@ -10,7 +10,7 @@ import sqlite3
 import zipfile
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -129,9 +129,8 @@ def opened(
     place, wanted = file_to_write("checkpoint", path), {**settings, "random_seed": seed}
     with ExitStack() as stack:
         try:
-            connection = stack.enter_context(
-                closing(sqlite3.connect(place, timeout=_PATIENT_SECONDS, isolation_level=None))
-            )
+            connection = sqlite3.connect(place, timeout=_PATIENT_SECONDS, isolation_level=None)
+            stack.callback(connection.close)
             held, stored = _contents(connection, path)
             if held:
                 _require_agreement(path, stored, wanted, seed_is_given)

@@ -20,6 +20,7 @@ from pymc_z.errors import InputError
 from pymc_z.runtime.blocks import pool_for, threads
 from pymc_z.runtime.locking import cached_property, call_lock_released, part_of_a_call
 
+Work = Callable[[Any], Any]
 Results = Generator[tuple[int, Any], None, None]
 
 _MOST_IN_FLIGHT, _BYTES_IN_FLIGHT = 1024, 2**28
@@ -73,7 +74,7 @@ def require_executor(executor: Any) -> None:
         raise InputError(f"The executor takes no tasks ({error}). Pass one that is still open.") from error
 
 
-def _packed_for_workers(work: Callable[[Any], Any]) -> bytes:
+def _packed_for_workers(work: Work) -> bytes:
     try:
         return cloudpickle.dumps(partial(partial, work))
     except (TypeError, ValueError, PicklingError) as error:
@@ -83,7 +84,7 @@ def _packed_for_workers(work: Callable[[Any], Any]) -> bytes:
         ) from error
 
 
-def as_finished(work: Callable[[Any], Any], tasks: Mapping[int, Any], executor: Executor | None) -> Results:
+def as_finished(work: Work, tasks: Mapping[int, Any], executor: Executor | None) -> Results:
     """Each task's key with its result, in any order. Closing the iterator cancels those not yet begun.
 
     Whatever keeps ``executor`` from giving a result is raised as `BrokenExecutor`.
@@ -104,9 +105,7 @@ def as_finished(work: Callable[[Any], Any], tasks: Mapping[int, Any], executor: 
             yield key, result
 
 
-def _submitted(
-    work: Callable[[Any], Any], tasks: Mapping[int, Any], executor: Executor, window: int
-) -> Results:
+def _submitted(work: Work, tasks: Mapping[int, Any], executor: Executor, window: int) -> Results:
     waiting, running = iter(tasks.items()), dict[Future[Any], int]()
     ended = SimpleQueue[Future[Any]]()  # concurrent.futures.wait never hears of those that a shutdown cancels
     try:

@@ -90,14 +90,14 @@ def tuned_chains(
 ) -> States:
     """``starts``, (chains, units), take the place of ``initvals`` and of cooling."""
     progress.stage(f"Tuning {chains:,} chains")
-    field, alphabet = (units := units_of(space)).field, units.alphabet
+    units = units_of(space)
+    field, alphabet = units.field, units.alphabet
     if starts is not None:
         gibbs.sweep(field, x := np.ascontiguousarray(starts.T, np.int16), tune, rng)
         return x
     values, given = np.tile(space.initial, (chains, 1)), one_value_a_chain(space, chains, initvals)
-    fixed = np.array(
-        [s.name in given or space.model.rvs_to_initial_values[s.variable] is not None for s in units.slots]
-    )
+    declared = space.model.rvs_to_initial_values
+    fixed = np.array([s.name in given or declared[s.variable] is not None for s in units.slots])
     for slot in units.slots:
         if slot.name in given:
             values[:, slot.span] = given[slot.name].reshape(chains, -1)
@@ -108,9 +108,8 @@ def tuned_chains(
         )
     x, cooling = alphabet.levels(values).T.copy(), 0 if fixed.any() else tune // 2
     if not fixed.all():
-        x = np.where(
-            np.repeat(fixed, [s.size for s in units.slots])[:, None], x, _cooled(field, x, cooling, rng)
-        )
+        stays = np.repeat(fixed, [s.size for s in units.slots])
+        x = np.where(stays[:, None], x, _cooled(field, x, cooling, rng))
     gibbs.sweep(field, x, tune - cooling, rng)
     if (lost := field.log_density(x) == -np.inf).any():
         raise SamplingError(

@@ -49,11 +49,8 @@ def starting_points(
 def one_value_a_chain(space: Space, chains: int, initvals: Any) -> dict[str, Floats]:
     if initvals is None:
         return {}
-    if (
-        isinstance(initvals, Sequence)
-        and len(initvals) == chains
-        and all(isinstance(v, Mapping) for v in initvals)
-    ):
+    has_one_for_each = isinstance(initvals, Sequence) and len(initvals) == chains
+    if has_one_for_each and all(isinstance(v, Mapping) for v in initvals):
         if any(set(start) != set(initvals[0]) for start in initvals):
             raise InputError("Every dict in initvals must name the same variables.")
         starts = [one_value_a_chain(space, 1, start) for start in initvals]

@@ -55,9 +55,8 @@ class _Langevin(CompiledStep):
         self.set_rng(get_random_generator(rng))
         # Compile here, or each worker process would do it for itself.
         space, density = self._bound()
-        trial = Ensemble(
-            self.name, space.initial[None], ~space.discrete, np.random.default_rng(0), step_size=None
-        )
+        start, spare_rng = space.initial[None], np.random.default_rng(0)
+        trial = Ensemble(self.name, start, ~space.discrete, spare_rng, step_size=None)
         trial.tune(density, 1)
         trial.stop_tuning()
         trial.tune(density, 0)

@@ -140,6 +140,5 @@ def _overflows(name: str, operands: list[Any], result: Any) -> bool:
         name, operands = "Mul", operands * 2
     if name not in _OVERFLOWING or np.broadcast_shapes(*map(np.shape, operands)) != np.shape(result):
         return False
-    return bool(
-        np.any(np.abs(_OVERFLOWING[name].reduce(np.broadcast_arrays(*operands), dtype=float)) >= 2.0**63)
-    )
+    in_doubles = _OVERFLOWING[name].reduce(np.broadcast_arrays(*operands), dtype=float)
+    return bool(np.any(np.abs(in_doubles) >= 2.0**63))

@@ -55,13 +55,7 @@ class CaseGraph:
     """``value``, ``vector`` and ``parts`` as graphs of ``case``, the ``settings`` and ``fixed`` inputs."""
 
     def __init__(
-        self,
-        case: Any,
-        settings: list[Slot],
-        fixed: Sequence[Any],
-        value: Any,
-        vector: Any,
-        parts: Sequence[Any],
+        self, case: Any, settings: list[Slot], fixed: list[Any], value: Any, vector: Any, parts: list[Any]
     ) -> None:
         self._case, self._settings, self._fixed = case, settings, list(fixed)
         inputs = [case, *(slot.variable for slot in settings), *fixed]
@@ -119,9 +113,8 @@ class CaseGraph:
     ) -> tuple[Callable[[Floats], Batched], int]:
         program, buffer = Program(inputs), Buffer(size, np.zeros(size))
         arrays = {s.variable: Array(buffer, s.cut_from(np.arange(size))) for s in self._settings}
-        value, vector, *parts = lower(
-            program, self._graph.outputs, {**given, **arrays, self._case: program.input}
-        )
+        known = {**given, **arrays, self._case: program.input}
+        value, vector, *parts = lower(program, self._graph.outputs, known)
         if not summed:
             flat = [program.array(part).view(np.ravel) for part in (vector, *parts)]
             vector, parts = program.concatenate(flat, 0), []

@@ -131,9 +131,8 @@ class GraphFunction(Portable):
             with self._lock:
                 return original.difference(data | {self._x: x}, compiled, whole)
 
-        return function.checked_against(
-            Source(original, original.affordable_points(function.operations), difference)
-        )
+        points = original.affordable_points(function.operations)
+        return function.checked_against(Source(original, points, difference))
 
     @cached_property
     def _for_jax(self) -> Any:

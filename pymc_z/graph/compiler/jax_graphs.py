@@ -61,9 +61,8 @@ def _with_checked_indices(graph: FunctionGraph) -> None:
             if isinstance(entry, Variable) and entry.dtype != "bool" and graph.inputs[0] in ancestors([entry])
         ]
         if inside:
-            graph.replace(
-                taken, pt.switch(pt.all(inside), node.clone().outputs[0], np.array(np.nan, taken.dtype))
-            )
+            checked = pt.switch(pt.all(inside), node.clone().outputs[0], np.array(np.nan, taken.dtype))
+            graph.replace(taken, checked)
 
 
 def _converted(inputs: Sequence[Any], outputs: Sequence[Any]) -> Callable[..., Any]:

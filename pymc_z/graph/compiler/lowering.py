@@ -115,9 +115,8 @@ def _unroll(program: Program, node: Any, inputs: list[Any]) -> list[Any]:
     core = node.op._create_dummy_core_node(node.inputs)
     pieces = []
     for index in np.ndindex(batch):
-        picked = [
-            value[(*(i % n for i, n in zip(index, value.shape, strict=False)), ...)] for value in inputs
-        ]
+        places = [[i % n for i, n in zip(index, value.shape, strict=False)] for value in inputs]
+        picked = [value[(*place, ...)] for value, place in zip(inputs, places, strict=True)]
         pieces.append(_apply(program, core, picked))
     results: list[Any] = []
     for parts in zip(*pieces, strict=True):

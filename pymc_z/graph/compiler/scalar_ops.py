@@ -40,6 +40,7 @@ def _sign(x: Lanes) -> Lanes:
     return x.unless(x > 0.0, 1.0).unless(x < 0.0, -1.0)
 
 
+_INVERTED = "Sin", "Cos", "Tan", "Tan2", "Sinh", "Cosh", "Tanh"
 _FORMULAS: dict[str, Formula] = {
     "Add": _variadic(operator.add),
     "Mul": _variadic(operator.mul),
@@ -84,10 +85,7 @@ _FORMULAS: dict[str, Formula] = {
     "Sigmoid": functions.sigmoid,
     "Tanh": functions.tanh,
     **{name: c_function(name.lower()) for name in ("Sin", "Cos", "Tan", "Sinh", "Cosh", "Exp2", "Pow")},
-    **{
-        f"Arc{name}": c_function(f"a{name.lower()}")
-        for name in ("Sin", "Cos", "Tan", "Tan2", "Sinh", "Cosh", "Tanh")
-    },
+    **{f"Arc{name}": c_function(f"a{name.lower()}") for name in _INVERTED},
 }
 _FORMULAS |= {"ScalarMaximum": _FORMULAS["Maximum"], "ScalarMinimum": _FORMULAS["Minimum"]}
 

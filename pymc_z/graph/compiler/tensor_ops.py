@@ -61,10 +61,8 @@ def _is_shared_divisor(program: Program, node: Any, dividend: Any, divisor: Any)
     """Such as one scale for many rows. A constant is left out, as the quotient may have to be whole."""
     if not (isinstance(divisor, Array) and is_real(node.inputs[1])):
         return False
-    sizes = [
-        (x := program.array(operand).offsets)[without_repeats(x)].size for operand in (dividend, divisor)
-    ]
-    return sizes[0] >= 8 * sizes[1]
+    above, below = program.array(dividend).offsets, divisor.offsets
+    return above[without_repeats(above)].size >= 8 * below[without_repeats(below)].size
 
 
 @_rule("CAReduce")
@@ -100,8 +98,7 @@ def _shape(program: Program, node: Any, x: Array) -> Any:
 def _rearrange(program: Program, node: Any, x: Any, *settings: Any) -> list[Array]:
     """These only move elements, so their own Python code can move the offsets."""
     results: list[list[Any]] = [[None] for _ in node.outputs]
-    settings = _fixed(*settings)
-    node.op.perform(node, [x.offsets, *settings], results)
+    node.op.perform(node, [x.offsets, *_fixed(*settings)], results)
     return [Array(x.buffer, np.asarray(result)) for (result,) in results]
 
 
@@ -136,9 +133,8 @@ def _take(program: Program, node: Any, x: Any, *values: Any) -> Array:
         return x[index]
     candidates, chosen = _candidates(program, node, x, index)
     # An index that is out of range picks nothing, and leaves the NaN.
-    return program.reduce(
-        lambda kept, value, hit: value.where(hit > 0.0, kept), math.nan, [0], candidates, chosen
-    )[0]
+    taken = program.reduce(lambda old, new, hit: new.where(hit > 0.0, old), math.nan, [0], candidates, chosen)
+    return taken[0]
 
 
 @_rule("IncSubtensor", "AdvancedIncSubtensor", "AdvancedIncSubtensor1")
@@ -171,9 +167,8 @@ def _candidates(program: Program, node: Any, x: Array, index: tuple[Any, ...]) -
     def picking(entry: Any) -> tuple[Any, ...]:
         return (*index[:at], entry, *index[at + 1 :])
 
-    lined_up = np.moveaxis(
-        np.broadcast_to(choice.offsets.ravel(), (*np.delete(x.shape, axis), choice.offsets.size)), -1, axis
-    )
+    repeated = np.broadcast_to(choice.offsets.ravel(), (*np.delete(x.shape, axis), choice.offsets.size))
+    lined_up = np.moveaxis(repeated, -1, axis)
     spread = Array(choice.buffer, lined_up)[picking(np.arange(choice.offsets.size).reshape(choice.shape))]
     options = np.arange(length).reshape(-1, *[1] * spread.ndim)
     chosen = program.map(

@@ -60,10 +60,7 @@ def exact_nodes(outputs: Sequence[Any], varying: Sequence[Any]) -> set[Any]:
             rounded.update(node.inputs)
         if is_rounded or _compares(node) or not compared.isdisjoint(node.outputs):
             compared.update(node.inputs)
-            if (
-                continuous.isdisjoint(node.outputs)
-                or name == "TrueDiv"
-                or (is_rounded and name not in _IN_TRANSFORMS)
-            ):
+            feeds_a_rounding = is_rounded and name not in _IN_TRANSFORMS
+            if continuous.isdisjoint(node.outputs) or name == "TrueDiv" or feeds_a_rounding:
                 exact.add(node)
     return exact

@@ -59,9 +59,7 @@ def with_whole_data(model: pm.Model) -> pm.Model:
     graphs = [*model.basic_RVs, *model.potentials, *model.rvs_to_values.values()]
     if not minibatch_nodes(graphs):
         return model
-    if scaled := [
-        potential.name for potential in model.potentials if minibatch_nodes([potential], model.basic_RVs)
-    ]:
+    if scaled := [p.name for p in model.potentials if minibatch_nodes([p], model.basic_RVs)]:
         raise InputError(
             f"The potential {quoted(scaled)} uses a pm.Minibatch, and there is no telling how it is scaled "
             "to all the rows. Write it as an observed distribution, such as pm.CustomDist, with total_size=."
@@ -131,9 +129,8 @@ def _read_potentials(space: Space, prior: Any, result: Audit) -> None:
         remedy = f"Pass prior={listed} to truncate and renormalise the prior, or prior=[] to keep it as data."
         result.problems.append(Problem("ambiguous_constraint", cause, remedy))
     elif _named_terms(model, prior):
-        result.notes.append(
-            f"The constraint {quoted(names)} was counted as data, as prior= does not name it."
-        )
+        note = f"The constraint {quoted(names)} was counted as data, as prior= does not name it."
+        result.notes.append(note)
 
 
 def improper_prior(label: str) -> InputError:

@@ -1,6 +1,7 @@
 """Find priors whose parents can put a parameter out of its range, where the density has no mass at all."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import pymc as pm
@@ -51,8 +52,6 @@ def out_of_range(space: Space, candidates: list[Any]) -> list[Any]:
     if not checks:
         return []
     x = wide_draws(space)
-    function = space.graph(
-        ("range failures", *candidates), lambda: space.graphs.natural(model, [failed for _, failed in checks])
-    )
-    failures = space.kept(("range failures", *candidates), lambda: space.bound(function, len(checks)))(x)[1]
+    build = partial(space.graphs.natural, model, [failed for _, failed in checks])
+    failures = space.compiled(("range failures", *candidates), build, len(checks))(x)[1]
     return [rv for (rv, _), column in zip(checks, failures.T, strict=True) if (column == 1).any()]

@@ -58,9 +58,8 @@ def _near_the_start(space: Space, potential: Any) -> Floats:
 def numbers_in(model: pm.Model, term: Any) -> list[Any]:
     """The constants and the `pm.Data` that a term reads, other than through a random variable."""
     inputs = ancestors([term], blockers=[rv for rv in model.basic_RVs if rv is not term])
-    held = [
-        v for v in inputs if isinstance(v, Constant | SharedVariable) and isinstance(v.type, pt.TensorType)
-    ]
+    fixed = [v for v in inputs if isinstance(v, Constant | SharedVariable)]
+    held = [v for v in fixed if isinstance(v.type, pt.TensorType)]
     return [np.asarray(value) for value in interpret(held)]
 
 

@@ -9,7 +9,7 @@ import pytensor.tensor as pt
 from pymc.distributions.distribution import PartialObservedRV
 from pymc.distributions.multivariate import LKJCorrRV, WishartRV
 from pymc.distributions.transforms import Ordered, _default_transform
-from pymc.logprob.transforms import CircularTransform
+from pymc.logprob.transforms import CircularTransform, LogTransform
 from pytensor.graph.basic import equal_computations
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.op import RandomVariable
@@ -30,9 +30,8 @@ from pymc_z.graph.priors.wrappers import (
     supports,
 )
 
-_WRONG_CONSTANT = {"CARRV", "ICARRV"} | (
-    set() if compat.LKJ_IS_NORMALISED else {"LKJCorrRV", "_LKJCholeskyCovRV"}
-)
+_LKJ = {"LKJCorrRV", "_LKJCholeskyCovRV"}
+_WRONG_CONSTANT = {"CARRV", "ICARRV"} | (set() if compat.LKJ_IS_NORMALISED else _LKJ)
 # These have fewer dimensions than values.
 _THIN = {"DirichletRV", "StickBreakingWeightsRV", "ZeroSumNormalRV", "WishartRV"}
 # PyMC's distributions that wrap no other and, unless their constant is wrong, have mass 1.
@@ -107,9 +106,7 @@ def _has_positive_diffusion(path: Any, examples: list[dict[Any, Any]]) -> bool:
 
 def _allows_negative_scales(factor: Any) -> bool:
     sd_dist = factor.owner.inputs[-1]
-    return not isinstance(
-        _default_transform(sd_dist.owner.op, sd_dist), type(pm.distributions.transforms.log)
-    )
+    return not isinstance(_default_transform(sd_dist.owner.op, sd_dist), LogTransform)
 
 
 def _is_default(links: list[Any], rv: Any) -> bool:
@@ -206,11 +203,8 @@ def known_log_mass(rv: Any, model: pm.Model, examples: list[dict[Any, Any]]) -> 
         return 0.0
     if links and isinstance(links[-1], Ordered) and not links[-1].positive and _is_default(links[:-1], rv):
         shape = np.shape(examples[0][rv])
-        if (
-            isinstance(rv.owner.op, RandomVariable)
-            and rv.owner.op.ndim_supp == 0
-            and _exchangeable(rv, examples)
-        ):
+        is_univariate = isinstance(rv.owner.op, RandomVariable) and rv.owner.op.ndim_supp == 0
+        if is_univariate and _exchangeable(rv, examples):
             return -math.prod(shape[:-1]) * math.lgamma(shape[-1] + 1)
     return None
 

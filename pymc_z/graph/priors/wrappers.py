@@ -79,11 +79,9 @@ def op_name(variable: Any) -> str:
 
 
 def is_distribution(variable: Any) -> bool:
-    return (
-        bool(variable.owner)
-        and isinstance(variable.type, pt.TensorType)
-        and (isinstance(variable.owner.op, RandomVariable | SymbolicRandomVariable) or is_wrapper(variable))
-    )
+    if not (variable.owner and isinstance(variable.type, pt.TensorType)):
+        return False
+    return isinstance(variable.owner.op, RandomVariable | SymbolicRandomVariable) or is_wrapper(variable)
 
 
 def is_wrapper(variable: Any) -> bool:
@@ -173,9 +171,8 @@ def _supports_of_graph(output: Any) -> set[Support]:
             return held
         if held - {Support.INTEGERS}:
             return held - {Support.INTEGERS}
-        by_integers = isinstance(op, pt.elemwise.Elemwise) and any(
-            of(part) for part in inputs if not is_real(part)
-        )
+        integers = [part for part in inputs if not is_real(part)]
+        by_integers = isinstance(op, pt.elemwise.Elemwise) and any(map(of, integers))
         return {Support.ATOMS} if held or by_integers else set()
 
     return of(output)

@@ -161,9 +161,7 @@ class RowCutter:
         trial = [self._random(value, square) if isinstance(value, Cut) else value for value in inputs]
         given = dict(zip(node.inputs, trial, strict=True))
         wholes = interpret(node.outputs, given)
-        options: list[list[Any]] = [
-            [value] if isinstance(value, Cut) else list(self._ways(value)) for value in inputs
-        ]
+        options: list[Any] = [[value] if isinstance(value, Cut) else self._ways(value) for value in inputs]
         choices = sorted(
             itertools.islice(itertools.product(*options), _MOST_WAYS),
             key=lambda ways: sum(isinstance(way, _Way) and way.last_resort for way in ways),

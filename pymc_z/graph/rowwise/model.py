@@ -10,7 +10,6 @@ import numpy as np
 import pytensor.tensor as pt
 from pymc.logprob.utils import ParameterValueError
 from pymc.pytensorf import rewrite_pregrad
-from pytensor.gradient import NullTypeGradError
 from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.replace import clone_replace
 
@@ -19,7 +18,7 @@ from pymc_z.graph.compiler.case_functions import CaseFunction, CaseGraph
 from pymc_z.graph.compiler.compiling import shared_inputs
 from pymc_z.graph.compiler.lowering import interpret
 from pymc_z.graph.compiler.precision import in_double_precision
-from pymc_z.graph.flat_graphs import is_random, never_raising
+from pymc_z.graph.flat_graphs import gradient_if_any, is_random, never_raising
 from pymc_z.graph.layout import Slot, as_type_of, flatten, lay_out
 from pymc_z.graph.priors.hierarchy import location_and_scale
 from pymc_z.graph.rowwise.cutting import Cut, MixedRowsError, RowCutter
@@ -82,17 +81,13 @@ class RowModel:
         if all(value.dtype != "float32" for value in model.value_vars):
             log_p = in_double_precision(log_p)
         log_p = rewrite_pregrad(log_p)
-        try:
-            gradient, has_gradient = pt.grad(log_p, x, disconnected_inputs="ignore"), True
-        except (NotImplementedError, NullTypeGradError):
-            gradient, has_gradient = pt.zeros(x.type.shape), False
+        gradient, has_gradient = gradient_if_any(log_p, x)
         inputs = {pooling: np.zeros((self.count, *pooling.type.shape))} if self.pooled.any() else {}
         inputs |= cutter.data | {v: self._whole[rv].cut_from(self._space.initial) for rv, v in states.items()}
         columns = [np.zeros((self.count, 0)), *(v.reshape(self.count, -1) for v in inputs.values())]
         data, probe = np.concatenate(columns, axis=1, dtype=float), self._probe()
-        compiled = partial(
-            _compiled, x, lay_out(list(inputs), [v.type.shape for v in inputs]), probe[0], data[0]
-        )
+        data_slots = lay_out(list(inputs), [v.type.shape for v in inputs])
+        compiled = partial(_compiled, x, data_slots, probe[0], data[0])
         density = compiled(log_p, gradient, x.type.shape[0])
         in_pymc = compiled(log_jacobian, flatten(values or [x]), probe.shape[1] + 2 * int(self.pooled.sum()))
         target = RowTarget(density, has_gradient, in_pymc, self.pooled, data)
@@ -114,9 +109,8 @@ class RowModel:
                 wholes = [pt.broadcast_to(part, self._whole[rv].shape) for part in self._priors[rv]]
                 location, scale = (_row_of(cutter, rv, whole, given) for whole in wholes)
                 own = pooling[:, self.pooled[: slot.span.start].sum() :][:, : slot.size]
-                centre, width = centre_and_width(
-                    location, scale, *(own[i].reshape(slot.shape) for i in (0, 1))
-                )
+                precision, observation = (own[i].reshape(slot.shape) for i in (0, 1))
+                centre, width = centre_and_width(location, scale, precision, observation)
                 piece, log_jacobian = centre + width * piece, log_jacobian + pt.log(width).sum()
                 locations.append(location)
                 scales.append(scale)
@@ -135,9 +129,8 @@ class RowModel:
         log_jacobian, values = (part[..., 0] for part in target.to_values(target.data, probe))
         point = {rv: slot.cut_from(self._space.initial) for rv, slot in self._whole.items()}
         point |= {s.variable: values[:, s.span].reshape(self._whole[s.variable].shape) for s in self.slots}
-        given = {
-            (v := self._space.model.rvs_to_values[rv]): value.astype(v.dtype) for rv, value in point.items()
-        }
+        value_vars = self._space.model.rvs_to_values
+        given = {value_vars[rv]: value.astype(value_vars[rv].dtype) for rv, value in point.items()}
         try:
             expected = sum(np.reshape(v, (self.count, -1)).sum(axis=1) for v in interpret(wholes, given))
         except ParameterValueError:

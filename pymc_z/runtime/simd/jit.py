@@ -54,9 +54,8 @@ def machine_code(source: str) -> MachineCode:
 @cache
 def _special_address(name: str, arity: int) -> int:
     """Cython exports one function for each signature; the capsule's name tells them apart."""
-    capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
-        ("PyCapsule_GetName", ctypes.pythonapi)
-    )
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
+    capsule_name = prototype(("PyCapsule_GetName", ctypes.pythonapi))
     wanted = f"double ({'double, ' * arity}int __pyx_skip_dispatch)".encode()
     for export, capsule in cython_special.__pyx_capi__.items():
         if re.fullmatch(rf"(__pyx_fuse_[\d_]+)?{name}", export) and capsule_name(capsule) == wanted:
