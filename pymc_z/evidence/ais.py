@@ -17,7 +17,7 @@ from pymc_z.evidence.estimate import Estimate
 from pymc_z.evidence.exploration import explore
 from pymc_z.flows.options import Flow
 from pymc_z.montecarlo import pilot
-from pymc_z.montecarlo.annealing import Annealer, Passage
+from pymc_z.montecarlo.annealing import Annealer
 from pymc_z.montecarlo.integrand import Integrand
 from pymc_z.montecarlo.missed_mass import BY_CHANCE, RESOLUTION, missed_share
 from pymc_z.montecarlo.mode_search.search import ModeSearch
@@ -78,7 +78,7 @@ class Annealing(OnIntegrand):
 
     def complete(self, run: Run, estimate: Estimate) -> None:
         annealer, rng = self._annealer, self.rng
-        passage = Passage.join(list(annealer.run(annealer.reference.draw(256, rng), rng)))
+        passage = annealer.passage(annealer.reference.draw(256, rng), rng)
         self._profile = profile = profile_of(annealer.betas, passage)
         super().complete(run, estimate)
         starts = rng.permutation(spread_sample(self.found.x if self.draws is None else self.draws, 512))

@@ -1,7 +1,7 @@
 """Flows as references: what they are trained on, and when one is worth its training."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -65,7 +65,7 @@ def held_out_draws(pilots: pilot.Pilots, found: ModeSearch, rng: np.random.Gener
     x, log_weights = pilots.annealer.forward(PARTICLES // 2, rng)
     if not np.isfinite(log_weights).any():
         return found
-    return replace(found, x=x[resample(log_weights, len(x), rng)], modes=no_modes(x.shape[1]))
+    return found.only(x[resample(log_weights, len(x), rng)])
 
 
 def missed_error(share: float, target_se: float) -> float:
@@ -94,8 +94,8 @@ def from_draws(
         found = found.joined_by(x)
         return from_pilots(flow, rough_pilots(target, found, math.inf, rng), found, math.inf, rng)
     x = spread_sample(x, _TRAINING_DRAWS)
-    found, weights = ModeSearch(x, math.nan, no_modes(target.dim), crowded=False), np.full(len(x), 1 / len(x))
-    mixture, metric = pilot.covering_reference(target, found, x, weights, found.log_z, rng)
+    found = ModeSearch(x, math.nan, no_modes(target.dim), crowded=False)
+    mixture, metric = pilot.covering_reference(target, found, rng)
     mover = Annealer(target, mixture, metric, np.ones(2), np.array([target.first_step / 2]))
     trainer = FlowTrainer(
         flow, mover, x, Importance(target.density, mixture).forward(_TRAINING_DRAWS, rng)[1], rng

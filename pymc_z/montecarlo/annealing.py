@@ -96,10 +96,8 @@ class Annealer:
 
     def forward(self, count: int, rng: np.random.Generator) -> tuple[Floats, Floats]:
         """Fresh particles after annealing, and their log weights."""
-        parts = [
-            (p.x, log_weights_of(self.betas, p.log_ratios))
-            for p in self.run(self.reference.draw(count, rng), rng)
-        ]
+        starts = self.reference.draw(count, rng)
+        parts = [(p.x, log_weights_of(self.betas, p.log_ratios)) for p in self.run(starts, rng)]
         return np.concatenate([x for x, _ in parts]), np.concatenate([weights for _, weights in parts])
 
     def backward(self, x: Floats, rng: np.random.Generator) -> Floats:
@@ -112,7 +110,12 @@ class Annealer:
 
     def passage(self, x: Floats, rng: np.random.Generator) -> Passage:
         """As `run`, with the blocks joined."""
-        return Passage.join(list(self.run(x, rng)))
+        parts = list(self.run(x, rng))
+        return Passage(
+            np.concatenate([part.x for part in parts]),
+            np.concatenate([part.log_ratios for part in parts], axis=1),
+            np.concatenate([part.acceptance for part in parts], axis=1),
+        )
 
     def run(self, x: Floats, rng: np.random.Generator) -> Iterator[Passage]:
         """Anneal ``x``, (particles, dim), and give each block's passage in order."""
@@ -142,14 +145,6 @@ class Passage:
     x: Floats
     log_ratios: Floats
     acceptance: Floats
-
-    @staticmethod
-    def join(parts: list[Passage]) -> Passage:
-        return Passage(
-            np.concatenate([part.x for part in parts]),
-            np.concatenate([part.log_ratios for part in parts], axis=1),
-            np.concatenate([part.acceptance for part in parts], axis=1),
-        )
 
 
 def stationary_moves(

@@ -41,9 +41,10 @@ class Pilots:
 
 
 def covering_reference(
-    target: Target, found: ModeSearch, x: Floats, weights: Floats, log_z: float, rng: np.random.Generator
+    target: Target, found: ModeSearch, rng: np.random.Generator
 ) -> tuple[Mixture, Mixture]:
     """A reference that covers the particles and every mode found, and the mixture that shapes moves."""
+    x, weights = found.x, np.full(len(found.x), 1 / len(found.x))
     if found.crowded:
         # With modes still unseen, only a reference that favours none of them can find them all.
         peaks = np.array([peak.centre for peak in found.modes.peaks])
@@ -55,7 +56,7 @@ def covering_reference(
     if len(fitted.components) > 2:
         # Such a density is no ellipsoid, and the last piece of a ridge must reach past the particles seen.
         fitted = Mixture([replace(c, dof=min(c.dof, 1.0 + 2 * target.dim)) for c in fitted.components])
-    metric = Mixture([*fitted.components, *missing_peaks(fitted, target, found.modes, log_z)])
+    metric = Mixture([*fitted.components, *missing_peaks(fitted, target, found.modes, found.log_z)])
     # A wide, heavy-tailed share bounds the weights wherever the fit is too narrow.
     low, high = np.quantile(x, [0.002, 0.998], axis=0)
     wide = fit_moments(np.clip(x, low, high), weights, 3.0)
@@ -123,8 +124,8 @@ def refitted(
     cloud = clouds(annealer, x, log_weights, 2 * PARTICLES, rng)
     if log_weight_variance(log_weights) > 2 or missed_share(annealer, found, log_weights, rng) > 0.01:
         cloud = np.concatenate([cloud, found.x])
-    weights = np.full(len(cloud), 1 / len(cloud))
-    reference, metric = covering_reference(annealer.target, found, cloud, weights, log_mean(log_weights), rng)
+    found = replace(found, x=cloud, log_z=log_mean(log_weights))
+    reference, metric = covering_reference(annealer.target, found, rng)
     return replace(annealer, reference=reference, metric=metric)
 
 
@@ -151,8 +152,7 @@ def run_pilots(
     """
     reference = given
     if reference is None or metric is None:
-        weights = np.full(len(found.x), 1 / len(found.x))
-        fitted, metric = covering_reference(target, found, found.x, weights, found.log_z, rng)
+        fitted, metric = covering_reference(target, found, rng)
         reference = given or fitted
     refitting = not (given or found.crowded)
     betas = np.linspace(0, 1, 9) ** (1.5 if refitting else 4)

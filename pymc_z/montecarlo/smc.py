@@ -11,7 +11,7 @@ from itertools import count
 
 import numpy as np
 
-from pymc_z.montecarlo.annealing import Annealer, Passage
+from pymc_z.montecarlo.annealing import Annealer
 from pymc_z.montecarlo.mcmc.step_size import LONGEST_TYPICAL_STEP, adapted
 from pymc_z.montecarlo.weights import log_mean, power_for_size, resample
 from pymc_z.runtime.arrays import Floats
@@ -72,7 +72,7 @@ def hamiltonian_moves(
     The annealer's target is the density at β = ``power``. Its own schedule is not used.
     """
     betas, steps = np.full(moves + 1, particles.beta / power), np.full(moves, particles.step)
-    passage = Passage.join(list(replace(annealer, betas=betas, steps=steps).run(particles.x, rng)))
+    passage = replace(annealer, betas=betas, steps=steps).passage(particles.x, rng)
     acceptance = float(passage.acceptance.mean())
     step = min(adapted(particles.step, acceptance, annealer.target.target_accept), LONGEST_TYPICAL_STEP)
     return replace(particles, x=passage.x, log_ratios=passage.log_ratios[-1] / power, step=step), acceptance

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.stats import rankdata
 
 from pymc_z.evidence.bridge.trace_draws import TraceDraws
-from pymc_z.montecarlo.annealing import Annealer, Passage, Target
+from pymc_z.montecarlo.annealing import Target, stationary_moves
 from pymc_z.montecarlo.missed_mass import BY_CHANCE
 from pymc_z.montecarlo.references.mixture import Component, Mixture
 from pymc_z.montecarlo.references.mixture_fit import fit_moments
@@ -124,7 +124,7 @@ def _walked(target: Target, draws: TraceDraws, depth: Depth, rng: np.random.Gene
     steps = target.first_step * np.array(_STEPS * (1 if target.has_gradient else 4))
     by_chance, share, good_rounds, now = BY_CHANCE / np.unique(depths).size, 0.0, 0, depth(x)
     for _ in range(_ROUNDS):
-        moved = Passage.join(list(Annealer(target, frame, frame, np.ones(steps.size + 1), steps).run(x, rng)))
+        moved = stationary_moves(target, frame, x, steps, rng)
         # The steps must suit the walkers that are furthest down, as it is they that go further.
         acceptance, reached = moved.acceptance[:, now >= np.quantile(now, 0.9)].mean(), depth(moved.x)
         kept = reached >= rim

@@ -13,7 +13,7 @@ from pymc_z.diagnostics.statistics import effective_draws
 from pymc_z.errors import InputError
 from pymc_z.evidence.bridge.estimator import REMEDY, drift_of
 from pymc_z.graph.space import Space
-from pymc_z.montecarlo.annealing import Annealer, Passage
+from pymc_z.montecarlo.annealing import stationary_moves
 from pymc_z.montecarlo.integrand import Integrand
 from pymc_z.montecarlo.references.mixture import Mixture
 from pymc_z.montecarlo.references.mixture_fit import fit_single
@@ -137,8 +137,7 @@ def stationarity(
 
     def moved(*sizes: float) -> _Drift:
         steps = target.first_step * np.array(sizes * (1 if target.has_gradient else 4))
-        mover = Annealer(target, frame, frame, np.ones(steps.size + 1), steps)
-        after = Passage.join(list(mover.run(before, rng))).x
+        after = stationary_moves(target, frame, before, steps, rng).x
         kept = draws.storable(after) if rounded else np.ones(len(after), bool)
         # The steps read the same backwards, so undoing those that end on a rounded bound keeps balance.
         after = np.where(kept[:, None], after, before)

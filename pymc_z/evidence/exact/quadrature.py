@@ -47,14 +47,13 @@ def by_quadrature(
 ) -> Estimate:
     target, found = integrand.target, found or explore(integrand, rng)
     progress.stage("Integrating")
-    weights = np.full(len(found.x), 1 / len(found.x))
-    reference, metric = covering_reference(target, found, found.x, weights, found.log_z, rng)
+    reference, metric = covering_reference(target, found, rng)
     sampler = Importance(target.density, reference)
     x, log_weights = sampler.forward(16384, rng)
     sampled = log_mean(log_weights)
     heaviest = np.argsort(-found.modes.log_masses)[: _MOST_PEAKS[target.dim]]
     peaks = [found.modes.peaks[k] for k in heaviest] or metric.components
-    frame = fit_single(found.x, weights)
+    frame = fit_single(found.x, np.full(len(found.x), 1 / len(found.x)))
     (first, error), (second, other) = (
         integrate(target.density, frame, peaks, sampled, s) for s in (0.0, 0.37)
     )

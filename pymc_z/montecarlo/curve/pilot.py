@@ -9,7 +9,7 @@ import numpy as np
 
 from pymc_z.errors import SamplingError
 from pymc_z.montecarlo import pilot, smc
-from pymc_z.montecarlo.annealing import Annealer, Passage, Target, log_weights_of
+from pymc_z.montecarlo.annealing import Annealer, Target, log_weights_of
 from pymc_z.montecarlo.curve.run import CurveRun, Family, Leg
 from pymc_z.montecarlo.mode_search.search import PARTICLES, ModeSearch
 from pymc_z.montecarlo.pilot import FEWEST_PARTICLES, log_weight_variance
@@ -95,14 +95,13 @@ def _opening(
     """
     first = pilot.run_pilots(target, found, None, budget, rng)
     annealer, spent = first.annealer, first.evaluations + 2 * PARTICLES * first.annealer.evaluations
-    passage = Passage.join(list(annealer.run(annealer.reference.draw(2 * PARTICLES, rng), rng)))
+    passage = annealer.passage(annealer.reference.draw(2 * PARTICLES, rng), rng)
     run = passage.x, log_weights_of(annealer.betas, passage.log_ratios)
     if not np.isfinite(run[1]).any():
         return annealer, spent
     if not found.crowded:
-        annealer = pilot.refitted(
-            annealer, found.joined_by(pilot.wandered(annealer, found, *run, rng).x), *run, rng
-        )
+        walked = pilot.wandered(annealer, found, *run, rng)
+        annealer = pilot.refitted(annealer, found.joined_by(walked.x), *run, rng)
     steps = max(min(4 * annealer.steps.size, pilot.affordable_steps(annealer, budget)), annealer.steps.size)
     return respaced(annealer, profile_of(annealer.betas, passage), steps), spent
 

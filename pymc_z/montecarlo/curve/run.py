@@ -5,7 +5,7 @@ from typing import Protocol, cast
 
 import numpy as np
 
-from pymc_z.montecarlo.annealing import Annealer, Passage, Target
+from pymc_z.montecarlo.annealing import Annealer, Target
 from pymc_z.montecarlo.references.mixture import Mixture, Reference
 from pymc_z.runtime.arrays import Floats
 from pymc_z.runtime.batched import NO_ALARMS
@@ -53,7 +53,7 @@ class Leg:
         return x, log_likelihoods[::-1]
 
     def _passed(self, annealer: Annealer, x: Floats, rng: np.random.Generator) -> tuple[Floats, Floats]:
-        passage = Passage.join(list(annealer.run(x, rng)))
+        passage = annealer.passage(x, rng)
         return passage.x, np.where(passage.log_ratios < np.inf, passage.log_ratios / self.power, -np.inf)
 
     @np.errstate(over="ignore")
