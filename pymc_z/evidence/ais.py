@@ -41,9 +41,8 @@ class OnIntegrand(Estimator):
     def complete(self, run: Run, estimate: Estimate) -> None:
         x = estimate.x
         draws = self.found.x if x is None else x[resample(run.log_weights[: len(x)], 2048, self.rng)]
-        estimate.problems += of_search(self.integrand, self.found) + of_density(
-            self.integrand, draws, self.rng
-        )
+        estimate.problems += of_search(self.integrand, self.found)
+        estimate.problems += of_density(self.integrand, draws, self.rng)
 
 
 @dataclass(eq=False)
@@ -95,10 +94,8 @@ class Annealing(OnIntegrand):
     def refine(self, run: Run, estimate: Estimate, effort: Effort) -> Plan | None:
         """Once: a path three times as long, from a reference that covers what was missed."""
         annealer, steps = self._annealer, 3 * self._annealer.steps.size
-        if (
-            annealer is not self.pilots.annealer
-            or pilot.affordable_steps(annealer, effort.max_evaluations) < steps
-        ):
+        refined = annealer is not self.pilots.annealer
+        if refined or pilot.affordable_steps(annealer, effort.max_evaluations) < steps:
             return None
         if self.refit and not self.found.crowded:
             known = self.found.joined_by(self._walked.x)
@@ -135,11 +132,8 @@ def annealed(
     if isinstance(reference, Flow):
         rough = flow_reference.rough_pilots(target, found, budget, rng)
         trainer = flow_reference.from_pilots(reference, rough, found, effort.target_se, rng)
-        effort, reference, metric = (
-            effort.within(budget - trainer.evaluations),
-            trainer.reference,
-            rough.annealer.metric,
-        )
+        effort = effort.within(budget - trainer.evaluations)
+        reference, metric = trainer.reference, rough.annealer.metric
         remedy, notes = Annealing.remedy, [flow_reference.note_on(trainer)]
     pilots = pilot.run_pilots(target, found, reference, effort.max_evaluations, rng, metric)
     estimate = drive(Annealing(integrand, found, rng, pilots, draws, reference is None, remedy), effort)

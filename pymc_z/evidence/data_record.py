@@ -23,9 +23,8 @@ def data_record(space: Space, likelihoods: list[Any]) -> dict[str, xr.Dataset]:
     groups = traces.data_groups(model)
     for rv in model.observed_RVs:
         if rv.name in groups.get("observed_data", ()):
-            groups["observed_data"][rv.name].attrs |= space.kept(
-                ("predictors", rv), partial(_rows, space, rv)
-            )
+            record = space.kept(("predictors", rv), partial(_rows, space, rv))
+            groups["observed_data"][rv.name].attrs |= record
     if likelihoods:
         numbers = {potential.name: numbers_in(model, potential) for potential in likelihoods}
         groups[data_digests.POTENTIALS] = data_digests.potentials_group(numbers)
@@ -56,10 +55,7 @@ def _is_exchangeable(space: Space, rv: Any, sources: set[Any]) -> bool:
         return False
     # A wrapper's own inputs are draws, so it is those of the distributions in it that are read.
     inputs = [v for part in components(rv) if part in sources for v in part.owner.inputs]
-    parameters = [
-        v
-        for v in inputs
-        if isinstance(v.type, pt.TensorType) and (v in space.example or not is_distribution(v))
-    ]
+    tensors = [v for v in inputs if isinstance(v.type, pt.TensorType)]
+    parameters = [v for v in tensors if v in space.example or not is_distribution(v)]
     values = drawn(parameters, space.example, np.random.default_rng(0))
     return not any(np.shape(value)[:1] == (len(space.example[rv]),) for value in values)

@@ -18,13 +18,7 @@ from pymc_z.evidence.importance import USE_ANNEALING, direct_plan
 from pymc_z.montecarlo.discrete import chains, pilot
 from pymc_z.montecarlo.discrete.annealing import Tempered
 from pymc_z.montecarlo.discrete.field import Field, States
-from pymc_z.montecarlo.weights import (
-    log_mean,
-    log_sum,
-    resample,
-    spread_sample,
-    standard_error,
-)
+from pymc_z.montecarlo.weights import log_mean, log_sum, resample, spread_sample, standard_error
 from pymc_z.results import traces
 from pymc_z.runtime.arrays import Floats
 
@@ -73,10 +67,9 @@ class FieldAnnealing(Estimator):
     def plan(self, effort: Effort, fewest_steps: int = 0) -> Plan:
         budget = effort.target_se, effort.max_evaluations
         self._pilots = pilots = pilot.run_pilots(self.field, self.draws, *budget, self.rng, fewest_steps)
-        spent = pilots.evaluations + 2 * _REVERSE_RUNS * pilots.annealer.evaluations
-        return Plan(
-            pilots.annealer, self.field.size, pilot.FEWEST_PARTICLES, spent, pilots.rounds, rough=True
-        )
+        annealer = pilots.annealer
+        spent = pilots.evaluations + 2 * _REVERSE_RUNS * annealer.evaluations
+        return Plan(annealer, self.field.size, pilot.FEWEST_PARTICLES, spent, pilots.rounds, rough=True)
 
     def missed_share(self, run: Run) -> float:
         return self._pilots.missed(self._pilots.annealer, run.log_weights, self.rng)

@@ -106,7 +106,8 @@ def drive(estimator: Estimator, effort: Effort) -> Estimate:
         weighted = WeightedRun(
             run.log_weights, earlier, replicate, missed, effort.target_se, estimator.remedy
         )
-        estimator.complete(run, estimate := _estimate(run, weighted))
+        estimate = _estimate(run, weighted)
+        estimator.complete(run, estimate)
         if runs == _MOST_RUNS or not _is_doubtful(weighted, estimator.midway(run), estimate):
             return estimate
         if not (better := estimator.refine(run, estimate, effort)):

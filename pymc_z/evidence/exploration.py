@@ -92,9 +92,8 @@ def require_finite_mass(integrand: Integrand, x: Floats, rng: np.random.Generato
         return
     density, dim = integrand.target.density, integrand.target.dim
     spread = _spread(x) * integrand.improper
-    lines = [
-        (sign * np.eye(1, dim, j)[0], 1) for j in loose[:: -(-loose.size // _MOST_AXES)] for sign in (1, -1)
-    ]
+    axes = loose[:: -(-loose.size // _MOST_AXES)]
+    lines = [(sign * np.eye(1, dim, j)[0], 1) for j in axes for sign in (1, -1)]
     rays = [(rng.standard_normal(dim), loose.size) for _ in range(16 if loose.size > 1 else 0)]
     if (flattest := flattest_direction(density, x, spread)).any():
         lines += [(flattest, 1), (-flattest, 1)]

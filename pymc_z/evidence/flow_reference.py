@@ -97,9 +97,8 @@ def from_draws(
     found = ModeSearch(x, math.nan, no_modes(target.dim), crowded=False)
     mixture, metric = pilot.covering_reference(target, found, rng)
     mover = Annealer(target, mixture, metric, np.ones(2), np.array([target.first_step / 2]))
-    trainer = FlowTrainer(
-        flow, mover, x, Importance(target.density, mixture).forward(_TRAINING_DRAWS, rng)[1], rng
-    )
+    log_weights = Importance(target.density, mixture).forward(_TRAINING_DRAWS, rng)[1]
+    trainer = FlowTrainer(flow, mover, x, log_weights, rng)
     trainer.train(1.0)
     return trainer
 
@@ -127,11 +126,8 @@ class Choice:
 
     def is_worth_training(self) -> bool:
         target = self.pilots.annealer.target
-        if (
-            target.discrete.any()
-            or target.dim > _MOST_DIMENSIONS_UNASKED
-            or isinstance(target.density, OnDevice)
-        ):
+        on_device = isinstance(target.density, OnDevice)
+        if target.discrete.any() or target.dim > _MOST_DIMENSIONS_UNASKED or on_device:
             return False
         training = _COMPILING + _TYPICAL_STEPS * _step(Flow(), target)
         training += (self.pilots.annealer.evaluations + 32) * PARTICLES * target.density.cost

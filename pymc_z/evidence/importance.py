@@ -50,9 +50,8 @@ class FromReference(OnIntegrand):
         return replace(plan, spent=spent)
 
     def missed_share(self, run: Run) -> float:
-        return missed_after_walk(
-            run.sampler, self.integrand.target, self.found, run.x, run.log_weights, self.rng
-        )
+        target = self.integrand.target
+        return missed_after_walk(run.sampler, target, self.found, run.x, run.log_weights, self.rng)
 
 
 @dataclass(eq=False)
@@ -73,19 +72,16 @@ class FromFlow(OnIntegrand):
 
     def _plan(self, earlier: list[Floats], effort: Effort) -> Plan:
         target = self.integrand.target
-        return direct_plan(
-            Importance(target.density, self.trainer.reference), target.dim, earlier, effort, self.rng
-        )
+        sampler = Importance(target.density, self.trainer.reference)
+        return direct_plan(sampler, target.dim, earlier, effort, self.rng)
 
     def missed_share(self, run: Run) -> float:
         self._held_out = [
             pilot.wandered(self.pilots.annealer, self.found, run.x, run.log_weights, self.rng),
             flow_reference.held_out_draws(self.pilots, self.found, self.rng),
         ]
-        shares = [
-            missed_share(run.sampler, draws, run.log_weights, self.rng)
-            for draws in (self.found, *self._held_out)
-        ]
+        searches = self.found, *self._held_out
+        shares = [missed_share(run.sampler, draws, run.log_weights, self.rng) for draws in searches]
         return flow_reference.missed_error(max(shares), self._target_se)
 
     def complete(self, run: Run, estimate: Estimate) -> None:
@@ -94,12 +90,8 @@ class FromFlow(OnIntegrand):
 
     def refine(self, run: Run, estimate: Estimate, effort: Effort) -> Plan | None:
         # Setting a run aside for its largest weights biases the next one low, so only a failure does that.
-        if (
-            self.revised
-            or not estimate.problems
-            or estimate.x is None
-            or effort.max_evaluations < 2 * run.size
-        ):
+        affordable = effort.max_evaluations >= 2 * run.size
+        if self.revised or not estimate.problems or estimate.x is None or not affordable:
             return None
         clouds = pilot.clouds(self.pilots.annealer, run.x, run.log_weights, PARTICLES, self.rng)
         self.trainer.revise(np.concatenate([clouds, *(draws.x for draws in self._held_out)]))

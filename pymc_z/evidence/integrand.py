@@ -21,10 +21,8 @@ def integrand_of(space: Space, terms: Sequence[Any] | None = None) -> Integrand:
     scale = np.where((high > low) & (np.isfinite(draws).sum(axis=0) >= 8), (high - low) / 2, np.nan)
     unbounded = [rv for rv in model.free_RVs if prior_kinds.is_flat(rv) or prior_kinds.is_energy(rv)]
     improper = space.coordinates(unbounded) | np.isnan(scale)
-    transformed = space.coordinates(
-        [rv for rv in model.free_RVs if model.rvs_to_transforms[rv] or is_angle(rv, model)]
-    )
-    transformed &= ~space.pooled
+    mapped = [rv for rv in model.free_RVs if model.rvs_to_transforms[rv] or is_angle(rv, model)]
+    transformed = space.coordinates(mapped) & ~space.pooled
     return Integrand(
         target, space.initial, space.names, centre, scale, improper, transformed, space.explain_failure
     )

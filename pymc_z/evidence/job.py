@@ -32,6 +32,7 @@ from pymc_z.graph.energy_ops import observed_energies
 from pymc_z.graph.priors.audit import Audit, audit, with_whole_data
 from pymc_z.graph.priors.repairs import repaired
 from pymc_z.graph.space import Space, model_in_use
+from pymc_z.montecarlo.discrete.chains import scattered
 from pymc_z.montecarlo.integrand import Integrand
 from pymc_z.montecarlo.weights import resample
 from pymc_z.normalising.model import Normalised, normalised
@@ -111,9 +112,7 @@ class Job:
         space, rng = self.prior_space, np.random.default_rng(0)
         if self.is_discrete:
             field = self.units.field
-            values = field.log_density(
-                rng.integers(field.counts[:, None], size=(field.size, 8), dtype=np.int16)
-            )
+            values = field.log_density(scattered(field.counts, 8, rng))
         else:
             values = space.target().density.log_density(space.initial + rng.normal(0, 0.1, (8, space.dim)))
         return float(np.sum(values, where=np.isfinite(values)))
@@ -157,22 +156,18 @@ class Job:
         if estimate.log_weights is not None and estimate.method != "exact":
             log_weights = estimate.log_weights[:_MOST_STORED_WEIGHTS] + shift
             groups["weights"] = traces.dataset({"log_weight": log_weights}, None, ["particle"])
-            marks = {SEEDS: float(self.seed[0] >> 11), FINGERPRINT: self.fingerprint}
-            groups["weights"].attrs |= marks
+            groups["weights"].attrs |= {SEEDS: float(self.seed[0] >> 11), FINGERPRINT: self.fingerprint}
         for name in groups.keys() & {"bridge", "reverse"}:
             groups[name] = groups[name] + shift
         if "observed_data" in groups:
             groups["observed_data"].attrs[IMPROPER_DIMENSIONS] = correction.improper_dimensions
         if self.normalised and (posterior := groups.get("posterior", self.given_draws)):
-            arrays = {
-                rv.name: posterior[rv.name].transpose("chain", "draw", ...)
-                for rv in self.prior_space.model.free_RVs
-            }
-            gap, of_nodes = self.normalised.judged(
-                {k: np.concatenate(v.to_numpy()) for k, v in arrays.items()}
-            )
+            names = [rv.name for rv in self.prior_space.model.free_RVs]
+            arrays = {name: posterior[name].transpose("chain", "draw", ...).to_numpy() for name in names}
+            gap, of_nodes = self.normalised.judged({k: np.concatenate(v) for k, v in arrays.items()})
             parts, problems = parts + SeParts(normaliser=gap), problems + of_nodes
-        margin, runner = 3 * correction.se, self.effort.runner
+        bounds, margin = estimate.bounds, 3 * correction.se
+        runner = self.effort.runner
         kept = runner.checkpoint.notes if runner.checkpoint else []
         evidence = Evidence(
             estimate.log_z + shift,
@@ -185,8 +180,7 @@ class Job:
             correction=shift,
             ess=estimate.ess,
             pareto_k=estimate.pareto_k,
-            bounds=estimate.bounds
-            and (estimate.bounds[0] + shift - margin, estimate.bounds[1] + shift + margin),
+            bounds=bounds and (bounds[0] + shift - margin, bounds[1] + shift + margin),
         )
         warn_unreliable(evidence.problems, "This estimate of log Z is not reliable.")
         return evidence
@@ -201,19 +195,16 @@ class Job:
         in_levels = estimate.x.dtype.kind == "i"
         space = self.plain_space if in_levels else self.space
         draws = int(np.clip(_MOST_NUMBERS_DRAWN // (_CHAINS * space.dim), 4, _DRAWS)) if in_levels else _DRAWS
-        x = estimate.x[
-            np.concatenate([share[resample(log_weights[share], draws, self.rng)] for share in shares])
-        ]
+        picks = [share[resample(log_weights[share], draws, self.rng)] for share in shares]
+        x = estimate.x[np.concatenate(picks)]
         small = [slot.variable for slot in space.deterministics() if slot.size <= _LARGEST_DETERMINISTIC]
         if in_levels:
-            natural = self.units.natural(x) | (
-                space.to_natural(self.units.alphabet.values(x), small) if small else {}
-            )
+            natural = self.units.natural(x)
+            natural |= space.to_natural(self.units.alphabet.values(x), small) if small else {}
         else:
             natural = space.to_natural(x, space.model.free_RVs + small)
-        chains = {
-            name: values.reshape(len(shares), draws, *values.shape[1:]) for name, values in natural.items()
-        }
+        shape = len(shares), draws
+        chains = {name: values.reshape(*shape, *values.shape[1:]) for name, values in natural.items()}
         return {"posterior": traces.dataset(chains, space.model)}
 
 
@@ -250,9 +241,8 @@ def job_for(
         progress.stage("Compiling the model")
         space = Space(summed.model if summed else whole, integrable=True, backend=backend)
         improper = bool(allow_improper)
-        job = Job(
-            space, audit(space, prior, improper), improper, effort, seed, notes, summed, repair.unsampled
-        )
+        audited = audit(space, prior, improper)
+        job = Job(space, audited, improper, effort, seed, notes, summed, repair.unsampled)
         if checkpoint is not None:
             settings = {
                 "method": method,
@@ -262,8 +252,7 @@ def job_for(
                 "backend": backend,
             }
             graph = digest([space.model.logp()])
-            kept = files.enter_context(
-                checkpoints.opened(checkpoint, settings, graph, seed, random_seed is not None)
-            )
+            seeded = random_seed is not None
+            kept = files.enter_context(checkpoints.opened(checkpoint, settings, graph, seed, seeded))
             effort.runner.checkpoint, job.seed = kept, kept.seed
         yield job

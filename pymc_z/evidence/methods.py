@@ -60,20 +60,18 @@ def bridge_evidence(
         trace, chosen = job.trace(idata), job.reference(reference) or proposal
         effort = job.remaining_effort()
         found = explore(job.integrand, job.rng, trace.flat) if check_modes else None
-        return job.evidence(
-            _against_series(job, bridged(job.integrand, trace, chosen, effort, found, job.rng))
-        )
+        estimate = bridged(job.integrand, trace, chosen, effort, found, job.rng)
+        return job.evidence(_against_series(job, estimate))
 
 
 def exact_evidence(model: Any, **options: Any) -> Evidence:
     with job_for(model, **options) as job:
         if head := first_counts(job.plain_space):
             return job.evidence(by_series(head)[0])
-        if all(has_few_values(rv, job.prior_space) for rv in job.prior_space.model.free_RVs):
+        space = job.prior_space
+        if all(has_few_values(rv, space) for rv in space.model.free_RVs):
             return job.evidence(summed(job.units.field))
-        require_reach(
-            job.prior_space.names, [value.name for value in job.prior_space.model.discrete_value_vars]
-        )
+        require_reach(space.names, [value.name for value in space.model.discrete_value_vars])
         job.remaining_effort()
         return job.evidence(by_quadrature(job.integrand, job.rng))
 

@@ -72,9 +72,8 @@ def correction_for(
             correction.leave(factor.label, int(space.coordinates(factor.variables).sum()))
             continue
         correction.divide_by(factor.label, mass.log_z, mass.se)
-        correction.problems += [
-            problem.within(f"In the mass of the prior of {factor.label}:") for problem in mass.problems
-        ]
+        context = f"In the mass of the prior of {factor.label}:"
+        correction.problems += [problem.within(context) for problem in mass.problems]
     return correction
 
 
@@ -108,9 +107,8 @@ def _mass(space: Space, factor: Factor, effort: Effort, rng: np.random.Generator
     if len(sound) < 2:
         cause = "It could not be checked that this mass is the same at all values of its parents."
         first = masses[0] if masses else Estimate("exact", 0.0, SeParts())
-        return replace(
-            first, problems=[Problem("unchecked_prior", cause, "Name it in prior=."), *first.problems]
-        )
+        unchecked = Problem("unchecked_prior", cause, "Name it in prior=.")
+        return replace(first, problems=[unchecked, *first.problems])
     values, errors = np.array([[mass.log_z, max(mass.se, 1e-9)] for mass in sound]).T
     mean = float(np.average(values, weights=errors**-2))
     if np.any(np.abs(values - mean) > thresholds.DISAGREEMENT * errors + thresholds.VARYING_MASS):

@@ -69,10 +69,8 @@ class _InOwnCoordinates(Reference):
     def __init__(self, space: Space, reference: Any) -> None:
         self._space, self.inputs, self.outputs = space, space.dim, space.dim
         self._parts = self._match(reference)
-        self._natural, self._jacobians = (
-            space.natural_function(space.model.free_RVs)[0],
-            space.log_jacobians(),
-        )
+        self._natural = space.natural_function(space.model.free_RVs)[0]
+        self._jacobians = space.log_jacobians()
         self._stand_in: Mixture | None = None
         self._fitting = Lock()
         if all(len(self._inside(count)) < _FEWEST_INSIDE for count in (4 * _FEWEST_INSIDE, _TRIAL_DRAWS)):

@@ -45,12 +45,8 @@ class Integrand:
         centre, scale = np.where(unknown, self.initial, self.centre), self.scale.copy()
         scale[unknown] = extents(self.target.density, self.initial, unknown)
         loose = unknown & ~self.transformed
-        return Mixture(
-            [
-                Component(share, dof, centre, scale * np.where(loose, wider, width))
-                for share, dof, width, wider in _LAYERS
-            ]
-        )
+        layers = [(share, dof, np.where(loose, wider, width)) for share, dof, width, wider in _LAYERS]
+        return Mixture([Component(share, dof, centre, scale * widths) for share, dof, widths in layers])
 
     def restricted(self, free: Flags, point: Floats) -> Integrand:
         """The density as a function of the ``free`` coordinates, with the others held at ``point``."""
@@ -64,9 +60,8 @@ class Integrand:
             value, gradient = whole.density.on_columns(columns)
             return value, gradient[free].T
 
-        target = Target(
-            Callback(size, size, evaluate), whole.bins.of(np.flatnonzero(free)), whole.has_gradient
-        )
+        bins = whole.bins.of(np.flatnonzero(free))
+        target = Target(Callback(size, size, evaluate), bins, whole.has_gradient)
         names = [name for name, kept in zip(self.names, free, strict=True) if kept]
         arrays = "initial", "centre", "scale", "improper", "transformed"
         return replace(self, target=target, names=names, **{key: getattr(self, key)[free] for key in arrays})

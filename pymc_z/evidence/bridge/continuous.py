@@ -28,7 +28,7 @@ from pymc_z.montecarlo.mode_search.search import ModeSearch
 from pymc_z.montecarlo.references.mixture import Mixture, Reference
 from pymc_z.montecarlo.references.mixture_fit import fit_moments
 from pymc_z.runtime import progress
-from pymc_z.runtime.arrays import Flags, Floats
+from pymc_z.runtime.arrays import Flags, Floats, Integers
 from pymc_z.runtime.batched import Batched
 
 PROPOSALS = ("warp3", "normal")
@@ -76,17 +76,14 @@ def bridged(
     density, (problems, notes), first = integrand.target.density, health(draws), 0
     if isinstance(proposal, Flow):
         first = draws.x.shape[1] // 4
-        x = draws.x[:, :first][draws.usable[:, :first]]
-        trainer = flow_reference.from_draws(
-            proposal, integrand.target, x if len(x) > 1 else draws.flat, found, rng
-        )
+        x = _to_fit(draws, np.arange(first))
+        trainer = flow_reference.from_draws(proposal, integrand.target, x, found, rng)
         proposal, notes = trainer.reference, [*notes, flow_reference.note_on(trainer)]
     progress.stage("Bridging")
     cuts = np.array_split(np.arange(first, draws.x.shape[1]), _FOLDS)
     folds, log_density = [], partial(effort.runner.log_density, density)
     for k, judging in enumerate(cuts):
-        fitting = draws.x[:, cuts[k - 1]][draws.usable[:, cuts[k - 1]]]
-        fold = _fold(log_density, draws, fitting if len(fitting) > 1 else draws.flat, proposal)
+        fold = _fold(log_density, draws, _to_fit(draws, cuts[k - 1]), proposal)
         folds.append(_ratios(fold, draws.x[:, judging], draws.usable[:, judging], rng))
     if (distinct := _distinct_share(draws.flat)) < thresholds.LEAST_DISTINCT:
         cause = (
@@ -119,15 +116,20 @@ def bridged(
         remedy = "Pass the draws with all their digits, or use pz.ais."
         problems.append(Problem("rounded_trace", cause, remedy, coarse, thresholds.MOST_ROUNDED))
     else:
-        problems += of_coverage(
-            missed, estimate.se, "the trace", "Use pz.ais, which searches for every mode."
-        )
+        remedy = "Use pz.ais, which searches for every mode."
+        problems += of_coverage(missed, estimate.se, "the trace", remedy)
     estimate.se_parts += SeParts(missed_mass=max(missed, coarse))  # too small for a problem, it is an error
     if not draws.usable.all():
         notes.append(
             f"{np.sum(~draws.usable)} draws were rounded onto a bound. They count, by their number alone."
         )
     return estimate
+
+
+def _to_fit(draws: TraceDraws, stretch: Integers) -> Floats:
+    """The usable draws in this stretch of each chain or, if they are too few, all of them."""
+    x = draws.x[:, stretch][draws.usable[:, stretch]]
+    return x if len(x) > 1 else draws.flat
 
 
 def _normal_fit(x: Floats) -> Mixture:

@@ -52,15 +52,15 @@ def bridged(whole: Field, x: States, effort: Effort, rng: np.random.Generator) -
         return summed(whole)
     field, shape, flat = core.field, x.shape[:2], x.reshape(-1, x.shape[2])
     pilots = pilot.run_pilots(field, flat[:, core.kept], effort.target_se, effort.max_evaluations / 8, rng)
-    (run := effort.runner.begin(pilots.annealer, field.size, rng)).extend_to(_MOST_DRAWS)
+    run = effort.runner.begin(pilots.annealer, field.size, rng)
+    run.extend_to(_MOST_DRAWS)
     progress.stage("Bridging")
     forward = run.log_weights
     backward = pilots.annealer.backward(flat[:, core.kept], rng).reshape(shape)
     estimate = bridge_estimate([(backward, forward)], effort.target_se)
     # Chains may stay in different phases, as the runs weigh those afresh; their weights must agree, though.
-    mixing = (
-        of_r_hat(r_hat(backward), "their weights", REMEDY) if shape[1] >= thresholds.SHORTEST_CHAIN else []
-    )
+    long_enough = shape[1] >= thresholds.SHORTEST_CHAIN
+    mixing = of_r_hat(r_hat(backward), "their weights", REMEDY) if long_enough else []
     estimate.problems[:0] = mixing + _of_drift(whole, flat, shape, rng) + of_states(whole.met_nan)
     if math.isnan(estimate.log_z):
         return estimate
@@ -80,8 +80,5 @@ def _of_drift(field: Field, x: States, shape: tuple[int, ...], rng: np.random.Ge
     chains.sweep(field, moved, 4, rng)
     changes = (field.log_density(moved) - field.log_density(x.T)).reshape(shape)
     errors = abs(changes.mean()) * math.sqrt(effective_draws(changes)) / (changes.std() + 1e-6)
-    return (
-        [drift_of("the log density", errors, thresholds.DISAGREEMENT)]
-        if errors > thresholds.DISAGREEMENT
-        else []
-    )
+    limit = thresholds.DISAGREEMENT
+    return [drift_of("the log density", errors, limit)] if errors > limit else []

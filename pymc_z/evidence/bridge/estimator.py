@@ -51,9 +51,8 @@ def bridge_estimate(folds: list[tuple[Floats, Floats]], target_se: float, distin
     cause = f"The parts of the trace disagree by {np.ptp(estimates):.2g} in log Z."
     problems += of_gap(np.ptp(estimates), math.sqrt(2 * len(folds)) * se, cause, REMEDY)
     groups = {"bridge": xr.Dataset({"log_z": ("fold", estimates)}, {"fold": np.arange(len(folds))})}
-    return Estimate(
-        "bridge", float(estimates.mean()), SeParts(sampling=se), problems, ess=overlap, groups=groups
-    )
+    log_z = float(estimates.mean())
+    return Estimate("bridge", log_z, SeParts(sampling=se), problems, ess=overlap, groups=groups)
 
 
 def drift_of(what: str, errors: float, limit: float) -> Problem:

@@ -55,9 +55,8 @@ class TraceDraws:
     def storable(self, x: Floats) -> Flags:
         """Which of these points would still be usable after being stored as the trace's draws were."""
         with np.errstate(all="ignore"):
-            stored = {
-                name: value.astype(self.dtypes[name]) for name, value in self.space.to_natural(x).items()
-            }
+            natural = self.space.to_natural(x)
+            stored = {name: value.astype(self.dtypes[name]) for name, value in natural.items()}
         return np.isfinite(self.space.from_natural(stored, None)).all(axis=1)
 
 
@@ -91,9 +90,8 @@ def health(draws: TraceDraws) -> tuple[list[Problem], list[str]]:
     remedy = "Sample with a higher target_accept or a non-centred model, or use pz.ais, which needs no trace."
     if (diverged := of_divergences(draws.divergences, log_p.size, remedy)) or not draws.divergences:
         return problems + diverged, []
-    return problems, [
-        f"The trace has {draws.divergences} divergences in {log_p.size} draws, too few to matter here."
-    ]
+    note = f"The trace has {draws.divergences} divergences in {log_p.size} draws, too few to matter here."
+    return problems, [note]
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,9 +142,8 @@ def stationarity(
         changes = np.zeros((*usable.shape, 1 + 2 * target.dim))
         changes[usable] = features(after, target.density.log_density(after)) - at_first
         escapes = int(np.sum([after < low, after > high], axis=1).max()) - _CHANCE_ESCAPES
-        return _Drift(
-            changes, max(escapes, 0) / len(before), (after == before).all(axis=1).mean(), 1 - kept.mean()
-        )
+        unmoved = (after == before).all(axis=1).mean()
+        return _Drift(changes, max(escapes, 0) / len(before), unmoved, 1 - kept.mean())
 
     def coarse(drift: _Drift) -> float:
         return rounded if drift.on_a_bound < _LEAST_LANDING * rounded else 0.0

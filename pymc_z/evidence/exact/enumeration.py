@@ -26,9 +26,8 @@ def summed(field: Field) -> Estimate:
     log_z = field.log_sum()
     if log_z == -math.inf:
         raise nothing_to_sum()
-    return Estimate(
-        "exact", log_z, SeParts(numerical=max(1e-10, 1e-13 * abs(log_z))), of_states(field.met_nan)
-    )
+    rounding = max(1e-10, 1e-13 * abs(log_z))
+    return Estimate("exact", log_z, SeParts(numerical=rounding), of_states(field.met_nan))
 
 
 def is_quick_to_sum(field: Field) -> bool:

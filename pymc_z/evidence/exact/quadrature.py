@@ -54,9 +54,8 @@ def by_quadrature(
     heaviest = np.argsort(-found.modes.log_masses)[: _MOST_PEAKS[target.dim]]
     peaks = [found.modes.peaks[k] for k in heaviest] or metric.components
     frame = fit_single(found.x, np.full(len(found.x), 1 / len(found.x)))
-    (first, error), (second, other) = (
-        integrate(target.density, frame, peaks, sampled, s) for s in (0.0, 0.37)
-    )
+    first, error = integrate(target.density, frame, peaks, sampled, stagger=0.0)
+    second, other = integrate(target.density, frame, peaks, sampled, stagger=0.37)
     log_z = first if error <= other else second
     se = max(min(error, other), abs(first - second), _SMALLEST_ERROR, 1e-14 * abs(log_z))
 

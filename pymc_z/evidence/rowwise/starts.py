@@ -53,8 +53,7 @@ def _guess(space: Space, rows: RowModel, reference: Any, prior: Shapes, rng: np.
     draws = {}
     for slot in space.natural:
         if slot.name in given:
-            label = f"reference for {slot.name!r}"
-            part = given_distribution(given[slot.name], slot.shape, label, False)
+            part = given_distribution(given[slot.name], slot.shape, f"reference for {slot.name!r}", False)
             draws[slot.name] = part.draw(_DRAWS, rng)
         else:
             draws[slot.name] = np.broadcast_to(space.example[slot.variable], (_DRAWS, *slot.shape))

@@ -213,11 +213,9 @@ def _mean(draws: Floats, shared_se: float, with_tail: bool = True) -> tuple[floa
 
 def _tightened(log_weights: Floats, shared_se: float) -> pd.DataFrame:
     sizes = [2**power for power in range((log_weights.size // _FEWEST_GROUPS).bit_length())]
-    groups = [log_weights[: log_weights.size // k * k].reshape(-1, k) for k in sizes]
+    means = {k: log_sum(log_weights[: log_weights.size // k * k].reshape(-1, k)) - math.log(k) for k in sizes}
     # A mean of several weights is low only if all are, so its tail is light.
-    rows = [
-        _mean(log_sum(group) - math.log(k), shared_se, k == 1) for k, group in zip(sizes, groups, strict=True)
-    ]
+    rows = [_mean(means[k], shared_se, with_tail=k == 1) for k in sizes]
     return pd.DataFrame(rows, index=pd.Index(sizes, name="k"), columns=["value", "se"])
 
 

@@ -45,10 +45,8 @@ def tail_of(draws: Floats) -> Tail:
     lone = matters and bool(np.sum((sizes / sizes[-1]) ** 2) < 1 / thresholds.LONE_DRAW)
     # The variance is infinite from k = ½, but a quartic of a normal is fitted that high as well.
     limit = thresholds.HEAVY_TAIL if draws.size >= thresholds.DRAWS_FOR_A_SHAPE else thresholds.DOUBTFUL_TAIL
-    if (
-        not matters
-    ):  # a tail that has not yet pulled the mean must be too heavy by more than its shape's error
+    # A tail that has not yet pulled the mean must be too heavy by more than its shape's error.
+    if not matters:
         limit = thresholds.NEARLY_INFINITE_MEAN / (1 - top.size**-0.5)
-    return Tail(
-        2 * last / deviations.size * upper / (1 - upper), bool(lone or k > limit), bool(lone), k, limit
-    )
+    error = 2 * last / deviations.size * upper / (1 - upper)
+    return Tail(error, bool(lone or k > limit), bool(lone), k, limit)

@@ -70,9 +70,8 @@ class Tempered:
         which = np.repeat(np.arange(stretches), np.diff(self.marks))
         which, gains = np.append(0, which[::-1]) if backwards else which, np.zeros((stretches, x.shape[1]))
         for first in range(0, which.size, _STEPS_AT_ONCE):
-            part = self.field.anneal(
-                x, base, betas[first : first + _STEPS_AT_ONCE + 1].copy(), random, backwards
-            )
+            path = betas[first : first + _STEPS_AT_ONCE + 1].copy()
+            part = self.field.anneal(x, base, path, random, backwards)
             own, starts = np.unique(which[first : first + _STEPS_AT_ONCE], return_index=True)
             order = np.argsort(starts)
             gains[own[order]] += np.add.reduceat(part, starts[order])

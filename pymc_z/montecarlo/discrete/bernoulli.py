@@ -40,9 +40,8 @@ def _spread(builder: Any, scalar: Any) -> Lanes:
 def _random_words(builder: Any, state: Any, particle: Any) -> Any:
     """One step of eight xoshiro256++ streams. Neighbouring groups of particles use different ones."""
     first = builder.urem(builder.lshr(particle, INDEX(1)), INDEX(STREAMS))
-    places = [
-        _vector_at(builder, state, builder.add(first, INDEX(k * STREAMS)), LANES // 2) for k in range(4)
-    ]
+    starts = (builder.add(first, INDEX(k * STREAMS)) for k in range(4))
+    places = [_vector_at(builder, state, start, LANES // 2) for start in starts]
     a, b, c, d = (builder.load(place, align=8) for place in places)
 
     def rotated(x: Any, bits: int) -> Any:
@@ -83,9 +82,8 @@ def _draw_group(context: Any, values: Any, first: Any, random: Any) -> tuple[Any
         values, first, random = _opened(context, builder, signature, arguments)
         place = _vector_at(builder, values, first)
         log_odds = Lanes(builder, builder.load(place, align=4))
-        builder.store(
-            log_odds.indicator(_drawn(log_odds, _random_words(builder, random, first))).value, place, 4
-        )
+        on = _drawn(log_odds, _random_words(builder, random, first))
+        builder.store(log_odds.indicator(on).value, place, 4)
 
     return numba.void(values, numba.int64, random), generate
 
@@ -116,9 +114,8 @@ def redraw(
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        x, unit, entries, neighbours, weights, terms, ratios, random = _opened(
-            context, builder, signature, arguments
-        )
+        opened = _opened(context, builder, signature, arguments)
+        x, unit, entries, neighbours, weights, terms, ratios, random = opened
         base, beta, excess = (_spread(builder, term) for term in cgutils.unpack_tuple(builder, terms))
         n, total = ratios.nitems, cgutils.alloca_once(builder, base.value.type)
 

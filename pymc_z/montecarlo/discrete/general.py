@@ -167,6 +167,5 @@ class General(Field):
 
     def given(self, state: States, free: Flags) -> "General":
         alphabet = Alphabet(self.alphabet.low[free], self.alphabet.step[free], self.counts[free])
-        return replace(
-            self, alphabet=alphabet, places=self.places[free], context=self._columns(state[:, None])
-        )
+        context = self._columns(state[:, None])
+        return replace(self, alphabet=alphabet, places=self.places[free], context=context)

@@ -138,12 +138,10 @@ def run_pilots(
         spent += (2 * count + 2 * _REVERSE_RUNS) * annealers[0].evaluations
         needs = [_steps_needed(a, run, target_se) for a, run in zip(annealers, runs, strict=True)]
         last = steps * _GROWTH > longest / 3
-        missed = [
-            _shortfall(annealers[i], runs[i], runs[1 - i], hints, rng)
-            if last or needs[i] < _GROWTH * steps
-            else math.inf
-            for i in range(2)
-        ]
+        missed = [math.inf, math.inf]
+        for i in range(2):
+            if last or needs[i] < _GROWTH * steps:
+                missed[i] = _shortfall(annealers[i], runs[i], runs[1 - i], hints, rng)
         best = min(range(2), key=lambda i: (max(missed[i], target_se / 2), needs[i] * _waste(runs[i])))
         if last or (missed[best] <= target_se / 2 and _GROWTH * steps >= fewest_steps):
             best = best if missed[best] <= target_se / 2 or min(needs) < longest else int(np.argmin(needs))

@@ -167,9 +167,8 @@ class Ensemble:
 
 
 def _blow_up(step_size: float, log_p: float) -> SamplingError:
-    event = (
-        f"its log density fell to {log_p:.3g}" if np.isfinite(log_p) else "its density is zero or undefined"
-    )
+    fell = f"its log density fell to {log_p:.3g}"
+    event = fell if np.isfinite(log_p) else "its density is zero or undefined"
     return SamplingError(
         f"A ULA chain exploded with step_size={step_size:.4g}: {event}. ULA never rejects a move, so it "
         "cannot recover from a step that is too long. Use a smaller one "

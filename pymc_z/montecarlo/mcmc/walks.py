@@ -41,9 +41,8 @@ def _along_ridges(target: Target, x: Floats, evaluations: float, rng: np.random.
         volumes.append(shape.log_volume)
         for _ in range(_MOST_HALVINGS):
             walkers = x[rng.integers(len(x), size=_TRIAL_WALKERS)]
-            trial = stationary_moves(
-                target, frame, walkers, np.full(_TRIAL_MOVES, step), rng, _TRIAL_LEAPFROGS
-            )
+            steps = np.full(_TRIAL_MOVES, step)
+            trial = stationary_moves(target, frame, walkers, steps, rng, _TRIAL_LEAPFROGS)
             if np.mean(trial.acceptance.mean(axis=0) < target.target_accept / 3) <= _MOST_STUCK:
                 break
             step /= 2

@@ -40,9 +40,8 @@ def promising_starts(
     chosen = []
     for x in broad.draw(screened, rng), _images(broad, peaks, screened // 8, rng):
         heights, slopes = density(x)
-        nearest = np.argmin(
-            [peak.squared_distance(np.where(discrete, peak.centre, x)) for peak in peaks], axis=0
-        )
+        distances = [peak.squared_distance(np.where(discrete, peak.centre, x)) for peak in peaks]
+        nearest = np.argmin(distances, axis=0)
         cosines = np.full(len(x), np.nan)
         for k, peak in enumerate(peaks):
             mine = (nearest == k) & np.isfinite(heights)

@@ -125,9 +125,7 @@ class ModeFinder:
                 break
             peak = self._laplace(ends[0])
             # A peak's centre is a mean over its lines, which may lie far from the end that it came from.
-            at_the_end = (
-                replace(peak, centre=ends[0]) if peak else Component(1.0, 1.0, ends[0], 0.01 * self.scale)
-            )
+            at_the_end = replace(peak or Component(1.0, 1.0, ends[0], 0.01 * self.scale), centre=ends[0])
             same = self._near(peak or at_the_end, ends) | self._near(at_the_end, ends)
             ends = ends[~same]
             if peak:
@@ -159,9 +157,8 @@ class ModeFinder:
             masses = modes.log_masses
             shares = np.exp(masses - max(log_z, float(log_sum(masses))))
             heavy = [modes.peaks[k] for k in np.argsort(-shares)[:_SCANNED_PEAKS] if shares[k] > _HEAVY]
-            kept = (
-                np.flatnonzero(shares > _LIGHT) if shares.size > MOST_MODES // 2 else np.arange(shares.size)
-            )
+            has_room = shares.size <= MOST_MODES // 2
+            kept = np.arange(shares.size) if has_room else np.flatnonzero(shares > _LIGHT)
             if not (fresh := [peak for peak in heavy if peak not in scanned]) or kept.size == MOST_MODES:
                 break
             scanned.update(fresh)

@@ -102,9 +102,7 @@ class Scanner:
             lines = np.sort(np.hstack([self._across(j, len(peaks), _PROBE_POINTS, rng), places]))
             for k, (places, tops) in enumerate(self._maxima(peaks, j, lines)):
                 others = np.argsort(np.abs(places - peaks[k, j]))[1:]
-                found += [
-                    (-top, k, j, place) for place, top in zip(places[others], tops[others], strict=True)
-                ]
+                found += [(-tops[i], k, j, places[i]) for i in others]
                 if tops.size and tops.max() > heights[k]:
                     best[k, j] = places[tops.argmax()]
         chosen = sorted(found)[:count]

@@ -172,9 +172,8 @@ def _led_by(found: ModeSearch, rng: np.random.Generator) -> ModeSearch:
     modes = found.modes
     if not (log_z := float(log_sum(modes.log_weights))) > found.log_z + _LOST:
         return found
-    return replace(
-        found, x=modes.x[rng.permutation(resample(modes.log_weights, PARTICLES, rng))], log_z=log_z
-    )
+    picks = rng.permutation(resample(modes.log_weights, PARTICLES, rng))
+    return replace(found, x=modes.x[picks], log_z=log_z)
 
 
 def missing_peaks(reference: Mixture, target: Target, modes: Modes, log_z: float) -> list[Component]:

@@ -38,11 +38,8 @@ class JaxCode(Portable):
 
         def summed(data: Any, x: Any, live: Any, outputs: int) -> Any:
             value, vector = evaluate(data, x)
-            return (
-                value,
-                vector[:outputs],
-                jnp.where(jnp.arange(value.size) < live, vector[outputs:], 0).sum(1),
-            )
+            totals = jnp.where(jnp.arange(value.size) < live, vector[outputs:], 0).sum(1)
+            return value, vector[:outputs], totals
 
         def refresh(data: Any, reference: Any, x: Any) -> State:
             value, gradient = evaluate(data, x)
@@ -134,11 +131,8 @@ class JaxFunction(OnDevice):
     def summed(self, x: Floats, outputs: int) -> tuple[Floats, Floats, Floats]:
         results = [self.code.summed(self.data, *batch, outputs=outputs) for batch in self._batches(x)]
         values, vectors, totals = zip(*results, strict=True)
-        return (
-            np.concatenate(values)[: x.shape[1]],
-            np.hstack(vectors)[:, : x.shape[1]],
-            np.sum(totals, axis=0),
-        )
+        count = x.shape[1]
+        return np.concatenate(values)[:count], np.hstack(vectors)[:, :count], np.sum(totals, axis=0)
 
     @_in_double_precision
     def anneal(self, annealer: Annealer, x: Floats, rng: np.random.Generator) -> list[Passage]:

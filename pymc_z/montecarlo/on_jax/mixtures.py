@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax, random
 
 from pymc_z.montecarlo.references.mixture import Mixture
 
@@ -44,7 +45,7 @@ def density(parts: Padded, x: Any) -> tuple[Any, Any]:
         (value, gradient), (own, slope) = so_far, _component(parts, k, x)
         return jnp.logaddexp(value, own), gradient + jax.nn.sigmoid(own - value) * (slope - gradient)
 
-    return jax.lax.fori_loop(0, parts.size, add, (jnp.full(x.shape[1], -jnp.inf), jnp.zeros_like(x)))
+    return lax.fori_loop(0, parts.size, add, (jnp.full(x.shape[1], -jnp.inf), jnp.zeros_like(x)))
 
 
 def _best(parts: Padded, x: Any, score: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
@@ -59,15 +60,13 @@ def _best(parts: Padded, x: Any, score: Callable[[Any, Any], Any]) -> tuple[Any,
 
     lowest = jnp.full(x.shape[1], -jnp.inf)
     start = lowest, (lowest, jnp.zeros(x.shape[1], jnp.int64), lowest)
-    total, (_, labels, own) = jax.lax.fori_loop(0, parts.size, consider, start)
+    total, (_, labels, own) = lax.fori_loop(0, parts.size, consider, start)
     return labels, own - total
 
 
 def drawn_labels(parts: Padded, x: Any, key: Any) -> tuple[Any, Any]:
     """A component drawn by its responsibility r, and log r."""
-    return _best(
-        parts, x, lambda k, value: value + jax.random.gumbel(jax.random.fold_in(key, k), value.shape)
-    )
+    return _best(parts, x, lambda k, value: value + random.gumbel(random.fold_in(key, k), value.shape))
 
 
 def log_responsibility(parts: Padded, x: Any, labels: Any) -> Any:
@@ -75,6 +74,4 @@ def log_responsibility(parts: Padded, x: Any, labels: Any) -> Any:
 
 
 def stretched_by_label(parts: Padded, labels: Any, v: Any) -> Any:
-    return jax.lax.fori_loop(
-        0, parts.size, lambda k, v: jnp.where(labels == k, _stretched(parts, k, v, 1), v), v
-    )
+    return lax.fori_loop(0, parts.size, lambda k, v: jnp.where(labels == k, _stretched(parts, k, v, 1), v), v)

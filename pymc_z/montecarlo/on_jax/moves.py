@@ -53,9 +53,8 @@ def _trajectory(
 
 def _accept(log_ratio: Any, current: State, proposal: State, key: Any) -> tuple[State, Any]:
     chance = jnp.nan_to_num(jnp.exp(jnp.minimum(log_ratio, 0.0)))
-    return jax.tree.map(
-        partial(jnp.where, random.uniform(key, chance.shape) < chance), proposal, current
-    ), chance
+    taken = random.uniform(key, chance.shape) < chance
+    return jax.tree.map(partial(jnp.where, taken), proposal, current), chance
 
 
 def log_ratio_of(state: State) -> Any:

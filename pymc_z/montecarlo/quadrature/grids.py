@@ -43,10 +43,8 @@ def extreme_rows(values: Floats, most: int = 4) -> Integers:
 
 def product(axes: list[tuple[Floats, Floats]]) -> tuple[Floats, Floats]:
     """Points, (count, dim), with the last coordinate changing fastest, and their log weights."""
-    points, log_weights = (
-        np.stack(np.meshgrid(*part, indexing="ij"), -1).reshape(-1, len(axes))
-        for part in zip(*axes, strict=True)
-    )
+    meshes = (np.stack(np.meshgrid(*part, indexing="ij"), -1) for part in zip(*axes, strict=True))
+    points, log_weights = (mesh.reshape(-1, len(axes)) for mesh in meshes)
     return points, log_weights.sum(axis=1)
 
 

@@ -141,9 +141,8 @@ def _total(log_terms: LogTerms, axes: list[Floats], scan: Scan, known: float) ->
     places = np.nonzero(live)
     lows = np.column_stack([axis[i] for axis, i in zip(axes, places, strict=True)])
     widths = np.column_stack([np.diff(axis)[i] for axis, i in zip(axes, places, strict=True)])
-    sums = np.logaddexp(
-        _over_cells(defined, lows, widths, bounds[live], scan.samples), log_sum(rough[log_volumes == 0])
-    )
+    sampled = _over_cells(defined, lows, widths, bounds[live], scan.samples)
+    sums = np.logaddexp(sampled, log_sum(rough[log_volumes == 0]))
     found, sums = log_mean(sums), np.logaddexp(sums, known)
     log_z = log_mean(sums)
     radii = np.max(np.broadcast_arrays(*np.ix_(*(np.abs(axis[:-1]) for axis in axes))), axis=0)
@@ -184,9 +183,8 @@ def _ridges(log_terms: LogTerms, axes: list[Floats], heights: Floats) -> tuple[F
     crests, least = heights.copy(), -math.inf
     for j, axis in enumerate(axes):
         lowest = minimum_filter1d(heights, 3, j, mode="nearest")
-        places = np.nonzero(
-            (heights == maximum_filter1d(heights, 3, j, mode="nearest")) & (heights > lowest + 3)
-        )
+        tops = maximum_filter1d(heights, 3, j, mode="nearest")
+        places = np.nonzero((heights == tops) & (heights > lowest + 3))
         highest = np.argsort(-np.nan_to_num((heights - lowest)[places], posinf=0.0))[:_MOST_CROSSINGS]
         places = tuple(i[highest] for i in places)
         points = np.column_stack([nodes[i] for nodes, i in zip(axes, places, strict=True)])
@@ -194,9 +192,8 @@ def _ridges(log_terms: LogTerms, axes: list[Floats], heights: Floats) -> tuple[F
             gaps = np.gradient(axis)[places[j], None] * np.eye(2)[j]
             crests[places] = np.maximum(crests[places], _climbed(log_terms, points, gaps, axis)[1])
         profile = crests.max(axis=j)
-        least = max(
-            least, float(log_sum(np.minimum(profile[:-1], profile[1:]) + np.log(np.diff(axes[1 - j]))))
-        )
+        masses = np.minimum(profile[:-1], profile[1:]) + np.log(np.diff(axes[1 - j]))
+        least = max(least, float(log_sum(masses)))
     return crests, least
 
 
@@ -215,9 +212,8 @@ def _lines(dim: int) -> Floats:
 
 def _peaks_on_lines(log_terms: LogTerms, axis: Floats, dim: int) -> Floats:
     """Where a few lines have their highest peaks. A line can be scanned far more finely than a plane."""
-    fine = np.unique(
-        np.interp(np.arange(0, axis.size - 1, 1 / _FINER_LINES), np.arange(axis.size), axis).round()
-    )
+    between = np.arange(0, axis.size - 1, 1 / _FINER_LINES)
+    fine = np.unique(np.interp(between, np.arange(axis.size), axis).round())
     found = []
     for line in _lines(dim):
         heights = log_terms(fine[:, None] * line)

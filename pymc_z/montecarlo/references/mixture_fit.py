@@ -154,9 +154,8 @@ def fit_mixture(x: Floats, weights: Floats, rng: np.random.Generator) -> Mixture
         divisions = [_first_division(x[~held], weights[~held], count, rng)]
         divisions += [_shells(x[~held], count)] if heavy_tailed and count > 2 else []
         fits = [_expectation_maximisation(x[~held], weights[~held], shares, 8) for shares in divisions]
-        candidate, gains = max(
-            ((fit, held_out_density(fit) - score) for fit in fits), key=lambda pair: held_weights @ pair[1]
-        )
+        scored = [(fit, held_out_density(fit) - score) for fit in fits]
+        candidate, gains = max(scored, key=lambda pair: held_weights @ pair[1])
         gain = held_weights @ gains
         if gain > _WORTHWHILE_GAIN + np.sqrt(held_weights**2 @ (gains - gain) ** 2):
             best, score, misses = candidate, score + gains, 0

@@ -46,9 +46,8 @@ class BlockNormal:
         x = np.empty((count, sum(block.mean.size for block in self.blocks)))
         for block in self.blocks:
             z = rng.standard_normal((count, block.mean.size))
-            x[:, block.places] = block.mean + (
-                z * block.factor if block.factor.ndim == 1 else z @ block.factor.T
-            )
+            offsets = z * block.factor if block.factor.ndim == 1 else z @ block.factor.T
+            x[:, block.places] = block.mean + offsets
         return x
 
 
@@ -111,6 +110,5 @@ def _stepped(normal: Component, z: Floats, gradient: Floats, length: float) -> C
     factor = replace(normal, centre=np.zeros_like(normal.centre)).colour(roots.T)
     scale = np.linalg.norm(factor, axis=0)
     _, stretch, basis = np.linalg.svd(factor / scale)
-    return replace(
-        normal, centre=normal.colour(roots @ (pull @ roots)), scale=scale, stretch=stretch, basis=basis
-    )
+    centre = normal.colour(roots @ (pull @ roots))
+    return replace(normal, centre=centre, scale=scale, stretch=stretch, basis=basis)

@@ -58,15 +58,12 @@ def run_pilots(batch: Batch, found: Cloud, prior: Shapes) -> RowPilots:
         if not again.any() or turn == _MOST_PILOTS:
             break
         chosen = chosen[again]
-        weights = [
-            flattened(pilot.log_weights[again], size / 4),
-            _SEARCH_SHARE * kept[chosen] + tally.missed(reverse)[again] * (4 / size),
-        ]
+        of_pilot = flattened(pilot.log_weights[again], size / 4)
+        of_search = _SEARCH_SHARE * kept[chosen] + tally.missed(reverse)[again] * (4 / size)
         both = zip(part_of(pilot, again), part_of(found, chosen), strict=True)
         joined = Cloud(*(np.concatenate(pair, axis=-1) for pair in both))
-        _refit(
-            batch, chosen, picked_from(joined, resampled(np.hstack(weights), 4 * size, batch.rng)), defences
-        )
+        picks = resampled(np.hstack([of_pilot, of_search]), 4 * size, batch.rng)
+        _refit(batch, chosen, picked_from(joined, picks), defences)
         if turn > 1:  # once there are several steps, the variance goes as the barrier of one
             barriers[chosen] /= np.clip(excess[again], 1.2, 2.5)
     return pilots

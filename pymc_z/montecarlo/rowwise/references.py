@@ -68,10 +68,8 @@ def packed(components: Components) -> Floats:
     for k, (weight, dof, shapes) in enumerate(components):
         if shapes.basis is not None and dim > 1:
             scalars[:, 2, k], stretch[:, k], basis[:, k] = dim, shapes.stretch, shapes.basis
-        scalars[:, 0, k], scalars[:, 1, k] = (
-            np.log(weight) + log_t_constant(dof, dim) - shapes.log_volume,
-            dof,
-        )
+        scalars[:, 0, k] = np.log(weight) + log_t_constant(dof, dim) - shapes.log_volume
+        scalars[:, 1, k] = dof
     centre = np.stack([shapes.centre for _, _, shapes in components], axis=1)
     scale = np.stack([shapes.scale for _, _, shapes in components], axis=1)
     pieces = np.tile([count, dim, dim], (rows, 1)), scalars, centre, scale, stretch, basis
@@ -85,9 +83,8 @@ def _from_covariance(centre: Floats, covariance: Floats, draws: float | Floats =
     correlation = covariance / scale[..., :, None] / scale[..., None, :] * (1 - doubt[..., None, None] ** 2)
     correlation[..., *np.diag_indices(dim)] = 1.0
     variances, directions = np.linalg.eigh(correlation)
-    return Shapes(
-        centre, scale * (1 + doubt[..., None]), np.sqrt(np.maximum(variances, 1e-14)), directions.mT
-    )
+    stretch = np.sqrt(np.maximum(variances, 1e-14))
+    return Shapes(centre, scale * (1 + doubt[..., None]), stretch, directions.mT)
 
 
 def _centred(x: Floats, weights: Floats) -> tuple[Floats, Floats]:
