@@ -39,7 +39,6 @@ from pymc_z.normalising.model import Normalised, normalised
 from pymc_z.results import traces
 from pymc_z.results.evidence import FINGERPRINT, IMPROPER_DIMENSIONS, SEEDS, Evidence
 from pymc_z.runtime import checkpoints, progress
-from pymc_z.runtime.arrays import Floats
 from pymc_z.runtime.blocks import threads
 from pymc_z.runtime.executors import require_executor
 from pymc_z.runtime.locking import cached_property
@@ -131,9 +130,6 @@ class Job:
     def trace(self, idata: compat.Trace) -> TraceDraws:
         self.given_draws = compat.trace_groups(idata).get("posterior")
         return read_trace(self.space, self._usable(idata), self.rng)
-
-    def draws(self, idata: compat.Trace) -> Floats | None:
-        return None if idata is None else self.trace(idata).seeds
 
     def reference(self, reference: Any) -> UserReference | Flow | None:
         if reference is None:

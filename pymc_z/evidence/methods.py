@@ -80,7 +80,8 @@ def _weighted(job: Job, method: str, idata: compat.Trace, reference: Any) -> Est
     if job.is_discrete and reference is None:
         field, states = job.units.field, job.states(idata)
         return discrete.weighted(method, field, job.remaining_effort(), job.rng, states)
-    draws, own = job.draws(idata), job.reference(reference)
+    draws = None if idata is None else job.trace(idata).seeds
+    own = job.reference(reference)
     estimator = annealed if method == "ais" else importance_sampled
     return _against_series(job, estimator(job.integrand, job.remaining_effort(), job.rng, draws, own))
 

@@ -22,10 +22,8 @@ def _spread_of(draws: Floats, fallback: Shapes) -> Shapes:
     """From the quantiles of ``draws``, (draws, rows, dim), wherever enough of them are finite."""
     finite = np.isfinite(draws)
     count, ordered = finite.sum(axis=0), np.sort(np.where(finite, draws, np.nan), axis=0)
-    low, centre, high = (
-        np.take_along_axis(ordered, (level * count).astype(int)[None], axis=0)[0]
-        for level in (0.16, 0.5, 0.84)
-    )
+    ranks = np.multiply.outer([0.16, 0.5, 0.84], count).astype(int)
+    low, centre, high = np.take_along_axis(ordered, ranks, axis=0)
     known = (count >= 8) & (high > low)
     return Shapes(np.where(known, centre, fallback.centre), np.where(known, (high - low) / 2, fallback.scale))
 

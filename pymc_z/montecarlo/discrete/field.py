@@ -25,7 +25,6 @@ UPDATES_IN_AN_EVALUATION = 2048
 """A fast sweep is charged to a budget of evaluations at this rate, which is about a microsecond's work."""
 
 _UPDATES_IN_A_BLOCK = 2**14
-_MOST_LOG2_STATES = 18
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +62,8 @@ class Field(ABC):
     counts: Integers
     evaluations = 1.0
     """What one sweep of one particle costs."""
-    limit = f"2^{_MOST_LOG2_STATES} states"
+    most_log2_states = 18
+    limit = f"2^{most_log2_states} states"
     """The largest field of this kind that `log_sum` takes, in words."""
 
     @property
@@ -90,7 +90,7 @@ class Field(ABC):
     @property
     def sum_cost(self) -> float:
         """The work of `log_sum`, as a share of the most that is allowed."""
-        return float(2.0 ** min(self.log2_states - _MOST_LOG2_STATES, 100))
+        return float(2.0 ** min(self.log2_states - self.most_log2_states, 100))
 
     def log_sum(self) -> float:
         """log Z, exactly."""

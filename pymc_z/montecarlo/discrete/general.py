@@ -14,7 +14,6 @@ from pymc_z.runtime.blocks import even_slices, in_parallel
 from pymc_z.runtime.random import Streams, fill_uniform
 from pymc_z.runtime.spot_checks import note
 
-_MOST_LOG2_STATES = 28
 _STATES_IN_A_BLOCK, _BLOCKS_IN_A_TASK = 1024, 64
 
 
@@ -108,7 +107,8 @@ class General(Field):
     context: Floats
     sign: float = 1.0
     _nans: Integers = field(default_factory=lambda: np.zeros(1, np.int64))
-    limit = f"2^{_MOST_LOG2_STATES} states of a general energy"
+    most_log2_states = 28
+    limit = f"2^{most_log2_states} states of a general energy"
 
     def __post_init__(self) -> None:
         self.counts = self.alphabet.counts
@@ -139,10 +139,6 @@ class General(Field):
         scratch = np.empty((self.function.outputs, x.shape[1])), self._nans, self._columns(x)
         with self.function.opened() as handle:
             return _anneal(handle, self.sign, *scratch, units, x, base, betas, random, backwards)
-
-    @property
-    def sum_cost(self) -> float:
-        return float(2.0 ** min(self.log2_states - _MOST_LOG2_STATES, 100))
 
     def log_sum(self) -> float:
         """A block holds every state of the first few units; the others change from one block to the next."""

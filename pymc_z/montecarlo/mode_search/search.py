@@ -183,7 +183,7 @@ def missing_peaks(reference: Mixture, target: Target, modes: Modes, log_z: float
     masses = modes.log_masses
     excess = target.density.log_density(modes.x) - reference.log_density(modes.x) - log_z
     missed = np.where(excess > 2.5, modes.log_weights, -np.inf)
-    missed_masses = np.array([log_sum(missed[modes.labels == k]) for k in range(masses.size)])
+    missed_masses = replace(modes, log_weights=missed).log_masses
     # In many dimensions every mode's mass is underestimated, so modes are also measured against each other.
     least = min(log_z, float(log_sum(masses))) + math.log(NEGLIGIBLE / 4)
     # Many light modes add up, so it is their sum that must be negligible.

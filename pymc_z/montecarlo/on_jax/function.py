@@ -171,11 +171,10 @@ class JaxFunction(OnDevice):
     ) -> State:
         room, moments = max(_room_for(leapfrogs.size), 1024), moments if gains.size else np.zeros(0)
         schedule = _padded(leapfrogs, room), _padded(np.append(gains, 0.0), room)
-        settings = step_size, scale, *schedule, target_accept
+        chains = moves.Chains(state, _key(random), step_size, scale, leapfrogs.size, thin)
         state, step_size[:], moments[:], kept = self.code.adjusted(
-            self.data, None, state, _key(random), *settings, moments, leapfrogs.size, thin,
-            rows=_room_for(len(record.log_p)),
-        )  # fmt: skip
+            self.data, None, chains, *schedule, target_accept, moments, rows=_room_for(len(record.log_p))
+        )
         _fetch(kept, record)
         return state
 
@@ -191,12 +190,12 @@ class JaxFunction(OnDevice):
         thin: int,
         record: Record,
     ) -> tuple[State, int]:
-        state, best[:], sound, kept = self.code.unadjusted(
-            self.data, None, state, _key(random), step_size, scale, best, steps, thin,
-            rows=_room_for(len(record.log_p)),
-        )  # fmt: skip
+        chains = moves.Chains(state, _key(random), step_size, scale, steps, thin)
+        rows = _room_for(len(record.log_p))
+        state, best[:], sound, kept = self.code.unadjusted(self.data, None, chains, best, rows=rows)
         _fetch(kept, record)
-        return state, -1 if np.all(sound := np.asarray(sound)) else int(np.argmin(sound))
+        sound = np.asarray(sound)
+        return state, -1 if sound.all() else int(np.argmin(sound))
 
 
 def _fetch(kept: Record, record: Record) -> None:

@@ -5,7 +5,7 @@ Particles are columns. Counts of steps are traced, and arrays over the steps are
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -98,6 +98,17 @@ def anneal(
     return lax.fori_loop(0, count, move, (state, blank, blank))
 
 
+class Chains(NamedTuple):
+    """What either kind of chain starts from. Of its ``steps``, one in ``thin`` is kept."""
+
+    state: State
+    key: Any
+    step_size: Any
+    scale: Any
+    steps: Any
+    thin: Any
+
+
 def _blank_record(state: State, rows: int) -> Record:
     dim, n = state.x.shape
     return Record(jnp.zeros((rows, dim, n)), *(jnp.zeros((rows, n)) for _ in range(3)))
@@ -108,18 +119,9 @@ def _kept(record: Any, state: State, row: Any) -> Record:
     return record._replace(x=record.x.at[row].set(state.x), log_p=record.log_p.at[row].set(state.log_p))
 
 
-def unadjusted(
-    refresh: Refresh,
-    state: State,
-    key: Any,
-    step_size: Any,
-    scale: Any,
-    best: Any,
-    steps: Any,
-    thin: Any,
-    rows: int,
-) -> tuple[State, Any, Any, Record]:
+def unadjusted(refresh: Refresh, chains: Chains, best: Any, rows: int) -> tuple[State, Any, Any, Record]:
     """Stops when a chain blows up. Returns the state, ``best``, which chains are sound, and the draws."""
+    state, key, step_size, scale, steps, thin = chains
     h = scale[:, None] * jnp.sqrt(step_size)
 
     def step(so_far: Any) -> Any:
@@ -135,20 +137,10 @@ def unadjusted(
 
 
 def adjusted(
-    refresh: Refresh,
-    state: State,
-    key: Any,
-    step_size: Any,
-    scale: Any,
-    leapfrogs: Any,
-    gains: Any,
-    target_accept: Any,
-    moments: Any,
-    steps: Any,
-    thin: Any,
-    rows: int,
+    refresh: Refresh, chains: Chains, leapfrogs: Any, gains: Any, target_accept: Any, moments: Any, rows: int
 ) -> tuple[State, Any, Any, Record]:
     """Returns the state, the step sizes, the moments and the draws. With no moments, nothing adapts."""
+    state, key, step_size, scale, steps, thin = chains
 
     def step(t: Any, so_far: Any) -> Any:
         (state, step_size, moments, record), keys = so_far, random.split(random.fold_in(key, t))
