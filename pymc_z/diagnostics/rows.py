@@ -37,6 +37,12 @@ CHECKS = (
 UNDEFINED = 3  # its place among the checks; those before it are of the weights
 
 
+def worst_faults(faults: Floats) -> Floats:
+    """Of several integrals of each row, (integrals, rows, checks). Only an ESS is worse for being lower."""
+    is_ess = np.array([check.code == "low_ess" for check in CHECKS])
+    return np.where(is_ess, np.fmin.reduce(faults), np.fmax.reduce(faults))
+
+
 def of_row_weights(tally: Tally, reverse: Floats) -> tuple[Floats, Floats, Floats]:
     """Each row's error, its faults, and the factor by which its run must grow to be rid of them."""
     ess, k, top, heaviest = tally.ess, tally.pareto_k, tally.heaviest(tally.largest), tally.heaviest(reverse)

@@ -15,7 +15,7 @@ from verdicts import codes, flagged
 
 import pymc_z as pz
 from pymc_z.diagnostics.checks import WeightedRun, check_weights
-from pymc_z.diagnostics.rows import CHECKS, of_row_weights
+from pymc_z.diagnostics.rows import CHECKS, of_row_weights, worst_faults
 from pymc_z.diagnostics.statistics import pareto_k
 from pymc_z.errors import InputError
 from pymc_z.montecarlo.references.mixture import Component, Mixture
@@ -458,6 +458,12 @@ def test_a_row_is_judged_as_a_whole_run_is(tails):
         assert (excess[row] > 1) == bool(failed)
         seen.add((*failed, whole.se_parts["tail"] > 0))
     assert seen >= {(False,), (True,), ("heavy_tail", True), ("low_ess", True)}
+
+
+def test_a_row_of_several_integrals_reports_its_worst_faults():
+    faults = np.full((3, 1, len(CHECKS)), np.nan)
+    faults[:2, 0, :2] = [[20, 0.8], [60, 0.9]]  # the ESS and Pareto k; the third integral passed
+    np.testing.assert_array_equal(worst_faults(faults), [[20, 0.9, np.nan, np.nan, np.nan]])
 
 
 def test_too_many_rows_are_refused():

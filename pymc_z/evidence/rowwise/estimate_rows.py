@@ -9,7 +9,7 @@ import pymc as pm
 
 from pymc_z.diagnostics import thresholds
 from pymc_z.diagnostics.problem import Problem, warn_unreliable
-from pymc_z.diagnostics.rows import CHECKS, HARDER, UNDEFINED
+from pymc_z.diagnostics.rows import CHECKS, HARDER, UNDEFINED, worst_faults
 from pymc_z.diagnostics.validity import of_compiled_code
 from pymc_z.errors import InputError, positive_number, quoted
 from pymc_z.evidence.driver import Effort
@@ -111,7 +111,7 @@ def estimate_rows(
             left = mass.log_z - sum(known.get(rv.name, 0.0) for rv in model.free_RVs)
             log_z, se = found.log_z - np.where(np.isfinite(left), left, 0.0), np.hypot(found.se, mass.se)
             k = np.fmax(found.pareto_k, mass.pareto_k)
-            found = Integrals(log_z, se, found.ess, k, np.fmax(found.faults, mass.faults))
+            found = Integrals(log_z, se, found.ess, k, worst_faults(np.array([found.faults, mass.faults])))
             labels = ", ".join(factor.label for factor in masses.factors)
             notes.append(
                 f"The log mass of the prior of {labels} was estimated in each row, as {left.mean():.3f} on "

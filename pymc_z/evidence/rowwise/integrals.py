@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_z.diagnostics import thresholds
-from pymc_z.diagnostics.rows import CHECKS, UNDEFINED, of_row_densities, of_row_weights
+from pymc_z.diagnostics.rows import CHECKS, UNDEFINED, of_row_densities, of_row_weights, worst_faults
 from pymc_z.evidence.driver import Effort, run_to_target
 from pymc_z.graph.rowwise.model import RowModel
 from pymc_z.montecarlo.rowwise.batch import Batch, block_size
@@ -54,7 +54,7 @@ def integrate(
         # Where a state's density is undefined, its share is unknown, however small it came out.
         k[negligible] = faults[negligible[..., None] & (np.arange(len(CHECKS)) != UNDEFINED)] = np.nan
         se, ess = np.where(alive, variance**0.5, np.inf), alive / (inverse_size + ~alive)
-        return Integrals(total, se, ess, np.fmax.reduce(k), np.fmax.reduce(faults))
+        return Integrals(total, se, ess, np.fmax.reduce(k), worst_faults(faults))
 
 
 def _at(target: RowTarget) -> Integrals:
