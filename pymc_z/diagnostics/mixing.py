@@ -41,7 +41,7 @@ def of_chains(x: Floats, labels: Sequence[str], remedy: str) -> list[Problem]:
     low, lower, middle, upper, high = np.quantile(x, [0.01, 0.1, 0.5, 0.9, 0.99], axis=(0, 1))
     x, tamed = np.clip(x, low, high), np.clip(x, lower, upper) - middle
     # ArviZ is slow, so it sees only the coordinates whose stretches of chain differ in place or in spread.
-    scores = np.nan_to_num(np.max([_unevenness(part) for part in (x, tamed, np.abs(tamed))], axis=0))
+    scores: Floats = np.nan_to_num(np.max([_unevenness(part) for part in (x, tamed, np.abs(tamed))], axis=0))
     suspects = {0, *(j for j in np.argsort(-scores)[:_MOST_CHECKED] if scores[j] > _PLAINLY_MIXED)}
     worst, name = max((np.nan_to_num(r_hat(x[..., j]), nan=1.0), labels[j]) for j in suspects)
     fewest, scarce = min((effective_draws(x[..., j]), labels[j]) for j in suspects)
