@@ -12,7 +12,7 @@ from pymc_z.fitting.noise import default_noise
 from pymc_z.fitting.objective import Objective, penalised
 from pymc_z.fitting.problem import FitProblem
 from pymc_z.montecarlo import optimisers
-from pymc_z.montecarlo.optimisers import Frame
+from pymc_z.montecarlo.optimisers import Frame, Loss
 from pymc_z.runtime import progress
 from pymc_z.runtime.arrays import Floats, Integers
 from pymc_z.runtime.locking import cached_property
@@ -21,6 +21,7 @@ FEW_PARAMETERS = 100
 """Up to this many, dense matrices over the parameters cost next to nothing."""
 
 _MOST_LINEAR = 1000
+_STEP = 1e-4
 _ROUNDS, _LARGE_DATA = 12, 50_000
 _SCIPY_STEPS, _ADAM_STEPS = 2000, 20_000
 
@@ -29,11 +30,22 @@ def _slopes(problem: FitProblem, theta: Floats, rows: Integers) -> Floats:
     return np.clip(np.nan_to_num(problem.energy_slopes(theta, problem.probes(rows), rows)), -1e100, 1e100)
 
 
+def _gradient_changes(loss: Loss, theta: Floats, directions: Floats) -> Floats:
+    """From one ``_STEP`` behind ``theta`` to one ahead, along each row of ``directions``."""
+    changes = [loss(theta + _STEP * line)[1] - loss(theta - _STEP * line)[1] for line in directions]
+    return np.reshape(changes, (-1, theta.size))
+
+
+def curvature_along(loss: Loss, theta: Floats, axes: Floats) -> Floats:
+    """The Hessian in the directions of the columns of ``axes``."""
+    matrix = np.nan_to_num(_gradient_changes(loss, theta, axes.T) @ axes / (2 * _STEP), posinf=0, neginf=0)
+    return (matrix + matrix.T) / 2
+
+
 def prior_curvature(problem: FitProblem, theta: Floats, directions: Floats) -> Floats:
     """The change in the penalty's gradient along each row of ``directions``, for each row of data."""
-    penalty = problem.parameters.penalty
-    changes = [penalty(theta + 1e-4 * line)[1] - penalty(theta - 1e-4 * line)[1] for line in directions]
-    return np.nan_to_num(np.array(changes) / 2e-4 / problem.n, posinf=0, neginf=0).reshape(-1, theta.size)
+    changes = _gradient_changes(problem.parameters.penalty, theta, directions)
+    return np.nan_to_num(changes / (2 * _STEP) / problem.n, posinf=0, neginf=0)
 
 
 def frame_at(

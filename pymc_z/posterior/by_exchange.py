@@ -11,11 +11,11 @@ import pymc as pm
 from pymc_z.diagnostics import thresholds
 from pymc_z.diagnostics.problem import Problem
 from pymc_z.fitting import methods
+from pymc_z.fitting.optimiser import curvature_along
 from pymc_z.graph.copies import without_energies
 from pymc_z.montecarlo.weights import effective_size, normalised
 from pymc_z.posterior import far_mass
 from pymc_z.posterior.centre import Centre, centre_of, problem_of
-from pymc_z.posterior.curvature import curvature
 from pymc_z.posterior.exchange import Exchange
 from pymc_z.posterior.phases import REMEDY
 from pymc_z.posterior.ratios import Ratios
@@ -41,7 +41,7 @@ def laplace(model: pm.Model, initvals: Any, rng: np.random.Generator) -> Laplace
     # The energy's own axes, and the prior's in the directions that the energy does not feel.
     basis = np.linalg.svd(centre.axes[moving])[0][:, centre.axes.shape[1] :]
     axes = np.hstack([centre.axes, np.eye(moving.size)[:, moving] @ basis])
-    values, vectors = np.linalg.eigh(problem.n * curvature(lambda t: objective(t)[1], centre.theta, axes))
+    values, vectors = np.linalg.eigh(problem.n * curvature_along(objective, centre.theta, axes))
     root = axes @ vectors / np.sqrt(np.maximum(np.abs(values), 1e-3))
     return Laplace(centre, root, Simulator.untuned(problem, rng))
 

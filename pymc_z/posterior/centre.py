@@ -9,11 +9,12 @@ import pymc as pm
 from pymc_z.diagnostics.problem import Problem
 from pymc_z.errors import InputError, SamplingError, quoted
 from pymc_z.fitting import methods
-from pymc_z.fitting.discrete.problem import DiscreteProblem, kind_of
+from pymc_z.fitting.discrete.problem import DiscreteProblem
 from pymc_z.fitting.driver import run_method
 from pymc_z.fitting.methods.base import Outcome
 from pymc_z.fitting.optimiser import Optimiser, frame_at
 from pymc_z.fitting.problem import FitProblem
+from pymc_z.graph.discrete import is_discrete_energy
 from pymc_z.graph.energy_ops import observed_energies
 from pymc_z.posterior.other_modes import of_other_modes
 from pymc_z.runtime.arrays import Floats
@@ -28,13 +29,13 @@ def problem_of(model: pm.Model) -> FitProblem:
             "summed, as by method='exact', takes more than one. Make them rows of one energy, whose "
             "parameters vary by row."
         )
-    problem = kind_of(energies[0])(model, posterior_of=energies[0])
+    kind = DiscreteProblem if is_discrete_energy(energies[0]) else FitProblem
+    problem = kind(model, posterior_of=energies[0])
     if (inside := problem.parameters.moving & problem.space.discrete).any():
-        names = dict.fromkeys(np.array(problem.space.names)[inside].tolist())
         raise InputError(
-            f"The energy depends on {quoted(names)}, which is discrete, and only a Z that can be summed, as "
-            "by method='exact', allows that. Use a continuous prior, such as a horseshoe in place of "
-            "indicators."
+            f"The energy depends on {problem.named(inside)}, which is discrete, and only a Z that can be "
+            "summed, as by method='exact', allows that. Use a continuous prior, such as a horseshoe in place "
+            "of indicators."
         )
     return problem
 

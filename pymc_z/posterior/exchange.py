@@ -11,37 +11,35 @@ simulated data's noise is then all that rejects them. Every fourth is a random w
 """
 
 import math
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 import pymc as pm
-from pymc.step_methods.compound import BlockedStep, StepMethodState
-from pymc.step_methods.state import dataclass_state
 from pymc.util import get_random_generator
 
-from pymc_z.graph.layout import unflatten
 from pymc_z.graph.space import Space
+from pymc_z.montecarlo.mcmc.step_size import adapted
 from pymc_z.posterior.centre import problem_of
 from pymc_z.posterior.simulator import Settings, Simulator
 from pymc_z.runtime.arrays import Floats
+from pymc_z.sampling.step_method import CompiledStep, Point
 
-_TARGET_ACCEPT = 0.3
-
-
-@dataclass_state
-class _State(StepMethodState):
-    tune: bool
-    _log_scales: list[float]
-    _turn: int
+_TARGET_ACCEPT, _LONGEST_WALK = 0.3, math.exp(5)
 
 
-class Exchange(BlockedStep):
+@dataclass
+class _Chain:
+    scales: list[float]
+    """Those of the pulled proposals and of the random walk."""
+    turn: int = 0
+
+
+class Exchange(CompiledStep):
     """``model`` is ``original`` without its energy. ``centre`` and ``root`` sketch the posterior."""
 
     name = "exchange"
-    default_blocked = True
     stats_dtypes_shapes: ClassVar[dict[str, Any]] = {"exchange_acceptance_rate": (np.float64, [])}
-    _state_class = _State
 
     def __init__(
         self,
@@ -57,45 +55,35 @@ class Exchange(BlockedStep):
     ) -> None:
         self.vars, self._rest, self._original, self._settings = vars, model, original, settings
         self._root, self._updates = root, updates
-        self._engine: Any = None
+        self._engine = None
         self._centre, self._whiten = centre, np.linalg.pinv(root)
         self.set_rng(None)
         self._bound()  # compile here, or each worker process would do it for itself
 
     def set_rng(self, rng: Any) -> None:
-        """Begin a chain."""
+        """Begin a chain. The data cannot change within `sample_posterior`, so the engine is kept."""
         self.rng, self.tune = get_random_generator(rng, copy=False), True
-        self._log_scales, self._turn = [math.log(1.5 / math.sqrt(self._root.shape[1]))] * 2, 0
+        self._chain = _Chain([1.5 / math.sqrt(self._root.shape[1])] * 2)
 
-    def setup_chain(self, rng: Any, tune: int, draws: int) -> None:
-        """What PyMC calls in place of `set_rng` from version 6.3."""
-        self.set_rng(rng)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_engine": None}  # machine code cannot be pickled
-
-    def _bound(self) -> Any:
-        if self._engine is None:
-            rest, problem = Space(self._rest, integrable=False), problem_of(self._original)
-            # A copy of a model may list its variables in another order.
-            spans = {slot.name: slot.span for slot in problem.space.slots}
-            order = np.r_[tuple(spans[slot.name] for slot in rest.slots)]
-            of_data = problem.energies_of(problem.u, np.arange(problem.n))
-            self._engine = problem.space, rest.heights(), order, Simulator(problem, self._settings), of_data
-        return self._engine
+    def _compile(self) -> tuple[Space, Any]:
+        rest, problem = Space(self._rest, integrable=False), problem_of(self._original)
+        # A copy of a model may list its variables in another order.
+        spans = {slot.name: slot.span for slot in problem.space.slots}
+        order = np.r_[tuple(spans[slot.name] for slot in rest.slots)]
+        of_data = problem.energies_of(problem.u, np.arange(problem.n))
+        return problem.space, (rest.heights(), order, Simulator(problem, self._settings), of_data)
 
     def _proposal(self, theta: Floats, walks: bool) -> tuple[Floats, float]:
         """With the log of the proposal's density backwards over that forwards."""
-        scale, z = math.exp(self._log_scales[walks]), self._whiten @ (theta - self._centre)
+        scale, z = self._chain.scales[walks], self._whiten @ (theta - self._centre)
         pull = 1.0 if walks else math.sqrt(max(1 - scale**2, 0.0))
         moved = pull * z + min(scale, math.inf if walks else 1.0) * self.rng.standard_normal(z.size)
         return theta + self._root @ (moved - z), 0.0 if walks else float(moved @ moved - z @ z) / 2
 
     @np.errstate(all="ignore")
-    def step(self, point: dict[str, Any]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        space, rest, order, simulator, of_data = self._bound()
-        names = [self._original.rvs_to_values[slot.variable].name for slot in space.slots]
-        theta = np.concatenate([np.ravel(point[name]) for name in names], dtype=float)
+    def step(self, point: Point) -> tuple[Point, list[dict[str, Any]]]:
+        rest, order, simulator, of_data = self._bound()[1]
+        theta, chain = self._flat(point), self._chain
         problem, rows, rates = simulator.problem, np.arange(simulator.problem.n), []
 
         def height(point: Floats, values: Any) -> float:
@@ -104,7 +92,8 @@ class Exchange(BlockedStep):
         values = problem.parameters.at(theta)
         current = height(theta, values)
         for _ in range(self._updates):
-            walks, self._turn = self._turn % 4 == 0, self._turn + 1
+            walks = chain.turn % 4 == 0
+            chain.turn += 1
             trial, correction = self._proposal(theta, walks)
             proposed, rate = height(trial, others := problem.parameters.at(trial)), 0.0
             if math.isfinite(proposed):
@@ -115,9 +104,7 @@ class Exchange(BlockedStep):
             if self.rng.random() < rate:
                 theta, values, current = trial, others, proposed
             if self.tune:
-                change = (rate - _TARGET_ACCEPT) / (self._turn / 4 + 10) ** 0.6
-                self._log_scales[walks] = min(self._log_scales[walks] + change, 5.0 if walks else 0.0)
+                scale = adapted(chain.scales[walks], rate, _TARGET_ACCEPT, (chain.turn / 4 + 10) ** -0.6)
+                chain.scales[walks] = min(scale, _LONGEST_WALK if walks else 1.0)
             rates.append(rate)
-        moved = dict(zip(names, unflatten(theta.copy(), space.slots).values(), strict=True))
-        stats = {"exchange_acceptance_rate": np.mean(rates)}
-        return point | {v.name: moved[v.name] for v in self.vars}, [stats]
+        return self._moved(point, theta), [{"exchange_acceptance_rate": np.mean(rates)}]

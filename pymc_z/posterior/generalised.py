@@ -19,13 +19,13 @@ from pymc_z.errors import InputError
 from pymc_z.fitting import methods, verdict
 from pymc_z.fitting.errors import sandwich
 from pymc_z.fitting.methods.score_matching import scaled_loss
+from pymc_z.fitting.optimiser import curvature_along
 from pymc_z.graph.copies import parameters_of, without_energies
 from pymc_z.graph.layout import Slot, flatten
 from pymc_z.normalising.sums import for_each_row
 from pymc_z.objectives._conditional import log_conditionals
 from pymc_z.objectives._rows import unconstrained
 from pymc_z.posterior.centre import Centre, centre_of, problem_of
-from pymc_z.posterior.curvature import curvature
 from pymc_z.runtime.arrays import Floats
 
 _MOST_PARAMETERS, _MOST_NUMBERS = 1000, 2**25
@@ -39,7 +39,7 @@ def generalised(
     problem, method = problem_of(model), methods.METHODS[name]()
     centre = centre_of(problem, method, _MOST_PARAMETERS, initvals, rng)
     objective, theta, axes = centre.outcome.objective(), centre.theta, centre.axes
-    hessian = curvature(lambda t: objective.total(t)[1], theta, axes)
+    hessian = curvature_along(objective.total, theta, axes)
     meat = problem.n * objective.gradient_covariance(theta, axes)
     gradient = axes.T @ objective.total(theta)[1]
     stretch, tilt = _adjustment(hessian, meat, gradient)

@@ -12,10 +12,10 @@ from pymc_z.fitting.discrete.conditional import conditional, log_score
 from pymc_z.fitting.discrete.problem import DiscreteProblem
 from pymc_z.fitting.noise import default_noise
 from pymc_z.fitting.objective import Objective
+from pymc_z.fitting.optimiser import curvature_along
 from pymc_z.fitting.problem import FitProblem
 from pymc_z.graph.priors.prior_draws import prior_draws
 from pymc_z.montecarlo import optimisers
-from pymc_z.posterior.curvature import curvature
 from pymc_z.runtime.arrays import Floats
 
 _DRAWN_STARTS, _SCREENED, _BEST_STARTS = 10, 512, 10
@@ -37,7 +37,7 @@ def of_other_modes(
         return float(np.nan_to_num(problem.n * loss(point)[0], nan=np.inf))
 
     def hessian(point: Floats) -> Floats:
-        return problem.n * curvature(lambda t: loss(t)[1], point, axes)
+        return problem.n * curvature_along(loss, point, axes)
 
     def log_mass(point: Floats) -> float:
         """By Laplace's method, as a wide mode may outweigh a high one."""

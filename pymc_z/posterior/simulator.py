@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pymc_z.fitting.chains import Chains, Mover
-from pymc_z.fitting.discrete.chains import GibbsChains
+from pymc_z.fitting.chains import Chains
+from pymc_z.fitting.discrete.chains import chains_for
 from pymc_z.fitting.discrete.likelihood import AnnealedDraws
 from pymc_z.fitting.discrete.problem import DiscreteProblem
 from pymc_z.fitting.noise import Noise, default_noise
@@ -38,11 +38,7 @@ class Simulator:
     def __init__(self, problem: FitProblem, settings: Settings) -> None:
         self.problem, self.settings = problem, settings
         self._at_rest: dict[bytes, Floats] = {}
-        self._chains: Mover = (
-            GibbsChains(problem)
-            if isinstance(problem, DiscreteProblem)
-            else Chains(problem, _LEAPFROGS, step_size=settings.step_size, tethered=False)
-        )
+        self._chains = chains_for(problem, _LEAPFROGS, step_size=settings.step_size, tethered=False)
 
     @classmethod
     def untuned(cls, problem: FitProblem, rng: np.random.Generator) -> "Simulator":

@@ -51,7 +51,8 @@ class GibbsChains:
         return self._each(values, u, rows, lambda field, x, own: field.mirror(x, own), 1, rng)
 
 
-def chains_for(problem: FitProblem, leapfrogs: int, memory: int = 50) -> Mover:
-    return (
-        GibbsChains(problem) if isinstance(problem, DiscreteProblem) else Chains(problem, leapfrogs, memory)
-    )
+def chains_for(problem: FitProblem, leapfrogs: int, **options: Any) -> Mover:
+    """``leapfrogs`` and the ``options`` are those of `Chains`."""
+    if isinstance(problem, DiscreteProblem):
+        return GibbsChains(problem)
+    return Chains(problem, leapfrogs, **options)

@@ -13,7 +13,7 @@ from pymc_z.evidence import discrete
 from pymc_z.evidence.driver import Effort
 from pymc_z.evidence.estimate import Estimate
 from pymc_z.evidence.exact.series import of_total
-from pymc_z.fitting.discrete.problem import DiscreteProblem, problem_for
+from pymc_z.fitting.discrete.problem import DiscreteProblem
 from pymc_z.fitting.far_mass import beyond_cut_off, log_density, operations
 from pymc_z.fitting.fitted import Fitted
 from pymc_z.fitting.held_rows import like
@@ -43,13 +43,8 @@ def fitted_for(problem: FitProblem, theta: Floats) -> Fitted:
 class DiscreteFitted(Fitted):
     problem: DiscreteProblem
 
-    def _with_covariates(self, data: Any, given: Any) -> DiscreteProblem:
-        problem = problem_for(self.problem.model, data, self._data_with(given))
-        assert isinstance(problem, DiscreteProblem)
-        return problem
-
     def _row_by_row(self, data: Any, given: Any, rng: np.random.Generator) -> LogLikelihood:
-        problem = self._with_covariates(data, given)
+        problem = DiscreteProblem(self.problem.model, data, self._data_with(given))
         values = problem.parameters.at(self.theta)
         _, firsts, which = np.unique(np.vstack([values.by_row, np.zeros(problem.n)]).T, True, True, axis=0)
         fields, counts = problem.fields(values), problem.op.support.high == math.inf
@@ -83,7 +78,8 @@ class DiscreteFitted(Fitted):
             raise InputError(
                 'The parameters vary by row. Pass covariates, as in given={"name of a pm.Data": values}.'
             )
-        problem = problem if given is None else self._with_covariates(u.reshape(rows.shape), given)
+        if given is not None:
+            problem = DiscreteProblem(problem.model, u.reshape(rows.shape), self._data_with(given))
         field_of, sizes = problem.conditionals(problem.parameters.at(self.theta)), np.full(len(u), np.inf)
         with threads(None):
             for row in np.flatnonzero(gaps.any(axis=1)).tolist():

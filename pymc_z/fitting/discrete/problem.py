@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -30,16 +30,11 @@ _SHAKEN_SHARE, _SHAKEN_LEVELS = 0.25, 8
 _NUMBERS_AT_ONCE, _NUMBERS_IN_A_TASK = 2**22, 2**18
 
 
-def kind_of(energy: Any) -> type[FitProblem]:
-    return DiscreteProblem if is_discrete_energy(energy) else FitProblem
-
-
-def problem_for(
-    model: pm.Model, data: Any = None, given: Mapping[Any, Any] | None = None, backend: str = "numba"
-) -> FitProblem:
-    if (kind := kind_of(the_energy(model))) is DiscreteProblem:
-        require_processor(backend)
-    return kind(model, data, given, backend=backend)
+def problem_for(model: pm.Model, data: Any = None, *, backend: str = "numba") -> FitProblem:
+    if not is_discrete_energy(the_energy(model)):
+        return FitProblem(model, data, backend=backend)
+    require_processor(backend)
+    return DiscreteProblem(model, data, backend=backend)
 
 
 class DiscreteProblem(FitProblem):
