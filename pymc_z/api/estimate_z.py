@@ -9,6 +9,7 @@ import numpy as np
 import pymc as pm
 
 from pymc_z import compat
+from pymc_z.diagnostics import thresholds
 from pymc_z.errors import InputError, one_of
 from pymc_z.evidence import methods
 from pymc_z.evidence.driver import MAX_EVALUATIONS
@@ -26,7 +27,7 @@ from pymc_z.runtime.blocks import threads
 from pymc_z.runtime.locking import serialised
 from pymc_z.runtime.random import generator
 
-_AIMED_SE, _ACCEPTED_SE = 0.035, 0.1
+_AIMED_SE = 0.035
 
 
 @serialised
@@ -131,11 +132,9 @@ def estimate_z(
         traces.posterior_draws(
             idata, model, {}
         )  # it adds nothing, but a wrong one should not pass in silence
-    rng, (target_se, accepted) = (
-        generator(random_seed),
-        (_AIMED_SE, _ACCEPTED_SE) if target_se is None else [target_se] * 2,
-    )
-    open_job: Any = partial(job_for, target_se=target_se, random_seed=rng, progressbar=progressbar, **options)
+    rng = generator(random_seed)
+    aimed, accepted = (_AIMED_SE, thresholds.ACCEPTED_SE) if target_se is None else (target_se, target_se)
+    open_job: Any = partial(job_for, target_se=aimed, random_seed=rng, progressbar=progressbar, **options)
     with open_job(without_energies(model)):
         pass  # bad arguments and improper priors are refused before the long work
     with threads(cores), progress.showing(progressbar), np.errstate(all="ignore"):

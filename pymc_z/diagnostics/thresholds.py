@@ -63,10 +63,16 @@ MOST_DIMENSIONS_WEIGHED = 256  # past this, annealing to weigh several modes cos
 NEWTON_STEP = {"scipy": 0.3, "adam": 2.0}  # standard errors still to go; the step itself is added to them
 FLAT_CURVATURE = 1e-6  # share of the largest; differenced gradients resolve no less
 STALL_ERRORS = 3  # of a fall in loss on fresh rows, past which it is no luck of the sample
+KINKED_ERRORS = 1.3  # times the errors from a tiny step; a smooth loss gives about the same over a long one
 FEWEST_BEARING_ROWS = 5  # on fewer, the sandwich's meat is mostly noise
 FEWEST_DISCRETE_ROWS = 30  # on fewer, the gradient's spread is simulated, which needs shared parameters
 FEWEST_CALIBRATING_ROWS = 10  # a generalised posterior's width is a variance over them
 RIVAL_MINIMUM = 2, 0.01  # Vuong's z within which two minima tie; the χ² level at which their densities differ
+
+# A fit's minimum
+RUNAWAY = 2.0  # in whitened coordinates; a runaway has gone much further by the time its gradient vanishes
+SAME_MINIMUM = 0.05  # in the loss of a row, the most by which two starts may differ and confirm each other
+ROUGHNESS = 1e-4  # third difference over size, after zooming in; a bend's fades to rounding, a jump's stays
 
 # A fit's Z and noise
 FIT_QUADRATURE_GAP = 1e-4  # in one row's log Z; a smooth energy's grid does far better
@@ -81,6 +87,7 @@ LEAST_CONFUSION = 0.02, 10  # share and number of rows that pass for noise, as N
 # A fitted density
 WALL = 10.0, 20.0  # rises in energy on either side of a bisected step, between which no slope leaps
 MISPLACED_MASS = 0.15  # share; a smaller one may come from the fit's own sampling error
+VANISHED_MODE = 0.03, 20, 0.25  # share and number of rows that no fluke gives; the fit keeps under a quarter
 MODE_BARRIER = 1.0  # dip in log density that parts two modes; rows are still plenty in a shallower one
 
 # Denoising
@@ -93,6 +100,7 @@ WORST_CURVATURE = 2.0  # σ² ∇²E past which a step ends further from the pea
 FALSE_SPREAD = 1e-4  # chance that right runs fail the one χ² test of their spread, on which the pool rests
 
 # Z(θ) in the likelihood. Its errors are in the log-likelihood of all the rows.
+ACCEPTED_SE = 0.1  # of the evidence, by default; looser than elsewhere, as every row adds the error of log Z
 NODES_ERROR = 0.05  # what other nodes change, at the outermost draws; a draw's weight is then off by 5%
 PHASE_GAP = 0.1  # a missed phase of one row, as if every row had it; looser, as it is a worst case
 PHASE_ERROR = 0.3  # of a phase's mass; past it, the weights that correct the draws are largely noise
@@ -103,4 +111,5 @@ INNER_CORRELATION = 0.1  # of simulated with observed data; it widens the poster
 UNBOUNDED_DRAWS = 0.01  # share of draws with no finite Z; fewer move the evidence by under 0.01
 FAR_FROM_FIT = 3.0  # standard deviations; further, the draws at the fit no longer cover the posterior's
 RIVAL_MODE = 5.0  # log mass below the fit's, about 1%; generous, as the loss is only roughly the likelihood
+SHALLOW_VALLEY = 0.5  # in log density, the fall over one standard deviation; chains cross any less
 MODES_APART = 3.0  # a valley this deep in log density, or a shallow one over as many standard deviations

@@ -62,8 +62,9 @@ def sandwich(build: Callable[[], Objective], theta: Floats, lost: Flags | None =
     if objective.smooth:
         # A loss with kinks, as a median's has, shows its true curvature only over a step of a few errors.
         fine, (coarse, coarse_inverse) = result, over(min(2 / math.sqrt(problem.n), 0.3))
-        wider = np.any(np.linalg.norm(coarse.root, axis=1) > 1.3 * np.linalg.norm(fine.root, axis=1))
-        mends = coarse.distance < 0.3 and (fine.distance > 0.3 or not fine.is_minimum or fine.unknown.any())
+        coarse_se, fine_se = (np.linalg.norm(each.root, axis=1) for each in (coarse, fine))
+        wider, near = np.any(coarse_se > thresholds.KINKED_ERRORS * fine_se), thresholds.NEWTON_STEP["scipy"]
+        mends = coarse.distance < near and (fine.distance > near or not fine.is_minimum or fine.unknown.any())
         if coarse.is_minimum and not coarse.unknown.any() and (wider or mends):
             result, inverse = coarse, coarse_inverse
     root, rows = _floored(objective, theta, result.root, inverse @ frame.axes.T, inverse @ prior @ inverse.T)

@@ -143,7 +143,8 @@ def _of_mode_weights(
 
     observed, fitted = shares(data), shares(draws)
     gaps = np.abs(observed - fitted)
-    vanished = (observed > max(0.03, 20 / len(data))) & (fitted < observed / 4)
+    least, fewest, kept = thresholds.VANISHED_MODE
+    vanished = (observed > max(least, fewest / len(data))) & (fitted < kept * observed)
     limit = max(thresholds.MISPLACED_MASS, 1.5 * np.sqrt((count - 1) / len(data)))
     if (gap := gaps.sum() / 2) < limit and not vanished.any():
         return []

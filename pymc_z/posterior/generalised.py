@@ -29,7 +29,6 @@ from pymc_z.posterior.centre import Centre, centre_of, problem_of
 from pymc_z.runtime.arrays import Floats
 
 _MOST_PARAMETERS, _MOST_NUMBERS = 1000, 2**25
-_FLAT = 1e-6
 
 
 def generalised(
@@ -67,12 +66,13 @@ def generalised(
 def _adjustment(hessian: Floats, meat: Floats, gradient: Floats) -> tuple[Floats, Floats]:
     """C, and a linear term that adjusts the gradient alike, as a prior holds θ̂ off the loss's own minimum."""
     values, vectors = np.linalg.eigh(hessian)
-    curved = values > _FLAT * values.max(initial=0)
+    curved = values > thresholds.FLAT_CURVATURE * values.max(initial=0)
     roots = np.sqrt(values[curved])
     whiten, colour = vectors[:, curved] / roots, vectors[:, curved] * roots
     spreads, turn = np.linalg.eigh(whiten.T @ meat @ whiten)
     # A direction in which the rows do not vary, as for a constant column, would seem to be known exactly.
-    typical = np.median(spreads[spreads > _FLAT * spreads.max(initial=0)]) if spreads.any() else 1.0
+    varying = spreads > thresholds.FLAT_CURVATURE * spreads.max(initial=0)
+    typical = np.median(spreads[varying]) if spreads.any() else 1.0
     spreads = np.where(spreads > 0.02 * typical, spreads, typical)
     stretch = np.eye(len(values)) + whiten @ turn * (spreads**-0.5 - 1) @ turn.T @ colour.T
     return stretch, colour @ turn * (1 / spreads - spreads**-0.5) @ turn.T @ whiten.T @ gradient

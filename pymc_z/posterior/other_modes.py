@@ -53,7 +53,7 @@ def of_other_modes(
             continue
         ridge = max(height(own + share * (other - own)) for share in np.linspace(0, 1, 9)[1:-1])
         ridge -= max(level, least)
-        apart = ridge > far or (ridge > 0.5 and step @ bend() @ step > far**2)
+        apart = ridge > far or (ridge > thresholds.SHALLOW_VALLEY and step @ bend() @ step > far**2)
         if apart and (level < least + rival or log_mass(other) > log_mass(own) - rival):
             cause = "The parameters have another mode about as good, and only one was explored."
             remedy = "If signs or labels can swap, fix them, as with pm.HalfNormal or an ordered transform."

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from pymc_z.diagnostics import thresholds
 from pymc_z.diagnostics.problem import Problem
 from pymc_z.fitting.discrete.conditional import conditional, log_score
 from pymc_z.fitting.discrete.problem import DiscreteProblem
@@ -14,7 +15,6 @@ from pymc_z.montecarlo import optimisers
 from pymc_z.runtime.arrays import Flags, Floats
 
 _STEPS = 1000
-_FAR = 2.0  # in whitened coordinates; a runaway has gone much further by the time its gradient vanishes
 
 
 def lost_parameters(
@@ -41,10 +41,11 @@ def _runaways(objective: Objective, theta: Floats, axes: Any, found: Floats | No
     """
     first = optimisers.lbfgs(objective, theta, axes, _STEPS, [])[0] if found is None else found
     z = optimisers.coordinates(axes, first - theta)
-    if not np.any(np.abs(z) > _FAR):
+    far = thresholds.RUNAWAY
+    if not np.any(np.abs(z) > far):
         return np.zeros(theta.size, bool)
     second, back = optimisers.lbfgs(objective, first + axes @ z, axes, _STEPS, [])
-    if objective(second)[0] > objective(first)[0] + 1e-7 or not np.any(np.abs(z + back) > _FAR / 2):
+    if objective(second)[0] > objective(first)[0] + 1e-7 or not np.any(np.abs(z + back) > far / 2):
         return np.zeros(theta.size, bool)
     moved = np.abs(second - first)
     return moved > 0.1 * moved.max()

@@ -28,7 +28,7 @@ def require_smooth(problem: FitProblem, theta: Floats, rng: np.random.Generator,
         sizes = np.abs(profiles).max(axis=2, keepdims=True) + 1e-300 if sizes is None else sizes
         rough = (np.abs(np.diff(profiles, 3)) / sizes).max(axis=0)
         low, span = points[np.arange(ends.size), rough.argmax(axis=1)], span * 3 * steps[1]
-    if rough.max() > 1e-4:
+    if rough.max() > thresholds.ROUGHNESS:
         cause = "a jump among the data, as switch makes" if kinks else "a kink or a jump among the data"
         need = "energy. Smooth it" if kinks else "gradient. Smooth it, as with softplus for abs or a ReLU"
         raise InputError(

@@ -23,7 +23,6 @@ _MOST_EVALUATIONS, _MOST_WORK = 8000, 2.5e10  # work is evaluations × cases × 
 _ROUNDS, _STEPS_IN_A_ROUND = 6, 40
 _LONG_ROUNDS, _STEPS_IN_A_LONG_ROUND, _FEWEST_LONG_STARTS = 8, 150, 4
 _SAME_LOSS = 0.05  # summed over the rows
-_WIDEST_TOLERANCE = 0.05  # for each row
 _FEW_PARAMETERS = 12
 """Up to this many are read one by one, so a second minimum matters even if its density is as good."""
 
@@ -44,7 +43,7 @@ class Found:
 
 def tolerance(sample: Sample) -> float:
     """Fitting k parameters to n rows costs k / 2n in each new row, so a smaller gap in loss is immaterial."""
-    return min(sample.problem.space.dim / (2 * sample.size), _WIDEST_TOLERANCE)
+    return min(sample.problem.space.dim / (2 * sample.size), thresholds.SAME_MINIMUM)
 
 
 def descended_while_it_helps(
