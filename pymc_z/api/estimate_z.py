@@ -117,21 +117,12 @@ def estimate_z(
         "checkpoint": checkpoint,
     }
     if not observed_energies(model) or normaliser == "exact" or (normaliser == "auto" and is_summed(model)):
-        return methods.best_evidence(
-            model,
-            idata=idata,
-            target_se=target_se,
-            random_seed=random_seed,
-            progressbar=progressbar,
-            **options,
-            **for_one_integral,
-        )
+        options |= for_one_integral | {"target_se": target_se, "random_seed": random_seed}
+        return methods.best_evidence(model, idata=idata, progressbar=progressbar, **options)
     for name in (name for name, value in for_one_integral.items() if value is not None):
         raise InputError(f"{name}= needs a Z that can be summed, as with normaliser='exact'. Leave it out.")
-    if idata is not None:
-        traces.posterior_draws(
-            idata, model, {}
-        )  # it adds nothing, but a wrong one should not pass in silence
+    if idata is not None:  # it adds nothing, but a wrong one should not pass in silence
+        traces.posterior_draws(idata, model, {})
     rng = generator(random_seed)
     aimed, accepted = (_AIMED_SE, thresholds.ACCEPTED_SE) if target_se is None else (target_se, target_se)
     open_job: Any = partial(job_for, target_se=aimed, random_seed=rng, progressbar=progressbar, **options)

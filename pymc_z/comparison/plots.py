@@ -27,15 +27,14 @@ def plot_compare(comparison: pd.DataFrame | Mapping[Any, Evidence], *, ax: Any =
         raise InputError("plot_compare needs the table that pz.compare returns, with all its columns.")
     if ax is None:
         ax = plt.subplots(figsize=(7.5, 1.4 + 0.45 * len(table)), layout="constrained")[1]
-    for place, row in enumerate(table.itertuples()):
+    rows = list(table.itertuples())
+    for place, row in enumerate(rows):
         colour, marker = (TRUSTED, "o") if row.reliable else (DOUBTED, "X")
         ax.barh(place, row.log_bf, height=0.5, color=colour, alpha=0.2)
         ax.errorbar(row.log_bf, place, xerr=1.96 * row.log_bf_se, color=colour, marker=marker, capsize=4)
     ax.axvline(0, color="0.5", linewidth=0.8)
     ax.set_yticks(range(len(table)), [str(name) for name in table.index], parse_math=False)
-    verdicts = [
-        f"{row.probability:.3g}" + ("" if row.reliable else ", not reliable") for row in table.itertuples()
-    ]
+    verdicts = [f"{row.probability:.3g}{'' if row.reliable else ', not reliable'}" for row in rows]
     right = ax.secondary_yaxis("right")
     right.set_yticks(range(len(table)), verdicts)
     right.set_ylabel("probability")

@@ -57,9 +57,8 @@ class Fitted:
         shape = problem.x.shape if row is None else problem.shape
         dims = dims and dims[len(dims) - len(shape) :]
         coords = {dim: problem.model.coords[dim] for dim in dims or () if dim}
-        labelled = dims and all(
-            dim and len(coords[dim] or ()) == n for dim, n in zip(dims, shape, strict=True)
-        )
+        lengths = zip(dims or (), shape, strict=True)
+        labelled = dims and all(dim and len(coords[dim] or ()) == n for dim, n in lengths)
         with pm.Model(coords=coords if labelled else None, model=None) as model:
             options: Any = {"shape": shape, "dims": dims if labelled else None, "observed": None}
             if op.family:  # its chains are better scattered, as no hard constraint can leave them no start

@@ -64,7 +64,6 @@ def like(data: Any, ordered: Any, values: Any) -> Any:
     if isinstance(data, xr.Dataset):
         array = ordered.copy(data=values)
         parts = array.to_dataset("variable") if "variable" in array.dims else array.to_dataset()
-        return data.assign(
-            {name: parts[name].transpose(*old.dims).reindex_like(old) for name, old in data.items()}
-        )
+        laid_out = {name: parts[name].transpose(*old.dims).reindex_like(old) for name, old in data.items()}
+        return data.assign(laid_out)
     return values

@@ -98,6 +98,5 @@ def over_nodes(problem: FitProblem, nodes: Floats, log_weights: Floats, random: 
         return SharedNodes(problem, nodes[:, 0], log_weights[:, 0], random=random)
     shape = len(nodes), problem.n
     nodes, log_weights = np.broadcast_to(nodes, (*shape, problem.dim)), np.broadcast_to(log_weights, shape)
-    return RowNodes(
-        problem, len(nodes), lambda rows, _: (nodes[:, rows], log_weights[:, rows]), np.random.default_rng(0)
-    )
+    rng = np.random.default_rng(0)
+    return RowNodes(problem, len(nodes), lambda rows, _: (nodes[:, rows], log_weights[:, rows]), rng)

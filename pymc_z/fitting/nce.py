@@ -63,9 +63,8 @@ class Binary(CaseObjective):
         """log(exp(-E) / q) at some of the rows."""
         rows = self.problem.some_rows(2**14)
         u = self.problem.u[rows]
-        return log_terms(
-            -self._noise.log_density_for(rows, u), self.problem.energies(self.problem.parameters.at(theta), u)
-        )
+        energies = self.problem.energies(self.problem.parameters.at(theta), u)
+        return log_terms(-self._noise.log_density_for(rows, u), energies)
 
     def confusion(self, theta: Floats) -> float:
         """The mean chance that a row is taken for noise."""
@@ -89,9 +88,8 @@ class Ranking(RowNodes):
         self._noise = noise
 
     def confusion(self, theta: Floats) -> float:
-        surprise = self.losses(theta) + np.concatenate(
-            [self._noise.log_density_for(rows, self.problem.u[rows]) for rows in self.problem.all_rows(1)]
-        )
+        log_q = [self._noise.log_density_for(rows, self.problem.u[rows]) for rows in self.problem.all_rows(1)]
+        surprise = self.losses(theta) + np.concatenate(log_q)
         return float(-np.expm1(-surprise).mean())
 
 

@@ -103,9 +103,8 @@ class Optimiser:
         if self.problem.has_hidden_units:  # its slopes are many, and known to bend
             return False
         start, rows = self.problem.space.initial, self.problem.probe_rows(16)
-        first, second = (
-            _slopes(self.problem, start + shift, rows) for shift in self.rng.uniform(0, 1, (2, start.size))
-        )
+        shifts = self.rng.uniform(0, 1, (2, start.size))
+        first, second = (_slopes(self.problem, start + shift, rows) for shift in shifts)
         return bool(np.allclose(first, second, rtol=1e-9, atol=0))
 
     @property
@@ -134,9 +133,8 @@ class Optimiser:
             if (left := self.scipy_steps_left) <= 0:
                 break
             axes = self.axes(theta, objective.own, 0.0)
-            theta, z = optimisers.lbfgs(
-                objective, theta, axes, left if self.linear else min(left, 500), self.history
-            )
+            steps = left if self.linear else min(left, 500)
+            theta, z = optimisers.lbfgs(objective, theta, axes, steps, self.history)
             if np.all(np.abs(z) < 1e-4):
                 return theta, True
         return theta, False

@@ -123,10 +123,9 @@ class FitProblem:
     def axes(self) -> list[Axis]:
         """Those of a row, as the energy's dims label them, and as its data did."""
         model, count = self.model, len(self.shape)
-        declared, of_data = (
-            model_axes(model, model.named_vars_to_dims.get(variable.name), count)
-            for variable in (self.variable, model.rvs_to_values[self.variable])
-        )
+        dims_of = model.named_vars_to_dims.get
+        declared = model_axes(model, dims_of(self.name), count)
+        of_data = model_axes(model, dims_of(model.rvs_to_values[self.variable].name), count)
         held = getattr(self.variable.tag, "axes", of_data)
         return [first | second for first, second in zip(declared, held, strict=True)]
 
@@ -208,14 +207,16 @@ class FitProblem:
             self._functions[key] = graph.bind(probe, settings, fixed, summed=summed, backend=self.backend)
         return self._functions[key]
 
+    def energy_of_u(self, u: Any) -> Any:
+        """A graph, with the Jacobian, in which the inputs of ``op`` stand for the parameters."""
+        x, *parameters = self.op.inputs
+        return unconstrained(lambda point: self.op.at(point.astype(x.dtype), *parameters), self.support)(u)
+
     def _graph(self, loss: CaseLoss, extras: int, with_log_z: bool, of_u: bool, gradient: bool) -> CaseGraph:
-        parameters, x, own = self.parameters, self.op.inputs[0], self.dim + self.parameters.row_size
+        parameters, own = self.parameters, self.dim + self.parameters.row_size
         case, log_z = pt.tensor(shape=(own + extras,), dtype="float64"), pt.dscalar()
         u, scale = (pt.tensor(shape=self.shape, dtype="float64") for _ in range(2))
-        energy = unconstrained(
-            lambda point: self.op.at(point.astype(x.dtype), *self.op.inputs[1:]), self.support
-        )
-        value = loss(Case(energy, u, case[own:], scale, log_z))
+        value = loss(Case(self.energy_of_u, u, case[own:], scale, log_z))
         variables = [slot.variable for slot in parameters.shared] + [log_z] * with_log_z
         settings = lay_out(variables, [slot.shape for slot in parameters.shared] + [()] * with_log_z)
         moving = [] if of_u else [s.variable for s in parameters.by_row if s.variable in parameters.learned]

@@ -32,9 +32,8 @@ def theta_of(problem: FitProblem, values: Mapping[Any, Any]) -> Floats:
         try:
             natural[name] = np.broadcast_to(np.asarray(value, float), natural[name].shape)
         except (TypeError, ValueError) as error:
-            raise InputError(
-                f"initvals for {name!r} must be numbers of shape {natural[name].shape[1:]}."
-            ) from error
+            shape = natural[name].shape[1:]
+            raise InputError(f"initvals for {name!r} must be numbers of shape {shape}.") from error
     with np.errstate(all="ignore"):
         theta = space.from_natural(natural, None)[0]
     if not np.isfinite(theta).all():
@@ -66,10 +65,8 @@ def checked_theta(problem: FitProblem, initvals: Any, linear: bool, rng: np.rand
     space, model = problem.space, problem.model
     theta = start = space.initial if initvals is None else theta_of(problem, initvals)
     named = {getattr(key, "name", key) for key in initvals or ()}
-    free = space.coordinates(
-        [rv for rv in model.free_RVs if rv.name not in named and model.rvs_to_initial_values[rv] is None]
-    )
-    free &= problem.parameters.moving
+    unset = [rv for rv in model.free_RVs if rv.name not in named and model.rvs_to_initial_values[rv] is None]
+    free = space.coordinates(unset) & problem.parameters.moving
     rows = problem.some_rows(256)
     for turn in range(_TRIES):
         slopes = problem.energy_slopes(theta, problem.u[rows], rows)
@@ -128,7 +125,5 @@ def _is_symmetric(slopes: Floats, free: Flags) -> bool:
 def _jitter(problem: FitProblem) -> Floats:
     """No wider than the prior and, for a matrix of weights, such that a layer keeps its input's scale."""
     space = problem.space
-    widths = np.concatenate(
-        [np.full(s.size, min(s.shape) ** -0.5 if len(s.shape) > 1 else 0.5) for s in space.slots]
-    )
-    return np.fmin(widths, prior_draws(space).std(axis=0))
+    widths = [np.full(s.size, min(s.shape) ** -0.5 if len(s.shape) > 1 else 0.5) for s in space.slots]
+    return np.fmin(np.concatenate(widths), prior_draws(space).std(axis=0))

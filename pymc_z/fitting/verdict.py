@@ -81,9 +81,8 @@ def of_fitted_energy(fitted: Fitted, *, weighs_modes: bool, rng: np.random.Gener
         return [Problem("undefined_density", cause, "Put priors on its parameters.")]
     if draws is None or problem.support.periodic:
         return []
-    return _of_stray_mass(data, draws) or (
-        [] if weighs_modes else _of_mode_weights(space.target().density, data, draws, rng)
-    )
+    problems = _of_stray_mass(data, draws)
+    return problems if problems or weighs_modes else _of_mode_weights(space, data, draws, rng)
 
 
 def _search(
@@ -125,15 +124,13 @@ def _peaks(density: Batched, centres: Floats) -> Integers:
     return peaks
 
 
-def _of_mode_weights(
-    density: Batched, data: Floats, draws: Floats, rng: np.random.Generator
-) -> list[Problem]:
+def _of_mode_weights(space: Space, data: Floats, draws: Floats, rng: np.random.Generator) -> list[Problem]:
     """Cluster the data, group the clusters that no valley parts, and compare the groups' shares."""
     blurred = data + 0.02 * data.std(axis=0) * rng.standard_normal(data.shape)
     mixture = fit_mixture(blurred, np.full(len(data), 1 / len(data)), rng)
     parts, centres = mixture.components, np.array([part.centre for part in mixture.components])
     # The valley may be the energy's or, if it has lost a mode altogether, the data's alone.
-    labels = _peaks(density, centres) * len(parts) + _peaks(mixture, centres)
+    labels = _peaks(space.target().density, centres) * len(parts) + _peaks(mixture, centres)
     groups = np.unique(labels, return_inverse=True)[1]
     count = groups.max() + 1
 

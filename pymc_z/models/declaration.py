@@ -113,11 +113,8 @@ def add_energy(
             labels = list(observed.columns) if named else labels
         rows = read_rows(name, _values_of(name, observed), domain)
         _require_shape(name, rows, shape)
-        by_row = (
-            signature
-            if isinstance(signature, list)
-            else rows_in_signature(name, signature, tensors, rows.shape)
-        )
+        flagged = isinstance(signature, list)
+        by_row: Any = signature if flagged else rows_in_signature(name, signature, tensors, rows.shape)
         x = pt.tensor(shape=rows.shape[1:], dtype=dtype)
         link = _link(model, name, energy, domain, x, tensors, by_row, None if any(by_row) else family)
         dims = _labelled(model, name, dims, labels if rows.ndim == 2 else None)
@@ -136,17 +133,16 @@ def add_energy(
         )
     x = pm.Flat.dist(shape=shape).type.clone(dtype=dtype)()
     link = _link(model, name, energy, domain, x, tensors, None, family)
-    if model.name_for(energy_ops.potential_name(name)) in model.named_vars and name not in model:
-        raise InputError(
-            f"The energy {name!r} needs the name {energy_ops.potential_name(name)!r}, which is taken."
-        )
+    potential = energy_ops.potential_name(name)
+    if model.name_for(potential) in model.named_vars and name not in model:
+        raise InputError(f"The energy {name!r} needs the name {potential!r}, which is taken.")
     dims = _labelled(model, name, dims, labels if len(lengths) == 1 else None)
     options = {} if domain.step else {"default_transform": domain.transform}
     x = kind(name, domain.low, domain.high, link, shape=shape, dims=dims, initval=initval, **options)
     # PyMC's own steps propose integers outside the support, which must not be used as indices.
     inside = pt.clip(x, np.int64(domain.low), np.int64(min(domain.high, 2**62))) if domain.step else x
     value = link.owner.op.at(inside, *link.owner.inputs)
-    energy_ops.mark(pm.Potential(energy_ops.potential_name(name), -value))
+    energy_ops.mark(pm.Potential(potential, -value))
     return x
 
 
@@ -173,9 +169,7 @@ def _link(
 ) -> Any:
     """Trace the energy once, before the model changes. Variables that it closes over become parameters."""
     name, axes = model.name_for(name), by_row or [False] * len(tensors)
-    stand_ins = [
-        t.type.clone(shape=t.type.shape[int(axis) :])() for t, axis in zip(tensors, axes, strict=True)
-    ]
+    stand_ins = [t.type.clone(shape=t.type.shape[axis:])() for t, axis in zip(tensors, axes, strict=True)]
     try:
         value = pt.as_tensor_variable(energy(x, *stand_ins))
     except (TypeError, ValueError, IndexError, NotImplementedError) as error:
@@ -185,21 +179,17 @@ def _link(
             "math, NumPy and `if`, and return a scalar. For a vector x, pass shape= or dims=."
         ) from error
     if value.ndim != 0:
+        hint = ' If a parameter varies by row, declare it, as in signature="()->()".'
         raise InputError(
             f"The energy of {name!r} must be a scalar, the energy of one whole configuration; it has shape "
             f"{value.type.shape}. Add up its terms, as in lambda x: (x**2).sum()."
-            + (
-                ""
-                if by_row is None
-                else ' If a parameter varies by row, declare it, as in signature="()->()".'
-            )
+            + ("" if by_row is None else hint)
         )
     named = set(model.root.basic_RVs + model.root.data_vars)
     captured = [v for v in ancestors([value], blockers=named) if v in named or is_data(v)]
     extras = [variable.type() for variable in captured]
     value = graph_replace(value, list(zip(captured, extras, strict=True)), strict=False)
     by_row = None if by_row is None else by_row + [False] * len(extras)
-    function = energy_ops.EnergyFunction(
-        name, [x, *stand_ins, *extras], value.astype("float64"), domain, by_row, family
-    )
+    inputs = [x, *stand_ins, *extras]
+    function = energy_ops.EnergyFunction(name, inputs, value.astype("float64"), domain, by_row, family)
     return function(*tensors, *captured)

@@ -46,9 +46,8 @@ def read_edges(edges: Any) -> tuple[Integers, list[Any] | None, int | None]:
     try:
         given = np.array(edges if hasattr(edges, "shape") else list(edges))
         pairs = given.astype(np.int64).reshape(-1, 2)
-        sound = not given.size or (
-            given.dtype.kind != "b" and np.array_equal(pairs, given) and pairs.min() >= 0
-        )
+        whole = given.dtype.kind != "b" and np.array_equal(pairs, given)
+        sound = not given.size or (whole and pairs.min() >= 0)
     except (TypeError, ValueError):
         sound = False
     if not sound:

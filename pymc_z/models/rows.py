@@ -22,9 +22,8 @@ def _as_floats(name: str, data: Any) -> Floats:
                     f"Column {column!r} of the data of {name!r} holds {values.dtype}, not real numbers. "
                     "Convert it, as with pd.to_numeric, or drop it."
                 )
-        return data.astype("Float64" if data.isna().to_numpy().any() else float).to_numpy(
-            float, na_value=np.nan
-        )
+        dtype = "Float64" if data.isna().to_numpy().any() else float
+        return data.astype(dtype).to_numpy(float, na_value=np.nan)
     try:
         array = np.ma.asarray(data)
         if array.dtype.kind not in "biufO" or (array.dtype.kind == "O" and str in map(type, array.flat)):
@@ -106,11 +105,8 @@ def _require_levels(name: str, data: Any, rows: Floats, support: Support) -> Non
         fix = "They seem to count from 1: subtract 1."
     else:
         fix = "Recode them, or change support=."
-    values = (
-        "'count'"
-        if support.high == math.inf
-        else range(int(support.low), int(support.high) + 1, support.step)
-    )
+    counts = support.high == math.inf
+    values = "'count'" if counts else range(int(support.low), int(support.high) + 1, support.step)
     found = f"{rows[outside][0]:g} in {first_of(outside, data)}" if outside.any() else "booleans"
     label = "'spin', -1 and +1" if spins else "'binary', 0 and 1" if binary else values
     raise InputError(f"The support of {name!r} is {label}, and its data hold {found}. {fix}")
@@ -122,9 +118,8 @@ def rows_in_signature(name: str, signature: Any, tensors: list[Any], shape: tupl
         return [False] * len(tensors)
     text = str(signature).replace(" ", "")
     cores = [len(re.findall(r"\w+", core)) for core in re.findall(_CORE, text)]
-    if not re.fullmatch(rf"({_CORE}(,{_CORE})*)?->{_CORE}", text) or cores[len(tensors) :] != [
-        len(shape) - 1
-    ]:
+    well_formed = re.fullmatch(rf"({_CORE}(,{_CORE})*)?->{_CORE}", text)
+    if not well_formed or cores[len(tensors) :] != [len(shape) - 1]:
         example = ",".join(["()"] * len(tensors)) + f"->({','.join('abcdefgh'[: len(shape) - 1])})"
         raise InputError(
             f"signature must give the axes of each of the {len(tensors)} parameters of {name!r}, and the "

@@ -58,9 +58,8 @@ class Support:
 
     def from_real(self, u: Any) -> Any:
         """The points that unconstrained numbers stand for. Like the next two, on an array or a tensor."""
-        exp, sigmoid, floor = (
-            (np.exp, expit, np.floor) if isinstance(u, np.ndarray) else (pt.exp, pt.sigmoid, pt.floor)
-        )
+        is_array = isinstance(u, np.ndarray)
+        exp, sigmoid, floor = (np.exp, expit, np.floor) if is_array else (pt.exp, pt.sigmoid, pt.floor)
         if self.periodic:
             return u - math.tau * floor((u + math.pi) / math.tau)
         match self._bounds:

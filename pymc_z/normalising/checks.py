@@ -53,9 +53,8 @@ class AtParameters:
         function, shared = _function(energy, parameters)
         varying = [np.reshape(v, (len(v), -1)) for i, v in enumerate(parameters) if i not in shared]
         self._rows, count = rows, max(map(len, varying), default=1)
-        self._own = np.hstack(
-            [np.zeros((count, 0)), *(np.broadcast_to(v, (count, v.shape[1])) for v in varying)]
-        )
+        columns = [np.broadcast_to(v, (count, v.shape[1])) for v in varying]
+        self._own = np.hstack([np.zeros((count, 0)), *columns])
         given = {variable: np.asarray(parameters[i], variable.dtype) for i, variable in shared.items()}
         self._density = function.bind(np.append(probe, self._own[0]), 1, given)
 

@@ -134,9 +134,8 @@ def _pilot_draws(model: pm.Model, earlier: Mapping[str, Any] | None) -> dict[str
         return None
     if earlier:
         kept = np.resize(space.from_natural(earlier, None), starts.shape)
-        starts = np.where(
-            density.log_density(kept)[:, None] > density.log_density(starts)[:, None], kept, starts
-        )
+        better = density.log_density(kept) > density.log_density(starts)
+        starts = np.where(better[:, None], kept, starts)
     if not space.discrete.all():
         chains = Ensemble("hmc", starts, ~space.discrete, rng, step_size=None, leapfrogs=4)
         chains.start(density)
@@ -181,9 +180,8 @@ def _build(model: pm.Model) -> tuple[Normalised, list[Problem]]:
     draws = None
     for _ in range(_MOST_PILOTS):
         if (draws := _pilot_draws(current.model, draws)) is None:
-            both = {
-                name: (wider := rule.wider or rule).finer or wider for name, rule in current.rules.items()
-            }
+            wider = {name: rule.wider or rule for name, rule in current.rules.items()}
+            both = {name: rule.finer or rule for name, rule in wider.items()}
             if any(rule.cost > rules.MOST for rule in both.values()):
                 break
             current = _with(model, both)

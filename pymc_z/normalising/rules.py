@@ -50,9 +50,8 @@ class Rule:
             return [(values, np.zeros(values.size)) for values in nodes]
         centre, spread = grids.centre_and_spread(self.u, support.periodic)
         frame = centre, spread, grids.extent_of(self.u, centre, spread), support.periodic
-        return grids.Grid(
-            *frame, _SPACINGS[self.dim] / self.fineness, self.level, support.limits(self.u)
-        ).axes
+        spacing = _SPACINGS[self.dim] / self.fineness
+        return grids.Grid(*frame, spacing, self.level, support.limits(self.u)).axes
 
     @property
     def cost(self) -> float:

@@ -143,13 +143,10 @@ def sample_posterior(
 
     size = draws * chains * sum(array.size for array in traces.data_groups(model)["observed_data"].values())
     asked_for = {"log_likelihood": log_likelihood, "posterior_predictive": posterior_predictive}
-    wanted = [
-        name for name, flag in asked_for.items() if (size < _MOST_NUMBERS_ADDED if flag is None else flag)
-    ]
+    by_default = size < _MOST_NUMBERS_ADDED
+    wanted = [name for name, flag in asked_for.items() if (by_default if flag is None else flag)]
     groups = compat.trace_groups(run.trace) | working(lambda: _added(model, run, wanted, rng))
-    problems = (
-        _of_mixing(run.trace, model, groups["posterior"].sizes["chain"]) + run.problems + differences[:1]
-    )
+    problems = _of_mixing(run.trace, model) + run.problems + differences[:1]
     verdict = {"problems": " ".join(problems), "problem_codes": " ".join(sorted({p.code for p in problems}))}
     summary = {"method": method, traces.GENERALISED: int(is_generalised)}
     groups["posterior"] = groups["posterior"].assign_attrs(summary | verdict | run.attrs)
@@ -159,9 +156,9 @@ def sample_posterior(
 
 def _suits_a_dense_metric(model: pm.Model) -> bool:
     """The coefficients of an energy's terms are often strongly correlated."""
-    return (
-        not model.discrete_value_vars and 1 < Space(model, integrable=False).dim <= _MOST_FOR_A_DENSE_METRIC
-    )
+    if model.discrete_value_vars:
+        return False
+    return 1 < Space(model, integrable=False).dim <= _MOST_FOR_A_DENSE_METRIC
 
 
 def _one(initvals: Any) -> Any:
@@ -190,12 +187,13 @@ def _pooled(trace: compat.Trace, model: pm.Model) -> dict[str, Any]:
     return {rv.name: np.concatenate(posterior[rv.name].to_numpy()) for rv in model.free_RVs}
 
 
-def _of_mixing(trace: compat.Trace, model: pm.Model, chains: int) -> list[Problem]:
+def _of_mixing(trace: compat.Trace, model: pm.Model) -> list[Problem]:
     columns = {name: values.reshape(len(values), -1) for name, values in _pooled(trace, model).items()}
     labels = [repr(name) for name, values in columns.items() for _ in range(values.shape[1])]
     x = np.hstack([*columns.values()], dtype=float)
     longer = "Raise draws and tune, or give tighter priors."
     smoother = "Raise target_accept, non-centre a hierarchy, or keep the priors from where Z is infinite."
+    chains = compat.trace_groups(trace)["posterior"].sizes["chain"]
     problems = of_chains(x.reshape(chains, -1, len(labels)), labels, longer)
     return problems + of_divergences(traces.divergences(trace), len(x), smoother)
 
@@ -223,23 +221,18 @@ def _by_exchange(
     found = working(lambda: by_exchange.laplace(model, _one(initvals), rng))
     rest, step = working(lambda: by_exchange.step_for(model, found, inner_steps, rng))
     centre, space = found.centre, found.centre.problem.space
-    starts = [
-        space.point(centre.theta + found.root @ z) for z in rng.uniform(-1, 1, (chains, found.root.shape[1]))
-    ]
+    offsets = rng.uniform(-1, 1, (chains, found.root.shape[1]))
+    starts = [space.point(centre.theta + found.root @ z) for z in offsets]
     trace = sample(rest, starts if initvals is None else initvals, step=step)
     thetas = space.from_natural(_pooled(trace, model), None)
     normaliser = working(lambda: extras.Normaliser(found.simulator, centre.theta, rng))
-    log_weights, problems = working(
-        lambda: by_exchange.phase_weights(normaliser.ratios, thetas, normaliser.log_z)
-    )
+    log_weights, problems = working(lambda: by_exchange.phase_weights(normaliser, thetas))
     if log_weights is not None:
         trace = _resampled(trace, log_weights, rng)
         thetas = space.from_natural(_pooled(trace, model), None)
     doubted, correlation = normaliser.ratios.phases.search.failed, np.nan
     if not problems:  # longer inner chains would not mend those, and are slow to measure beside a phase
-        correlation, problems = working(
-            lambda: by_exchange.inner_problems(found.simulator, centre.axes, thetas, doubted, rng)
-        )
+        correlation, problems = working(lambda: by_exchange.inner_problems(found, thetas, doubted, rng))
     problems += working(lambda: centre.other_modes(rng))
     attrs = {"inner_steps": found.simulator.settings.steps, "inner_correlation": correlation}
     return _Run(trace, rest, problems, attrs, centre, found.simulator, normaliser)

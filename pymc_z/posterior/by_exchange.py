@@ -1,7 +1,6 @@
 """Set up the exchange algorithm from a point fit, and check its inner chains afterwards."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +16,8 @@ from pymc_z.montecarlo.weights import effective_size, normalised
 from pymc_z.posterior import far_mass
 from pymc_z.posterior.centre import Centre, centre_of, problem_of
 from pymc_z.posterior.exchange import Exchange
+from pymc_z.posterior.extras import Normaliser
 from pymc_z.posterior.phases import REMEDY
-from pymc_z.posterior.ratios import Ratios
 from pymc_z.posterior.simulator import Simulator, correlation_after
 from pymc_z.runtime.arrays import Floats
 
@@ -59,21 +58,15 @@ def step_for(
     simulator.settings.steps = inner_steps or simulator.settings.steps
     rest, moving = without_energies(model), centre.problem.parameters.moving
     values = [rest.rvs_to_values[rest[s.name]] for s in centre.problem.space.slots if moving[s.span].any()]
-    options = {
-        "original": model,
-        "settings": simulator.settings,
-        "centre": centre.theta,
-        "root": (1 + 0.2 / size) * found.root,
-        "updates": min(2 * size + 2, size + 6),
-    }
-    return rest, Exchange(values, model=rest, **options)
+    root, updates = (1 + 0.2 / size) * found.root, min(2 * size + 2, size + 6)
+    options = {"settings": simulator.settings, "centre": centre.theta, "root": root, "updates": updates}
+    return rest, Exchange(values, model=rest, original=model, **options)
 
 
-def phase_weights(
-    ratios: Ratios, thetas: Floats, log_z: Callable[[], float]
-) -> tuple[Floats | None, list[Problem]]:
+def phase_weights(normaliser: Normaliser, thetas: Floats) -> tuple[Floats | None, list[Problem]]:
     """Log weights for the draws, if a phase that the inner chains miss rules some out; and any problems."""
-    problems = ratios.add_phases(thetas, log_z)[1]
+    ratios = normaliser.ratios
+    problems = ratios.add_phases(thetas, normaliser.log_z)[1]
     if not ratios.phases:
         return None, problems
     found = ratios.log_likelihoods(thetas)
@@ -92,16 +85,17 @@ def phase_weights(
 
 
 def inner_problems(
-    simulator: Simulator, axes: Floats, thetas: Floats, doubted: bool, rng: np.random.Generator
+    found: Laplace, thetas: Floats, doubted: bool, rng: np.random.Generator
 ) -> tuple[float, list[Problem]]:
     """The most correlation left in the inner chains, 5% from each end of the posterior's longest axis."""
+    simulator, axes = found.simulator, found.centre.axes
     problem, steps = simulator.problem, simulator.settings.steps
     if problems := far_mass.of_far_mass(problem, thetas, doubted, rng):
         return math.nan, problems
     along = ((thetas - thetas.mean(axis=0)) / (thetas.std(axis=0) + 1e-300))[:, problem.parameters.moving]
     order, cut = np.argsort(along @ np.linalg.svd(along, full_matrices=False)[2][0]), len(thetas) // 20
     measured = [simulator.correlations(theta, axes, rng) for theta in thetas[order[[cut, -1 - cut]]]]
-    worst, needed = max(correlation_after(steps, found) for found in measured), max(map(max, measured))
+    worst, needed = max(correlation_after(steps, each) for each in measured), max(map(max, measured))
     if worst > thresholds.INNER_CORRELATION:
         cause = (
             f"The inner chains are too short: after {steps:,} steps the simulated data keep a correlation of "

@@ -72,9 +72,8 @@ def _curve(found: Laplace, ratios: Ratios, rng: np.random.Generator) -> tuple[_C
 
     ahead, behind = (np.array([energies(sign * 1e-2 * scale * line) for line in basis]).T for sign in (1, -1))
     slopes, middle = np.nan_to_num((ahead - behind) / 2e-2), energies(0 * origin)
-    linear = np.nanmax(np.abs(ahead + behind - 2 * middle[:, None])) < 1e-7 * (
-        np.abs(ahead - behind).max() + 1e-4 * np.abs(middle).max()
-    )
+    bend = np.nanmax(np.abs(ahead + behind - 2 * middle[:, None]))
+    linear = bend < 1e-7 * (np.abs(ahead - behind).max() + 1e-4 * np.abs(middle).max())
     drawn = slopes[problem.n :].reshape(-1, problem.n if problem.parameters.by_row else 1, len(basis))
     centred = (drawn - drawn.mean(axis=0)).reshape(-1, len(basis))
     gradient = problem.n * drawn.mean(axis=(0, 1)) - slopes[: problem.n].sum(axis=0)
@@ -118,9 +117,8 @@ def estimated_evidence(
         effort = job.remaining_effort()
         outer = annealed(job.integrand, effort.aiming_at(min(effort.target_se / 2, 0.015)), job.rng)
         progress.stage("Estimating the energy's Z")
-        log_z, se, problems = log_z_by_row(
-            simulator, theta, 0.7 * effort.target_se, effort.max_evaluations, summed, rng
-        )
+        aimed, budget = 0.7 * effort.target_se, effort.max_evaluations
+        log_z, se, problems = log_z_by_row(simulator, theta, aimed, budget, summed, rng)
         estimate, thetas = _reweighted(job, outer, problem, ratios, curve, float(log_z[0]))
         estimate.log_z -= float(log_z.sum())
         estimate.se_parts += SeParts(normaliser=se)
@@ -179,9 +177,10 @@ def _reweighted(
         ratios.redraw()
     after = np.nan_to_num(before + gains, nan=-np.inf, neginf=-np.inf)
     shift, k = log_mean(after) - log_mean(before), pareto_k(after)
-    residuals = (normalised(after) - normalised(before)).reshape(_GROUPS, -1).sum(axis=1)
+    changes = normalised(after) - normalised(before)
+    residuals = changes.reshape(_GROUPS, -1).sum(axis=1)
     # With few groups their spread is itself uncertain, so it is not let fall below the draws' own.
-    own = np.linalg.norm(normalised(after) - normalised(before))
+    own = np.linalg.norm(changes)
     se = max(math.sqrt(np.sum(residuals**2) * _GROUPS / (_GROUPS - 3)), float(own))
     problems = outer.problems + missed + of_weights(after, k, _REMEDY)
     # A ratio's variance is about 1 / ESS, and n rows make it n² times that.

@@ -23,14 +23,12 @@ def falls_away(problem: FitProblem, thetas: Floats) -> Flags:
     if problem.support.step or problem.support.periodic:
         return np.zeros(len(thetas), bool)
     rng, rows = np.random.default_rng(0), np.resize(problem.some_rows(128), 128)
-    lines = np.vstack(
-        [np.eye(problem.dim)[rng.permutation(problem.dim)[:32]], rng.normal(size=(64, problem.dim))]
-    )[:64]
+    units = np.eye(problem.dim)[rng.permutation(problem.dim)[:32]]
+    lines = np.vstack([units, rng.normal(size=(64, problem.dim))])[:64]
     lines /= np.abs(lines).max(axis=1, keepdims=True)
     far = problem.u[rows] + _DISTANCES[:, :, None] * problem.extent * np.vstack([lines, -lines])
-    of_far = problem.energies_of(
-        np.clip(far, *problem.limits).reshape(-1, problem.dim), np.tile(rows, len(_DISTANCES))
-    )
+    far = np.clip(far, *problem.limits).reshape(-1, problem.dim)
+    of_far = problem.energies_of(far, np.tile(rows, len(_DISTANCES)))
     of_rows, values = problem.energies_of(problem.u[rows], rows), map(problem.parameters.at, thetas)
     return np.array([np.any(of_far(v) < np.median(of_rows(v))) for v in values])
 

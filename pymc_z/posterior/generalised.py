@@ -24,7 +24,6 @@ from pymc_z.graph.copies import parameters_of, without_energies
 from pymc_z.graph.layout import Slot, flatten
 from pymc_z.normalising.sums import for_each_row
 from pymc_z.objectives._conditional import log_conditionals
-from pymc_z.objectives._rows import unconstrained
 from pymc_z.posterior.centre import Centre, centre_of, problem_of
 from pymc_z.runtime.arrays import Floats
 
@@ -80,9 +79,8 @@ def _adjustment(hessian: Floats, meat: Floats, gradient: Floats) -> tuple[Floats
 
 def _unconstrained(model: pm.Model, slots: list[Slot]) -> Any:
     rvs = [model[slot.name] for slot in slots]
-    return flatten(
-        [t.forward(rv, *rv.owner.inputs) if (t := model.rvs_to_transforms[rv]) else rv for rv in rvs]
-    )
+    transforms = model.rvs_to_transforms
+    return flatten([transforms[rv].forward(rv, *rv.owner.inputs) if transforms[rv] else rv for rv in rvs])
 
 
 def _at(model: pm.Model, slots: list[Slot], flat: Any, graphs: Sequence[Any]) -> list[Any]:
@@ -96,20 +94,18 @@ def _at(model: pm.Model, slots: list[Slot], flat: Any, graphs: Sequence[Any]) ->
     # Through stand-ins, so that the variables inside the new values are not replaced in turn.
     stand_ins = {rv: rv.type() for rv in moved}
     graphs = [graph_replace(graph, stand_ins, strict=False) for graph in graphs]
-    return [
-        graph_replace(graph, {stand_ins[rv]: moved[rv] for rv in moved}, strict=False) for graph in graphs
-    ]
+    values = {stand_ins[rv]: moved[rv] for rv in moved}
+    return [graph_replace(graph, values, strict=False) for graph in graphs]
 
 
 def _total_loss(problem: Any, objective: Any, parameters: list[Any]) -> Any:
     energy, support = problem.op, problem.support
     if not support.step:
-        scale, x = objective.scale.reshape(problem.shape), energy.inputs[0]
+        scale = objective.scale.reshape(problem.shape)
 
         def of_row(u: Any, *own: Any) -> Any:
-            free = unconstrained(lambda point: energy.at(point.astype(x.dtype), *energy.inputs[1:]), support)
             given = list(zip(energy.inputs[1:], own, strict=True))
-            return graph_replace(scaled_loss(free, u, scale), given, strict=False)
+            return graph_replace(scaled_loss(problem.energy_of_u, u, scale), given, strict=False)
 
         return for_each_row(of_row, energy, parameters, pt.constant(problem.u.reshape(problem.x.shape))).sum()
     rows, counts = problem.x, np.ones(problem.n)

@@ -91,6 +91,5 @@ def _starts(
     # The best of each slice of the prior, or all would lie in the fit's own basin.
     distances = np.sum(((points - theta) / (points.std(axis=0) + 1e-300)) ** 2, axis=1)
     slices = np.array_split(points[np.argsort(distances)], _BEST_STARTS)
-    return np.unique(
-        np.vstack([images, points[:_DRAWN_STARTS], *(min(part, key=height) for part in slices)]), axis=0
-    )
+    best = [min(part, key=height) for part in slices]
+    return np.unique(np.vstack([images, points[:_DRAWN_STARTS], *best]), axis=0)

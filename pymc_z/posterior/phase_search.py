@@ -51,9 +51,8 @@ class PhaseSearch:
 
     def _of_units(self, problem: DiscreteProblem, field: Field, wanted: Wanted) -> tuple[Floats, Floats]:
         def among(x: States) -> Flags:
-            return wanted(problem.alphabet.values(x).astype(float)) & (
-                field.log_density(x.T.copy()) > -np.inf
-            )
+            u = problem.alphabet.values(x).astype(float)
+            return wanted(u) & (field.log_density(x.T.copy()) > -np.inf)
 
         walks = _walks(field, self._rng)
         if not (found := np.flatnonzero(among(walks[-1].T))).size:

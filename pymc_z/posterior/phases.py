@@ -100,9 +100,8 @@ class Phases:
         problem, moving = self._problem, self._problem.parameters.moving
         # A search among real numbers costs far more than one among units.
         size = int(moving.sum())
-        probes = outermost(
-            thetas, moving, min(4 * size - 2, 12) if problem.support.step else min(3 * size - 1, 8)
-        )
+        count = min(4 * size - 2, 12) if problem.support.step else min(3 * size - 1, 8)
+        probes = outermost(thetas, moving, count)
         progress.stage("Looking for other phases")
         others = list(map(problem.parameters.at, probes))
         seen = self._changes(draws, 0, others)
@@ -121,11 +120,8 @@ class Phases:
             new = outside(at_the_fit - here, seen).all(axis=0) & np.isfinite(here[0])
             terms = (log_weights - here[0])[new]
             if new.any() and (mass := float(log_sum(terms))) > best.here:
-                best = FarMass(
-                    mass,
-                    float(log_sum((log_weights - at_the_fit[0])[new])),
-                    math.hypot(effective_size(terms) ** -0.5, hidden),
-                )
+                mass_at_the_fit = float(log_sum((log_weights - at_the_fit[0])[new]))
+                best = FarMass(mass, mass_at_the_fit, math.hypot(effective_size(terms) ** -0.5, hidden))
         return best
 
     def problems_by_row(self, thetas: Floats) -> list[Problem]:
@@ -138,10 +134,8 @@ class Phases:
                 rows, steps = np.full(_CHAINS, row), 2 * simulator.settings.steps
                 draws = simulator.advanced(values, problem.u[rows], rows, steps, self._rng)
                 *_, far, log_z, _ = self._found(theta, row, [values], self._changes(draws, row, [values]))
-                if (
-                    far.size
-                    and (gap := problem.n * float(np.exp(log_sum(far) - log_z))) > thresholds.PHASE_GAP
-                ):
+                gap = problem.n * float(np.exp(log_sum(far) - log_z)) if far.size else 0.0
+                if gap > thresholds.PHASE_GAP:
                     cause = (
                         f"At some draws, the energy of row {row} has mass in a phase or a mode where no "
                         "simulation goes, so its Z was misjudged."

@@ -56,9 +56,8 @@ def _tabled(energies: Callable[[Values], Floats], origin: Values) -> Callable[[V
     if len(origin.by_row) or (size := origin.shared.size) > _MOST_TABLED:
         return energies
     first = energies(origin)
-    slopes = np.array(
-        [energies(origin._replace(shared=origin.shared + step)) - first for step in np.eye(size)]
-    )
+    stepped = (origin._replace(shared=origin.shared + step) for step in np.eye(size))
+    slopes = np.array([energies(values) - first for values in stepped])
 
     def linear(values: Values) -> Floats:
         return first + (values.shared - origin.shared) @ slopes

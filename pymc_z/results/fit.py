@@ -197,9 +197,8 @@ class Fit(Judged):
         for name, array in zip(self.params, compat.trace_groups(self.idata)["params"].values(), strict=True):
             labels = itertools.product(*(array[dim].to_index() for dim in array.dims))
             names += [f"{name}[{', '.join(map(str, label))}]" if label else name for label in labels]
-        value, se = (
-            np.concatenate([np.ravel(part[name]) for name in self.params]) for part in (self.params, self.se)
-        )
+        value = np.concatenate([np.ravel(self.params[name]) for name in self.params])
+        se = np.concatenate([np.ravel(self.se[name]) for name in self.params])
         columns = {"estimate": value, "se": se, "lower_95": value - 1.96 * se, "upper_95": value + 1.96 * se}
         return pd.DataFrame(columns, index=names)
 

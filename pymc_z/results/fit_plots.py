@@ -98,9 +98,8 @@ def _curve(ax: Any, x: Floats, energy: Floats, data: Floats) -> None:
     (line,) = right.plot(x, energy, color="0.2", linestyle="--", linewidth=1, label="energy")
     right.set(ylabel="energy above the least", ylim=(0, _DEPTH))
     ax.set(ylabel="density", ylim=(0, 1.25 * ax.get_ylim()[1]))
-    right.legend(
-        handles=[*ax.get_legend_handles_labels()[0], line], loc="upper center", ncols=3, fontsize="small"
-    )
+    handles = [*ax.get_legend_handles_labels()[0], line]
+    right.legend(handles=handles, loc="upper center", ncols=3, fontsize="small")
 
 
 def _column_names(fit: Fit) -> list[str]:

@@ -29,9 +29,8 @@ def plot_annealing(evidence: Evidence, *, axes: Any = None) -> Any:
 
     groups = compat.trace_groups(getattr(evidence, "idata", None))
     if "annealing" not in groups:
-        made_by = (
-            f"a result of {evidence.method!r}" if isinstance(evidence, Evidence) else type(evidence).__name__
-        )
+        is_result = isinstance(evidence, Evidence)
+        made_by = f"a result of {evidence.method!r}" if is_result else type(evidence).__name__
         raise InputError(f"plot_annealing needs the result of pz.ais; got {made_by}.")
     if axes is None:
         figure, axes = plt.subplots(1, 3, figsize=(11, 3.4), layout="constrained")
@@ -102,21 +101,12 @@ def plot_rate_distortion(
     ends = [*table.index[:1], 1.0, *table.index[-1:]]
     for beta, row in table[table.index.isin(ends)].iterrows():
         above = beta == ends[0] or beta > 1
-        place = {
-            "xytext": (4, 6) if above else (-4, -6),
-            "ha": "left" if above else "right",
-            "va": "baseline" if above else "top",
-        }
-        ax.annotate(f"β = {beta:.2g}", (row.rate, row.distortion), textcoords="offset points", **place)
+        offset, ha, va = ((4, 6), "left", "baseline") if above else ((-4, -6), "right", "top")
+        point = row.rate, row.distortion
+        ax.annotate(f"β = {beta:.2g}", point, offset, textcoords="offset points", ha=ha, va=va)
     for index, (name, bound) in enumerate(bounds.items()):
-        draw(
-            bound,
-            name,
-            bound.reliable,
-            color=f"C{1 + index % 9}",
-            marker="D" if bound.reliable else "X",
-            linestyle="",
-        )
+        marker = "D" if bound.reliable else "X"
+        draw(bound, name, bound.reliable, color=f"C{1 + index % 9}", marker=marker, linestyle="")
     if 1.0 in table.index:
         rates = np.linspace(0, table["rate"].max(), 100)
         (line,) = ax.plot(rates, -table.loc[1.0, "log_z"] - rates, "--", color="0.5", linewidth=0.8)
@@ -150,10 +140,8 @@ def _stretch_near_the_least(ax: Any, table: pd.DataFrame) -> None:
     least, width = table["distortion"].min(), max(table["rate"].max(), 1.0)
     if not (span := table["distortion"].max() - least) > 20 * width:
         return
-    ax.set_yscale(
-        "function",
-        functions=(lambda d: np.arcsinh((d - least) / width), lambda u: least + width * np.sinh(u)),
-    )
+    functions = (lambda d: np.arcsinh((d - least) / width), lambda u: least + width * np.sinh(u))
+    ax.set_yscale("function", functions=functions)
     places = least + width * np.sinh(np.linspace(0, np.arcsinh(span / width), 7))
     units = 10 ** np.floor(np.log10(np.maximum(places - least, width)))
     ticks = np.unique(np.round(places / units) * units) + 0.0

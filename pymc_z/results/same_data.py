@@ -29,9 +29,9 @@ class Match(Enum):
 
 def match(a: Groups, b: Groups) -> Match:
     """Of the groups of two traces."""
-    if POTENTIALS not in a and POTENTIALS not in b:
-        return _match_observed(a, b)
     observed = _match_observed(a, b)
+    if POTENTIALS not in a and POTENTIALS not in b:
+        return observed
     mine, theirs = ({n for n in digests.stored_numbers(groups) if n.size > 1} for groups in (a, b))
     if mine == theirs and observed is Match.SAME and (mine or _outcomes(a)):
         return Match.SAME_AS_FAR_AS_SEEN

@@ -34,9 +34,8 @@ def read_blocks(problem: DiscreteProblem, blocks: Any) -> list[Integers]:
     """From a size, or from groups of indices or labels."""
     if blocks is None or isinstance(blocks, int):
         return np.split(np.arange(problem.dim), np.arange(blocks or 1, problem.dim, blocks or 1))
-    index: dict[Any, int] = {
-        label: i for i, label in enumerate(problem.labels or ()) if isinstance(label, str)
-    }
+    labels = problem.labels or ()
+    index: dict[Any, int] = {label: i for i, label in enumerate(labels) if isinstance(label, str)}
     index |= {i: i for i in range(problem.dim)}
     if unknown := [unit for block in blocks for unit in block if unit not in index]:
         raise InputError(
@@ -135,6 +134,5 @@ class ByFlips(Objective):
         problem = self.problem
         flat = problem.flat(problem.parameters.at(theta))
         cuts = even_slices(problem.n, max(8 * _NUMBERS_IN_A_TASK // flat.size, 1))
-        return self.of_a_mean(
-            problem.pulled_back(theta, self._of(flat, problem.u[cut], False)[1]) @ axes for cut in cuts
-        )
+        slopes = (self._of(flat, problem.u[cut], False)[1] for cut in cuts)
+        return self.of_a_mean(problem.pulled_back(theta, part) @ axes for part in slopes)

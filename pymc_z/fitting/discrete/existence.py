@@ -88,8 +88,7 @@ def problems_of(problem: DiscreteProblem, lost: Flags) -> list[Problem]:
 def _cause(problem: DiscreteProblem) -> str:
     u, labels = problem.u, problem.labels or range(problem.dim)
     if problem.n > 1 and (constant := np.flatnonzero(np.ptp(u, axis=0) == 0)).size:
-        return f"Column {labels[constant[0]]!r} is constant" + (
-            f", as are {constant.size - 1} more." if constant.size > 1 else "."
-        )
+        others = f", as are {constant.size - 1} more" if constant.size > 1 else ""
+        return f"Column {labels[constant[0]]!r} is constant{others}."
     known = problem.family.why_no_estimate(u, labels) if problem.family and problem.n > 1 else None
     return known or "Some units are predicted without fail from the others."

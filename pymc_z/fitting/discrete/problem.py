@@ -175,9 +175,8 @@ class DiscreteProblem(FitProblem):
         rng, levels = np.random.default_rng(0), self.alphabet.levels(self.u[rows])
         shaken = rng.random(levels.shape) < _SHAKEN_SHARE
         near = levels[shaken].astype(int)
-        levels[shaken] = rng.integers(
-            np.maximum(near - _SHAKEN_LEVELS, 0), np.minimum(near + _SHAKEN_LEVELS + 1, self.support.count)
-        )
+        ends = np.minimum(near + _SHAKEN_LEVELS + 1, self.support.count)
+        levels[shaken] = rng.integers(np.maximum(near - _SHAKEN_LEVELS, 0), ends)
         return self.alphabet.values(levels).astype(float)
 
     def freedom(self, parameters: int) -> float:

@@ -111,13 +111,12 @@ class Multistart:
         if not rounds:
             return Found()
         ends: list[Minimum] = []
-        while len(ends) < _FEWEST_LONG_STARTS or (
-            self._arrivals(ends) < 2 and self.quick.evaluations < 2 * budget
-        ):
+        for _ in range(2 * _FEWEST_LONG_STARTS):
             start = next(others) if ends else first
             end = descended_while_it_helps(self.optimiser, self.quick, self.check, start, rounds)
             ends.append(end if math.isfinite(end.loss) else Minimum(start, math.inf))
-            if len(ends) == 2 * _FEWEST_LONG_STARTS:
+            done = self._arrivals(ends) > 1 or self.quick.evaluations >= 2 * budget
+            if done and len(ends) >= _FEWEST_LONG_STARTS:
                 break
         best = min(ends, key=lambda end: end.loss)
         confirmed = self._arrivals(ends) > 1 or (trusted and best is ends[0])

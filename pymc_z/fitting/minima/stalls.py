@@ -32,9 +32,8 @@ def past_stalls(
             return theta, settled, []
         progress.stage("Checking for a stall")
         (rng,) = optimiser.rng.spawn(1)
-        quick, check = (
-            CaseSample(objective, k * optimiser.batch, rng) for k in (_BATCHES_FITTED, _BATCHES_CHECKED)
-        )
+        quick = CaseSample(objective, _BATCHES_FITTED * optimiser.batch, rng)
+        check = CaseSample(objective, _BATCHES_CHECKED * optimiser.batch, rng)
         lower = descended_while_it_helps(optimiser, quick, check, theta, _ROUNDS)
         gain = check(theta)[0] - lower.loss
         error = np.std(check.losses(theta) - check.losses(lower.theta)) / np.sqrt(check.size)

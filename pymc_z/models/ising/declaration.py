@@ -143,9 +143,8 @@ def _for_each_unit(name: str, h: Any, shape: tuple[int, ...], units: tuple[int, 
         return h
     if given == (math.prod(units),):
         return h.reshape((*rows, *units))
-    if len(given) > len(units) or any(
-        a not in (1, b) for a, b in zip(given[::-1], units[::-1], strict=False)
-    ):
+    broadcasts = all(a in (1, b) for a, b in zip(given[::-1], units[::-1], strict=False))
+    if len(given) > len(units) or not broadcasts:
         raise InputError(
             f"h of {name!r} must be one number, or have the units' shape {units}; it has {given}."
         )

@@ -101,9 +101,8 @@ class Pairwise(Field):
         self.evaluations = max((self.size + self.couplings.size / 2) / UPDATES_IN_AN_EVALUATION, 1.0)
 
     def log_density(self, x: States) -> Floats:
-        return self.constant + _heights(
-            self.fields, self.graph.edges, self.couplings, np.ascontiguousarray(x)
-        )
+        heights = _heights(self.fields, self.graph.edges, self.couplings, np.ascontiguousarray(x))
+        return self.constant + heights
 
     @cached_property
     def _weights(self) -> Any:

@@ -48,15 +48,13 @@ def RBM(
             f"{layers[0]} elements, and c {layers[1]}; their shapes are {units}, {shape_of(b)} and "
             f"{shape_of(c)}. Transpose W, or flatten each row."
         )
-    b, c = (
-        bias if bias.ndim else pt.broadcast_to(bias, (n,)) for bias, n in zip((b, c), layers, strict=True)
-    )
+    b = b if b.ndim else pt.broadcast_to(b, layers[:1])
+    c = c if c.ndim else pt.broadcast_to(c, layers[1:])
 
     def energy(x: Any, W: Any, b: Any, c: Any) -> Any:
         v = x.astype("float64")
         return -(b * v).sum() - pt.softplus(c + v @ W).sum()
 
     options = {"shape": units, "dims": dims, "observed": observed, "initval": initval}
-    return add_energy(
-        name, [W, b, c], energy, parse_support("binary"), [False] * 3, RbmFamily(*layers), **options
-    )
+    family = RbmFamily(*layers)
+    return add_energy(name, [W, b, c], energy, parse_support("binary"), [False] * 3, family, **options)
