@@ -76,13 +76,10 @@ def _checked(evidences: Iterable[Evidence]) -> list[Evidence]:
     if not all(math.isfinite(run.log_z + run.se) for run in runs):
         raise InputError("A run has no finite log Z and error, so it cannot be pooled. Leave it out.")
     known = [run for run in runs if run.idata is not None]
-    variables = {
-        frozenset((name, array.shape[2:]) for name, array in groups["posterior"].items())
-        for groups in (compat.trace_groups(run.idata) for run in known)
-        if "posterior" in groups
-    }
     # One with potentials on record comes first, so that it is held against all the others.
     each = sorted((compat.trace_groups(run.idata) for run in known), key=lambda own: POTENTIALS not in own)
+    posteriors = [own["posterior"] for own in each if "posterior" in own]
+    variables = {frozenset((name, array.shape[2:]) for name, array in own.items()) for own in posteriors}
     same = all(may_be_of_one_model(each[0], other) for other in each[1:])
     if not same or len(set(map(improper_dimensions, known))) > 1 or len(variables) > 1:
         raise InputError(

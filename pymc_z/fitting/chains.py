@@ -1,12 +1,11 @@
 """Chains on the energy at the parameters of the moment, with a step size that follows it."""
 
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from pymc_z.diagnostics import thresholds
 from pymc_z.diagnostics.problem import Problem
-from pymc_z.fitting.noise import Noise
 from pymc_z.fitting.problem import FitProblem, log_density
 from pymc_z.graph.parameters import Values
 from pymc_z.montecarlo.mcmc.chains import adjusted, blank_record
@@ -20,23 +19,6 @@ from pymc_z.runtime.random import streams
 _MOST_IN_A_BLOCK = 512
 _GAIN = 1.0  # half the usual, as a small batch's acceptance is noisy
 _FURTHEST = 5.0  # times the data's own extent
-
-
-class Mover(Protocol):
-    """Moves points u, each under the parameters of its entry in ``rows``."""
-
-    acceptance: float
-
-    @property
-    def problems(self) -> list[Problem]: ...
-
-    def moved(
-        self, values: Values, u: Floats, rows: Integers, steps: int, rng: np.random.Generator, *, adapt: bool
-    ) -> Floats: ...
-
-    def jumped(
-        self, values: Values, u: Floats, rows: Integers, noise: Any, rng: np.random.Generator
-    ) -> Floats: ...
 
 
 class Chains:
@@ -99,9 +81,9 @@ class Chains:
 
     @np.errstate(invalid="ignore")
     def jumped(
-        self, values: Values, u: Floats, rows: Integers, noise: Noise, rng: np.random.Generator
+        self, values: Values, u: Floats, rows: Integers, noise: Any, rng: np.random.Generator
     ) -> Floats:
-        """A Metropolis move to an independent draw of ``noise``, which crosses between modes."""
+        """A Metropolis move to an independent draw of a `Noise`, which crosses between modes."""
         both = np.concatenate([u, noise.draw(len(u), rng)])
         log_ratios = -self._problem.energies(values, both, np.tile(rows, 2)) - noise.log_density(both)
         before, after = log_ratios.reshape(2, -1)

@@ -15,7 +15,7 @@ from pymc_z.errors import InputError, quoted
 from pymc_z.graph.compiler.case_functions import CaseFunction, CaseGraph
 from pymc_z.graph.compiler.lowering import interpret
 from pymc_z.graph.energy_ops import energy_node, observed_energies
-from pymc_z.graph.layout import flatten, lay_out
+from pymc_z.graph.layout import as_type_of, flatten, lay_out
 from pymc_z.graph.parameters import Parameters, Values
 from pymc_z.graph.space import Space
 from pymc_z.models.family import Family
@@ -228,10 +228,9 @@ class FitProblem:
             vector = flatten([slopes.get(u, np.zeros(0)), *by_row])
             vector = pt.specify_shape(vector, own if of_u else parameters.row_size)
             parts = [slopes[v] for v in variables if not of_u]
-        pieces = {u: case[: self.dim].reshape(self.shape)} | {
-            s.variable: s.variable.type.filter_variable(s.cut_from(case[self.dim :]).astype(s.variable.dtype))
-            for s in parameters.by_row
-        }
+        pieces = {u: case[: self.dim].reshape(self.shape)}
+        for slot in parameters.by_row:
+            pieces[slot.variable] = as_type_of(slot.variable, slot.cut_from(case[self.dim :]))
         outputs = graph_replace([value, vector, *parts], pieces, strict=False)
         return CaseGraph(case, settings, [*parameters.fixed, scale], outputs[0], outputs[1], outputs[2:])
 

@@ -74,10 +74,8 @@ class Normalised:
         picked = np.union1d(extreme_rows(flat, extremes), np.linspace(0, len(flat) - 1, others).astype(int))
         given = {v: interpret([model.rvs_to_values[v]])[0] for v in model.observed_RVs}
         points = [given | {v: np.asarray(draws[v.name][i], v.dtype) for v in model.free_RVs} for i in picked]
-        return [
-            AtParameters(rv.owner.op.energy, interpret(parameters_of(rv), point), len(given[rv]), rule.u[0])
-            for point in points
-        ]
+        energy, rows, graphs = rv.owner.op.energy, len(given[rv]), parameters_of(rv)
+        return [AtParameters(energy, interpret(graphs, point), rows, rule.u[0]) for point in points]
 
     def _far_gap(self, name: str, draws: Mapping[str, Any]) -> float:
         """The most that mass which no wider or finer nodes have shown moves the log-likelihood."""

@@ -68,12 +68,6 @@ def log_z(rule: Rule, energy: EnergyFunction, *parameters: Any) -> Any:
     return pt.switch(total > _FEWEST_NODES, result, np.inf) if guarded else result
 
 
-def log_z_of_rows(rule: Rule, energy: EnergyFunction, data: Any, parameters: Sequence[Any]) -> Any:
-    if not any(energy.by_row or ()):
-        return pt.broadcast_to(log_z(rule, energy, *parameters), data.shape[:1])
-    return for_each_row(lambda x, *own: log_z(rule, energy, *own), energy, parameters, data)
-
-
 def _picked(terms: Any, uniform: Any, outer: Any, smooth: bool) -> Any:
     """A node's place; or -1 if the nodes end before the mass does, or miss a ``smooth`` peak."""
     shares = pt.exp(terms - terms.max())
@@ -93,11 +87,14 @@ class Sums:
     snapshot: Snapshot | None = None
 
     def log_likelihood(self, energy: EnergyFunction, data: Any, parameters: Sequence[Any]) -> Any:
-        if self.snapshot and not self.rules[energy.variable].is_finite:
+        rule = self.rules[energy.variable]
+        if self.snapshot and not rule.is_finite:
             data = CheckAndRaise(InputError, _STALE)(data, self.snapshot.holds([data, *parameters]))
         data = pt.specify_shape(data.astype(energy.inputs[0].dtype), (None, *energy.inputs[0].type.shape))
         heights = -for_each_row(energy.at, energy, parameters, data)
-        return heights - log_z_of_rows(self.rules[energy.variable], energy, data, parameters)
+        if not any(energy.by_row or ()):
+            return heights - pt.broadcast_to(log_z(rule, energy, *parameters), data.shape[:1])
+        return heights - for_each_row(lambda x, *own: log_z(rule, energy, *own), energy, parameters, data)
 
     def draws(self, energy: EnergyFunction, uniform: Any, parameters: Sequence[Any]) -> Any:
         """A node by its share of Z, then a point within its width."""

@@ -12,6 +12,7 @@ from pymc_z.evidence.driver import Effort
 from pymc_z.evidence.integrand import integrand_of
 from pymc_z.fitting.discrete.problem import DiscreteProblem
 from pymc_z.fitting.problem import FitProblem
+from pymc_z.graph.layout import as_type_of
 from pymc_z.graph.space import Space
 from pymc_z.models.declaration import add_energy
 from pymc_z.montecarlo.discrete import chains
@@ -79,11 +80,8 @@ class PhaseSearch:
         problem = self._problem
         start = problem.support.from_real(problem.u[0]).reshape(problem.shape)
         with pm.Model(model=None) as model:
-            values = self._values(problem.space.initial, 0)
-            tensors = [
-                stand_in.type.filter_variable(pm.Data(*item).astype(stand_in.dtype))
-                for stand_in, item in zip(problem.op.inputs[1:], values.items(), strict=True)
-            ]
+            data = [pm.Data(name, value) for name, value in self._values(problem.space.initial, 0).items()]
+            tensors = list(map(as_type_of, problem.op.inputs[1:], data))
             options = {"shape": problem.shape, "dims": None, "observed": None, "initval": start}
             add_energy("x", tensors, problem.op.at, problem.support, None, **options)
         return model

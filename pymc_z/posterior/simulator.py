@@ -37,6 +37,9 @@ class Simulator:
 
     def __init__(self, problem: FitProblem, settings: Settings) -> None:
         self.problem, self.settings = problem, settings
+        discrete = isinstance(problem, DiscreteProblem)
+        self.longest = _MOST_SWEEPS if discrete else _MOST_MOVES  # the most steps that are tried
+        self.is_exact = discrete and problem.dim == 1  # one sweep draws one unit from its whole distribution
         self._at_rest: dict[bytes, Floats] = {}
         self._chains = chains_for(problem, _LEAPFROGS, step_size=settings.step_size, tethered=False)
 
@@ -47,16 +50,6 @@ class Simulator:
     def fit_length(self, thetas: Iterable[Floats], axes: Floats, rng: np.random.Generator) -> None:
         """Make the chains long enough for the slowest of these."""
         self.settings.steps = max(max(self.correlations(theta, axes, rng)) for theta in thetas)
-
-    @property
-    def longest(self) -> int:
-        """The most steps that are tried."""
-        return _MOST_SWEEPS if isinstance(self.problem, DiscreteProblem) else _MOST_MOVES
-
-    @property
-    def is_exact(self) -> bool:
-        """One discrete unit is drawn from its whole distribution in one sweep."""
-        return isinstance(self.problem, DiscreteProblem) and self.problem.dim == 1
 
     def advanced(
         self, values: Values, u: Floats, rows: Integers, steps: int, rng: np.random.Generator

@@ -135,11 +135,8 @@ def _match_rows(one: xr.DataArray, a: Groups, other: xr.DataArray, b: Groups) ->
     if one.ndim > 1 and one.shape == other.shape and _rows_of(one) != _rows_of(other):
         return Match.UNMATCHED_ROWS  # only whole rows may change places
     if _is_varied(_joined([one])):
-        in_sequence = [
-            not columns and outcome.attrs.get(digests.EXCHANGEABLE) == 0
-            for columns, outcome in ((mine, one), (theirs, other))
-        ]
-        return Match.UNMATCHED_ROWS if all(in_sequence) else Match.SAME
+        in_sequence = all(outcome.attrs.get(digests.EXCHANGEABLE) == 0 for outcome in (one, other))
+        return Match.UNMATCHED_ROWS if in_sequence and not (mine or theirs) else Match.SAME
     # A model without predictors has one Z in every order, so also in that of a model with them.
     baseline = (mine and _is_exchangeable(other)) or (theirs and _is_exchangeable(one))
     return Match.SAME if baseline and one.name == other.name else Match.UNMATCHED_ROWS

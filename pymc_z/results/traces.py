@@ -22,10 +22,8 @@ def dataset(
     arrays: Mapping[str, Any], model: pm.Model | None, leading: Sequence[str] = ("chain", "draw")
 ) -> xr.Dataset:
     """The arrays, uncopied, under the model's dims and coords."""
-    labels: dict[str, Any] = {}
-    dims: dict[str, Any] = {}
-    if model:
-        labels, dims = coords_and_dims_for_inferencedata(model)
+    of_model: Any = coords_and_dims_for_inferencedata(model) if model else ({}, {})
+    labels, dims = of_model
     for dim, given in labels.items():
         if model and np.ndim(given) > 1:  # the tuples of a MultiIndex
             labels[dim] = [str(label) for label in model.coords[dim]]

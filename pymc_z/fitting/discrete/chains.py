@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from pymc_z.diagnostics.problem import Problem
-from pymc_z.fitting.chains import Chains, Mover
+from pymc_z.fitting.chains import Chains
 from pymc_z.fitting.discrete.problem import DiscreteProblem
 from pymc_z.fitting.problem import FitProblem
 from pymc_z.graph.parameters import Values
@@ -49,6 +49,10 @@ class GibbsChains:
         self, values: Values, u: Floats, rows: Integers, noise: Any, rng: np.random.Generator
     ) -> Floats:
         return self._each(values, u, rows, lambda field, x, own: field.mirror(x, own), 1, rng)
+
+
+Mover = Chains | GibbsChains
+"""Moves points u, each under the parameters of its entry in ``rows``."""
 
 
 def chains_for(problem: FitProblem, leapfrogs: int, **options: Any) -> Mover:

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_z.errors import whole_number
-from pymc_z.fitting.chains import Mover
-from pymc_z.fitting.discrete.chains import chains_for
+from pymc_z.fitting.discrete.chains import Mover, chains_for
 from pymc_z.fitting.methods.base import Method, Outcome
 from pymc_z.fitting.objective import Objective
 from pymc_z.fitting.optimiser import Optimiser
@@ -65,10 +64,7 @@ class Restarted(Objective):
     def __init__(self, problem: FitProblem, chains: Mover, k: int, rng: np.random.Generator) -> None:
         super().__init__(problem)
         self.chains, self._k, self._seed = chains, k, int(rng.integers(2**63))
-
-    @property
-    def _copies(self) -> int:
-        return max(_CHAINS_FOR_ERRORS // self.problem.n // -(-self.problem.dim // 8), 1)
+        self._copies = max(_CHAINS_FOR_ERRORS // problem.n // -(-problem.dim // 8), 1)
 
     def minibatch(self, theta: Floats, size: int, rng: np.random.Generator) -> tuple[float, Floats]:
         problem, rows = self.problem, batch_of(self.problem.n, size, rng)

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from pymc_z.errors import whole_number
-from pymc_z.fitting.chains import Mover
-from pymc_z.fitting.discrete.chains import chains_for
+from pymc_z.fitting.discrete.chains import Mover, chains_for
 from pymc_z.fitting.discrete.likelihood import exact_likelihood
 from pymc_z.fitting.methods.base import Method, Outcome
 from pymc_z.fitting.methods.cd import batch_of, contrast
@@ -50,12 +49,11 @@ class PCD(Method):
     def run(self, problem: FitProblem, theta: Floats, optimiser: Optimiser) -> Outcome:
         chains, batch = chains_for(problem, 4), optimiser.batch
         size = self.buffer_size or (batch if problem.support.step else 4 * batch)
-        persistent = (
-            PersistentSweeps(problem, self.k, batch, size, optimiser.rng)
-            if problem.family and problem.family.gives("weighted")
-            else Persistent(optimiser, chains, self.k, size)
-        )
-        theta, settled = optimiser.by_adam(persistent.minibatch, theta, falls=False)
+        if problem.family and problem.family.gives("weighted"):
+            minibatch = PersistentSweeps(problem, self.k, batch, size, optimiser.rng).minibatch
+        else:
+            minibatch = Persistent(optimiser, chains, self.k, size).minibatch
+        theta, settled = optimiser.by_adam(minibatch, theta, falls=False)
         problems = list(chains.problems)
 
         def likelihood() -> Objective:

@@ -7,7 +7,6 @@ import numpy as np
 
 from pymc_z.fitting.minima.samples import Sample
 from pymc_z.runtime.arrays import Floats, Integers
-from pymc_z.runtime.locking import cached_property
 
 _COARSE_POINTS, _MOST_LINES, _REACH = 96, 12, 300.0
 _RUGGED, _MOST_RUGGED_LINES = 2, 3  # dips beside the minimum's own
@@ -28,6 +27,7 @@ class LineScans:
 
     def __post_init__(self) -> None:
         self.problem = self.sample.problem
+        self._rows = self.problem.some_rows(512)
 
     def promising(self, count: int) -> list[Floats]:
         """Points in other basins: ``count`` from a coarse scan, and more from each rugged line."""
@@ -50,10 +50,6 @@ class LineScans:
             rugged += [(j, length)] * (places.size >= _RUGGED)
         best = [point for _, point in sorted(dips, key=lambda dip: np.nan_to_num(dip[0], nan=np.inf))[:count]]
         return [point for line in rugged[:_MOST_RUGGED_LINES] for point in self._fine(*line)] + best
-
-    @cached_property
-    def _rows(self) -> Integers:
-        return self.problem.some_rows(512)
 
     def _points(self, j: int, values: Floats) -> Floats:
         points = np.tile(self.theta, (values.size, 1))

@@ -117,9 +117,8 @@ class Pairwise(Field):
             ratios += self.constant - base[:, 0].sum()
         excess, bias = (part.astype(self._weights.dtype) for part in (self.fields - log_odds, log_odds))
         wide, (starts, neighbours, _) = padded(x), self.graph.adjacency
-        gains = _anneal(
-            starts, neighbours, self._weights, excess, bias, wide, padded(ratios), betas, random, backwards
-        )
+        links = starts, neighbours, self._weights
+        gains = _anneal(*links, excess, bias, wide, padded(ratios), betas, random, backwards)
         x[:] = wide[:, : ratios.size]
         return gains[:, : ratios.size]
 
