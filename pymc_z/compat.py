@@ -33,9 +33,8 @@ def make_trace(groups: Mapping[str, xr.Dataset]) -> Trace:
     """A DataTree allows no "/" in a name, so there it becomes "|"."""
     if not _PYMC_6:
         return az.InferenceData(**groups)
-    return xr.DataTree.from_dict(
-        {key: renamed(group, lambda name: name.replace("/", "|")) for key, group in groups.items()}
-    )
+    children = {key: renamed(group, lambda name: name.replace("/", "|")) for key, group in groups.items()}
+    return xr.DataTree.from_dict(children)
 
 
 def renamed(group: xr.Dataset, change: Callable[[str], str]) -> xr.Dataset:
@@ -58,9 +57,8 @@ def pareto_k(log_weights: NDArray[np.float64]) -> float:
     from arviz_stats.base import array_stats
 
     # ArviZ 1's psislw negates what it is given, and does not say so. Plain weights have no sign to mistake.
-    return float(
-        array_stats.pareto_khat(np.exp(log_weights - log_weights.max())[None], r_eff=1, tail="right")
-    )
+    weights = np.exp(log_weights - log_weights.max())
+    return float(array_stats.pareto_khat(weights[None], r_eff=1, tail="right"))
 
 
 def index_tuple(op: Any, values: Sequence[Any]) -> tuple[Any, ...]:

@@ -94,25 +94,23 @@ class Estimator(ABC):
 
 
 def drive(estimator: Estimator, effort: Effort) -> Estimate:
-    plan, earlier, runs = estimator.plan(effort), list[Floats](), 0
-    while True:
+    plan, earlier, target_se = estimator.plan(effort), list[Floats](), effort.target_se
+    for attempt in range(1, _MOST_RUNS + 1):
         effort, earlier = effort.within(effort.max_evaluations - plan.spent), earlier + plan.pilots
-        run, runs = _final_run(estimator, plan, effort), runs + 1
+        run = _final_run(estimator, plan, effort)
         effort = effort.within(effort.max_evaluations - run.size * plan.sampler.evaluations)
         progress.stage("Checking the result")
         # Unasked, it claims no more precision than the search for missed mass can vouch for.
         missed = max(estimator.missed_share(run), RESOLUTION * effort.generous)
         replicate = earlier[-1] if earlier and not plan.rough else None
-        weighted = WeightedRun(
-            run.log_weights, earlier, replicate, missed, effort.target_se, estimator.remedy
-        )
+        weighted = WeightedRun(run.log_weights, earlier, replicate, missed, target_se, estimator.remedy)
         estimate = _estimate(run, weighted)
         estimator.complete(run, estimate)
-        if runs == _MOST_RUNS or not _is_doubtful(weighted, estimator.midway(run), estimate):
-            return estimate
-        if not (better := estimator.refine(run, estimate, effort)):
-            return estimate
+        again = attempt < _MOST_RUNS and _is_doubtful(weighted, estimator.midway(run), estimate)
+        if not again or (better := estimator.refine(run, estimate, effort)) is None:
+            break
         plan, earlier = better, [*earlier, run.log_weights]
+    return estimate
 
 
 def run_to_target(

@@ -13,9 +13,8 @@ from pymc_z.posterior.phases import REMEDY, outermost
 from pymc_z.runtime.arrays import Flags, Floats
 
 # Times the data's extent, in each of 128 directions: close where another mode may lie, then far out.
-_DISTANCES = np.vstack(
-    [np.tile(np.geomspace(4, 300, 512).reshape(8, 64), 2), np.full((2, 128), [[1e3], [1e5]])]
-)
+_NEARER = np.tile(np.geomspace(4, 300, 512).reshape(8, 64), 2)
+_DISTANCES = np.vstack([_NEARER, np.full((2, 128), [[1e3], [1e5]])])
 
 
 def falls_away(problem: FitProblem, thetas: Floats) -> Flags:

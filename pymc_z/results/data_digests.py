@@ -110,9 +110,8 @@ def stored_predictors(outcome: xr.DataArray, groups: Mapping[str, xr.Dataset]) -
 def potentials_group(numbers: Mapping[str, list[Any]]) -> xr.Dataset:
     """Each variable is the count of the numbers in that potential."""
     digests = {name: sorted(set(map(numbers_of, arrays))) for name, arrays in numbers.items()}
-    return xr.Dataset(
-        {name: ((), sum(d.size for d in held), {NUMBERS: json.dumps(held)}) for name, held in digests.items()}
-    )
+    sizes = {name: sum(digest.size for digest in held) for name, held in digests.items()}
+    return xr.Dataset({name: ((), sizes[name], {NUMBERS: json.dumps(digests[name])}) for name in digests})
 
 
 def stored_numbers(groups: Mapping[str, xr.Dataset]) -> set[Numbers]:

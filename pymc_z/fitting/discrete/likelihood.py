@@ -70,9 +70,8 @@ class AnnealedDraws:
             plan = pilot.run_pilots(core.field, rows, 0.03, _BUDGET * max(1024 / count, 0.1), rng)
             x, log_weights = plan.annealer.forward(count, rng)
             missed = plan.missed(plan.annealer, log_weights, rng)
-            self.problems = of_weights(log_weights, pareto_k(log_weights), _REMEDY) or of_coverage(
-                missed, max(standard_error(log_weights), 0.02), "the draws", _REMEDY
-            )
+            uncovered = of_coverage(missed, max(standard_error(log_weights), 0.02), "the draws", _REMEDY)
+            self.problems = of_weights(log_weights, pareto_k(log_weights), _REMEDY) or uncovered
         else:
             log_weights += core.field.log_sum()
         return problem.alphabet.values(core.expand(x.T, rng).T).astype(float), log_weights

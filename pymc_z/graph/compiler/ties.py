@@ -40,9 +40,8 @@ def _rounds(node: Any) -> bool:
 
 
 def _compares(node: Any) -> bool:
-    return scalar_name(node) in _COMPARISONS and not any(
-        isinstance(variable, Constant) and np.isinf(variable.data).all() for variable in node.inputs
-    )
+    infinite = (isinstance(variable, Constant) and np.isinf(variable.data).all() for variable in node.inputs)
+    return scalar_name(node) in _COMPARISONS and not any(infinite)
 
 
 def exact_nodes(outputs: Sequence[Any], varying: Sequence[Any]) -> set[Any]:

@@ -114,9 +114,8 @@ def _read_potentials(space: Space, prior: Any, result: Audit) -> None:
     left = [p for p in left if model.observed_RVs or has_priors(p) or declares_data(model, p)]
     constraints = [p for p in left if is_constraint(space, p)]
     result.likelihoods = [p for p in left if p not in constraints]
-    with_data = model.observed_RVs or any(
-        declares_data(model, p) or holds_an_array(model, p) for p in result.likelihoods
-    )
+    holds_data = (declares_data(model, p) or holds_an_array(model, p) for p in result.likelihoods)
+    with_data = model.observed_RVs or any(holds_data)
     if not (constraints and with_data):
         return
     names = [p.name for p in constraints]

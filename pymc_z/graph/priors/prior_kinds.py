@@ -49,9 +49,8 @@ _NORMALISED_OPS = {getattr(pm, name).rv_type for name in _NORMALISED.split()} | 
 
 def has_wrong_constant(rv: Any) -> bool:
     """Whether PyMC's density for it, or for a part, is known not to have mass 1."""
-    return cuts_between_integers(rv) or any(
-        op_name(part) in _WRONG_CONSTANT or _mixes_counts_and_reals(part) for part in components(rv)
-    )
+    wrong = (op_name(part) in _WRONG_CONSTANT or _mixes_counts_and_reals(part) for part in components(rv))
+    return cuts_between_integers(rv) or any(wrong)
 
 
 def _mixes_counts_and_reals(dist: Any) -> bool:

@@ -196,10 +196,8 @@ class RowCutter:
             for result, whole in zip(results, wholes, strict=True):
                 (axis,) = np.flatnonzero(np.not_equal(np.shape(result), np.shape(whole))).tolist()
                 wanted = self._by_row(whole, axis)[row]
-                tolerance = 1e-3 if whole.dtype == np.float32 else 1e-9
-                if wanted.shape != result.shape or not np.allclose(
-                    result, wanted, tolerance, tolerance, True
-                ):
+                rtol = atol = 1e-3 if whole.dtype == np.float32 else 1e-9
+                if wanted.shape != result.shape or not np.allclose(result, wanted, rtol, atol, True):
                     return []
                 axes.append(axis)
         return axes

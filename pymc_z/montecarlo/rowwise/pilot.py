@@ -92,7 +92,6 @@ def _refit(batch: Batch, chosen: Integers, cloud: Cloud, defences: Components) -
             fit = by_gradients(cloud.x[rows], cloud.gradients[rows], np.full((rows.size, size), 1 / size))
             _refer_to_one(batch, chosen[rows], fit, defences)
         else:
-            parts = [
-                (_FIT_SHARE * weights[rows, k], DOF, shapes.of((rows, k))) for k in range(counts[option])
-            ]
+            components = range(counts[option])
+            parts = [(_FIT_SHARE * weights[rows, k], DOF, shapes.of((rows, k))) for k in components]
             _refer(batch, chosen[rows], parts, within.of(rows), defences)
