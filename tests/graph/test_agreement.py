@@ -98,6 +98,14 @@ def test_rounding_that_pytensor_itself_amplifies_is_no_mismatch():
     assert original.difference({x: np.array([1.5])}, [-np.inf], False)
 
 
+@pytest.mark.parametrize("positive", [pt.exp, pt.sigmoid, pt.softplus])
+def test_a_logarithm_that_pytensor_loses_to_underflow_is_no_mismatch(positive):
+    x = pt.dvector()
+    point = {x: np.array([-800.0])}
+    assert Original([pt.log(positive(x)).sum(), x], [x]).difference(point, [-800.0], False) is None
+    assert Original([pt.log(positive(x) * (x > 0)).sum(), x], [x]).difference(point, [-800.0], False)
+
+
 def beyond_doubles(k):
     """Doubles lose its low bits, except at 0, where code is first checked."""
     return (k * 2**55 + 1) % 5

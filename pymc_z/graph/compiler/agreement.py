@@ -23,6 +23,7 @@ _NOISE = {"float64": 2.0**-42, "float32": 2.0**-20}  # well above the error of a
 _HUGE, _TINY, _FAR_FROM_ANY_MASS = 1e150, 1e-300, 1e6
 _NO_DENSITY = -1e30  # where single precision is about to overflow
 _OVERFLOWING = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Pow": np.power}
+_POSITIVE = "Exp", "Exp2", "Sigmoid", "Softplus", "Erfc"  # zero only by underflow
 
 
 def _flat(values: Sequence[Any]) -> Floats:
@@ -103,7 +104,8 @@ class Original:
                 for variable, result in zip(node.outputs, results, strict=True):
                     if noise and is_real(variable) and node not in self._exact:
                         factor = 1 + _NOISE.get(variable.dtype, 0.0) * noise(np.shape(result))
-                        result = np.asarray(result * factor, variable.dtype)
+                        least = np.finfo(variable.dtype).tiny if scalar_name(node) in _POSITIVE else -np.inf
+                        result = np.asarray(np.maximum(result * factor, least), variable.dtype)
                     values[variable] = result
         return _flat([value_of(output, values) for output in self._outputs[: None if whole else 1]]), values
 
