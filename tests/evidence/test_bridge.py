@@ -128,7 +128,7 @@ def test_the_error_counts_autocorrelation(stickiness, proposal):
 def sampled(sampler):
     with warnings.catch_warnings(action="ignore"):
         return pm.sample(
-            500,
+            1000,
             tune=300,
             chains=2,
             cores=1,
