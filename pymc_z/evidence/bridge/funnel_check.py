@@ -44,10 +44,6 @@ def share_past(target: Target, draws: TraceDraws, rng: np.random.Generator) -> f
     if _correlations(held_out_depths, curvatures[half:]).max() > _LEAST_CORRELATION:
         necks = _straight_necks(target, frame, spread_sample(draws.flat, _PROBES), rng)
         share = 1 - float(np.prod([1 - _walked(target, draws, depth, rng) for depth in necks]))
-    # The density's height follows a neck that bends.
-    heights = spread_sample(draws.log_p[draws.usable], _FIRST_PROBES)
-    if _correlations(heights[:, None], curvatures).max() > _LEAST_CORRELATION:
-        share = max(share, _walked(target, draws, target.density.log_density, rng))
     # The sharpest curvature rises down every neck, however many there are and however they bend.
     if target.has_gradient:
         sharpest = partial(_sharpest_curvature, target, frame, rng.standard_normal(target.dim))
