@@ -72,7 +72,7 @@ def our_objectives(problem):
 def jax_loss(name, objective, energy):
     """The loss, and its inputs, which are the very cases that ours runs on, drawn beforehand."""
     cases = np.concatenate([objective._fixed_cases(rows) for rows in objective._chunks], axis=2)
-    dim, scale = objective.problem.dim, getattr(objective, "scale", [1.0])[0]
+    dim, scale = objective.problem.dim, None if objective.scale is None else objective.scale[0]
     cases = cases.reshape(len(cases), -1).T
 
     def of_a_case(theta, x, extra):
