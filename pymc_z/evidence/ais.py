@@ -21,7 +21,7 @@ from pymc_z.montecarlo.annealing import Annealer
 from pymc_z.montecarlo.integrand import Integrand
 from pymc_z.montecarlo.missed_mass import BY_CHANCE, RESOLUTION, missed_share
 from pymc_z.montecarlo.mode_search.search import ModeSearch
-from pymc_z.montecarlo.references.mixture import Reference
+from pymc_z.montecarlo.references.mixture import Reference, move_operations
 from pymc_z.montecarlo.schedule import profile_of, respaced
 from pymc_z.montecarlo.weights import resample, spread_sample
 from pymc_z.results import traces
@@ -114,7 +114,7 @@ def _nearly_free(annealer: Annealer) -> int:
 
     It counts operations, as a clock would make the result depend on more than the seed.
     """
-    each = annealer.target.density.operations + pilot.move_operations(annealer.reference)
+    each = annealer.target.density.operations + move_operations(annealer.reference)
     return int(min(_SPARE_OPERATIONS / each / annealer.evaluations, _MOST_SPARE_PARTICLES))
 
 

@@ -14,6 +14,7 @@ from pymc_z.montecarlo.importance import Importance
 from pymc_z.montecarlo.missed_mass import BY_CHANCE, RESOLUTION
 from pymc_z.montecarlo.mode_search.modes import no_modes
 from pymc_z.montecarlo.mode_search.search import PARTICLES, ModeSearch
+from pymc_z.montecarlo.references.mixture import move_operations
 from pymc_z.montecarlo.weights import log_mean, normalised, resample, spread_sample, standard_error
 from pymc_z.runtime.arrays import Floats
 from pymc_z.runtime.batched import OnDevice
@@ -117,7 +118,7 @@ class Choice:
     def _annealing(self) -> float:
         annealer, variance = self.pilots.annealer, pilot.log_weight_variance(self.pilots.rounds[-1])
         # Where modes are crowded, the reference has one component and the metric many.
-        moving = pilot.move_operations(annealer.reference) + pilot.move_operations(annealer.metric)
+        moving = move_operations(annealer.reference) + move_operations(annealer.metric)
         each = annealer.evaluations * (annealer.target.density.cost + moving / 2)
         return self._particles(math.exp(-variance), pilot.FEWEST_PARTICLES) * each
 

@@ -12,6 +12,7 @@ from pytensor.graph.basic import Variable
 
 from pymc_z.graph.closures import data_of, traced_functions
 from pymc_z.graph.digests import digest
+from pymc_z.runtime import limits
 
 _Value = TypeVar("_Value")
 
@@ -30,7 +31,8 @@ class ModelCache:
     def for_structure(self, key: Hashable, build: Callable[[], _Value]) -> _Value:
         """Built once, and kept through `pm.set_data`."""
         if key not in self.by_structure:
-            self.by_structure[key] = build()
+            with limits.compiling():
+                self.by_structure[key] = build()
         return self.by_structure[key]
 
     def for_data(self, key: Hashable, build: Callable[[], _Value]) -> _Value:

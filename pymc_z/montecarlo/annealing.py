@@ -20,7 +20,15 @@ from pymc_z.montecarlo.mcmc.hamiltonian import (
     refresh,
     trajectory,
 )
-from pymc_z.montecarlo.references.mixture import Mixture, Parts, Reference, component_density, unpack
+from pymc_z.montecarlo.references.mixture import (
+    Mixture,
+    Parts,
+    Reference,
+    component_density,
+    move_cost,
+    unpack,
+)
+from pymc_z.runtime import limits
 from pymc_z.runtime.arrays import Flags, Floats, Integers, exp, inlined, kernel, log
 from pymc_z.runtime.batched import NO_ALARMS, Batched, OnDevice
 from pymc_z.runtime.blocks import blocks, in_parallel
@@ -29,6 +37,7 @@ from pymc_z.runtime.random import Streams, fill_normal, fill_uniform, streams
 _TRAJECTORY_LENGTH = 1.4  # near a quarter period of a standard normal, where the end forgets the start
 LONGEST_STEP = 1.3  # times the typical one
 COORDINATE_JUMP = 2.4  # times the coordinate's scale
+_OPERATIONS_AT_ONCE = 2**27  # between two looks at the clock, as a kernel cannot be stopped
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +51,9 @@ class Target:
     density: Batched
     bins: Dequantisation
     has_gradient: bool = True
+
+    def __post_init__(self) -> None:
+        self.density.counted()
 
     @property
     def discrete(self) -> Flags:
@@ -94,6 +106,10 @@ class Annealer:
         """Evaluations of the target for each particle."""
         return 1 + int(self.leapfrogs.sum()) + self.steps.size * int(self.target.discrete.sum())
 
+    @property
+    def cost(self) -> float:
+        return self.target.density.cost + (move_cost(self.reference) + move_cost(self.metric)) / 2
+
     def forward(self, count: int, rng: np.random.Generator) -> tuple[Floats, Floats]:
         """Fresh particles after annealing, and their log weights."""
         starts = self.reference.draw(count, rng)
@@ -119,11 +135,16 @@ class Annealer:
 
     def run(self, x: Floats, rng: np.random.Generator) -> Iterator[Passage]:
         """Anneal ``x``, (particles, dim), and give each block's passage in order."""
-        if isinstance(self.target.density, OnDevice):
-            return iter(self.target.density.anneal(self, x, rng))
+        with limits.paid(len(x) * self.evaluations, self.cost):
+            if isinstance(self.target.density, OnDevice):
+                return iter(self.target.density.anneal(self, x, rng))
+            return self._in_blocks(x, rng)
+
+    def _in_blocks(self, x: Floats, rng: np.random.Generator) -> Iterator[Passage]:
         cuts = blocks(*x.shape)
         settings = self.metric.packed, self.target.discrete, self.betas.copy(), self.steps.copy()
-        leapfrogs = self.leapfrogs
+        leapfrogs, count = self.leapfrogs, self.betas.size
+        each = self.evaluations * self.cost / count
 
         def run_block(task: tuple[slice, Streams]) -> Passage:
             start = x[task[0]]
@@ -132,7 +153,11 @@ class Annealer:
             log_ratios = np.empty((self.betas.size, len(start)))
             acceptance = np.empty((self.steps.size, len(start)))
             with self.target.density.opened() as target, self.reference.opened() as reference:
-                _anneal(Path(target, reference), *settings, leapfrogs, state, task[1], log_ratios, acceptance)
+                path, stride = Path(target, reference), 1 + int(_OPERATIONS_AT_ONCE / each / len(start))
+                for first in range(0, count, stride):
+                    limits.check()
+                    stretch = first, min(first + stride, count)
+                    _anneal(path, *settings, leapfrogs, stretch, state, task[1], log_ratios, acceptance)
             return Passage(state.x.T, log_ratios, acceptance)
 
         return in_parallel(run_block, [(cut, streams(rng)) for cut in cuts])
@@ -242,6 +267,7 @@ def _anneal(
     betas: Floats,
     steps: Floats,
     leapfrogs: Integers,
+    stretch: tuple[int, int],
     state: State,
     random: Streams,
     log_ratios: Floats,
@@ -250,8 +276,9 @@ def _anneal(
     dim, n = state.x.shape
     parts = unpack(packed_metric)
     metric, proposal = Metric(np.empty((dim, n)), np.zeros(n, np.int64), parts), blank_state(dim, n)
-    refresh(path, state)
-    for t in range(betas.size):
+    if not stretch[0]:
+        refresh(path, state)
+    for t in range(stretch[0], stretch[1]):
         if t:
             beta, step, count = betas[t], steps[t - 1], leapfrogs[t - 1]
             _hamiltonian_move(

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pymc_z.montecarlo.references.mixture import Reference
+from pymc_z.montecarlo.references.mixture import Reference, move_cost
 from pymc_z.runtime.arrays import Floats
 from pymc_z.runtime.batched import NO_ALARMS, Batched
 
@@ -19,6 +19,10 @@ class Importance:
     @property
     def batch(self) -> int:
         return max(self.target.batch, 2048)
+
+    @property
+    def cost(self) -> float:
+        return self.target.cost + move_cost(self.reference)
 
     def forward(self, count: int, rng: np.random.Generator) -> tuple[Floats, Floats]:
         x = self.reference.draw(count, rng)

@@ -29,6 +29,10 @@ class Sampler(Protocol):
         """Evaluations of the target for each particle."""
 
     @property
+    def cost(self) -> float:
+        """Of each of those, as `Batched.cost`, with the moves' own."""
+
+    @property
     def batch(self) -> int:
         """The fewest particles that are worth running together."""
 

@@ -12,7 +12,14 @@ from pymc_z.montecarlo.mode_search.search import PARTICLES, ModeSearch, missing_
 from pymc_z.montecarlo.references.mixture import Mixture, Reference
 from pymc_z.montecarlo.references.mixture_fit import fit_mixture, fit_moments
 from pymc_z.montecarlo.schedule import Profile, profile_of, respaced
-from pymc_z.montecarlo.weights import effective_size, log_mean, normalised, power_for_size, resample
+from pymc_z.montecarlo.weights import (
+    effective_size,
+    log_mean,
+    normalised,
+    power_for_size,
+    record_weights,
+    resample,
+)
 from pymc_z.runtime import progress
 from pymc_z.runtime.arrays import Floats
 
@@ -28,7 +35,6 @@ _CLOUD_MOVES, WALK = 4, 32
 _WORTHWHILE_GAIN = 0.02
 _CHANCES = 2  # refits in a row that may gain nothing
 _DEFENSIVE_SHARE = 0.05
-_MOVE_OPERATIONS = 32  # for each coordinate and component
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,12 +86,6 @@ def affordable_steps(annealer: Annealer, evaluations: float) -> int:
     """The most steps with which a final run of the least size costs no more than this."""
     each = annealer.evaluations / annealer.steps.size
     return int(np.clip(evaluations / FEWEST_PARTICLES / each, _FEWEST_STEPS, _MOST_STEPS))
-
-
-def move_operations(reference: Reference) -> float:
-    """What a move adds to each evaluation of the target. A flow's or a user's reference has no count."""
-    components = len(reference.components) if isinstance(reference, Mixture) else math.inf
-    return _MOVE_OPERATIONS * reference.inputs * components
 
 
 def moved(annealer: Annealer, x: Floats, moves: int, rng: np.random.Generator) -> Floats:
@@ -164,6 +164,7 @@ def run_pilots(
         progress.stage(f"Pilot round {turn}, {steps} temperatures")
         passage = annealer.passage(annealer.reference.draw(PARTICLES, rng), rng)
         rounds.append(log_weights := log_weights_of(annealer.betas, passage.log_ratios))
+        record_weights(f"pilot round {turn}", log_weights)
         spent += PARTICLES * annealer.evaluations
         if not np.isfinite(log_weights).any() or turn == _MOST_ROUNDS or spent > budget / 2:
             break

@@ -6,7 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pymc_z.runtime import so_far
 from pymc_z.runtime.arrays import Floats, Integers
+
+_FEWEST_FOR_AN_ERROR, _FEWEST_FOR_AN_ESTIMATE = 100, 10  # effective draws
 
 
 def log_sum(log_values: Floats, axis: int = -1) -> Floats:
@@ -35,6 +38,13 @@ def standard_error(log_weights: Floats) -> float:
     """Of the log of the mean weight, by the delta method."""
     n, size = log_weights.size, effective_size(log_weights)
     return math.sqrt(max(n / size - 1, 0.0) / (n - 1)) if size else math.inf
+
+
+def record_weights(source: str, log_weights: Floats) -> None:
+    """As the call's estimate so far. The spread of a few effective draws is no measure of their error."""
+    size = effective_size(log_weights)
+    se = standard_error(log_weights) if size >= _FEWEST_FOR_AN_ERROR else math.inf
+    so_far.record(source, log_mean(log_weights), se, guess=size < _FEWEST_FOR_AN_ESTIMATE)
 
 
 def resample(log_weights: Floats, count: int, rng: np.random.Generator) -> Integers:

@@ -9,7 +9,7 @@ import math
 import signal
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from threading import current_thread, main_thread
 from typing import Any, NamedTuple, Self
@@ -19,6 +19,7 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
+from pymc_z.runtime import limits
 from pymc_z.runtime.arrays import Floats, Integers, kernel, leaf
 from pymc_z.runtime.blocks import blocks, even_slices, in_parallel
 from pymc_z.runtime.simd.emit import emit
@@ -85,6 +86,15 @@ class Batched(ABC):
     """The fewest particles that are worth running together."""
     source: Source | None = None
     """What it was compiled from, where it is to be checked against that."""
+    is_counted = False
+    """Whether it is a density, whose evaluations count against a call's limits."""
+
+    def counted(self) -> Self:
+        object.__setattr__(self, "is_counted", True)
+        return self
+
+    def _paid_for(self, evaluations: int) -> AbstractContextManager[object]:
+        return limits.paid(evaluations, self.cost) if self.is_counted else nullcontext()
 
     def checked_against(self, source: Source) -> Self:
         object.__setattr__(self, "source", source)
@@ -97,7 +107,7 @@ class Batched(ABC):
     def on_columns(self, x: Floats) -> tuple[Floats, Floats]:
         """Evaluate one block, (inputs, n), on this thread."""
         value, vector = np.empty(x.shape[1]), np.empty((self.outputs, x.shape[1]))
-        with self.opened() as handle:
+        with self._paid_for(x.shape[1]), self.opened() as handle:
             evaluate(handle, np.require(x, np.float64, ["C", "W"]), value, vector)
         return value, vector
 
@@ -115,7 +125,8 @@ class Batched(ABC):
                 _on_rows(handle, x[rows], size, values[rows], vectors[rows])
 
         together = 1 + int(_OPERATIONS_IN_A_TASK / (size * self.operations + 1))
-        list(in_parallel(fill, even_slices(len(cuts), together)))
+        with self._paid_for(len(x)):
+            list(in_parallel(fill, even_slices(len(cuts), together)))
         return values, vectors
 
     def affordable(self, operations: float, most: int) -> int:
@@ -179,7 +190,8 @@ class OnDevice(Batched):
 
     def __call__(self, x: Floats) -> tuple[Floats, Floats]:
         note(self, x.T)
-        values, vectors = self.on_columns(x.T)
+        with self._paid_for(len(x)):
+            values, vectors = self.on_columns(x.T)
         return np.array(values), vectors.T.copy()
 
 
@@ -216,6 +228,7 @@ class Callback(Batched):
             if failures:
                 return
             try:
+                limits.check()
                 with np.errstate(all="ignore"):
                     note(self, columns := view(x, (self.inputs, n)))
                     values[:], vectors[:] = self.function(columns.T.copy())

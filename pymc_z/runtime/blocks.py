@@ -9,6 +9,7 @@ from typing import TypeVar
 from numba import config
 
 from pymc_z.errors import whole_number
+from pymc_z.runtime import limits
 from pymc_z.runtime.blas import one_blas_thread
 from pymc_z.runtime.locking import call_lock, call_lock_released, serve_a_call
 from pymc_z.runtime.simd.lanes import WIDTH
@@ -70,9 +71,10 @@ def pool_for(tasks: int) -> ThreadPoolExecutor | None:
 
 
 def in_parallel(work: Callable[[_Task], _Result], tasks: Sequence[_Task]) -> Iterator[_Result]:
-    """The results in order, each as soon as it is ready."""
+    """The results in order, each as soon as it is ready. The tasks keep to the call's limits."""
     if _count.get():  # not in a step of pm.sample, which has process-wide settings of its own
         with call_lock_released():
             pass
     pool = _pool.get()
-    return map(work, tasks) if pool is None or len(tasks) == 1 else pool.map(work, tasks)
+    each = map if pool is None or len(tasks) == 1 else pool.map
+    return limits.mapped(each, work, tasks)

@@ -1,5 +1,6 @@
 """Run tasks on this process's threads or on a user's executor, whose workers build what they need once."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Mapping
@@ -17,6 +18,7 @@ from weakref import WeakValueDictionary
 import cloudpickle
 
 from pymc_z.errors import InputError
+from pymc_z.runtime import limits
 from pymc_z.runtime.blocks import pool_for, threads
 from pymc_z.runtime.locking import cached_property, call_lock_released, part_of_a_call
 
@@ -24,7 +26,7 @@ Work = Callable[[Any], Any]
 Results = Generator[tuple[int, Any], None, None]
 
 _MOST_IN_FLIGHT, _BYTES_IN_FLIGHT = 1024, 2**28
-_SECONDS_OF_SILENCE = 5.0
+_SECONDS_OF_SILENCE, _SECONDS_A_LOOK = 5.0, 0.1
 
 _known: WeakValueDictionary[bytes, Any] = WeakValueDictionary()
 _recent: deque[Any] = deque(maxlen=8)  # keeps what a worker has built alive between its tasks
@@ -87,7 +89,8 @@ def _packed_for_workers(work: Work) -> bytes:
 def as_finished(work: Work, tasks: Mapping[int, Any], executor: Executor | None) -> Results:
     """Each task's key with its result, in any order. Closing the iterator cancels those not yet begun.
 
-    Whatever keeps ``executor`` from giving a result is raised as `BrokenExecutor`.
+    Whatever keeps ``executor`` from giving a result is raised as `BrokenExecutor`. The work is not counted
+    against the call's limits, as a worker could not count it.
     """
     if executor is not None:
         packed = _packed_for_workers(work)
@@ -97,11 +100,11 @@ def as_finished(work: Work, tasks: Mapping[int, Any], executor: Executor | None)
         except Exception as error:  # each executor has its own; a task's will show again when it is run here
             raise BrokenExecutor(": ".join([type(error).__name__, *str(error).splitlines()[:1]])) from error
     elif pool := pool_for(len(tasks)):
-        yield from _submitted(work, tasks, pool, _MOST_IN_FLIGHT)
+        yield from _submitted(limits.on_any_thread(work), tasks, pool, _MOST_IN_FLIGHT)
     else:
         for key, task in tasks.items():
             with call_lock_released():
-                result = work(task)
+                result = limits.on_any_thread(work)(task)
             yield key, result
 
 
@@ -125,8 +128,10 @@ def _submitted(work: Work, tasks: Mapping[int, Any], executor: Executor, window:
 def _next_of(ended: SimpleQueue[Future[Any]], executor: Executor) -> Future[Any]:
     patience = _SECONDS_OF_SILENCE
     while True:
-        with call_lock_released(), suppress(Empty):
-            return ended.get(timeout=patience)
+        for _ in range(math.ceil(patience / _SECONDS_A_LOOK)):
+            with call_lock_released(), suppress(Empty):
+                return ended.get(timeout=min(patience, _SECONDS_A_LOOK))
+            limits.check()
         # One that has closed may drop its tasks in silence, but refuses new ones.
         executor.submit(int).cancel()
         patience *= 2

@@ -65,7 +65,7 @@ class Lognormal:
 
     sigma: float
     z: float = 1.0
-    evaluations, batch, alarms = 10, 64, NO_ALARMS
+    evaluations, cost, batch, alarms = 10, 1.0, 64, NO_ALARMS
 
     def forward(self, count, rng):
         return np.zeros((count, 1)), rng.normal(math.log(self.z) - self.sigma**2 / 2, self.sigma, count)

@@ -83,6 +83,10 @@ class CurveRun:
     def evaluations(self) -> int:
         return self.opening.evaluations + sum(leg.annealer.evaluations for leg in self.legs)
 
+    @property
+    def cost(self) -> float:
+        return self.opening.cost
+
     def refined(self, factor: int) -> "CurveRun":
         """With each step of the legs cut into so many."""
 

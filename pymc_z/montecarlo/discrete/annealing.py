@@ -13,6 +13,7 @@ import numpy as np
 from pymc_z.montecarlo.discrete.field import Field, States, particle_blocks
 from pymc_z.montecarlo.discrete.independent import Independent
 from pymc_z.montecarlo.weights import log_sum, normalised
+from pymc_z.runtime import limits
 from pymc_z.runtime.arrays import Floats, Integers
 from pymc_z.runtime.blocks import in_parallel
 from pymc_z.runtime.random import streams
@@ -57,6 +58,10 @@ class Tempered:
         return math.ceil(self.steps * self.field.evaluations) if self.moves else 1
 
     @property
+    def cost(self) -> float:
+        return self.field.cost
+
+    @property
     def marks(self) -> Integers:
         """The steps that cut the path into stretches."""
         return np.unique(np.linspace(0, self.steps, _STRETCHES + 1).round().astype(int))
@@ -70,6 +75,7 @@ class Tempered:
         which = np.repeat(np.arange(stretches), np.diff(self.marks))
         which, gains = np.append(0, which[::-1]) if backwards else which, np.zeros((stretches, x.shape[1]))
         for first in range(0, which.size, _STEPS_AT_ONCE):
+            limits.check()
             path = betas[first : first + _STEPS_AT_ONCE + 1].copy()
             part = self.field.anneal(x, base, path, random, backwards)
             own, starts = np.unique(which[first : first + _STEPS_AT_ONCE], return_index=True)
@@ -92,7 +98,8 @@ class Tempered:
             ends = states if starts is None else starts[block].T
             log_r[block] = self.reference.log_responsibilities(ends)[c]
 
-        list(in_parallel(run, list(zip(blocks, rng.spawn(len(blocks)), strict=True))))
+        with limits.paid(labels.size * self.evaluations, self.cost):
+            list(in_parallel(run, list(zip(blocks, rng.spawn(len(blocks)), strict=True))))
         return Run(x, gains.sum(axis=0) + log_r - np.log(self.reference.shares)[labels], labels, gains)
 
     def run(self, count: int, rng: np.random.Generator) -> Run:

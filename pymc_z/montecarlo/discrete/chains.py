@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from pymc_z.montecarlo.discrete.field import Field, States, particle_blocks
+from pymc_z.runtime import limits
 from pymc_z.runtime.arrays import Floats
 from pymc_z.runtime.blocks import in_parallel
 from pymc_z.runtime.random import streams
@@ -31,10 +32,12 @@ def cool(field: Field, x: States, betas: Floats, rng: np.random.Generator) -> No
 
     def move(block: States, cut: slice, own: np.random.Generator) -> None:
         for first in range(0, betas.size, _STEPS_AT_ONCE):
+            limits.check()
             path = np.append(betas[first], betas[first : first + _STEPS_AT_ONCE])
             field.anneal(block, field.uniform, path, streams(own), False)
 
-    each_block(x, move, rng)
+    with limits.paid(x.shape[1] * betas.size * field.evaluations, field.cost):
+        each_block(x, move, rng)
 
 
 def sweep(field: Field, x: States, sweeps: int, rng: np.random.Generator) -> None:

@@ -25,6 +25,7 @@ UPDATES_IN_AN_EVALUATION = 2048
 """A fast sweep is charged to a budget of evaluations at this rate, which is about a microsecond's work."""
 
 _UPDATES_IN_A_BLOCK = 2**14
+_OPERATIONS_IN_AN_EVALUATION = 5000
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +70,11 @@ class Field(ABC):
     @property
     def size(self) -> int:
         return self.counts.size
+
+    @property
+    def cost(self) -> float:
+        """Of each of its ``evaluations``, as `Batched.cost`."""
+        return _OPERATIONS_IN_AN_EVALUATION
 
     @property
     def log2_states(self) -> float:

@@ -118,6 +118,10 @@ class General(Field):
     def alarms(self) -> Integers:
         return self._nans
 
+    @property
+    def cost(self) -> float:
+        return self.function.cost
+
     def _columns(self, x: States) -> Floats:
         columns = np.empty((self.function.inputs, x.shape[1]))
         columns[:] = self.context

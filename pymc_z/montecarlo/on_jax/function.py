@@ -14,6 +14,7 @@ from pymc_z.montecarlo.mcmc.chains import Record
 from pymc_z.montecarlo.mcmc.hamiltonian import State
 from pymc_z.montecarlo.on_jax import mixtures, moves
 from pymc_z.montecarlo.references.mixture import Mixture
+from pymc_z.runtime import limits
 from pymc_z.runtime.arrays import Floats, Integers
 from pymc_z.runtime.batched import OnDevice
 from pymc_z.runtime.executors import Portable
@@ -147,6 +148,7 @@ class JaxFunction(OnDevice):
             state, key = self.code.refresh(self.data, reference, start), _key(streams(rng))
             pieces = [(moves.log_ratio_of(state)[None], np.zeros((0, start.shape[1])))]
             for first in range(0, count, _MOVES_AT_ONCE):
+                limits.check()
                 piece = tuple(_padded(array[first:], _MOVES_AT_ONCE) for array in schedule)
                 length = min(count - first, _MOVES_AT_ONCE)
                 state, *recorded = self.code.anneal(self.data, reference, state, key, *shape, piece, length)

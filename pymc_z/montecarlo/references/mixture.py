@@ -21,6 +21,8 @@ from pymc_z.runtime.arrays import Floats, c_callback, exp, inlined, kernel, leaf
 from pymc_z.runtime.batched import NO_FUNCTION, Batched, Handle
 from pymc_z.runtime.locking import cached_property
 
+_MOVE_OPERATIONS = 32  # for each coordinate and component
+
 
 class Reference(Batched):
     """A normalised density that can be drawn from."""
@@ -28,6 +30,17 @@ class Reference(Batched):
     @abstractmethod
     def draw(self, count: int, rng: np.random.Generator) -> Floats:
         """Independent draws, (count, dim)."""
+
+
+def move_operations(reference: Reference) -> float:
+    """What a move adds to each evaluation of the target. A flow's or a user's reference has no count."""
+    components = len(reference.components) if isinstance(reference, Mixture) else math.inf
+    return _MOVE_OPERATIONS * reference.inputs * components
+
+
+def move_cost(reference: Reference) -> float:
+    """As `move_operations`, with a typical figure where there is no count."""
+    return move_operations(reference) if isinstance(reference, Mixture) else reference.cost
 
 
 @dataclass(frozen=True, eq=False)
