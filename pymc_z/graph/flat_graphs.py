@@ -52,9 +52,19 @@ def gradient_if_any(log_p: Any, x: Any) -> tuple[Any, bool]:
 
 
 class FlatGraphs:
-    """``x`` is the flat vector. ``pooled`` lays out the variables that `Pooling` applies to."""
+    """``x`` is the flat vector. ``pooled`` lays out the variables that `Pooling` applies to.
 
-    def __init__(self, model: pm.Model, slots: list[Slot], maps: list[RealMap | None], pool: bool) -> None:
+    Given ``inputs``, a vector for each slot, the graphs are of those instead.
+    """
+
+    def __init__(
+        self,
+        model: pm.Model,
+        slots: list[Slot],
+        maps: list[RealMap | None],
+        pool: bool,
+        inputs: Sequence[Any] = (),
+    ) -> None:
         self.x = pt.tensor("x", shape=(slots[-1].span.stop,), dtype="float64")
         self._slots, self._priors = slots, {}
         for slot in slots if pool else ():
@@ -67,8 +77,8 @@ class FlatGraphs:
         self._values: dict[Any, Any] = {}
         self.jacobians: dict[Any, Any] = {}
         own = dict(zip(self._priors, self.pooled, strict=True))
-        for slot, transform in zip(slots, maps, strict=True):  # parents come first
-            piece = slot.cut_from(self.x)
+        for i, (slot, transform) in enumerate(zip(slots, maps, strict=True)):  # parents come first
+            piece = inputs[i].reshape(slot.shape) if inputs else slot.cut_from(self.x)
             if transform:
                 piece, self.jacobians[slot.variable] = transform.backward(piece)
             elif slot in own:

@@ -72,8 +72,8 @@ class Space:
 
     ``slots`` lay out PyMC's transformed values, and ``natural`` the variables as users see them. With
     ``integrable``, angles and integers are also transformed, so that the density integrates to Z, and
-    hierarchies are pooled: by default, non-centred. Only for ``fitting`` may an energy be observed. The
-    ``backend`` runs the density.
+    hierarchies are pooled, by default non-centred, unless they are to stay ``as_written``. Only for
+    ``fitting`` may an energy be observed. The ``backend`` runs the density.
     """
 
     def __init__(
@@ -82,6 +82,7 @@ class Space:
         *,
         integrable: bool,
         pooling: Pooling | None = None,
+        as_written: bool = False,
         fitting: bool = False,
         backend: str = "numba",
     ) -> None:
@@ -91,7 +92,12 @@ class Space:
             raise InputError("The model has no free variables. Add one, such as a pz.Energy or a prior.")
         _require_usable_variables(model)
         self.model, self._cache, self._pooling = model, cache_for(model), pooling
-        self._options = {"integrable": integrable, "fitting": fitting, "backend": backend}
+        self._options = {
+            "integrable": integrable,
+            "as_written": as_written,
+            "fitting": fitting,
+            "backend": backend,
+        }
         self.backend = backend
         values, self.example = self._cache.for_data("initial", self._initial_values)
         self.slots = _slots(model.free_RVs, values)
@@ -102,8 +108,9 @@ class Space:
             lambda: [real_map_for(rv, model, self.example) if integrable else None for rv in model.free_RVs],
         )
         sizes = [own.high for own in self._transforms if own and isinstance(own.high, float)]
-        self._layout = integrable, *(slot.shape for slot in self.slots + self.natural), *sizes
-        self.graphs = self.graph("flat", lambda: FlatGraphs(model, self.slots, self._transforms, integrable))
+        pool = integrable and not as_written
+        self._layout = integrable, pool, *(slot.shape for slot in self.slots + self.natural), *sizes
+        self.graphs = self.graph("flat", lambda: FlatGraphs(model, self.slots, self._transforms, pool))
         self.discrete = self.coordinates([rv for rv in model.free_RVs if not is_real(rv)])
         self.pooled = self.coordinates([slot.variable for slot in self.graphs.pooled])
         self._first_values = np.concatenate([np.ravel(value) for value in values], dtype=float)
@@ -112,6 +119,16 @@ class Space:
 
     def pooled_by(self, pooling: Pooling | None) -> Space:
         return Space(self.model, pooling=pooling, **self._options)  # type: ignore[arg-type]
+
+    def as_written(self) -> Space:
+        """With no hierarchy pooled."""
+        return Space(self.model, **self._options | {"as_written": True}) if self.pooled.any() else self  # type: ignore[arg-type]
+
+    def by_variable(self) -> tuple[list[Any], Any]:
+        """An input for each variable's part of the flat vector, and the log density of those, as written."""
+        inputs = [pt.tensor(slot.name, shape=(slot.size,), dtype="float64") for slot in self.slots]
+        graphs = FlatGraphs(self.model, self.slots, self._transforms, False, inputs)
+        return inputs, graphs.log_density(self.model, None)
 
     def recipe(self) -> Callable[[], Space]:
         return partial(Space, self.model, pooling=self._pooling, **self._options)  # type: ignore[arg-type]
@@ -167,7 +184,7 @@ class Space:
         """``build()``, remembered as by `graph`, and `bound` once for each state of the data."""
         return self.kept(key, lambda: self.bound(self.graph(key, build), outputs))
 
-    def _dequantisation(self) -> Dequantisation:
+    def bins(self) -> Dequantisation:
         levels = np.where(self.discrete, -np.inf, 0.0)
         for slot, own in zip(self.slots, self._transforms, strict=True):
             if own and own.integer and own.low is not None:
@@ -182,7 +199,7 @@ class Space:
         def bind() -> Target:
             progress.stage("Compiling the model")
             function, has_gradient = self.graph(key, lambda: self.graphs.density(self.model, terms))
-            return Target(self.bound(function, self.dim, self.backend), self._dequantisation(), has_gradient)
+            return Target(self.bound(function, self.dim, self.backend), self.bins(), has_gradient)
 
         return self.kept(key, bind)
 

@@ -53,8 +53,10 @@ def _direction(gradient: Floats, history: list[tuple[Floats, Floats, Floats]], s
 
 
 @np.errstate(all="ignore")
-def climb(density: Batched, starts: Floats, scale: Floats) -> tuple[Floats, Floats, Flags]:
-    """Where each start ends, its log density there, and whether that is a stationary point."""
+def climb(
+    density: Batched, starts: Floats, scale: Floats, tolerance: float = 1e-7
+) -> tuple[Floats, Floats, Flags]:
+    """Where each start ends, its log density there, and whether no step promises ``tolerance`` more."""
     ends = starts.copy()
     heights, slopes = density(ends)
     settled = np.zeros(len(ends), bool)
@@ -67,8 +69,8 @@ def climb(density: Batched, starts: Floats, scale: Floats) -> tuple[Floats, Floa
             break
         move = _direction(gradient, history, size)
         promise = _dot(move, gradient)[:, 0]
-        settled[active] = promise < 1e-7
-        reached, pending = gradient.copy(), np.flatnonzero(promise >= 1e-7)
+        settled[active] = promise < tolerance
+        reached, pending = gradient.copy(), np.flatnonzero(promise >= tolerance)
         moved = np.zeros(active.size, bool)
         for attempt in range(12):
             if not pending.size:
