@@ -82,6 +82,8 @@ class Batched(ABC):
     outputs: int
     operations = math.inf
     """For each particle: a rough measure of its time, where that is known."""
+    route = "Python loop"
+    """How it runs: "lanes", "Numba loop", "Python loop" or "JAX"."""
     batch = 256
     """The fewest particles that are worth running together."""
     source: Source | None = None
@@ -155,13 +157,14 @@ class Compiled(Batched):
     work_size: int
     inputs_at: int
     operations: float
+    route = "lanes"
 
     @classmethod
     def of(cls, program: Program, value: Operand, vector: Operand, *rest: Any) -> Self:
         """The arguments are those of `emit`."""
-        source, data, work_size, inputs_at = emit(program, value, vector, *rest)
+        source, data, work_size, inputs_at, operations = emit(program, value, vector, *rest)
         sizes = program.input.shape[0], program.array(vector).shape[0]
-        return cls(*sizes, machine_code(source), data, work_size, inputs_at, program.operations)
+        return cls(*sizes, machine_code(source), data, work_size, inputs_at, operations)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"source": None}  # workers check nothing, and need no graph
@@ -180,6 +183,7 @@ class Compiled(Batched):
 class OnDevice(Batched):
     """A function that no kernel can call. It has moves of its own, with the arguments of the kernels'."""
 
+    route = "JAX"
     anneal: Callable[..., Any]
     run_adjusted: Callable[..., Any]
     run_unadjusted: Callable[..., Any]

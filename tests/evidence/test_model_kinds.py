@@ -150,7 +150,7 @@ def test_gaussian_process(rows):
         covariance = np.exp(-0.5 * ((t[:, None] - t) / length) ** 2) + 0.25 * np.eye(rows)
         return stats.gamma.logpdf(length, 4, scale=0.5) + stats.multivariate_normal.logpdf(y, cov=covariance)
 
-    assert isinstance(Space(model, integrable=True).target().density, Callback) == (rows > 100)
+    assert Space(model, integrable=True).target().density.route == "lanes"
     assert_log_z(pz.ais(model, **QUIET), log_integral(log_density, 0, 15))
 
 

@@ -18,6 +18,7 @@ from pymc_z.runtime.simd.program import UnsupportedError
 _NODES_IN_A_CHECK = 1000  # about 20 ms
 _OPERATIONS_IN_A_NODE = 1000
 _FEWEST_POINTS, _MOST_POINTS = 8, 32
+_NODES_IN_A_COSTLY_CHECK, _FEWEST_COSTLY_POINTS = 10_000, 2
 _POINTS_WITH_NO_VALUE = 4  # such a function only changes coordinates
 _NOISE = {"float64": 2.0**-42, "float32": 2.0**-20}  # well above the error of any compiled function
 _HUGE, _TINY, _FAR_FROM_ANY_MASS = 1e150, 1e-300, 1e6
@@ -54,8 +55,9 @@ class Original:
 
     def affordable_points(self, operations: float) -> int:
         each = len(self._nodes[False]) + len(self._nodes[True]) / 8 + operations / _OPERATIONS_IN_A_NODE + 1
-        points = int(np.clip(_NODES_IN_A_CHECK / each, _FEWEST_POINTS, _MOST_POINTS))
-        return points if self._has_value else _POINTS_WITH_NO_VALUE
+        fewest = np.clip(_NODES_IN_A_COSTLY_CHECK / each, _FEWEST_COSTLY_POINTS, _FEWEST_POINTS)
+        points = int(np.clip(_NODES_IN_A_CHECK / each, fewest, _MOST_POINTS))
+        return points if self._has_value else min(points, _POINTS_WITH_NO_VALUE)
 
     def require_agreement(self, given: Mapping[Any, Any], compiled: Sequence[Any]) -> None:
         """An error that PyTensor raises at this point is the caller's to see."""

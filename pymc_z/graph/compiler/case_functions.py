@@ -119,7 +119,7 @@ class CaseGraph:
             flat = [program.array(part).view(np.ravel) for part in (vector, *parts)]
             vector, parts = program.concatenate(flat, 0), []
         function = Compiled.of(program, value, vector, parts, [buffer])
-        block = WIDTH * int(np.clip(_WORK_IN_A_BLOCK // program.operations // WIDTH, 4, 8192))
+        block = WIDTH * int(np.clip(_WORK_IN_A_BLOCK // function.cost // WIDTH, 4, 8192))
         return lambda values: replace(function, data=np.concatenate([values, function.data[size:]])), block
 
     @cached_property

@@ -41,7 +41,10 @@ from pymc_z.runtime.spot_checks import Source
 
 _REWRITES = RewriteDatabaseQuery(
     include=["canonicalize", "stabilize", "specialize", "merge", "ShapeOpt"],
-    exclude=["cxx_only", "BlasOpt", "fusion", "inplace", *compat.HARMFUL_REWRITES],
+    exclude=[
+        *("cxx_only", "BlasOpt", "fusion", "inplace", *compat.HARMFUL_REWRITES),
+        "reuse_decomposition_multiple_solves",  # it would index by pivots, which differ between particles
+    ],
 )
 # These say that a point is bad. Any other error says that the Op is, as do this many failures from the start.
 _NUMERICAL_ERRORS = ArithmeticError, AssertionError, IndexError, RuntimeError, ValueError

@@ -76,7 +76,7 @@ def _apply(program: Program, node: Any, inputs: list[Any], exact: bool = False) 
     if isinstance(op, Blockwise):
         op = op.core_op
         if not varies or type(op).__name__ not in BATCHED:
-            return _unroll(program, node, inputs)
+            return _over_a_batch(program, node, inputs, exact)
     if not varies:
         return _thunk(node)(inputs)
     names = [kind.__name__ for kind in type(op).__mro__ if kind.__name__ in RULES]
@@ -105,19 +105,24 @@ def _thunk(node: Any) -> Callable[[list[Any]], list[Any]]:
     return call
 
 
-def _unroll(program: Program, node: Any, inputs: list[Any]) -> list[Any]:
-    """A batched Op, one batch element at a time."""
-    depth = node.op.batch_ndim(node)
+def _over_a_batch(program: Program, node: Any, inputs: list[Any], exact: bool) -> list[Any]:
+    depth, core = node.op.batch_ndim(node), node.op._create_dummy_core_node(node.inputs)
     batch = np.broadcast_shapes(*(value.shape[:depth] for value in inputs))
     varies = any(isinstance(value, Array) for value in inputs)
-    if varies and not 0 < math.prod(batch) <= _LARGEST_UNROLLED_BATCH:
-        raise UnsupportedError(f"{node.op} over a batch of {batch}")
-    core = node.op._create_dummy_core_node(node.inputs)
+    known = [value for value in inputs if not isinstance(value, Array) and math.prod(value.shape[:depth]) > 1]
+    # Whole numbers may be shapes or slices, which a loop cannot change from step to step.
+    unrolled = (
+        any(value.dtype.kind != "f" for value in known) and 0 < math.prod(batch) <= _LARGEST_UNROLLED_BATCH
+    )
+    if varies and not unrolled:
+        return list(
+            program.each(lambda body, *picked: _apply(body, core, list(picked), exact), depth, *inputs)
+        )
     pieces = []
     for index in np.ndindex(batch):
         places = [[i % n for i, n in zip(index, value.shape, strict=False)] for value in inputs]
         picked = [value[(*place, ...)] for value, place in zip(inputs, places, strict=True)]
-        pieces.append(_apply(program, core, picked))
+        pieces.append(_apply(program, core, picked, exact))
     results: list[Any] = []
     for parts in zip(*pieces, strict=True):
         shape = (*batch, *parts[0].shape)

@@ -31,13 +31,9 @@ def _intrinsic(name: str) -> Formula:
 def _divmod(a: Lanes, b: Lanes) -> tuple[Lanes, Lanes]:
     """As in NumPy: the quotient rounds down, and the remainder has the sign of ``b``."""
     rest = c_function("fmod")(a, b)
-    opposed = rest * _sign(b) < 0.0
+    opposed = rest * functions.sign(b) < 0.0
     quotient = ((a - rest) / b).intrinsic("rint") - a.indicator(opposed)
     return quotient.unless(b.equals(0.0), a / b), (rest + b).where(opposed, rest)
-
-
-def _sign(x: Lanes) -> Lanes:
-    return x.unless(x > 0.0, 1.0).unless(x < 0.0, -1.0)
 
 
 _INVERTED = "Sin", "Cos", "Tan", "Tan2", "Sinh", "Cosh", "Tanh"
@@ -50,7 +46,7 @@ _FORMULAS: dict[str, Formula] = {
     "Mod": lambda a, b: _divmod(a, b)[1],
     "Neg": operator.neg,
     "Abs": abs,
-    "Sign": _sign,
+    "Sign": functions.sign,
     "Sqr": lambda x: x * x,
     "Reciprocal": lambda x: 1.0 / x,
     "Identity": lambda x: x,

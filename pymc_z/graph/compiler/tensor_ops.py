@@ -15,9 +15,10 @@ from pymc_z.runtime.simd.program import Array, Program, UnsupportedError, withou
 
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
-BATCHED = {"Dot", "Cholesky", "SolveTriangular", "CholeskySolve"}
+BATCHED = {"Dot", "Cholesky", "SolveTriangular", "CholeskySolve", "Solve", "MatrixInverse", "Det", "SLogDet"}
 """The rules that accept leading batch axes."""
 
+_LARGEST_BANDED = 128  # solved as a full matrix, which beyond this costs more than the Numba loop
 _IDENTITIES = {"Add": 0.0, "Mul": 1.0, "AND": 1.0, "OR": 0.0, "Maximum": -math.inf, "Minimum": math.inf}
 
 
@@ -206,7 +207,6 @@ def _softmax_gradient(program: Program, node: Any, cotangent: Any, softmax: Any)
 
 @_rule("Dot", "BatchedDot")
 def _dot(program: Program, node: Any, a: Any, b: Any) -> Array:
-    a, b = program.array(a), program.array(b)
     product = linalg.matmul(program, a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b)
     product = product[..., 0, :] if a.ndim == 1 else product
     return _in_its_type(program, node, product[..., 0] if b.ndim == 1 else product)
@@ -223,14 +223,38 @@ def _cholesky(program: Program, node: Any, a: Array) -> Array:
     return linalg.transpose(linalg.cholesky(program, linalg.transpose(a)))
 
 
-@_rule("SolveTriangular", "CholeskySolve")
+@_rule("SolveTriangular", "CholeskySolve", "Solve")
 def _solve(program: Program, node: Any, a: Any, b: Any) -> Array:
-    op, a, b = _core(node), program.array(a), program.array(b)
-    x = b[..., None] if op.b_ndim == 1 else b
-    if type(op).__name__ == "SolveTriangular":
+    op = _core(node)
+    x, kind = b[..., None] if op.b_ndim == 1 else b, getattr(op, "assume_a", type(op).__name__)
+    if kind == "SolveTriangular":
         x = linalg.solve_triangular(program, a, x, lower=op.lower, unit_diagonal=op.unit_diagonal)
+    elif kind in ("CholeskySolve", "pos"):
+        lower = a if op.lower else linalg.transpose(a)
+        x = linalg.solve_factored(program, linalg.cholesky(program, lower) if kind == "pos" else lower, x)
+    elif kind in ("sym", "her"):
+        x = linalg.solve(program, linalg.symmetric(a, lower=op.lower), x)
+    elif kind == "gen" or a.shape[-1] <= _LARGEST_BANDED:
+        x = linalg.solve(program, a, x)
     else:
-        factor = a if op.lower else linalg.transpose(a)
-        x = linalg.solve_triangular(program, factor, x, lower=True, unit_diagonal=False)
-        x = linalg.solve_triangular(program, linalg.transpose(factor), x, lower=False, unit_diagonal=False)
+        raise UnsupportedError(str(op))
     return x[..., 0] if op.b_ndim == 1 else x
+
+
+@_rule("MatrixInverse")
+def _inverse(program: Program, node: Any, a: Array) -> Array:
+    return linalg.solve(program, a, np.eye(a.shape[-1]))
+
+
+@_rule("Det")
+def _determinant(program: Program, node: Any, a: Array) -> Array:
+    pivots, sign = linalg.pivots(program, a)
+    return program.map(operator.mul, sign, program.reduce(operator.mul, 1.0, [-1], pivots)[..., 0])
+
+
+@_rule("SLogDet")
+def _log_determinant(program: Program, node: Any, a: Array) -> list[Array]:
+    pivots, sign = linalg.pivots(program, a)
+    signs = program.reduce(lambda total, p: total * functions.sign(p), 1.0, [-1], pivots)
+    logs = program.reduce(lambda total, p: total + functions.log(abs(p)), 0.0, [-1], pivots)
+    return [program.map(operator.mul, sign, signs[..., 0]), logs[..., 0]]

@@ -8,22 +8,33 @@ A module may also add quantities up over its particles. Their running totals, on
 first numbers of ``work``, which the caller must set to zero.
 """
 
-from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
+from typing import NamedTuple
 
 import numpy as np
 from llvmlite import ir
 from numba.core.cgutils import for_range
 from numpy.typing import NDArray
 
-from pymc_z.runtime.simd.fusion import Access, Loop, fuse
-from pymc_z.runtime.simd.lanes import DOUBLE, INDEX, VECTOR, WIDTH, Lanes
-from pymc_z.runtime.simd.program import Buffer, Operand, Program
+from pymc_z.runtime.simd import costs
+from pymc_z.runtime.simd.fusion import Access, Loop, Part, Repeat, fuse
+from pymc_z.runtime.simd.lanes import DOUBLE, INDEX, POINTER, VECTOR, WIDTH, Lanes, element, spread
+from pymc_z.runtime.simd.matrices import Matrix
+from pymc_z.runtime.simd.memory import Memory
+from pymc_z.runtime.simd.program import Buffer, Call, Operand, Program
 
 ENTRY = "evaluate"
-_POINTER = ir.PointerType()
-_LANE = ir.IntType(32)
+
+
+class Emitted(NamedTuple):
+    """A call leaves its last group of particles, (inputs, lanes), at ``inputs_at`` in ``work``."""
+
+    source: str
+    data: NDArray[np.float64]
+    work_size: int
+    inputs_at: int
+    operations: float
 
 
 def emit(
@@ -32,12 +43,11 @@ def emit(
     vector: Operand,
     summed: Sequence[Operand] = (),
     settings: Sequence[Buffer] = (),
-) -> tuple[str, NDArray[np.float64], int, int]:
+) -> Emitted:
     """The module that computes a scalar ``value`` and a one-dimensional ``vector`` for each particle.
 
     It adds up each of ``summed`` over the particles. ``settings`` are constants that come first in ``data``,
-    where the caller can change them. Gives the source, ``data``, the size of ``work``, and the place in
-    ``work`` where a call leaves its last group of particles, (inputs, lanes).
+    where the caller can change them.
     """
     results = [program.copy(value).buffer, program.copy(vector).buffer]
     live = program.empty(())
@@ -45,95 +55,77 @@ def emit(
         program.update(program.empty(part.shape), _add_if_live, part, live).buffer
         for part in map(program.array, summed)
     ]
-    loops = fuse(program.statements, results + totals)
-    memory = _Memory(loops, [*totals, *settings, live.buffer, program.input.buffer, *results])
+    parts = fuse(program.statements, results + totals)
+    memory = Memory(parts, [*totals, *settings, live.buffer, program.input.buffer, *results])
     module = ir.Module()
-    signature = ir.FunctionType(ir.VoidType(), [_POINTER] * 3 + [INDEX] + [_POINTER] * 2)
+    signature = ir.FunctionType(ir.VoidType(), [POINTER] * 3 + [INDEX] + [POINTER] * 2)
     entry = ir.Function(module, signature, ENTRY)
-    x, value_out, vector_out, n, work, data = entry.args
+    x, value_out, vector_out, n = entry.args[:4]
     builder = ir.IRBuilder(entry.append_basic_block())
 
     def home(buffer: Buffer) -> ir.Value:
-        base, kind = (work, VECTOR) if buffer.constants is None else (data, DOUBLE)
-        return _element(builder, base, INDEX(memory.start[buffer]), kind)
+        return _home(builder, buffer, memory)
 
     with for_range(builder, builder.udiv(builder.add(n, INDEX(WIDTH - 1)), INDEX(WIDTH))) as (group, _):
         first = builder.mul(group, INDEX(WIDTH))
         source = program.input.buffer
         _transfer(builder, x, home(source), source.size, first, n, inward=True)
         if totals:
-            left = _spread(builder, builder.sitofp(builder.sub(n, first), DOUBLE))
+            left = spread(builder, builder.sitofp(builder.sub(n, first), DOUBLE))
             after = left - Lanes(builder, ir.Constant(VECTOR, [float(lane) for lane in range(WIDTH)]))
             builder.store(after.value, home(live.buffer), align=8)
-        for loop in loops:
-            stored = [buffer for buffer in loop.buffers if buffer in memory.start]
-            function = _loop_function(module, loop, stored, memory)
-            if loop.shape:
-                # Compile time then grows linearly with the model.
-                function.attributes.add("noinline")
-            builder.call(function, [data, *map(home, stored)])
+        operations = _write(builder, parts, memory, INDEX(0))
         for outside, buffer in zip((value_out, vector_out), results, strict=True):
             _transfer(builder, outside, home(buffer), buffer.size, first, n, inward=False)
     builder.ret_void()
     inputs_at = memory.start[program.input.buffer] * WIDTH
-    return str(module), np.concatenate(memory.data), memory.work_size * WIDTH, inputs_at
+    operations += costs.of_transfer(source.size + results[1].size + 1)
+    return Emitted(str(module), np.concatenate(memory.data), memory.work_size * WIDTH, inputs_at, operations)
+
+
+def _home(builder: ir.IRBuilder, buffer: Buffer, memory: Memory) -> ir.Value:
+    work, data = builder.function.args[-2:]
+    base, kind = (work, VECTOR) if buffer.constants is None else (data, DOUBLE)
+    return element(builder, base, INDEX(memory.start[buffer]), kind)
+
+
+def _write(builder: ir.IRBuilder, parts: Sequence[Part], memory: Memory, step: ir.Value) -> float:
+    """Run ``parts`` from the entry point, at this ``step`` of the `Repeat` around them. Gives their cost."""
+    operations = 0.0
+    for part in parts:
+        if isinstance(part, Repeat):
+            with for_range(builder, INDEX(part.count)) as (index, _):
+                operations += part.count * _write(builder, part.parts, memory, index)
+        elif isinstance(part, Call):
+            arrays = *part.targets, *part.sources
+            builder.call(
+                _call_function(builder.module, part), [_home(builder, a.buffer, memory) for a in arrays]
+            )
+            operations += part.operations
+        else:
+            stored = [buffer for buffer in part.buffers if buffer in memory.start]
+            function = _loop_function(builder.module, part, stored, memory)
+            homes = [_home(builder, buffer, memory) for buffer in stored]
+            builder.call(function, [builder.function.args[-1], *homes, step])
+            operations += costs.of_loop(function, part.shape, stored)
+    return operations
+
+
+def _call_function(module: ir.Module, call: Call) -> ir.Function:
+    arrays = *call.targets, *call.sources
+    signature = ir.FunctionType(ir.VoidType(), [POINTER] * len(arrays))
+    function = ir.Function(module, signature, module.get_unique_name("routine"))
+    function.linkage = "internal"
+    function.attributes.add("noinline")
+    builder = ir.IRBuilder(function.append_basic_block())
+    call.write(*(Matrix.of(builder, base, array) for base, array in zip(function.args, arrays, strict=True)))
+    builder.ret_void()
+    return function
 
 
 def _add_if_live(total: Lanes, part: Lanes, live: Lanes) -> Lanes:
     """The spare lanes of a short last group must add nothing."""
     return total + part.where(live > 0.0, 0.0)
-
-
-def _spread(builder: ir.IRBuilder, number: ir.Value) -> Lanes:
-    one = builder.insert_element(ir.Constant(VECTOR, ir.Undefined), number, _LANE(0))
-    return Lanes(builder, builder.shuffle_vector(one, one, ir.VectorType(_LANE, WIDTH)(None)))
-
-
-class _Memory:
-    """Gives each buffer that outlives a loop a place, reusing the places of buffers no longer needed."""
-
-    def __init__(self, loops: Sequence[Loop], pinned: Sequence[Buffer]) -> None:
-        self.start: dict[Buffer, int] = {}
-        self.data: list[NDArray[np.float64]] = [np.zeros(0)]
-        self.work_size = 0
-        self._data_size = 0
-        self._tables: dict[bytes, int] = {}
-        self._vacant: dict[int, list[int]] = defaultdict(list)
-        for buffer in pinned:
-            self._place(buffer)
-        uses = Counter(buffer for loop in loops for buffer in loop.buffers)
-        for loop in loops:
-            for buffer in loop.buffers:
-                if buffer not in self.start and (buffer.constants is not None or uses[buffer] > 1):
-                    self._place(buffer)
-            uses.subtract(loop.buffers)
-            for buffer in loop.buffers:
-                spent = not uses[buffer] and buffer.constants is None and buffer not in pinned
-                if spent and buffer in self.start:
-                    self._vacant[buffer.size].append(self.start[buffer])
-
-    def _place(self, buffer: Buffer) -> None:
-        if buffer.constants is not None:
-            self.start[buffer] = self._append(buffer.constants)
-        elif self._vacant[buffer.size]:
-            self.start[buffer] = self._vacant[buffer.size].pop()
-        else:
-            self.start[buffer] = self.work_size
-            self.work_size += buffer.size
-
-    def _append(self, values: NDArray[np.float64]) -> int:
-        self.data.append(values)
-        self._data_size += values.size
-        return self._data_size - values.size
-
-    def table(self, entries: bytes) -> int:
-        if entries not in self._tables:
-            self._tables[entries] = self._append(np.frombuffer(entries, np.float64))
-        return self._tables[entries]
-
-
-def _element(builder: ir.IRBuilder, base: ir.Value, offset: ir.Value, kind: ir.Type) -> ir.Value:
-    return builder.gep(base, [offset], inbounds=True, source_etype=kind)
 
 
 def _transfer(
@@ -149,8 +141,8 @@ def _transfer(
     """Copy one group of particles in or out. In a short last group, spare lanes repeat the last particle."""
 
     def copy(row: ir.Value, column: ir.Value, slot: ir.Value, kind: ir.Type) -> None:
-        ends = [_element(builder, outside, builder.add(builder.mul(row, n), column), DOUBLE)]
-        ends.append(_element(builder, inside, slot, kind))
+        ends = [element(builder, outside, builder.add(builder.mul(row, n), column), DOUBLE)]
+        ends.append(element(builder, inside, slot, kind))
         source, target = ends if inward else ends[::-1]
         builder.store(builder.load(source, align=8, typ=kind), target, align=8)
 
@@ -163,35 +155,38 @@ def _transfer(
             copy(builder.udiv(slot, INDEX(WIDTH)), column, slot, DOUBLE)
 
 
-def _loop_function(module: ir.Module, loop: Loop, stored: Sequence[Buffer], memory: _Memory) -> ir.Function:
-    signature = ir.FunctionType(ir.VoidType(), [_POINTER] * (1 + len(stored)))
+def _loop_function(module: ir.Module, loop: Loop, stored: Sequence[Buffer], memory: Memory) -> ir.Function:
+    signature = ir.FunctionType(ir.VoidType(), [POINTER] * (1 + len(stored)) + [INDEX])
     function = ir.Function(module, signature, module.get_unique_name("loop"))
     function.linkage = "internal"
-    for argument in function.args:
+    if loop.shape:
+        function.attributes.add("noinline")  # compile time then grows linearly with the model
+    data, *homes, repeat_step = function.args
+    for argument in data, *homes:
         argument.add_attribute("noalias")  # lets LLVM keep running sums in registers
-    data, base = function.args[0], dict(zip(stored, function.args[1:], strict=True))
+    base = dict(zip(stored, homes, strict=True))
     builder = ir.IRBuilder(function.append_basic_block())
     indices: list[ir.Value] = []
     registers: dict[Access, Lanes] = {}
 
-    def along(start: ir.Value, strides: Sequence[int]) -> ir.Value:
-        for index, stride in zip(indices, strides, strict=True):
+    def along(start: ir.Value, *strides: int) -> ir.Value:
+        for index, stride in zip([repeat_step, *indices], strides, strict=True):
             start = builder.add(start, builder.mul(index, INDEX(stride))) if stride else start
         return start
 
     def address(access: Access, kind: ir.Type) -> ir.Value:
         start = INDEX(access.start)
         if access.table:
-            entry = along(INDEX(memory.table(access.table)), access.table_strides)
-            start = builder.load(_element(builder, data, entry, INDEX), typ=INDEX)
-        return _element(builder, base[access.buffer], along(start, access.strides), kind)
+            entry = along(INDEX(memory.table(access.table)), access.table_pace, *access.table_strides)
+            start = builder.load(element(builder, data, entry, INDEX), typ=INDEX)
+        return element(builder, base[access.buffer], along(start, access.pace, *access.strides), kind)
 
     def read(access: Access) -> Lanes:
         if access.buffer not in base:
             return registers[access]
         if access.buffer.constants is None:
             return Lanes(builder, builder.load(address(access, VECTOR), align=8, typ=VECTOR))
-        return _spread(builder, builder.load(address(access, DOUBLE), typ=DOUBLE))
+        return spread(builder, builder.load(address(access, DOUBLE), typ=DOUBLE))
 
     with ExitStack() as nest:
         indices.extend(nest.enter_context(for_range(builder, INDEX(n))).index for n in loop.shape)

@@ -53,6 +53,10 @@ def minimum(a: Lanes, b: Lanes) -> Lanes:
     return a.where(a < b, b).unless(a.differs(a), a)
 
 
+def sign(x: Lanes) -> Lanes:
+    return x.unless(x > 0.0, 1.0).unless(x < 0.0, -1.0)
+
+
 def _power_of_two(k: Lanes) -> Lanes:
     return k.from_bits(k.builder.shl((k + (_ROUNDER + 1023)).bits(), k.integer(52)))
 

@@ -9,13 +9,12 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import get_cython_function_address
+from scipy.linalg import cython_blas, cython_lapack
 from scipy.special import cython_special
 
 from pymc_z.runtime.simd.emit import ENTRY
-from pymc_z.runtime.simd.lanes import DOUBLE, VECTOR, WIDTH, Lanes, declare
+from pymc_z.runtime.simd.lanes import DOUBLE, INT, VECTOR, WIDTH, Lanes, declare
 from pymc_z.runtime.simd.program import Formula, UnsupportedError
-
-_INT = ir.IntType(32)
 
 
 class MachineCode:
@@ -28,6 +27,9 @@ class MachineCode:
         llvm.initialize_native_asmprinter()
         for name, arity in re.findall(r'@"scipy\.(\w+)\.(\d)"', source):
             llvm.add_symbol(f"scipy.{name}.{arity}", _special_address(name, int(arity)))
+        for name in re.findall(r'@"lapack\.(\w+)"', source):
+            library = cython_blas if name in cython_blas.__pyx_capi__ else cython_lapack
+            llvm.add_symbol(f"lapack.{name}", get_cython_function_address(library.__name__, name))
         machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
             cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten(), opt=2, jit=True
         )
@@ -71,7 +73,7 @@ def c_function(symbol: str, *extra: ir.Constant) -> Formula:
         kinds = [DOUBLE] * len(arguments) + [constant.type for constant in extra]
         function = declare(builder.module, symbol, DOUBLE, *kinds)
         result = ir.Constant(VECTOR, ir.Undefined)
-        for lane in map(_INT, range(WIDTH)):
+        for lane in map(INT, range(WIDTH)):
             numbers = [builder.extract_element(argument.value, lane) for argument in arguments]
             result = builder.insert_element(result, builder.call(function, [*numbers, *extra]), lane)
         return Lanes(builder, result)
@@ -81,4 +83,4 @@ def c_function(symbol: str, *extra: ir.Constant) -> Formula:
 
 def special_function(name: str, arity: int) -> Formula:
     _special_address(name, arity)
-    return c_function(f"scipy.{name}.{arity}", _INT(0))
+    return c_function(f"scipy.{name}.{arity}", INT(0))

@@ -17,11 +17,22 @@ WIDTH = 8
 
 DOUBLE = ir.DoubleType()
 INDEX = ir.IntType(64)
+INT = ir.IntType(32)
+POINTER = ir.PointerType()
 VECTOR = ir.VectorType(DOUBLE, WIDTH)
 
 
 def declare(module: ir.Module, name: str, result: ir.Type, *arguments: ir.Type) -> ir.Function:
     return module.globals.get(name) or ir.Function(module, ir.FunctionType(result, arguments), name)
+
+
+def element(builder: ir.IRBuilder, base: ir.Value, offset: ir.Value, kind: ir.Type) -> ir.Value:
+    return builder.gep(base, [offset], inbounds=True, source_etype=kind)
+
+
+def spread(builder: ir.IRBuilder, number: ir.Value) -> Lanes:
+    one = builder.insert_element(ir.Constant(VECTOR, ir.Undefined), number, INT(0))
+    return Lanes(builder, builder.shuffle_vector(one, one, ir.VectorType(INT, WIDTH)(None)))
 
 
 def _arithmetic(operation: str) -> Callable[[Lanes, Lanes | float], Lanes]:

@@ -7,7 +7,8 @@ indexing are therefore done by NumPy itself, on the offsets, and cost nothing wh
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,11 +64,27 @@ class Statement:
     """``target[i] = formula(*(source[i] for source in sources))`` for each index of their common shape.
 
     An update is a statement whose first source is its target. Along any one axis, indices run in order.
+    The first axis of a ``stepwise`` one is the step of the `Body` that holds it.
     """
 
     target: Array
     formula: Formula
     sources: tuple[Array, ...]
+    stepwise: bool = False
+
+    @property
+    def targets(self) -> tuple[Array, ...]:
+        return (self.target,)
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """A routine with loops of its own, which ``write`` emits given a `Matrix` for each target and source."""
+
+    write: Callable[..., None]
+    targets: tuple[Array, ...]
+    sources: tuple[Array, ...]
+    operations: float
 
 
 def _same(x: Lanes) -> Lanes:
@@ -78,13 +95,8 @@ class Program:
     """Statements that compute outputs from ``input``, a vector of ``size`` numbers for each particle."""
 
     def __init__(self, size: int) -> None:
-        self.statements: list[Statement] = []
+        self.statements: list[Statement | Call | Body] = []
         self.input = self.empty((size,))
-
-    @property
-    def operations(self) -> int:
-        """For each particle: a rough measure of its time."""
-        return sum(statement.target.offsets.size for statement in self.statements)
 
     def empty(self, shape: Sequence[int]) -> Array:
         size = math.prod(shape)
@@ -146,6 +158,82 @@ class Program:
         for offsets, array in zip(np.split(whole.offsets, ends[:-1], axis), arrays, strict=True):
             self.put(Array(whole.buffer, offsets), array)
         return whole
+
+    def call(
+        self,
+        write: Callable[..., None],
+        targets: Sequence[Array],
+        sources: Sequence[Array],
+        operations: float,
+    ) -> None:
+        """All are matrices. A source whose elements are not evenly spaced is copied."""
+        even = tuple(source if strides_of(source) else self.copy(source) for source in sources)
+        self.statements.append(Call(write, tuple(targets), even, operations))
+
+    @contextmanager
+    def repeated(self, count: int) -> Iterator[Body]:
+        yield (body := Body(count))
+        self.statements.append(body)
+
+    def each(self, function: Callable[..., Sequence[Operand]], depth: int, *operands: Any) -> list[Array]:
+        """``function(program, *elements)`` over the ``depth`` leading axes, which broadcast.
+
+        An operand that is the same throughout is passed on as it is, so a NumPy value stays one.
+        """
+        batch = np.broadcast_shapes(*(operand.shape[:depth] for operand in operands))
+        count, first = math.prod(batch), (*[0] * depth, ...)
+        if not count:
+            raise UnsupportedError("an empty batch")
+        if count == 1:
+            parts = function(self, *(operand[first] for operand in operands))
+            return [self.array(part)[(*[None] * depth, ...)] for part in parts]
+
+        def element(operand: Any) -> Any:
+            if math.prod(operand.shape[:depth]) == 1:
+                return operand[first]
+            spread = self.array(operand).view(np.broadcast_to, batch + operand.shape[depth:])
+            return body.take(spread.view(np.reshape, (count, *operand.shape[depth:])))
+
+        with self.repeated(count) as body:
+            parts = [body.array(part) for part in function(body, *map(element, operands))]
+            stacks = [body.give(self.empty((count, *part.shape)), part) for part in parts]
+        return [stack.view(np.reshape, batch + stack.shape[1:]) for stack in stacks]
+
+
+class Body(Program):
+    """Statements that run ``count`` times. They may read any array of the programs around them.
+
+    What one step gives, a later one can take: a recurrence is two overlapping views of one buffer.
+    """
+
+    def __init__(self, count: int) -> None:
+        super().__init__(0)
+        self.count = count
+        self.given: list[Statement] = []
+
+    def take(self, sequence: Array) -> Array:
+        """This step's element of ``sequence``, as it is when the step starts."""
+        element = self.empty(sequence.shape[1:])
+        if element.offsets.size:
+            spread = element.view(np.broadcast_to, sequence.shape)
+            self.statements.append(Statement(spread, _same, (sequence,), stepwise=True))
+        return element
+
+    def give(self, sequence: Array, element: Operand) -> Array:
+        """Set this step's element of ``sequence``, when the step ends."""
+        if sequence.offsets.size:
+            spread = self.array(element).view(np.broadcast_to, sequence.shape)
+            self.given.append(Statement(sequence, _same, (spread,), stepwise=True))
+        return sequence
+
+
+def strides_of(matrix: Array) -> tuple[int, int] | None:
+    """The steps between its rows and between its columns, if they are even."""
+    steps = [np.diff(matrix.offsets[without_repeats(matrix.offsets)], axis=axis) for axis in (0, 1)]
+    if any(np.any(step != step.flat[0]) for step in steps if step.size):
+        return None
+    rows, columns = (int(step.flat[0]) if step.size else 0 for step in steps)
+    return rows, columns
 
 
 def without_repeats(values: NDArray[Any]) -> tuple[slice, ...]:
