@@ -40,10 +40,12 @@ def near_cut_off(integrand: Integrand, x: Floats) -> Flags:
     return far
 
 
-def of_density(integrand: Integrand, x: Floats, rng: np.random.Generator) -> list[Problem]:
+def of_density(
+    integrand: Integrand, x: Floats, rng: np.random.Generator, probes: int = 2048
+) -> list[Problem]:
     """Probe around ``x``, draws from the density, for NaNs and for mass that floating point cuts off."""
     density, problems, limit = integrand.target.density, [], thresholds.HARMLESS_SHARE
-    pairs = rng.integers(len(x), size=(3, 2048))
+    pairs = rng.integers(len(x), size=(3, probes))
     nearby = x[pairs[0]] + (x[pairs[1]] - x[pairs[2]]) * rng.uniform(0, 0.5, (pairs.shape[1], 1))
     moderate = np.all(np.abs(nearby[:, integrand.transformed]) < 30, axis=1)
     undefined = int(np.sum(~(density(nearby[moderate])[0] < np.inf)))

@@ -1,9 +1,11 @@
 """What each method hands back: the plain integral, before any prior is normalised."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
@@ -14,7 +16,11 @@ from pymc_z.runtime.arrays import Floats
 
 @dataclass
 class Estimate:
-    """``x`` holds particles, and ``log_weights`` begins with theirs."""
+    """``x`` holds particles, and ``log_weights`` begins with theirs.
+
+    Those of a reduced model lack some coordinates. ``as_written`` then makes them the flat vectors of
+    `Space.as_written`, drawing what was summed out.
+    """
 
     method: str
     log_z: float
@@ -27,6 +33,7 @@ class Estimate:
     x: NDArray[Any] | None = None
     log_weights: Floats | None = None
     groups: dict[str, xr.Dataset] = field(default_factory=dict)
+    as_written: Callable[[Floats, np.random.Generator], Floats] | None = None
 
     @property
     def se(self) -> float:

@@ -10,12 +10,19 @@ from pymc_z.graph.priors import prior_kinds
 from pymc_z.graph.priors.prior_draws import prior_draws
 from pymc_z.graph.space import Space
 from pymc_z.graph.transforms import is_angle
+from pymc_z.montecarlo.annealing import Target
 from pymc_z.montecarlo.integrand import Integrand
+from pymc_z.runtime.arrays import Integers
 
 
 def integrand_of(space: Space, terms: Sequence[Any] | None = None) -> Integrand:
     """Of the whole model, or of these of its variables and potentials."""
-    model, target, draws = space.model, space.target(terms), prior_draws(space)
+    return integrand_over(space, np.arange(space.dim), space.target(terms))
+
+
+def integrand_over(space: Space, places: Integers, target: Target) -> Integrand:
+    """For a density of only these coordinates of the model."""
+    model, draws = space.model, prior_draws(space)
     with quiet():  # a variable with no draws is all NaN
         low, centre, high = np.nanquantile(draws, [0.16, 0.5, 0.84], axis=0)
     scale = np.where((high > low) & (np.isfinite(draws).sum(axis=0) >= 8), (high - low) / 2, np.nan)
@@ -23,6 +30,7 @@ def integrand_of(space: Space, terms: Sequence[Any] | None = None) -> Integrand:
     improper = space.coordinates(unbounded) | np.isnan(scale)
     mapped = [rv for rv in model.free_RVs if model.rvs_to_transforms[rv] or is_angle(rv, model)]
     transformed = space.coordinates(mapped) & ~space.pooled
+    names, arrays = np.array(space.names, object)[places].tolist(), (centre, scale, improper, transformed)
     return Integrand(
-        target, space.initial, space.names, centre, scale, improper, transformed, space.explain_failure
+        target, space.initial[places], names, *(a[places] for a in arrays), space.explain_failure
     )

@@ -71,6 +71,10 @@ class Job:
         return fitted_space(self.prior_space)
 
     @cached_property
+    def written_space(self) -> Space:
+        return self.prior_space.as_written()
+
+    @cached_property
     def integrand(self) -> Integrand:
         return integrand_of(self.space)
 
@@ -127,9 +131,9 @@ class Job:
         allowed = self.effort.target_se
         return self.effort.aiming_at(math.sqrt(max(allowed**2 - self.correction.se**2, allowed**2 / 4)))
 
-    def trace(self, idata: compat.Trace) -> TraceDraws:
+    def trace(self, idata: compat.Trace, space: Space | None = None) -> TraceDraws:
         self.given_draws = compat.trace_groups(idata).get("posterior")
-        return read_trace(self.space, self._usable(idata), self.rng)
+        return read_trace(space or self.space, self._usable(idata), self.rng)
 
     def reference(self, reference: Any) -> UserReference | Flow | None:
         if reference is None:
@@ -189,10 +193,11 @@ class Job:
         shares = np.array_split(np.arange(len(estimate.x)), _CHAINS)
         shares = [share for share in shares if np.isfinite(log_weights[share]).any()]
         in_levels = estimate.x.dtype.kind == "i"
-        space = self.plain_space if in_levels else self.space
+        space = self.plain_space if in_levels else self.written_space if estimate.as_written else self.space
         draws = int(np.clip(_MOST_NUMBERS_DRAWN // (_CHAINS * space.dim), 4, _DRAWS)) if in_levels else _DRAWS
         picks = [share[resample(log_weights[share], draws, self.rng)] for share in shares]
         x = estimate.x[np.concatenate(picks)]
+        x = estimate.as_written(x, self.rng) if estimate.as_written else x
         small = [slot.variable for slot in space.deterministics() if slot.size <= _LARGEST_DETERMINISTIC]
         if in_levels:
             natural = self.units.natural(x)

@@ -18,9 +18,11 @@ from pymc_z.evidence.exact.series import by_series, checked
 from pymc_z.evidence.exploration import explore
 from pymc_z.evidence.importance import importance_sampled
 from pymc_z.evidence.job import Job, job_for
+from pymc_z.evidence.reduced.routes import Routes, is_small
 from pymc_z.evidence.selection import best_estimate, cheapest
 from pymc_z.graph.discrete import first_counts, has_few_values
 from pymc_z.results.evidence import Evidence
+from pymc_z.runtime import limits
 
 BRIDGE_TARGET_SE = 0.05
 
@@ -97,14 +99,30 @@ def _best(job: Job, idata: compat.Trace, reference: Any, any_precision: bool) ->
         return summed(job.units.field)
     if job.is_discrete or reference is not None:
         return _weighted(job, "ais", idata, reference)
-    trace = None if idata is None else job.trace(idata)
     if (head := first_counts(job.plain_space)) is None:
-        return _by_density(job, trace, any_precision)
+        return _by_structure(job, idata, any_precision)
+    trace = None if idata is None else job.trace(idata)
     series, total = by_series(head)
     if not series.problems:
         return series
     other = checked(_by_density(job, trace, any_precision), total)
     return series if other.problems else other
+
+
+def _by_structure(job: Job, idata: compat.Trace, any_precision: bool) -> Estimate:
+    """Or by the density alone, for a small model, and where its structure gives no sound answer."""
+    effort, found = replace(job.remaining_effort(), generous=any_precision), list[Estimate]()
+    if job.prior_space.backend != "jax" and not is_small(job.prior_space):
+        draws = None if idata is None else job.trace(idata, job.written_space).seeds
+        found = Routes(job.written_space, effort, draws, job.rng, job.notes).estimates()
+    if found and not found[-1].problems:
+        return found[-1]
+    try:
+        found.append(_by_density(job, None if idata is None else job.trace(idata), any_precision))
+    except limits.LimitReached as reached:
+        if not found or reached.limit == limits.INTERRUPT:
+            raise
+    return min(found, key=lambda estimate: (bool(estimate.problems), estimate.se))
 
 
 def _by_density(job: Job, trace: TraceDraws | None, any_precision: bool) -> Estimate:

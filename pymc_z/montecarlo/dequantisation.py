@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from scipy.special import expit, logit
+from numpy.typing import NDArray
+from scipy.special import expit, log_expit, logit
 
 from pymc_z.runtime.arrays import Flags, Floats
 
@@ -41,6 +43,18 @@ class Dequantisation:
         value = np.floor(np.select(kinds, [np.exp(u), u], n * expit(u))) + 0.5 + steps
         moved = np.select(kinds, [np.log(value), value], logit(value / n))
         return np.where(self.discrete & np.isfinite(moved), moved, u)
+
+    def of_levels(self, levels: NDArray[Any]) -> Floats:
+        """Where all have finitely many values: the middles of these bins, counted from 0."""
+        return logit((levels + 0.5) / self.levels)
+
+    def levels_at(self, u: Floats) -> Floats:
+        """The inverse of `of_levels`."""
+        return np.minimum(np.floor(self.levels * expit(u)), self.levels - 1)
+
+    def log_slope(self, u: Floats) -> Floats:
+        """Where all have finitely many values: the log of the density at ``u`` over its bin's probability."""
+        return np.sum(np.log(self.levels) + log_expit(u) + log_expit(-u), axis=-1)
 
     def widths(self, u: Floats) -> Floats:
         """That of the middle half of the bin, and 1 for a continuous coordinate."""

@@ -1,0 +1,161 @@
+"""From a density and its latent field, if any, to a `Nested` estimator that is ready to run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from pymc_z.evidence.reduced.nested import Nested, NestedSampler, Outer
+from pymc_z.montecarlo.adaptive import peaks
+from pymc_z.montecarlo.adaptive.marginal import Marginal
+from pymc_z.montecarlo.adaptive.proposal import Blend
+from pymc_z.montecarlo.adaptive.rounds import Adaptation, around
+from pymc_z.montecarlo.annealing import Target
+from pymc_z.montecarlo.integrand import Integrand
+from pymc_z.montecarlo.laplace import sparsity
+from pymc_z.montecarlo.laplace.collapsed import Collapsed, NoField, OverField, has_one_mode
+from pymc_z.montecarlo.laplace.conditional import Conditional, Laplace
+from pymc_z.montecarlo.laplace.corrections import ever_finer, plain
+from pymc_z.montecarlo.pilot import log_weight_variance
+from pymc_z.montecarlo.weights import record_weights, spread_sample
+from pymc_z.runtime import limits, progress, so_far
+from pymc_z.runtime.arrays import Floats
+from pymc_z.runtime.batched import Batched, Callback
+
+_SURVEY_FOR_EACH, _MOST_SURVEYED = 32, 256
+_SPARE_OPERATIONS, _GRADIENTS_IN_A_CLIMB = 1e9, 30
+_TRIAL_DRAWS, _TRACE_DRAWS = 192, 256
+# Variances of log weights: that which a field's correction aims at, and that past which nothing is tried.
+_WANTED_NOISE, _HOPELESS = 0.45, 4.0
+
+
+class NotSuitedError(Exception):
+    """The density has turned out not to be as this route needs. The text says how, as a clause."""
+
+
+def nested(
+    inner: Conditional | Batched,
+    outer: Integrand,
+    fields: Floats,
+    draws: Floats | None,
+    rng: np.random.Generator,
+) -> Nested:
+    """``inner`` is the field's density or, with no field, the whole one.
+
+    ``outer`` describes the other coordinates, and its target is not used. ``fields``, (n, dim), are the
+    initial field and some that are scattered. ``draws`` are a trace's outer coordinates.
+    """
+    bins, progress_text = outer.target.bins, "Searching for the density's mass"
+    progress.stage(progress_text)
+    collapsed: Collapsed = (
+        NoField(inner) if isinstance(inner, Batched) else _over_field(inner, outer, fields, rng)
+    )
+    density, dim = Outer(collapsed, bins), outer.target.dim + fields.shape[1]
+    if not outer.target.dim:
+        finer = _corrected(collapsed, np.zeros((1, 0)), fields[1:], rng)
+        sampler = NestedSampler(replace(density, collapsed=next(finer)[0]), None)
+        return Nested(sampler, dim, outer, None, (c for c, _ in finer), None, rng)
+    draws = None if draws is None else density.points(spread_sample(draws, _TRACE_DRAWS))
+    density, marginal, found = _searched(density, outer, draws, rng)
+    top = max(found, key=lambda peak: peak.log_mass).ends[:1]
+    finer = _corrected(density.collapsed, density.coordinates(top), fields[1:], rng)
+    collapsed, noise = next(finer)
+    density = replace(density, collapsed=collapsed)
+    marginal, first = density.marginal(marginal.scale), around(marginal, found, rng)
+    adaptation = Adaptation(marginal, lambda x: density.weighed(x, rng)[1], first, len(found) > 1, rng)
+    start = Blend(np.ones(1), [first]) if draws is None else adaptation.fitted_to(draws, np.ones(len(draws)))
+    proposal = adaptation.run(start, noise)
+    if min(map(log_weight_variance, adaptation.rounds[-2:])) > _HOPELESS:
+        raise NotSuitedError("no proposal that was fitted came near the posterior")
+    return Nested(NestedSampler(density, proposal), dim, outer, adaptation, (c for c, _ in finer), draws, rng)
+
+
+def _over_field(
+    conditional: Conditional, outer: Integrand, fields: Floats, rng: np.random.Generator
+) -> OverField:
+    """The Hessian's pattern is read at two points, with every indicator on at one."""
+    discrete, points = outer.target.discrete, [outer.initial + rng.uniform(0, 0.1, outer.initial.size)]
+    points += [np.where(discrete, 30.0, outer.initial + rng.uniform(0.5, 1, discrete.size))] * bool(
+        discrete.size
+    )
+
+    def slopes(inputs: Floats, field: Floats) -> Floats:
+        with limits.paid(field.shape[1], conditional.cost):
+            return conditional.at(np.repeat(inputs, field.shape[1], axis=1), field).slopes
+
+    each = [partial(slopes, conditional.inputs(point[:, None])) for point in points]
+    links = sparsity.pattern(each, [fields[0] + rng.uniform(0, 0.1, conditional.dim) for _ in points], rng)
+    laplace = Laplace(conditional, sparsity.layout_for(links), fields[0], np.maximum(np.abs(fields[0]), 1.0))
+    return _near(OverField(laplace, plain(conditional.dim)), outer.initial[None])
+
+
+def _near(collapsed: Collapsed, point: Floats) -> Collapsed:
+    """With Newton's method started from the field's mode at this point, (1, outer), if it has one there."""
+    if not isinstance(collapsed, OverField):
+        return collapsed
+    laplace = collapsed.laplace
+    with limits.paid(laplace.evaluations, laplace.cost / laplace.evaluations):
+        normal = laplace.fit(point.T)
+    return replace(collapsed, laplace=laplace.near(normal)) if np.isfinite(normal.log_mass[0]) else collapsed
+
+
+def _searched(
+    density: Outer, outer: Integrand, draws: Floats | None, rng: np.random.Generator
+) -> tuple[Outer, Marginal, list[peaks.Peak]]:
+    """One climb, from the best of a survey, shows the scales in which the others are made."""
+    dim, real = outer.target.dim, ~outer.target.discrete
+    heights = Callback(dim, 0, lambda u, own=density: (own.approximated(own.points(u)), u[:, :0]))  # type: ignore[misc]
+    start = replace(outer, target=Target(heights, density.bins, False)).start()
+    marginal = density.marginal(start.components[0].scale)
+    scattered = density.points(start.draw(max(_MOST_SURVEYED, peaks.MOST_CLIMBS), rng))
+    survey = np.vstack([density.points(outer.initial[None]), scattered[: _SURVEY_FOR_EACH * dim]])
+    survey = survey if draws is None else np.vstack([survey, draws[:: len(draws) // 8 + 1]])
+    values = marginal(survey)
+    if not np.isfinite(values).any():
+        raise NotSuitedError("it found no point with any density")
+    best, widths = survey[[np.argmax(values)]], marginal.scale
+    for _ in range(2):
+        density = replace(density, collapsed=_near(density.collapsed, density.coordinates(best)))
+        marginal = density.marginal(marginal.scale)
+        widths = peaks.widths_at(marginal, best[0], widths)
+        best, (height,) = peaks.climbed(marginal, best, widths, 1e-3 * widths)
+    so_far.record("the search", height + np.log(widths[real] * np.sqrt(2 * np.pi)).sum(), guess=True)
+    affordable = _SPARE_OPERATIONS / marginal.cost / (dim + 1) / _GRADIENTS_IN_A_CLIMB
+    leads = np.vstack([best, survey[np.argsort(-values)[1:3]]])
+    if (found := peaks.find_peaks(marginal, leads, scattered, widths, int(affordable))) is None:
+        raise NotSuitedError("its climbs kept ending at new peaks")
+    return density, marginal, found
+
+
+def _corrected(
+    collapsed: Collapsed, point: Floats, scattered: Floats, rng: np.random.Generator
+) -> Iterator[tuple[Collapsed, float]]:
+    """The cheapest correction whose weights vary little at ``point``, with that variance; and then dearer ones."""
+    if not isinstance(collapsed, OverField):
+        yield collapsed, 0.0
+        return
+    progress.stage("Correcting the Laplace approximation")
+    laplace = replace(collapsed.laplace, tolerance=1e-8)
+    with limits.paid(laplace.evaluations, laplace.cost / laplace.evaluations):
+        normal = laplace.fit(point.T)
+    if not (normal.settled[0] and np.isfinite(normal.log_mass[0])):
+        raise NotSuitedError("the latent variables have no mode that Newton's method could reach")
+    if not (laplace.conditional.is_normal or has_one_mode(laplace, normal, scattered)):
+        raise NotSuitedError("the latent variables have several modes")
+    laplace, points = collapsed.laplace.near(normal), np.repeat(point, _TRIAL_DRAWS, axis=0)
+    least, has_served = np.inf, False
+    for rivals in ever_finer(laplace, normal, rng):
+        trials = [OverField(laplace, correction, normal) for correction in rivals]
+        weights = [np.nan_to_num(t.weighed(points, rng)[1], nan=-np.inf, neginf=-np.inf) for t in trials]
+        variances = [np.var(w) if np.isfinite(w).all() else log_weight_variance(w) for w in weights]
+        best, least = int(np.argmin(variances)), min(least, *variances)
+        if not point.size:
+            record_weights("a pilot run", weights[best])
+        if variances[best] < _WANTED_NOISE / (4 if laplace.conditional.has_groups else 1):
+            yield replace(trials[best], only=None if point.size else normal), float(variances[best])
+            has_served = True
+    if not has_served:
+        raise NotSuitedError("the latent variables are too far from normal")

@@ -1,0 +1,115 @@
+"""A distribution fitted to weighted points of a `Marginal`."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pymc_z.montecarlo.adaptive.marginal import Marginal
+from pymc_z.montecarlo.adaptive.straightening import Bends, Skew, fit_bends, fit_skew
+from pymc_z.montecarlo.discrete.independent import Independent, fit_phases
+from pymc_z.montecarlo.references.mixture import Mixture
+from pymc_z.montecarlo.references.mixture_fit import fit_mixture, fit_single
+from pymc_z.montecarlo.weights import log_sum, resample
+from pymc_z.runtime.arrays import Flags, Floats, Integers
+
+_WIDE_SHARE = 0.06
+_STATES_FITTED, _POINTS_FITTED = 2048, 6144
+
+
+@dataclass(frozen=True, eq=False)
+class Proposal:
+    """Discrete coordinates come from ``labels``. The real ones regress on them, by ``slopes``, with residuals
+    that follow ``mixture`` after the ``maps``.
+    """
+
+    real: Flags
+    labels: Independent | None
+    mixture: Mixture | None
+    maps: tuple[Bends | Skew, ...] = ()
+    slopes: Floats | None = None
+
+    def _shift(self, levels: Floats) -> Floats | float:
+        return 0.0 if self.slopes is None else levels @ self.slopes
+
+    def draw(self, count: int, rng: np.random.Generator) -> Floats:
+        x = np.empty((count, self.real.size))
+        if self.labels:
+            components = rng.choice(len(self.labels.shares), count, p=self.labels.shares)
+            for k, size in enumerate(np.bincount(components).tolist()):
+                x[np.ix_(components == k, ~self.real)] = self.labels.draw(k, size, rng).T
+        if self.mixture:
+            y = self.mixture.draw(count, rng)
+            for own in self.maps[::-1]:
+                y = own.backward(y)
+            x[:, self.real] = y + self._shift(x[:, ~self.real])
+        return x
+
+    def log_density(self, x: Floats) -> Floats:
+        total, levels = np.zeros(len(x)), x[:, ~self.real]
+        if self.labels:
+            total += log_sum(self.labels.log_joint(levels.T.astype(np.int16)), axis=0)
+        if self.mixture:
+            y = x[:, self.real] - self._shift(levels)
+            for own in self.maps:
+                y, log_slope = own.forward(y)
+                total += log_slope
+            total += self.mixture.log_density(y)
+        return total
+
+
+@dataclass(frozen=True, eq=False)
+class Blend:
+    shares: Floats
+    proposals: list[Proposal]
+
+    def draw(self, count: int, rng: np.random.Generator) -> Floats:
+        which, x = (
+            rng.choice(self.shares.size, count, p=self.shares),
+            np.empty((count, self.proposals[0].real.size)),
+        )
+        for k, proposal in enumerate(self.proposals):
+            x[which == k] = proposal.draw(int(np.sum(which == k)), rng)
+        return x
+
+    @np.errstate(all="ignore")
+    def log_density(self, x: Floats) -> Floats:
+        return log_sum(np.log(self.shares) + np.column_stack([p.log_density(x) for p in self.proposals]))
+
+
+def fit_labels(levels: Floats, counts: Integers) -> Independent | None:
+    """To equally weighted draws, (n, discrete coordinates)."""
+    return fit_phases(np.ascontiguousarray(levels.T[None], np.int16), counts) if counts.size else None
+
+
+def _thinned(x: Floats, weights: Floats, rng: np.random.Generator) -> tuple[Floats, Floats]:
+    """The heavy points, and a sample of the light ones that stands for them all; shuffled, and normalised."""
+    least = weights.sum() / _POINTS_FITTED
+    kept = rng.permutation(np.flatnonzero(rng.random(len(x)) * least < weights))
+    weights = np.maximum(weights[kept], least)
+    return x[kept], weights / weights.sum()
+
+
+def fit_proposal(
+    marginal: Marginal, x: Floats, weights: Floats, several: bool, rng: np.random.Generator
+) -> Proposal:
+    """With ``several`` components, if they are worth it, and a wide one that bounds the weights."""
+    (x, weights), real, labels, slopes = _thinned(x, weights, rng), marginal.real, None, None
+    residuals, levels = x[:, real], x[:, ~real]
+    if not real.all():
+        draws = levels[rng.permutation(resample(np.log(weights), _STATES_FITTED, rng))]
+        labels = fit_labels(draws, marginal.bins.levels[~real].astype(np.int64))
+        centred = (levels - weights @ levels).T * weights
+        ridge = 4 * (weights @ weights) * np.eye(len(centred))
+        slopes = np.linalg.solve(centred @ levels + ridge, centred @ residuals)
+        residuals = residuals - levels @ slopes
+    if not real.any():
+        return Proposal(real, labels, None)
+    y = (bends := fit_bends(residuals, weights)).forward(residuals)[0]
+    y = (skew := fit_skew(y, weights)).forward(y)[0]
+    single = fit_single(y, weights)
+    fitted = fit_mixture(y, weights, rng) if several else Mixture([single])
+    wide = replace(single, weight=_WIDE_SHARE, dof=4.0, scale=single.scale * (1 + 1 / math.sqrt(y.shape[1])))
+    return Proposal(real, labels, Mixture([*fitted.with_share(1 - _WIDE_SHARE), wide]), (bends, skew), slopes)

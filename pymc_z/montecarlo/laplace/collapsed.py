@@ -1,0 +1,125 @@
+"""A density with its field integrated out: roughly, for a search, and without bias, for weights."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+
+from pymc_z.montecarlo.laplace.conditional import Laplace, Normal
+from pymc_z.montecarlo.laplace.corrections import Correction
+from pymc_z.montecarlo.mode_search.ascent import climb, has_a_valley
+from pymc_z.runtime import limits
+from pymc_z.runtime.arrays import Floats
+from pymc_z.runtime.batched import Batched, Callback
+from pymc_z.runtime.blocks import even_slices, in_parallel
+
+_SMOOTH = 1e-10  # a tolerance at which the approximation can be differenced
+_SHALLOW = 0.5  # in log density
+_FAR_BELOW = 1e3  # in log density, for each coordinate; from lower starts a climb would not end
+
+
+class Collapsed(Protocol):
+    """Both take the outer coordinates, (n, outer)."""
+
+    @property
+    def evaluations(self) -> int:
+        """For each point that is `weighed`."""
+
+    @property
+    def cost(self) -> float:
+        """Of each of those."""
+
+    def approximated(self, outer: Floats) -> Floats: ...
+
+    def weighed(self, outer: Floats, rng: np.random.Generator) -> tuple[Floats, Floats]:
+        """Fields, (n, dim), and the logarithms of weights whose mean is the density of ``outer``."""
+
+
+@dataclass(frozen=True, eq=False)
+class NoField:
+    density: Batched
+    evaluations = 1
+
+    @property
+    def cost(self) -> float:
+        return self.density.cost
+
+    def approximated(self, outer: Floats) -> Floats:
+        return self.density(outer)[0]
+
+    def weighed(self, outer: Floats, rng: np.random.Generator) -> tuple[Floats, Floats]:
+        return outer[:, :0], self.approximated(outer)
+
+
+@dataclass(frozen=True, eq=False)
+class OverField:
+    """``only`` is the fit for all points, where they are all the same."""
+
+    laplace: Laplace
+    correction: Correction
+    only: Normal | None = None
+
+    @property
+    def evaluations(self) -> int:
+        return self.correction.evaluations + (0 if self.only else self.laplace.evaluations)
+
+    @property
+    def cost(self) -> float:
+        laplace = self.laplace
+        each = laplace.conditional.cost + 2 * laplace.layout.rows.size
+        return (self.correction.evaluations * each + (0 if self.only else laplace.cost)) / self.evaluations
+
+    def approximated(self, outer: Floats) -> Floats:
+        laplace, cuts = replace(self.laplace, tolerance=_SMOOTH), even_slices(len(outer), self.laplace.block)
+        with limits.paid(len(outer) * laplace.evaluations, laplace.cost / laplace.evaluations):
+            return np.concatenate(list(in_parallel(lambda cut: laplace.fit(outer[cut].T).log_mass, cuts)))
+
+    def weighed(self, outer: Floats, rng: np.random.Generator) -> tuple[Floats, Floats]:
+        cuts = even_slices(len(outer), max(self.laplace.block, 64 if self.only else 0))
+        fields, log_weights = np.empty((len(outer), self.laplace.layout.dim)), np.empty(len(outer))
+
+        @np.errstate(all="ignore")
+        def fill(task: tuple[slice, np.random.Generator]) -> None:
+            cut, own = task
+            normal = self.only or self.laplace.fit(outer[cut].T)
+            field, weights = self.correction(self.laplace.conditional, normal, cut.stop - cut.start, own)
+            fields[cut], log_weights[cut] = (
+                field.T,
+                np.where(normal.heights.total == -np.inf, -np.inf, weights),
+            )
+
+        with limits.paid(len(outer) * self.evaluations, self.cost):
+            list(in_parallel(fill, list(zip(cuts, rng.spawn(len(cuts)), strict=True))))
+        return fields, log_weights
+
+
+@np.errstate(all="ignore")
+def has_one_mode(laplace: Laplace, normal: Normal, starts: Floats) -> bool:
+    """Whether climbs from ``starts``, (n, dim), all end with no valley between them and this one fit's mode."""
+    conditional, mode, dim = laplace.conditional, normal.mode.T, laplace.layout.dim
+
+    def heights(fields: Floats) -> tuple[Floats, Floats]:
+        with limits.paid(len(fields), conditional.cost):
+            found = conditional.at(np.repeat(normal.inputs, len(fields), axis=1), fields.T)
+        return found.total, found.slopes
+
+    for _ in range(40):
+        if not (low := ~(heights(starts)[0] > normal.heights.total - _FAR_BELOW * dim)).any():
+            break
+        starts = np.where(low[:, None], (starts + mode) / 2, starts)
+
+    # A climb's point is its step from its start, in the fit's coordinates, and then that start's number.
+    def field_at(z: Floats) -> Floats:
+        return starts[z[:, -1].astype(int)] + normal.factor.colour(z[:, :-1].T).T
+
+    def standardised(z: Floats) -> tuple[Floats, Floats]:
+        values, slopes = heights(field_at(z))
+        return values, np.column_stack([normal.factor.whiten(slopes).T, np.zeros(len(z))])
+
+    first = np.column_stack([np.zeros_like(starts), np.arange(len(starts))])
+    ends = field_at(
+        climb(Callback(dim + 1, dim + 1, standardised), first, np.arange(dim + 1.0) < dim, 0.01)[0]
+    )
+    return not any(has_a_valley(lambda x: heights(x)[0], mode, end[None], _SHALLOW)[0] for end in ends)

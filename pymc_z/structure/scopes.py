@@ -1,0 +1,193 @@
+"""Which elements of some variables each element of a graph depends on. A doubt counts as a dependence."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from pymc_z import compat
+from pymc_z.graph.compiler.lowering import performer
+from pymc_z.graph.compiler.ties import scalar_name
+from pymc_z.runtime.arrays import Integers
+from pymc_z.structure.density import PLACING, TAKING, Density, Part, downstream, op_name
+
+Scopes = sparse.csr_array
+"""A row for each element, and a column for each coordinate."""
+
+_WIDEST = 24  # no sum or grid could span a wider scope, so it is not listed, and memory stays linear
+_MOST_CHOICES = 1024
+_MOVING = "DimShuffle", "Reshape", "SpecifyShape", "Alloc", "Split", "ExtractDiag", "Repeat"
+
+
+def scopes_of(density: Density, terms: Sequence[Any], parts: Sequence[Part]) -> Scopes | None:
+    """For each element of ``terms``, on the coordinates of ``parts``. None if one depends on too many."""
+    tracer = _Tracer(Density(density.parts, _together(terms), density.probe), parts)
+    stacked = sparse.vstack([tracer.of(term) for term in terms], format="csr")
+    return None if stacked[:, [-1]].nnz else stacked[:, :-1]
+
+
+def _together(terms: Sequence[Any]) -> Any:
+    return sum(term.sum() for term in terms)
+
+
+def _links(rows: Any, columns: Any, shape: tuple[int, int]) -> Scopes:
+    """From each of ``columns`` to the row beside it. A negative column stands for none."""
+    rows, columns = (np.ravel(side) for side in np.broadcast_arrays(rows, columns))
+    kept = columns >= 0
+    return Scopes((np.ones(kept.sum(), bool), (rows[kept], columns[kept].astype(np.int64))), shape)
+
+
+class _Tracer:
+    """Its last column stands for too many coordinates to list."""
+
+    def __init__(self, density: Density, parts: Sequence[Part]) -> None:
+        self._value, self._columns = density.value, sum(part.size for part in parts) + 1
+        self._scopes, start = dict[Any, Scopes](), 0
+        for part in parts:
+            self._scopes[part.input] = sparse.eye_array(part.size, self._columns, k=start, dtype=bool).tocsr()
+            start += part.size
+        self._varying = density.varying
+        for node in downstream([density.log_p], list(self._scopes)):
+            for k, output in enumerate(node.outputs):
+                self._scopes[output] = self._narrowed(self._through(node, k))
+
+    def of(self, variable: Any) -> Scopes:
+        if variable in self._scopes:
+            return self._scopes[variable]
+        return Scopes((self._ids(variable).size, self._columns), dtype=bool)
+
+    def _ids(self, variable: Any) -> Integers:
+        shape = np.shape(self._value(variable))
+        return np.arange(math.prod(shape)).reshape(shape)
+
+    def _narrowed(self, scopes: Scopes) -> Scopes:
+        scopes = Scopes(scopes)
+        wide = np.diff(scopes.indptr) > _WIDEST
+        if not wide.any():
+            return scopes
+        rows = np.arange(wide.size)
+        kept = _links(rows, np.where(wide, -1, rows), (wide.size, wide.size)) @ scopes
+        return kept + _links(rows, np.where(wide, self._columns - 1, -1), scopes.shape)
+
+    def _gathered(self, rows: Any, source: Any, elements: Any, size: int) -> Scopes:
+        scopes = self.of(source)
+        return _links(rows, elements, (size, scopes.shape[0])) @ scopes
+
+    def _pooled(self, source: Any, pools: Integers) -> Scopes:
+        """The union over the elements of ``source`` in each of ``pools``, which broadcasts against it."""
+        return self._narrowed(self._gathered(pools, source, self._ids(source), pools.size))
+
+    def _through(self, node: Any, k: int) -> Scopes:
+        out, name = self._ids(node.outputs[k]), op_name(node)
+        total = Scopes((out.size, self._columns), dtype=bool)
+        depth = node.op.batch_ndim(node) if hasattr(node.op, "core_op") else 0
+        for i, source in enumerate(node.inputs):
+            if source not in self._scopes:
+                continue
+            own, axes = self._ids(source), None
+            if name in ("Elemwise", "ScalarFromTensor", "TensorFromScalar"):
+                total += self._gathered(out, source, np.where(self._matters(node, i), own, -1), out.size)
+                continue
+            if name == "Dot" and not depth:
+                total += self._through_product(node, i)
+                continue
+            if not depth and (moved := self._moved(node, i, k)) is not None:
+                total += moved
+                continue
+            if hasattr(node.op, "scalar_op") or name in ("Softmax", "LogSoftmax", "CumOp"):
+                axes = getattr(node.op, "axis", None)
+            axes = range(depth, own.ndim) if axes is None else np.atleast_1d(axes) % own.ndim
+            shape = [1 if axis in axes else n for axis, n in enumerate(own.shape)]
+            pools = np.arange(math.prod(shape)).reshape(shape)
+            pooled = self._pooled(source, pools)
+            if hasattr(node.op, "scalar_op"):  # a reduction
+                pools = pools.reshape(out.shape)
+            elif pools.size == 1 or depth:
+                pools = pools.reshape(pools.shape[:depth] + (1,) * (out.ndim - depth))
+            total += _links(out, pools, (out.size, pooled.shape[0])) @ pooled
+        return total
+
+    def _nonzero(self, variable: Any) -> Any:
+        """The elements that may differ from 0."""
+        return (self._value(variable) != 0) | (variable in self._varying)
+
+    def _matters(self, node: Any, i: int) -> Any:
+        """Where an elementwise operation's input counts, as zeros in a design or a mask may hide it."""
+        name, matters = scalar_name(node), np.True_
+        for other in node.inputs if name == "Mul" else ():
+            matters = matters & self._nonzero(other)
+        if name == "Switch" and i and node.inputs[0] not in self._varying:
+            matters = self._nonzero(node.inputs[0]) == (i == 1)
+        return matters
+
+    def _through_product(self, node: Any, i: int) -> Scopes:
+        a, b = (np.asarray(self._nonzero(variable)) for variable in node.inputs)
+        a, b = a.reshape(-1, a.shape[-1]), b.reshape(b.shape[0], -1)
+        if node.inputs[1 - i] in self._varying:  # no zeros, so each row or column is one pool
+            own = self._ids(node.inputs[i])
+            pools = np.arange(len(a))[:, None] if i == 0 else np.arange(b.shape[1])[None]
+            lines = self._gathered(pools, node.inputs[i], own.reshape((a, b)[i].shape), pools.size)
+            out = np.arange(len(a) * b.shape[1]).reshape(len(a), -1)
+            return _links(out, pools, (out.size, pools.size)) @ self._narrowed(lines)
+        rows, columns = (sparse.eye_array(n, dtype=bool) for n in (len(a), b.shape[1]))
+        links = sparse.kron(rows, Scopes(b.T)) if i == 0 else sparse.kron(Scopes(a), columns)
+        return Scopes(links, dtype=bool) @ self.of(node.inputs[i])
+
+    def _moved(self, node: Any, i: int, k: int) -> Scopes | None:
+        """Through an Op that only moves elements, whose own code can move their numbers instead."""
+        name, source, out = op_name(node), node.inputs[i], self._ids(node.outputs[k])
+        if name in TAKING + PLACING:
+            return self._indexed(node, i, out)
+        if name in ("CheckAndRaise", "Assert") and i == 0:
+            return self.of(source)
+        if not (name in ("Join", "MakeVector") or (name in _MOVING and i == 0)):
+            return None
+        values = [self._value(variable) for variable in node.inputs]
+        if name == "MakeVector":
+            elements = np.where(out == i, 0, -1)
+        elif name == "Join":
+            first = 0 if hasattr(node.op, "axis") else 1
+            pieces = [np.where(j == i, self._ids(v), -1) for j, v in enumerate(node.inputs)][first:]
+            elements = np.concatenate(pieces, int(values[0]) if first else node.op.axis)
+        else:
+            elements = performer(node)([self._ids(source), *values[1:]])[k]
+        return self._gathered(out, source, elements, out.size)
+
+    def _indexed(self, node: Any, i: int, out: Integers) -> Scopes | None:
+        """An index that varies may pick any element along its axis."""
+        first, whole = 1 if op_name(node) in TAKING else 2, self._ids(node.inputs[0])
+        index = list(compat.index_tuple(node.op, [self._value(v) for v in node.inputs[first:]]))
+        symbols = compat.index_tuple(node.op, node.inputs[first:])
+        free = [
+            j for j, entry in enumerate(symbols) if not isinstance(entry, slice) and entry in self._varying
+        ]
+        if first == 2:
+            if i == 0:
+                return self.of(node.inputs[0])
+            return (
+                None
+                if free
+                else self._gathered(whole[tuple(index)], node.inputs[1], self._ids(node.inputs[1]), out.size)
+            )
+        if free and any(entry is None or getattr(entry, "dtype", None) == bool for entry in index):
+            return None
+        if i == 0:
+            lengths, total = [whole.shape[j] for j in free], Scopes((out.size, self._columns), dtype=bool)
+            if math.prod(lengths) > _MOST_CHOICES:
+                return None
+            for choice in np.ndindex(*lengths):
+                for j, place in zip(free, choice, strict=True):
+                    index[j] = np.full(np.shape(index[j]), place)
+                total += self._gathered(out, node.inputs[0], whole[tuple(index)], out.size)
+            return total
+        # The index's own elements are laid along its axis, so that taking them shows where each one acts.
+        own, total = self._ids(node.inputs[i]), Scopes((out.size, self._columns), dtype=bool)
+        for j in (j for j in free if symbols[j] is node.inputs[i]):
+            along = own.reshape([-1 if axis == j else 1 for axis in range(whole.ndim)])
+            spread = np.broadcast_to(
+                along, [own.size if axis == j else n for axis, n in enumerate(whole.shape)]
+            )
+            total += self._gathered(out, node.inputs[i], spread[(*index[:j], own, *index[j + 1 :])], out.size)
+        return total if total.nnz or not self.of(node.inputs[i]).nnz else None
