@@ -12,7 +12,6 @@ from pymc_z import compat
 from pymc_z.diagnostics import thresholds
 from pymc_z.errors import InputError, one_of
 from pymc_z.evidence import methods
-from pymc_z.evidence.driver import MAX_EVALUATIONS
 from pymc_z.evidence.job import job_for
 from pymc_z.graph.compiler.compiling import chosen_backend
 from pymc_z.graph.copies import without_energies
@@ -22,7 +21,7 @@ from pymc_z.normalising.model import is_summed
 from pymc_z.posterior.estimated import estimated_evidence
 from pymc_z.results import traces
 from pymc_z.results.evidence import Evidence
-from pymc_z.runtime import progress
+from pymc_z.runtime import limits, progress
 from pymc_z.runtime.blocks import threads
 from pymc_z.runtime.locking import serialised
 from pymc_z.runtime.random import generator
@@ -36,7 +35,8 @@ def estimate_z(
     *,
     idata: compat.Trace = None,
     target_se: float | None = None,
-    max_evaluations: int = MAX_EVALUATIONS,
+    max_evaluations: int | None = None,
+    max_seconds: float | None = None,
     reference: Any = None,
     prior: Any = None,
     allow_improper: bool = False,
@@ -72,7 +72,11 @@ def estimate_z(
         bridge is accepted up to 0.05; and 0.035, with 0.1 accepted, where an observed energy's Z is
         estimated.
     max_evaluations
-        The budget for annealing, in evaluations of the density. A run that it cuts short says so.
+        A limit on the whole call's evaluations of the density, with its search and its checks. By default 10⁸
+        or, if that is less, a few minutes' work on two cores. A call that it cuts short says what it needs.
+    max_seconds
+        A limit on the whole call's wall time, compiling aside, in place of those few minutes. The call
+        returns what it has by then, flagged if that is too little.
     reference
         A normalised distribution to anneal from, in the variables' own coordinates: a frozen SciPy
         distribution, a PyMC ``.dist()``, or a dict with one for each free variable. Or a `pm.fit`
@@ -93,7 +97,7 @@ def estimate_z(
         run. A seed gives the same result with it and without.
     checkpoint
         A file that keeps each block of the final run. After a kill the same call resumes from it, to the same
-        answer. With or without one, Ctrl-C in the final run returns the estimate so far, as not reliable.
+        answer. With or without one, Ctrl-C returns any estimate so far, as not reliable.
     random_seed, cores, progressbar
         As in `pm.sample`. A seed gives the same result on any number of cores.
 
@@ -108,6 +112,7 @@ def estimate_z(
         "prior": prior,
         "allow_improper": allow_improper,
         "max_evaluations": max_evaluations,
+        "max_seconds": max_seconds,
         "cores": cores,
     }
     for_one_integral: dict[str, Any] = {
@@ -125,8 +130,10 @@ def estimate_z(
         traces.posterior_draws(idata, model, {})
     rng = generator(random_seed)
     aimed, accepted = (_AIMED_SE, thresholds.ACCEPTED_SE) if target_se is None else (target_se, target_se)
+    own_limits = options.pop("max_seconds"), options["max_evaluations"]
     open_job: Any = partial(job_for, target_se=aimed, random_seed=rng, progressbar=progressbar, **options)
-    with open_job(without_energies(model)):
-        pass  # bad arguments and improper priors are refused before the long work
-    with threads(cores), progress.showing(progressbar), np.errstate(all="ignore"):
-        return estimated_evidence(model, open_job, normaliser == "auto", accepted, rng)
+    with threads(cores), limits.limited(*own_limits), progress.showing(progressbar):
+        with open_job(without_energies(model)):
+            pass  # bad arguments and improper priors are refused before the long work
+        with np.errstate(all="ignore"):
+            return estimated_evidence(model, open_job, normaliser == "auto", accepted, rng)

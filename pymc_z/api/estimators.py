@@ -8,7 +8,7 @@ import pymc as pm
 
 from pymc_z import compat
 from pymc_z.evidence import methods
-from pymc_z.evidence.driver import MAX_EVALUATIONS, TARGET_SE
+from pymc_z.evidence.driver import TARGET_SE
 from pymc_z.results.evidence import Evidence
 from pymc_z.runtime.locking import serialised
 
@@ -19,7 +19,8 @@ def ais(
     *,
     idata: compat.Trace = None,
     target_se: float = TARGET_SE,
-    max_evaluations: int = MAX_EVALUATIONS,
+    max_evaluations: int | None = None,
+    max_seconds: float | None = None,
     reference: Any = None,
     prior: Any = None,
     allow_improper: bool = False,
@@ -56,7 +57,8 @@ def importance(
     *,
     idata: compat.Trace = None,
     target_se: float = TARGET_SE,
-    max_evaluations: int = MAX_EVALUATIONS,
+    max_evaluations: int | None = None,
+    max_seconds: float | None = None,
     reference: Any = None,
     prior: Any = None,
     allow_improper: bool = False,
@@ -88,6 +90,7 @@ def bridge(
     proposal: str = "warp3",
     check_modes: bool = True,
     target_se: float = methods.BRIDGE_TARGET_SE,
+    max_seconds: float | None = None,
     reference: Any = None,
     prior: Any = None,
     allow_improper: bool = False,
@@ -132,6 +135,7 @@ def bridge(
 def exact(
     model: pm.Model | None = None,
     *,
+    max_seconds: float | None = None,
     prior: Any = None,
     allow_improper: bool = False,
     random_seed: Any = 0,

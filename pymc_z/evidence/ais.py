@@ -25,6 +25,7 @@ from pymc_z.montecarlo.references.mixture import Reference, move_operations
 from pymc_z.montecarlo.schedule import profile_of, respaced
 from pymc_z.montecarlo.weights import resample, spread_sample
 from pymc_z.results import traces
+from pymc_z.runtime import limits
 from pymc_z.runtime.arrays import Floats
 
 _SPARE_OPERATIONS, _MOST_SPARE_PARTICLES = 3e9, 2**18
@@ -95,7 +96,7 @@ class Annealing(OnIntegrand):
         """Once: a path three times as long, from a reference that covers what was missed."""
         annealer, steps = self._annealer, 3 * self._annealer.steps.size
         refined = annealer is not self.pilots.annealer
-        if refined or pilot.affordable_steps(annealer, effort.max_evaluations) < steps:
+        if refined or pilot.affordable_steps(annealer, effort.left(annealer.cost) / 2) < steps:
             return None
         if self.refit and not self.found.crowded:
             known = self.found.joined_by(self._walked.x)
@@ -115,7 +116,8 @@ def _nearly_free(annealer: Annealer) -> int:
     It counts operations, as a clock would make the result depend on more than the seed.
     """
     each = annealer.target.density.operations + move_operations(annealer.reference)
-    return int(min(_SPARE_OPERATIONS / each / annealer.evaluations, _MOST_SPARE_PARTICLES))
+    spare = min(_SPARE_OPERATIONS / each, limits.left(annealer.cost) / 8)
+    return int(min(spare / annealer.evaluations, _MOST_SPARE_PARTICLES))
 
 
 def annealed(

@@ -4,14 +4,15 @@ import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pymc_z.montecarlo.missed_mass import Sampler
-from pymc_z.runtime import progress
+from pymc_z.montecarlo.weights import record_weights
+from pymc_z.runtime import limits, progress, so_far
 from pymc_z.runtime.arrays import Floats, Integers
 from pymc_z.runtime.batched import Batched
 from pymc_z.runtime.blocks import in_parallel
@@ -21,6 +22,7 @@ from pymc_z.runtime.executors import Results, as_finished
 KEPT = 8192  # particles of a run; of the rest, only the weights
 _NUMBERS_IN_A_BLOCK = 2**21
 _BLOCKS_IN_A_ROUND, _SMALLEST_SHARE = 16, 512
+_GROWTH_TO_RECORD = 1.5
 
 
 class Block(NamedTuple):
@@ -69,16 +71,15 @@ class BlockRunner:
         results = dict(self.finished(work, dict(enumerate(tasks))))
         return (results[key] for key in range(len(tasks)))
 
-    def aside(self) -> "BlockRunner":
-        """For runs on another integral, such as a prior's mass."""
-        return replace(self, runs=[])
-
     def log_density(self, density: Batched, x: Floats) -> Floats:
         """As the density's own, but on the executor if there is one."""
         if self.executor is None or not len(x):
             return density.log_density(x)
         size = max(-(-len(x) // _BLOCKS_IN_A_ROUND), density.batch)
-        return np.concatenate(list(self.each(density.log_density, np.split(x, range(size, len(x), size)))))
+        with limits.paid(len(x), density.cost):
+            return np.concatenate(
+                list(self.each(density.log_density, np.split(x, range(size, len(x), size))))
+            )
 
     def begin(
         self, sampler: Sampler, dim: int, rng: np.random.Generator, method: str = "ais", kept: int = KEPT
@@ -97,10 +98,11 @@ class Run:
         self._runner, self.sampler, self._work = runner, sampler, partial(_block, sampler, seed, kept)
         self._largest = _NUMBERS_IN_A_BLOCK // (dim + sampler.evaluations)
         self._blocks: dict[int, Block] = {}
-        self._digest = ""
+        self._digest, self._recorded = "", 0
         if runner.checkpoint:
             # A change in the reference, the moves or the arithmetic shows in the bits of a few particles.
-            x, log_weights, _ = self._work((0, 16))
+            with limits.uncounted():
+                x, log_weights, _ = self._work((0, 16))
             rest = f"{seed} {runner.checkpoint.model}".encode()
             self._digest = hashlib.sha1(x.tobytes() + log_weights.tobytes() + rest).hexdigest()
 
@@ -116,7 +118,30 @@ class Run:
     def log_weights(self) -> Floats:
         return np.concatenate([self._blocks[first].log_weights for first in sorted(self._blocks)])
 
+    @property
+    def is_the_best_so_far(self) -> bool:
+        """A run that a limit has starved may say less than an earlier stage did."""
+        record = so_far.current()
+        return record is None or record.best is None or record.best.source == self._source
+
+    @property
+    def _source(self) -> str:
+        return f"the {self.size:,} particles that had finished"
+
     def extend_to(self, wanted: int) -> None:
+        """If it is stopped, the blocks that have ended stay. Their times owe nothing to their weights."""
+        limits.check((wanted - self.size) * self.sampler.evaluations, self.sampler.cost)
+        try:
+            self._extend_to(wanted)
+        finally:
+            self._record(1.0)
+
+    def _record(self, growth: float) -> None:
+        if (size := self.size) > max(growth * self._recorded, 1):
+            self._recorded = size
+            record_weights(self._source, self.log_weights, self.method)
+
+    def _extend_to(self, wanted: int) -> None:
         runner, done = self._runner, self.size
         share = max(-(-(wanted - done) // (64 * _BLOCKS_IN_A_ROUND)) * 64, _SMALLEST_SHARE)
         size = max(min(share, self._largest), self.sampler.batch)
@@ -137,4 +162,6 @@ class Run:
     def _keep(self, first: int, block: Block) -> None:
         self._blocks[first] = block
         self.sampler.alarms[:] |= block.alarms
+        limits.count(block.log_weights.size * self.sampler.evaluations, self.sampler.cost)
         progress.advance(block.log_weights.size)
+        self._record(_GROWTH_TO_RECORD)

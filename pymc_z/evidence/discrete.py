@@ -18,7 +18,14 @@ from pymc_z.evidence.importance import USE_ANNEALING, direct_plan
 from pymc_z.montecarlo.discrete import chains, pilot
 from pymc_z.montecarlo.discrete.annealing import Tempered
 from pymc_z.montecarlo.discrete.field import Field, States
-from pymc_z.montecarlo.weights import log_mean, log_sum, resample, spread_sample, standard_error
+from pymc_z.montecarlo.weights import (
+    log_mean,
+    log_sum,
+    record_weights,
+    resample,
+    spread_sample,
+    standard_error,
+)
 from pymc_z.results import traces
 from pymc_z.runtime.arrays import Floats
 
@@ -65,11 +72,14 @@ class FieldAnnealing(Estimator):
     )
 
     def plan(self, effort: Effort, fewest_steps: int = 0) -> Plan:
-        budget = effort.target_se, effort.max_evaluations
+        budget = effort.target_se, effort.left(self.field.cost)
         self._pilots = pilots = pilot.run_pilots(self.field, self.draws, *budget, self.rng, fewest_steps)
         annealer = pilots.annealer
-        spent = pilots.evaluations + 2 * _REVERSE_RUNS * annealer.evaluations
-        return Plan(annealer, self.field.size, pilot.FEWEST_PARTICLES, spent, pilots.rounds, rough=True)
+        checking = 2 * _REVERSE_RUNS * annealer.evaluations
+        plan = Plan(
+            annealer, self.field.size, pilot.FEWEST_PARTICLES, pilots.evaluations + checking, pilots.rounds
+        )
+        return replace(plan, rough=True, checking=1.25 * checking)
 
     def missed_share(self, run: Run) -> float:
         return self._pilots.missed(self._pilots.annealer, run.log_weights, self.rng)
@@ -82,7 +92,7 @@ class FieldAnnealing(Estimator):
 
     def refine(self, run: Run, estimate: Estimate, effort: Effort) -> Plan | None:
         """A path four times as long."""
-        affordable = effort.max_evaluations >= 16 * pilot.FEWEST_PARTICLES * run.sampler.evaluations
+        affordable = effort.left(self.field.cost) >= 16 * pilot.FEWEST_PARTICLES * run.sampler.evaluations
         return self.plan(effort, 4 * self._pilots.annealer.steps) if affordable else None
 
     def _reverse(self, x: States, forward: Floats, estimate: Estimate) -> None:
@@ -116,8 +126,11 @@ class FieldImportance(Estimator):
     remedy = USE_ANNEALING
 
     def plan(self, effort: Effort) -> Plan:
-        self._pilots = pilot.run_pilots(self.field, self.draws, 0.05, effort.max_evaluations / 8, self.rng)
+        self._pilots = pilot.run_pilots(
+            self.field, self.draws, 0.05, effort.left(self.field.cost) / 8, self.rng
+        )
         self._annealed = self._pilots.annealer.run(2 * pilot.FEWEST_PARTICLES, self.rng)
+        record_weights("an annealing run", self._annealed.log_weights)
         self._sampler = pilot.for_importance(self.field, self._annealed, self.rng)
         earlier = [*self._pilots.rounds, self._annealed.log_weights]
         # The annealing run comes last, as the one that the final run must agree with both ways.

@@ -1,11 +1,13 @@
 """The one driver of weighted particles: plan, run to the target, check, and refine while that is in doubt.
 
 An `Estimator` supplies the reference and the kernel. The budget, the retries, the checks and, through its
-`BlockRunner`, progress, executors, checkpoints and Ctrl-C are the driver's.
+`BlockRunner`, progress, executors and checkpoints are the driver's.
 """
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,32 +15,42 @@ import numpy as np
 
 from pymc_z.diagnostics import thresholds
 from pymc_z.diagnostics.checks import WeightedRun, judged
-from pymc_z.diagnostics.problem import Problem
-from pymc_z.diagnostics.se_parts import SeParts
+from pymc_z.diagnostics.limits import CURABLE
 from pymc_z.diagnostics.statistics import pareto_k
 from pymc_z.diagnostics.weights import tail_is_heavy
 from pymc_z.errors import SamplingError
 from pymc_z.evidence.block_runner import KEPT, BlockRunner, Run
 from pymc_z.evidence.estimate import Estimate
+from pymc_z.evidence.stopped import marked_unchecked
 from pymc_z.montecarlo.missed_mass import RESOLUTION, Sampler
 from pymc_z.montecarlo.weights import effective_size, log_mean, standard_error
-from pymc_z.runtime import progress
+from pymc_z.runtime import limits, progress
 from pymc_z.runtime.arrays import Floats
 
-TARGET_SE, MAX_EVALUATIONS = 0.02, 100_000_000
+TARGET_SE, MAX_EVALUATIONS = 0.02, limits.DEFAULT_EVALUATIONS
 _MOST_PARTICLES, _MOST_RUNS = 2**24, 5
-_CURABLE = {"low_ess", "heavy_tail", "imprecise", "disagreement", "missed_mass"}
+_FEWEST_ADDED = 64
+# Checks make reverse runs and walks that cost about as much as so many particles, and so many evaluations.
+_CHECKING_PARTICLES, _CHECKING_EVALUATIONS = 6144, 100_000
+_BEST_VARIANCE = 0.3  # of the log weights, which a longer path would be given
 OWN_REFERENCE = "Give a reference that is wider than the density everywhere, or leave reference= out."
 
 
 @dataclass(frozen=True)
 class Effort:
-    """If ``generous``, a cheap model's final run goes past ``target_se``."""
+    """``max_evaluations`` is what a plan aims at, within the call's own limits.
+
+    If ``generous``, a cheap model's final run goes past ``target_se``.
+    """
 
     target_se: float
     max_evaluations: int
     runner: BlockRunner = field(default_factory=BlockRunner)
     generous: bool = False
+
+    def left(self, cost: float) -> int:
+        """The evaluations, at this cost each, that a plan may count on."""
+        return int(min(self.max_evaluations, limits.left(cost)))
 
     def within(self, evaluations: float) -> "Effort":
         return replace(self, max_evaluations=int(evaluations))
@@ -53,7 +65,8 @@ class Plan:
 
     ``spent`` is the evaluations that planning took, and ``pilots`` the log weights of its trial runs.
     ``expected`` are log weights like those to come, which size the run between ``fewest`` and ``most``.
-    Pilots that are ``rough`` may all come out low. The first ``kept`` particles stay.
+    Pilots that are ``rough`` may all come out low. The first ``kept`` particles stay. ``checking`` is the
+    evaluations to leave for the checks, if not the usual number.
     """
 
     sampler: Sampler
@@ -65,6 +78,7 @@ class Plan:
     most: int = _MOST_PARTICLES
     kept: int = KEPT
     rough: bool = False
+    checking: float | None = None
 
 
 class Estimator(ABC):
@@ -94,6 +108,19 @@ class Estimator(ABC):
 
 
 def drive(estimator: Estimator, effort: Effort) -> Estimate:
+    """If a limit ends a later attempt, the one before it stands."""
+    attempts = _attempts(estimator, effort)
+    estimate = next(attempts)
+    try:
+        for estimate in attempts:  # noqa: B007
+            pass
+    except limits.LimitReached as reached:
+        if reached.limit == limits.INTERRUPT:
+            raise
+    return estimate
+
+
+def _attempts(estimator: Estimator, effort: Effort) -> Iterator[Estimate]:
     plan, earlier, target_se = estimator.plan(effort), list[Floats](), effort.target_se
     for attempt in range(1, _MOST_RUNS + 1):
         effort, earlier = effort.within(effort.max_evaluations - plan.spent), earlier + plan.pilots
@@ -101,16 +128,21 @@ def drive(estimator: Estimator, effort: Effort) -> Estimate:
         effort = effort.within(effort.max_evaluations - run.size * plan.sampler.evaluations)
         progress.stage("Checking the result")
         # Unasked, it claims no more precision than the search for missed mass can vouch for.
-        missed = max(estimator.missed_share(run), RESOLUTION * effort.generous)
-        replicate = earlier[-1] if earlier and not plan.rough else None
-        weighted = WeightedRun(run.log_weights, earlier, replicate, missed, target_se, estimator.remedy)
-        estimate = _estimate(run, weighted)
-        estimator.complete(run, estimate)
+        least, replicate = RESOLUTION * effort.generous, earlier[-1] if earlier and not plan.rough else None
+        weighted = WeightedRun(run.log_weights, earlier, replicate, least, target_se, estimator.remedy)
+        try:
+            weighted = replace(weighted, missed=max(estimator.missed_share(run), least))
+            estimator.complete(run, estimate := _estimate(run, weighted))
+        except limits.LimitReached as reached:
+            if attempt > 1 or reached.limit == limits.INTERRUPT or not run.is_the_best_so_far:
+                raise
+            yield marked_unchecked(_estimate(run, weighted), f"a run of {run.size:,} particles")
+            return
+        yield estimate
         again = attempt < _MOST_RUNS and _is_doubtful(weighted, estimator.midway(run), estimate)
         if not again or (better := estimator.refine(run, estimate, effort)) is None:
-            break
+            return
         plan, earlier = better, [*earlier, run.log_weights]
-    return estimate
 
 
 def run_to_target(
@@ -127,21 +159,68 @@ def run_to_target(
 
 
 def _final_run(estimator: Estimator, plan: Plan, effort: Effort) -> Run:
-    run = effort.runner.begin(plan.sampler, plan.dim, estimator.rng, estimator.method, plan.kept)
+    sampler, run = (
+        plan.sampler,
+        effort.runner.begin(plan.sampler, plan.dim, estimator.rng, estimator.method, plan.kept),
+    )
 
     def needed(log_weights: Floats) -> float:
         return log_weights.size * min(standard_error(log_weights) / effort.target_se, 1e4) ** 2
 
     def extend_to(wanted: int) -> float:
-        run.extend_to(int(wanted))
+        if not _extended(run, int(wanted)):
+            return 0.0
         return max(map(needed, [*estimator.midway(run), run.log_weights]))
 
-    most = int(np.clip(effort.max_evaluations // plan.sampler.evaluations, 64, plan.most))
+    most = int(np.clip(effort.max_evaluations // sampler.evaluations, 64, plan.most))
     expected = 0 if plan.expected is None else min(needed(plan.expected), 4 * plan.fewest / 1.2)
-    run_to_target(extend_to, expected, plan.fewest, most)
+    with suppress(limits.LimitReached), limits.share(_share_for_running(plan)):
+        run_to_target(extend_to, expected, plan.fewest, most)
+    if run.size < 2:
+        limits.check(2 * sampler.evaluations, sampler.cost)
+        run.extend_to(2)
     if not np.isfinite(run.log_weights).any():
         raise SamplingError(f"None of {run.size:,} weighted draws has any density. {estimator.remedy}")
+    if most < plan.most and run.size >= most:
+        limits.fell_short(sampler.cost)
+    _foresee(plan, run.log_weights, effort.target_se)
     return run
+
+
+def _checking(plan: Plan) -> float:
+    usual = _CHECKING_PARTICLES * plan.sampler.evaluations + _CHECKING_EVALUATIONS
+    return usual if plan.checking is None else plan.checking
+
+
+def _share_for_running(plan: Plan) -> float:
+    """The rest of the limits is for the checks, unless they are out of reach whatever is left for them."""
+    wanted = _checking(plan) / max(limits.left(plan.sampler.cost), 1.0)
+    return 1.0 if wanted > 2 else 1 - float(np.clip(wanted, 1 / 16, 2 / 3))
+
+
+def _extended(run: Run, wanted: int) -> bool:
+    """Whether the limits allowed so many. Against the clock it goes by steps, as its speed becomes known."""
+    sampler = run.sampler
+    while (size := run.size) < wanted:
+        room = int(min(limits.left(sampler.cost) / sampler.evaluations, wanted - size))
+        if room < min(wanted - size, max(size // 32, _FEWEST_ADDED) if size else 2):
+            limits.fell_short(sampler.cost)
+            return False
+        run.extend_to(size + room)
+    return True
+
+
+def _foresee(plan: Plan, log_weights: Floats, target_se: float) -> None:
+    """What a call would need to reach its target: by more particles, or by a longer path if that is less."""
+    ess, sampler = effective_size(log_weights), plan.sampler
+    excess = log_weights.size / ess - 1
+    particles = max(excess / target_se**2, plan.fewest)
+    if sampler.evaluations > 2:
+        longer = max(math.log1p(excess) / _BEST_VARIANCE, 1.0)
+        particles = min(particles, longer * max(math.expm1(_BEST_VARIANCE) / target_se**2, plan.fewest))
+    # A call spends up to half of what it has on its search and its pilots.
+    evaluations = 2 * (particles * sampler.evaluations + _checking(plan))
+    limits.foresee(evaluations, sampler.cost, ess >= thresholds.FEWEST_EFFECTIVE)
 
 
 def _estimate(run: Run, weighted: WeightedRun) -> Estimate:
@@ -161,26 +240,8 @@ def _estimate(run: Run, weighted: WeightedRun) -> Estimate:
 def _is_doubtful(run: WeightedRun, midway: Iterable[Floats], estimate: Estimate) -> bool:
     """Whether the final run has shown what the pilots were too small to show."""
     return (
-        any(problem.code in _CURABLE for problem in estimate.problems)
+        any(problem.code in CURABLE for problem in estimate.problems)
         or run.missed >= max(run.target_se / 2, 2 * RESOLUTION)
         or tail_is_heavy(run.log_weights, run.pareto_k, thresholds.DOUBTFUL_TAIL)
         or any(tail_is_heavy(weights, pareto_k(weights), thresholds.DOUBTFUL_TAIL) for weights in midway)
     )
-
-
-def interrupted(runner: BlockRunner) -> Estimate | None:
-    """From the blocks that had ended. A block's time does not depend on its weights, so they are unbiased."""
-    runs = [run for run in runner.runs if run.size > 1 and np.isfinite(run.log_weights).any()]
-    if not runs:
-        return None
-    run, weights = runs[-1], runs[-1].log_weights  # any before it was found wanting
-    cause = (
-        f"The run was interrupted: this is the estimate from the {run.size:,} particles that had finished, "
-        "and it has not been checked."
-    )
-    remedy = (
-        "Repeat the call to resume it." if runner.checkpoint else "With checkpoint= a run can be resumed."
-    )
-    found = log_mean(weights), SeParts(sampling=standard_error(weights))
-    problems = [Problem("interrupted", cause, remedy)]
-    return Estimate(run.method, *found, problems, ess=effective_size(weights), log_weights=weights)

@@ -1,6 +1,7 @@
 """Flows as references: what they are trained on, and when one is worth its training."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,21 +13,22 @@ from pymc_z.montecarlo import pilot
 from pymc_z.montecarlo.annealing import Annealer, Target
 from pymc_z.montecarlo.importance import Importance
 from pymc_z.montecarlo.missed_mass import BY_CHANCE, RESOLUTION
-from pymc_z.montecarlo.mode_search.modes import no_modes
-from pymc_z.montecarlo.mode_search.search import PARTICLES, ModeSearch
+from pymc_z.montecarlo.mode_search.search import PARTICLES, ModeSearch, unsearched
 from pymc_z.montecarlo.references.mixture import move_operations
 from pymc_z.montecarlo.weights import log_mean, normalised, resample, spread_sample, standard_error
+from pymc_z.runtime import limits
 from pymc_z.runtime.arrays import Floats
 from pymc_z.runtime.batched import OnDevice
 
 _PILOT_BUDGET = 2**21  # a flow goes on to learn from its own draws, so a rough pilot is enough
-_TRAINING_DRAWS = 4096
+_TRAINING_DRAWS, _TRAINING_SHARE = 4096, 0.6
 
 # Costs are counted in the lanes' operations, as a clock would make a result depend on more than its seed.
 _COMPILING, _TYPICAL_STEPS = 2e10, 1750
 _DRAWING = 5000  # for each coordinate
 _HOPED_EFFICIENCY, _LEAST_SAVING = 0.75, 2.0
 _MOST_DIMENSIONS_UNASKED = 32
+_EVALUATIONS_A_PARTICLE = 256  # of the search's, in all the stages of training
 
 _UNDERCOUNT = 2.0  # held-out draws reach a thin tail little better than what they check
 
@@ -47,6 +49,12 @@ def _step(flow: Flow, target: Target) -> float:
     return BATCH * network_for(flow, target.dim).operations
 
 
+def _train(trainer: FlowTrainer, patience: float) -> None:
+    """A flow at any stage of its training is a valid reference."""
+    with suppress(limits.LimitReached), limits.share(_TRAINING_SHARE):
+        trainer.train(patience)
+
+
 def from_pilots(
     flow: Flow, pilots: pilot.Pilots, found: ModeSearch, target_se: float, rng: np.random.Generator
 ) -> FlowTrainer:
@@ -57,7 +65,7 @@ def from_pilots(
         draws = np.concatenate([draws, pilot.clouds(annealer, x, log_weights, _TRAINING_DRAWS, rng)])
     trainer = FlowTrainer(flow, annealer, draws, log_weights, rng)
     trainer.evaluations += pilots.evaluations + PARTICLES * annealer.evaluations
-    trainer.train(1.0 + _drawing(target) / target_se**2 / _step(flow, target))
+    _train(trainer, 1.0 + _drawing(target) / target_se**2 / _step(flow, target))
     return trainer
 
 
@@ -95,12 +103,12 @@ def from_draws(
         found = found.joined_by(x)
         return from_pilots(flow, rough_pilots(target, found, math.inf, rng), found, math.inf, rng)
     x = spread_sample(x, _TRAINING_DRAWS)
-    found = ModeSearch(x, math.nan, no_modes(target.dim), crowded=False)
+    found = unsearched(x)
     mixture, metric = pilot.covering_reference(target, found, rng)
     mover = Annealer(target, mixture, metric, np.ones(2), np.array([target.first_step / 2]))
     log_weights = Importance(target.density, mixture).forward(_TRAINING_DRAWS, rng)[1]
     trainer = FlowTrainer(flow, mover, x, log_weights, rng)
-    trainer.train(1.0)
+    _train(trainer, 1.0)
     return trainer
 
 
@@ -132,7 +140,10 @@ class Choice:
             return False
         training = _COMPILING + _TYPICAL_STEPS * _step(Flow(), target)
         training += (self.pilots.annealer.evaluations + 32) * PARTICLES * target.density.cost
-        return _LEAST_SAVING * (training + self._drawing(_HOPED_EFFICIENCY)) < self._annealing
+        whole = training + self._drawing(_HOPED_EFFICIENCY)
+        evaluations = (self.pilots.annealer.evaluations + _EVALUATIONS_A_PARTICLE) * PARTICLES
+        affordable = limits.left(whole) > 2 and limits.left(target.density.cost) > 2 * evaluations
+        return affordable and _LEAST_SAVING * whole < self._annealing
 
     def is_worth_using(self, trainer: FlowTrainer) -> bool:
         return trainer.efficiency > 0.1 and self._drawing(trainer.efficiency) < self._annealing

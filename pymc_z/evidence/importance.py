@@ -18,6 +18,8 @@ from pymc_z.montecarlo.integrand import Integrand
 from pymc_z.montecarlo.missed_mass import Sampler, missed_after_walk, missed_share
 from pymc_z.montecarlo.mode_search.search import PARTICLES
 from pymc_z.montecarlo.references.mixture import Reference
+from pymc_z.montecarlo.weights import record_weights
+from pymc_z.runtime import limits
 from pymc_z.runtime.arrays import Floats
 
 _FEWEST_DRAWS = 8192
@@ -28,7 +30,8 @@ def direct_plan(
     sampler: Sampler, dim: int, earlier: list[Floats], effort: Effort, rng: np.random.Generator
 ) -> Plan:
     """With a trial run that sizes it. Past its ``most`` draws, annealing is both quicker and safer."""
-    trial = sampler.forward(pilot.FEWEST_PARTICLES, rng)[1]
+    count = int(np.clip(limits.left(sampler.cost) / 8, 16, pilot.FEWEST_PARTICLES))
+    record_weights("a trial run", trial := sampler.forward(count, rng)[1])
     most = int(np.clip(400 / effort.target_se**2, 2**20, Plan.most))
     return Plan(sampler, dim, _FEWEST_DRAWS, 0.0, [*earlier, trial], trial, most)
 
@@ -90,7 +93,7 @@ class FromFlow(OnIntegrand):
 
     def refine(self, run: Run, estimate: Estimate, effort: Effort) -> Plan | None:
         # Setting a run aside for its largest weights biases the next one low, so only a failure does that.
-        affordable = effort.max_evaluations >= 2 * run.size
+        affordable = effort.left(run.sampler.cost) >= 2 * run.size
         if self.revised or not estimate.problems or estimate.x is None or not affordable:
             return None
         clouds = pilot.clouds(self.pilots.annealer, run.x, run.log_weights, PARTICLES, self.rng)

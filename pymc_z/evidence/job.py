@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from pymc_z import compat
+from pymc_z.diagnostics.limits import of_limits
 from pymc_z.diagnostics.problem import warn_unreliable
 from pymc_z.diagnostics.se_parts import SeParts
 from pymc_z.diagnostics.validity import of_compiled_code
@@ -17,11 +18,12 @@ from pymc_z.errors import InputError, positive_number, quoted
 from pymc_z.evidence.bridge.discrete import read_states
 from pymc_z.evidence.bridge.trace_draws import TraceDraws, read_trace
 from pymc_z.evidence.data_record import data_record
-from pymc_z.evidence.driver import MAX_EVALUATIONS, TARGET_SE, Effort, interrupted
+from pymc_z.evidence.driver import MAX_EVALUATIONS, TARGET_SE, Effort
 from pymc_z.evidence.estimate import Estimate
 from pymc_z.evidence.exploration import fitted_space
 from pymc_z.evidence.integrand import integrand_of
 from pymc_z.evidence.prior_mass import Correction, correction_for
+from pymc_z.evidence.stopped import unchecked
 from pymc_z.evidence.user_reference import UserReference
 from pymc_z.flows.options import Flow, flow_in
 from pymc_z.graph.compiler.compiling import chosen_backend, require_processor
@@ -38,7 +40,7 @@ from pymc_z.montecarlo.weights import resample
 from pymc_z.normalising.model import Normalised, normalised
 from pymc_z.results import traces
 from pymc_z.results.evidence import FINGERPRINT, IMPROPER_DIMENSIONS, SEEDS, Evidence
-from pymc_z.runtime import checkpoints, progress
+from pymc_z.runtime import checkpoints, limits, progress, so_far
 from pymc_z.runtime.blocks import threads
 from pymc_z.runtime.executors import require_executor
 from pymc_z.runtime.locking import cached_property
@@ -60,6 +62,7 @@ class Job:
     notes: list[str]
     normalised: Normalised | None
     unsampled: list[str]
+    so_far: so_far.SoFar
     given_draws: xr.Dataset | None = None
 
     @cached_property
@@ -106,8 +109,9 @@ class Job:
 
     @cached_property
     def correction(self) -> Correction:
-        effort = replace(self.effort, runner=self.effort.runner.aside())
-        return correction_for(self.prior_space, self.audit, self.allow_improper, effort, self.rng)
+        found = correction_for(self.prior_space, self.audit, self.allow_improper, self.effort, self.rng)
+        self.so_far.shift = found.value
+        return found
 
     @cached_property
     def fingerprint(self) -> float:
@@ -141,17 +145,25 @@ class Job:
         return flow_in("reference", reference, self.prior_space.dim) or UserReference(self.space, reference)
 
     def finished_or_not(self, find: Callable[[], Estimate]) -> Evidence:
-        """The evidence of ``find()`` or, after Ctrl-C, of the blocks that it had finished."""
-        try:
+        """The evidence of ``find()`` or, after Ctrl-C or at a limit, of the estimate so far."""
+        with limits.Stop() as stop:
             return self.evidence(find())
-        except KeyboardInterrupt:
-            if (so_far := interrupted(self.effort.runner)) is None:
-                raise
-        return self.evidence(so_far)
+        if (rough := self.so_far.best) is None or (self.audit.factors and self.so_far.shift is None):
+            stop.give_up()
+        resumable = "Repeat the call to resume it." if self.effort.runner.checkpoint else ""
+        return self.evidence(unchecked(rough, resumable))
 
     def evidence(self, estimate: Estimate) -> Evidence:
-        correction, shift = self.correction, self.correction.value
-        parts, problems = estimate.se_parts + SeParts(prior_mass=correction.se), estimate.problems
+        correction = self.correction
+        with limits.lifted():
+            return self._reported(estimate, correction)
+
+    def _reported(self, estimate: Estimate, correction: Correction) -> Evidence:
+        shift = correction.value
+        parts, problems = (
+            estimate.se_parts + SeParts(prior_mass=correction.se),
+            estimate.problems + correction.problems,
+        )
         groups = self._posterior(estimate) | estimate.groups | self.data_groups()
         if estimate.log_weights is not None and estimate.method != "exact":
             log_weights = estimate.log_weights[:_MOST_STORED_WEIGHTS] + shift
@@ -173,7 +185,7 @@ class Job:
             estimate.log_z + shift,
             parts.total,
             se_parts=parts,
-            problems=(*problems, *correction.problems, *of_compiled_code()),
+            problems=(*problems, *of_limits(problems), *of_compiled_code()),
             method=estimate.method,
             idata=compat.make_trace(groups),
             notes=(*self.notes, *estimate.notes, *correction.notes, *dict.fromkeys(runner.notes), *kept),
@@ -216,7 +228,8 @@ def job_for(
     prior: Any = None,
     allow_improper: Any = False,
     target_se: Any = TARGET_SE,
-    max_evaluations: Any = MAX_EVALUATIONS,
+    max_evaluations: Any = None,
+    max_seconds: Any = None,
     random_seed: Any = None,
     cores: int | None = None,
     progressbar: bool = True,
@@ -226,7 +239,11 @@ def job_for(
     method: str = "",
 ) -> Iterator[Job]:
     """A ``checkpoint`` is resumed only by the same ``method``."""
-    budget = int(positive_number("max_evaluations", max_evaluations, 10**8))
+    budget = (
+        MAX_EVALUATIONS
+        if max_evaluations is None
+        else int(positive_number("max_evaluations", max_evaluations, 10**8))
+    )
     effort, seed = Effort(positive_number("target_se", target_se, 0.02), budget), entropy(random_seed)
     if not isinstance(allow_improper, bool | np.bool_):
         raise InputError(f"allow_improper must be True or False; got {allow_improper!r}.")
@@ -237,23 +254,30 @@ def job_for(
     notes = [] if whole is given else ["Each pm.Minibatch was replaced by the whole of its data."]
     repair = repaired(whole)
     whole, notes = repair.model, notes + repair.notes
-    with threads(cores), progress.showing(progressbar), ExitStack() as files:
-        summed = normalised(whole)[0] if observed_energies(whole) else None
+    with threads(cores), limits.limited(max_seconds, max_evaluations), ExitStack() as stack:
+        stack.enter_context(progress.showing(progressbar))
+        with limits.uncounted():  # it is kept, so only a first call would pay
+            summed = normalised(whole)[0] if observed_energies(whole) else None
         progress.stage("Compiling the model")
-        space = Space(summed.model if summed else whole, integrable=True, backend=backend)
-        improper = bool(allow_improper)
-        audited = audit(space, prior, improper)
-        job = Job(space, audited, improper, effort, seed, notes, summed, repair.unsampled)
+        with limits.compiling():
+            space = Space(summed.model if summed else whole, integrable=True, backend=backend)
+            improper = bool(allow_improper)
+            audited = audit(space, prior, improper)
+        record = stack.enter_context(so_far.aside())
+        progress.follow(record)
+        job = Job(space, audited, improper, effort, seed, notes, summed, repair.unsampled, record)
         if checkpoint is not None:
+            with limits.lifted():
+                fingerprint = job.fingerprint
             settings = {
                 "method": method,
-                "model or data": job.fingerprint,
+                "model or data": fingerprint,
                 "target_se": effort.target_se,
                 "max_evaluations": budget,
                 "backend": backend,
             }
             graph = digest([space.model.logp()])
             seeded = random_seed is not None
-            kept = files.enter_context(checkpoints.opened(checkpoint, settings, graph, seed, seeded))
+            kept = stack.enter_context(checkpoints.opened(checkpoint, settings, graph, seed, seeded))
             effort.runner.checkpoint, job.seed = kept, kept.seed
         yield job

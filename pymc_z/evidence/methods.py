@@ -56,26 +56,32 @@ def bridge_evidence(
     if idata is None:
         raise InputError("bridge needs a trace as idata=. Without one, use pz.ais.")
     with job_for(model, **options) as job:
-        if job.is_discrete and reference is None:
-            field, states, effort = job.units.field, job.states(idata), job.remaining_effort()
-            return job.evidence(discrete_bridge.bridged(field, states, effort, job.rng))
-        trace, chosen = job.trace(idata), job.reference(reference) or proposal
-        effort = job.remaining_effort()
-        found = explore(job.integrand, job.rng, trace.flat) if check_modes else None
-        estimate = bridged(job.integrand, trace, chosen, effort, found, job.rng)
-        return job.evidence(_against_series(job, estimate))
+        return job.finished_or_not(lambda: _bridged(job, idata, proposal, check_modes, reference))
 
 
 def exact_evidence(model: Any, **options: Any) -> Evidence:
     with job_for(model, **options) as job:
-        if head := first_counts(job.plain_space):
-            return job.evidence(by_series(head)[0])
-        space = job.prior_space
-        if all(has_few_values(rv, space) for rv in space.model.free_RVs):
-            return job.evidence(summed(job.units.field))
-        require_reach(space.names, [value.name for value in space.model.discrete_value_vars])
-        job.remaining_effort()
-        return job.evidence(by_quadrature(job.integrand, job.rng))
+        return job.finished_or_not(lambda: _exact(job))
+
+
+def _bridged(job: Job, idata: compat.Trace, proposal: str, check_modes: bool, reference: Any) -> Estimate:
+    if job.is_discrete and reference is None:
+        return discrete_bridge.bridged(job.units.field, job.states(idata), job.remaining_effort(), job.rng)
+    trace, chosen = job.trace(idata), job.reference(reference) or proposal
+    effort = job.remaining_effort()
+    found = explore(job.integrand, job.rng, trace.flat) if check_modes else None
+    return _against_series(job, bridged(job.integrand, trace, chosen, effort, found, job.rng))
+
+
+def _exact(job: Job) -> Estimate:
+    if head := first_counts(job.plain_space):
+        return by_series(head)[0]
+    space = job.prior_space
+    if all(has_few_values(rv, space) for rv in space.model.free_RVs):
+        return summed(job.units.field)
+    require_reach(space.names, [value.name for value in space.model.discrete_value_vars])
+    job.remaining_effort()
+    return by_quadrature(job.integrand, job.rng)
 
 
 def _weighted(job: Job, method: str, idata: compat.Trace, reference: Any) -> Estimate:

@@ -1,7 +1,9 @@
 """Estimate the masses that the audit could not give in closed form."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -16,16 +18,19 @@ from pymc_z.evidence.exact.series import by_series
 from pymc_z.evidence.exploration import InfiniteMassError
 from pymc_z.evidence.integrand import integrand_of
 from pymc_z.evidence.selection import best_estimate
+from pymc_z.evidence.stopped import unchecked
 from pymc_z.graph.discrete import first_counts, has_discrete_energies_alone, is_discrete_energy, units_of
 from pymc_z.graph.priors.audit import Audit, Factor, improper_prior, varying_mass
 from pymc_z.graph.priors.prior_draws import prior_draws
 from pymc_z.graph.space import Space
 from pymc_z.montecarlo.integrand import Integrand
 from pymc_z.results.evidence import with_error
+from pymc_z.runtime import limits, so_far
 from pymc_z.runtime.arrays import Floats
 
 _PARENT_VALUES = 4
 _DISCRETE_STATES = 12
+_MOST_SPENT = 0.5  # of the call's limits
 
 
 @dataclass
@@ -65,7 +70,7 @@ def correction_for(
     each = effort.aiming_at(effort.target_se / 3 / math.sqrt(max(len(audit.factors), 1)))
     for factor in audit.factors:
         try:
-            mass = _mass(space, factor, each, rng)
+            mass = _within_limits(partial(_mass, space, factor, each, rng), _MOST_SPENT / len(audit.factors))
         except InfiniteMassError as error:
             if not allow_improper:
                 raise improper_prior(factor.label) from error
@@ -75,6 +80,17 @@ def correction_for(
         context = f"In the mass of the prior of {factor.label}:"
         correction.problems += [problem.within(context) for problem in mass.problems]
     return correction
+
+
+def _within_limits(find: Callable[[], Estimate], share: float) -> Estimate:
+    with so_far.aside() as record:
+        try:
+            with limits.share(share):
+                return find()
+        except limits.LimitReached:
+            if record.best is None:
+                raise
+            return unchecked(record.best)
 
 
 def _mass(space: Space, factor: Factor, effort: Effort, rng: np.random.Generator) -> Estimate:

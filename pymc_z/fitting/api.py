@@ -7,6 +7,7 @@ import numpy as np
 import pymc as pm
 
 from pymc_z import compat
+from pymc_z.diagnostics.limits import of_limit, of_skipped_checks
 from pymc_z.diagnostics.problem import Problem, warn_unreliable
 from pymc_z.diagnostics.validity import of_compiled_code
 from pymc_z.errors import one_of, positive_number, whole_number
@@ -16,12 +17,14 @@ from pymc_z.fitting.discrete.problem import problem_for
 from pymc_z.fitting.driver import run_method
 from pymc_z.fitting.errors import natural_errors, sandwich
 from pymc_z.fitting.methods import Method, method_of
+from pymc_z.fitting.methods.base import Outcome
 from pymc_z.fitting.optimiser import Optimiser
 from pymc_z.graph.compiler.compiling import chosen_backend
 from pymc_z.graph.space import model_in_use
 from pymc_z.results import traces
 from pymc_z.results.fit import Errors, Fit
-from pymc_z.runtime import progress
+from pymc_z.runtime import limits, progress
+from pymc_z.runtime.arrays import Floats
 from pymc_z.runtime.blocks import threads
 from pymc_z.runtime.locking import serialised
 from pymc_z.runtime.random import generator
@@ -37,6 +40,7 @@ def fit(
     batch_size: int | None = None,
     learning_rate: float | None = None,
     max_steps: int | None = None,
+    max_seconds: float | None = None,
     check_density: bool = True,
     backend: str | None = None,
     random_seed: Any = None,
@@ -68,6 +72,9 @@ def fit(
         For Adam: the rows in a step, and its first rate.
     max_steps
         The most steps to take: by default 2,000 of L-BFGS or 20,000 of Adam.
+    max_seconds
+        A limit on the whole call's wall time, compiling aside. If it, or Ctrl-C, stops the optimiser, the fit
+        has the latest point and infinite errors, and is flagged.
     check_density
         Search a continuous fitted density for an infinite Z, stray mass and misjudged modes.
     backend
@@ -91,40 +98,87 @@ def fit(
         None if max_steps is None else whole_number("max_steps", max_steps),
     )
     rng = generator(random_seed)
-    with threads(cores), progress.showing(progressbar), np.errstate(all="ignore"):
+    with threads(cores), limits.limited(max_seconds, counted=False), progress.showing(progressbar):
         progress.stage("Compiling the model")
-        problem = problem_for(model_in_use(model), backend=chosen_backend(backend))
-        optimiser, discrete = Optimiser(problem, *settings, rng), bool(problem.support.step)
-        outcome = run_method(optimiser, method, initvals)
-        spread = cache(lambda: sandwich(outcome.objective, outcome.theta, outcome.lost))
-        converged, problems = verdict.of_convergence(problem, outcome, spread() if optimiser.small else None)
+        with np.errstate(all="ignore"):
+            with limits.compiling():
+                problem = problem_for(model_in_use(model), backend=chosen_backend(backend))
+            optimiser, outcome = Optimiser(problem, *settings, rng), None
+            with limits.Stop() as stop:
+                outcome = run_method(optimiser, method, initvals)
+            if outcome:
+                result = _checked(method, optimiser, outcome, check_density, cores, progressbar)
+            elif optimiser.latest is None:
+                stop.give_up()
+            else:
+                result = _unfinished(method, optimiser, optimiser.latest[: problem.space.dim].astype(float))
+    warn_unreliable(result.problems, "This fit is not reliable.")
+    return result
+
+
+def _checked(
+    method: Method,
+    optimiser: Optimiser,
+    outcome: Outcome,
+    check_density: bool,
+    cores: int | None,
+    progressbar: bool,
+) -> Fit:
+    problem = optimiser.problem
+    spread = cache(lambda: sandwich(outcome.objective, outcome.theta, outcome.lost))
+    with limits.lifted():
         fitted = fitted_for(problem, outcome.theta[: problem.space.dim])
 
-        def of_errors() -> list[Problem]:
-            return verdict.of_rows(problem, spread()) if method.local else []
+    def of_errors() -> list[Problem]:
+        return verdict.of_rows(problem, spread()) if method.local else []
 
-        problems = outcome.problems + problems + outcome.doubts
+    converged, problems, has_errors = False, outcome.problems + outcome.doubts, False
+    with limits.Stop() as stop:
+        converged, problems = verdict.of_convergence(problem, outcome, spread() if optimiser.small else None)
+        problems, has_errors = outcome.problems + problems + outcome.doubts, optimiser.small
         problems += of_errors() if optimiser.small and converged else []
-        if check_density and not discrete:
-            problems += verdict.of_fitted_energy(fitted, weighs_modes=method.weighs_modes, rng=rng)
-        problems += of_compiled_code()
+        if check_density and not problem.support.step:
+            problems += verdict.of_fitted_energy(fitted, weighs_modes=method.weighs_modes, rng=optimiser.rng)
+    problems += of_skipped_checks("The fit has not been checked.") if stop else []
+    problems += of_compiled_code()
 
     def errors() -> Errors:
         with threads(cores), progress.showing(progressbar), np.errstate(all="ignore"):
             found = natural_errors(problem, outcome.theta, spread())
-        late = [] if optimiser.small else [p for p in outcome.problems + of_errors() if p not in problems]
+        late = [] if has_errors else [p for p in outcome.problems + of_errors() if p not in problems]
         warn_unreliable(late, "These errors are not reliable.")
         return found._replace(problems=tuple(late))
 
-    params, rows = problem.space.point(fitted.theta), problem.x.astype(np.int64) if discrete else problem.x
-    # The energies of a few rows let `load` tell whether a model is the one that was fitted.
+    log_z = float(outcome.theta[-1]) if outcome.theta.size > fitted.theta.size else None
+    params, idata = _described(optimiser, fitted)
+    return Fit(method.name, params, converged, tuple(problems), log_z, idata, errors, fitted, has_errors)
+
+
+def _unfinished(method: Method, optimiser: Optimiser, theta: Floats) -> Fit:
+    """Away from a minimum, a sandwich says nothing of the error."""
+    with limits.lifted():
+        fitted = fitted_for(optimiser.problem, theta)
+    params, idata = _described(optimiser, fitted)
+    unknown = Errors({name: np.full(np.shape(value), np.inf) for name, value in params.items()}, None)
+    cause = "The fit did not converge: these are the optimiser's latest values, and their errors are unknown."
+    problems = Problem("not_converged", cause), of_limit("before the fit had ended"), *of_compiled_code()
+    return Fit(method.name, params, False, problems, None, idata, lambda: unknown, fitted, True)
+
+
+def _described(optimiser: Optimiser, fitted: Any) -> tuple[dict[str, Any], compat.Trace]:
+    """The parameters, and the fit's groups."""
+    problem = optimiser.problem
+    params, rows = (
+        problem.space.point(fitted.theta),
+        problem.x.astype(np.int64) if problem.support.step else problem.x,
+    )
+    with limits.lifted():
+        # The energies of a few rows let `load` tell whether a model is the one that was fitted.
+        energies = fitted.energies(problem.x[:16])
     groups = {
         "params": problem.labelled(params),
         "optimisation": traces.dataset({"loss": np.array(optimiser.history)}, None, ["step"]),
         "observed_data": traces.dataset({problem.name: rows}, problem.model, ()),
-        "identity": traces.dataset({"energy": fitted.energies(problem.x[:16])}, None, ["row"]),
+        "identity": traces.dataset({"energy": energies}, None, ["row"]),
     }
-    log_z = float(outcome.theta[-1]) if outcome.theta.size > fitted.theta.size else None
-    fields = method.name, params, converged, tuple(problems), log_z, compat.make_trace(groups)
-    warn_unreliable(problems, "This fit is not reliable.")
-    return Fit(*fields, errors, fitted, optimiser.small)
+    return params, compat.make_trace(groups)

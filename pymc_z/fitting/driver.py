@@ -1,7 +1,11 @@
 """The one way through a fit: find a start, search for lower minima, run the method, and check its outcome."""
 
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
+from pymc_z.diagnostics.limits import of_limit
 from pymc_z.fitting.discrete import existence
 from pymc_z.fitting.discrete.few_rows import with_enough_rows
 from pymc_z.fitting.discrete.problem import DiscreteProblem
@@ -12,8 +16,10 @@ from pymc_z.fitting.minima.multistart import Found
 from pymc_z.fitting.minima.rough_fits import by_nce, by_pseudolikelihood
 from pymc_z.fitting.optimiser import Optimiser
 from pymc_z.fitting.starts import first_theta
+from pymc_z.runtime import limits
 
 _NUMBERS_IN_A_BATCH = 2**19
+_SEARCH_SHARE = 0.6  # of the time left
 
 
 def run_method(optimiser: Optimiser, method: Method, initvals: Any) -> Outcome:
@@ -25,7 +31,9 @@ def run_method(optimiser: Optimiser, method: Method, initvals: Any) -> Outcome:
     method.require(problem, theta, optimiser.rng)
     rough = by_nce(problem, theta, optimiser) if method.needs_z or not optimiser.linear else None
     if not optimiser.linear:
-        found = search.of_continuous(optimiser, theta, rough, trusted=bool(initvals))
+        found = _within_its_share(
+            partial(search.of_continuous, optimiser, theta, rough, trusted=bool(initvals))
+        )
     if found.theta is not None:
         theta, rough = found.theta, by_nce(problem, found.theta, optimiser)
     outcome = method.run(problem, theta if rough is None else rough, optimiser)
@@ -33,8 +41,14 @@ def run_method(optimiser: Optimiser, method: Method, initvals: Any) -> Outcome:
     return outcome
 
 
+def _within_its_share(search_minima: Callable[[], Found]) -> Found:
+    with suppress(limits.LimitReached), limits.share(_SEARCH_SHARE):
+        return search_minima()
+    return Found(None, [of_limit("in the search for lower minima")])
+
+
 def _on_discrete(problem: DiscreteProblem, optimiser: Optimiser, method: Method, initvals: Any) -> Outcome:
-    found = search.of_discrete(problem, optimiser, initvals)
+    found = _within_its_share(partial(search.of_discrete, problem, optimiser, initvals))
     initvals = initvals if found.theta is None else problem.space.point(found.theta)
     most = max(_NUMBERS_IN_A_BATCH // problem.dim, 16)
     optimiser.batch_size = optimiser.batch_size or min(optimiser.batch, most)
@@ -44,6 +58,7 @@ def _on_discrete(problem: DiscreteProblem, optimiser: Optimiser, method: Method,
         optimiser.learning_rate = optimiser.learning_rate or rate
     start = first_theta(problem, initvals, optimiser.linear, optimiser.rng)
     theta = by_pseudolikelihood(problem, start, optimiser) if method.needs_z and not initvals else start
+    optimiser.latest = None if theta is start else theta
     outcome = method.run(problem, theta, optimiser)
     outcome.doubts += found.problems
     outcome.lost = existence.lost_parameters(problem, optimiser, outcome, start, method.local)

@@ -78,7 +78,7 @@ def frame_at(
 
 @dataclass
 class Optimiser:
-    """The user's settings, and the loss at every step so far."""
+    """The user's settings, the loss at every step so far, and the ``latest`` point."""
 
     problem: FitProblem
     choice: str
@@ -87,6 +87,10 @@ class Optimiser:
     max_steps: int | None
     rng: np.random.Generator
     history: list[float] = field(default_factory=list)
+    latest: Floats | None = None
+
+    def reach(self, theta: Floats) -> None:
+        self.latest = theta
 
     @property
     def small(self) -> bool:
@@ -134,7 +138,7 @@ class Optimiser:
                 break
             axes = self.axes(theta, objective.own, 0.0)
             steps = left if self.linear else min(left, 500)
-            theta, z = optimisers.lbfgs(objective, theta, axes, steps, self.history)
+            theta, z = optimisers.lbfgs(objective, theta, axes, steps, self.history, seen=self.reach)
             if np.all(np.abs(z) < 1e-4):
                 return theta, True
         return theta, False
@@ -163,4 +167,4 @@ class Optimiser:
         rough = isinstance(axes, optimisers.Diagonal) and not falls
         theta = theta.astype(problem.family.precision if problem.family and rough else float)
         steps = max((self.max_steps or _ADAM_STEPS) - spent, 0)
-        return optimisers.adam(loss, theta, axes, rate, window, steps, self.history, falls)
+        return optimisers.adam(loss, theta, axes, rate, window, steps, self.history, falls, self.reach)

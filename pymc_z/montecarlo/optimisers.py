@@ -9,7 +9,7 @@ import numba
 import numpy as np
 from scipy.optimize import minimize
 
-from pymc_z.runtime import progress
+from pymc_z.runtime import limits, progress
 from pymc_z.runtime.arrays import Flags, Floats, cached, kernel
 
 Loss = Callable[[Floats], tuple[float, Floats]]
@@ -103,13 +103,18 @@ def lbfgs(
     history: list[float],
     reach: float | None = None,
     gtol: float = 1e-8,
+    seen: Callable[[Floats], object] | None = None,
 ) -> tuple[Floats, Floats]:
-    """The lowest point found, and its z, each element of which stays within ``reach``."""
+    """The lowest point found, and its z, each element of which stays within ``reach``.
+
+    Each step's point is ``seen``.
+    """
     first, size = loss(start)[0], axes.shape[1]
     if not size or not math.isfinite(first):
         return start, np.zeros(size)
 
     def in_frame(z: Floats) -> tuple[float, Floats]:
+        limits.check()
         value, gradient = loss(start + axes @ z)
         if abs(value) < 1e150 and np.all(np.abs(gradient := axes.T @ gradient) < 1e150):
             return value, gradient
@@ -119,9 +124,11 @@ def lbfgs(
     def record(intermediate_result: Any) -> None:
         history.append(float(intermediate_result.fun))
         progress.advance(1)
+        if seen:
+            seen(start + axes @ intermediate_result.x)
 
-    limits = {"maxiter": steps, "maxfun": 4 * steps + 50, "maxcor": 30, "maxls": 50}
-    options = limits | {"ftol": 1e-15, "gtol": gtol}
+    most = {"maxiter": steps, "maxfun": 4 * steps + 50, "maxcor": 30, "maxls": 50}
+    options = most | {"ftol": 1e-15, "gtol": gtol}
     bounds = None if reach is None else [(-reach, reach)] * size
     z = minimize(
         in_frame, np.zeros(size), jac=True, method="L-BFGS-B", bounds=bounds, callback=record, options=options
@@ -187,12 +194,13 @@ def adam(
     steps: int,
     history: list[float],
     falls: bool,
+    seen: Callable[[Floats], object] | None = None,
 ) -> tuple[Floats, bool]:
     """The mean of the last window's points, and whether every stage settled within ``steps``.
 
     A stage has settled when, over a window, the mean gradient cannot be told from zero and, for a loss that
     ``falls`` as the fit improves, the mean loss is no lower than in the window before. The rate then drops.
-    With `Diagonal` axes it works in the precision of ``start``.
+    With `Diagonal` axes it works in the precision of ``start``. The last point of each window is ``seen``.
     """
     size, diagonal = axes.shape[1], isinstance(axes, Diagonal)
     # The kernel applies diagonal axes itself; with others, its point is z.
@@ -204,12 +212,17 @@ def adam(
             if not (length := min(window * windows, steps - optimiser.taken)):
                 return start + axes @ mean, False
             state[3:] = 0.0
-            for _ in range(length):
-                value, gradient = loss(point if diagonal else start + axes @ point)
-                optimiser.step(gradient if diagonal else axes.T @ gradient, rate * share)
-                history.append(value)
-                if optimiser.taken % 10 == 0:
-                    progress.advance(10)
+            try:
+                for _ in range(length):
+                    limits.check()
+                    value, gradient = loss(point if diagonal else start + axes @ point)
+                    optimiser.step(gradient if diagonal else axes.T @ gradient, rate * share)
+                    history.append(value)
+                    if optimiser.taken % 10 == 0:
+                        progress.advance(10)
+            finally:
+                if seen and optimiser.taken:
+                    seen(point.copy() if diagonal else start + axes @ point)
             mean, total, squares = state[3].astype(float) / length, *state[4:].astype(float)
             losses = np.array(history[-length:])
             now = np.array([losses.mean(), np.diff(losses, prepend=losses[0]).std() / math.sqrt(2 * length)])

@@ -20,7 +20,7 @@ from pymc_z.montecarlo.weights import (
     record_weights,
     resample,
 )
-from pymc_z.runtime import progress
+from pymc_z.runtime import limits, progress
 from pymc_z.runtime.arrays import Floats
 
 FEWEST_PARTICLES = 2048
@@ -30,7 +30,7 @@ FEWEST_PARTICLES = 2048
 # below this; and the smaller v, the more the weights' own spread can be trusted.
 _WANTED_VARIANCE = 0.3
 _FEWEST_STEPS, _MOST_STEPS = 4, 8192
-_MOST_ROUNDS = 24
+_LEAST_ROUNDS, _MOST_ROUNDS = 4, 24
 _CLOUD_MOVES, WALK = 4, 32
 _WORTHWHILE_GAIN = 0.02
 _CHANCES = 2  # refits in a row that may gain nothing
@@ -157,6 +157,8 @@ def run_pilots(
     refitting = not (given or found.crowded)
     betas = np.linspace(0, 1, 9) ** (1.5 if refitting else 4)
     annealer = Annealer(target, reference, metric, betas, np.full(8, 0.7 * target.first_step))
+    if (room := limits.left(annealer.cost)) < _LEAST_ROUNDS * PARTICLES * annealer.evaluations:
+        return _without_moves(annealer, room, rng)
     rounds, spent, chances = [], 0, _CHANCES if refitting else 0
     before: Annealer | None = None
     for turn in range(1, _MOST_ROUNDS + 1):
@@ -166,10 +168,11 @@ def run_pilots(
         rounds.append(log_weights := log_weights_of(annealer.betas, passage.log_ratios))
         record_weights(f"pilot round {turn}", log_weights)
         spent += PARTICLES * annealer.evaluations
-        if not np.isfinite(log_weights).any() or turn == _MOST_ROUNDS or spent > budget / 2:
+        left = min(budget - spent, limits.left(annealer.cost))
+        if not np.isfinite(log_weights).any() or turn == _MOST_ROUNDS or spent > left:
             break
         profile, variance = profile_of(annealer.betas, passage), log_weight_variance(log_weights)
-        count = min(_steps_wanted(steps, profile, variance), affordable_steps(annealer, (budget - spent) / 2))
+        count = min(_steps_wanted(steps, profile, variance), affordable_steps(annealer, left / 2))
         if before:
             gain = _gain(annealer.reference, before.reference, passage.x, log_weights)
             chances = _CHANCES if gain > _WORTHWHILE_GAIN * (1 + profile.barriers.sum()) else chances - 1
@@ -186,3 +189,12 @@ def run_pilots(
             before = None
         annealer = respaced(annealer, profile, count)
     return Pilots(annealer, rounds, spent)
+
+
+def _without_moves(annealer: Annealer, room: float, rng: np.random.Generator) -> Pilots:
+    """With ``room`` for so few evaluations, importance sampling makes the most of them."""
+    limits.fell_short(annealer.cost)
+    annealer = replace(annealer, betas=np.array([0.0, 1.0]), steps=annealer.steps[-1:], most_leapfrogs=1)
+    count = int(np.clip(room / 16 / annealer.evaluations, 16, PARTICLES))
+    record_weights("a pilot run", log_weights := annealer.forward(count, rng)[1])
+    return Pilots(annealer, [log_weights], count * annealer.evaluations)

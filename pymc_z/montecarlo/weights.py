@@ -40,11 +40,12 @@ def standard_error(log_weights: Floats) -> float:
     return math.sqrt(max(n / size - 1, 0.0) / (n - 1)) if size else math.inf
 
 
-def record_weights(source: str, log_weights: Floats) -> None:
+def record_weights(source: str, log_weights: Floats, method: str = "rough") -> None:
     """As the call's estimate so far. The spread of a few effective draws is no measure of their error."""
     size = effective_size(log_weights)
     se = standard_error(log_weights) if size >= _FEWEST_FOR_AN_ERROR else math.inf
-    so_far.record(source, log_mean(log_weights), se, guess=size < _FEWEST_FOR_AN_ESTIMATE)
+    guess = size < _FEWEST_FOR_AN_ESTIMATE
+    so_far.record(source, log_mean(log_weights), se, guess=guess, method=method, log_weights=log_weights)
 
 
 def resample(log_weights: Floats, count: int, rng: np.random.Generator) -> Integers:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,7 @@ import pymc as pm
 import xarray as xr
 
 from pymc_z import compat
+from pymc_z.diagnostics.limits import of_limit, of_skipped_checks
 from pymc_z.diagnostics.mixing import of_chains, of_divergences
 from pymc_z.diagnostics.problem import Problem, warn_unreliable
 from pymc_z.diagnostics.validity import of_compiled_code
@@ -22,8 +24,9 @@ from pymc_z.posterior import by_exchange, extras
 from pymc_z.posterior.centre import Centre, problem_of
 from pymc_z.posterior.generalised import generalised
 from pymc_z.posterior.simulator import Simulator
+from pymc_z.posterior.timed import timed_sample
 from pymc_z.results import traces
-from pymc_z.runtime import progress
+from pymc_z.runtime import limits, progress
 from pymc_z.runtime.blocks import core_count, threads
 from pymc_z.runtime.locking import serialised
 from pymc_z.runtime.random import generator
@@ -31,6 +34,7 @@ from pymc_z.runtime.random import generator
 METHODS = ("auto", "exact", "exchange", "pseudolikelihood", "score_matching")
 _MOST_FOR_EXCHANGE, _MOST_FOR_A_DENSE_METRIC = 50, 10
 _MOST_NUMBERS_ADDED = 2**25
+_EXCHANGE_SHARE = 0.8  # of the time left; its checks simulate too
 _log = logging.getLogger("pymc")
 
 
@@ -55,6 +59,7 @@ def sample_posterior(
     model: pm.Model | None = None,
     tune: int = 1000,
     chains: int = 4,
+    max_seconds: float | None = None,
     inner_steps: int | None = None,
     log_likelihood: bool | None = None,
     posterior_predictive: bool | None = None,
@@ -75,6 +80,9 @@ def sample_posterior(
         size of row. ``"pseudolikelihood"`` (discrete) and ``"score_matching"`` (continuous) run NUTS on that
         loss, stretched to match its sandwich errors: a generalised posterior, which gives no Bayes factor.
         ``"auto"`` takes the first where Z is quick to sum, else the second up to 50 parameters, else a loss.
+    max_seconds
+        A limit on the whole call's wall time, compiling aside. If the draws do not fit into it, the trace has
+        fewer chains or shorter ones, and is flagged. It needs PyMC's own NUTS.
     inner_steps
         For ``"exchange"``, the Gibbs sweeps or HMC moves that simulate each data set. By default, enough to
         leave about 2% of the correlation with the observed rows, as measured. Too few raise a warning.
@@ -106,6 +114,10 @@ def sample_posterior(
         raise InputError(
             f"sample_posterior sets {quoted(taken)} itself. For that, call pm.sample on pz.normalised_model."
         )
+    if max_seconds is not None and options.get("nuts_sampler") not in (None, "pymc"):
+        raise InputError(
+            f"max_seconds cannot stop nuts_sampler={options['nuts_sampler']!r}. Leave one of them out."
+        )
     method = _chosen(model) if asked == "auto" else asked
     exact.first_rules(model)
     if inner_steps is not None and whole_number("inner_steps", inner_steps) and method != "exchange":
@@ -121,7 +133,7 @@ def sample_posterior(
         if not settings.keys() & {"step", "init", "nuts_sampler"} and _suits_a_dense_metric(sampled):
             settings |= {"init": "jitter+adapt_full", "nuts_sampler": "pymc"}
         with quiet(message="QuadPotentialFullAdapt is an experimental"):
-            return pm.sample(model=sampled, initvals=starts, **settings)
+            return timed_sample(model=sampled, initvals=starts, **settings)
 
     differences: list[Problem] = []
 
@@ -132,20 +144,30 @@ def sample_posterior(
             differences.extend(of_compiled_code())
             return result
 
-    if method == "exact":
-        run = _exactly(model, sample, working, initvals)
-    elif method == "exchange":
-        run = _by_exchange(model, sample, working, initvals, inner_steps, chains, rng)
-    else:
-        sampled, centre, problems = working(lambda: generalised(model, method, _one(initvals), rng))
-        start = centre.problem.space.point(centre.theta)
-        run = _Run(sample(sampled, start if initvals is None else initvals), sampled, problems, centre=centre)
-
     size = draws * chains * sum(array.size for array in traces.data_groups(model)["observed_data"].values())
     asked_for = {"log_likelihood": log_likelihood, "posterior_predictive": posterior_predictive}
     by_default = size < _MOST_NUMBERS_ADDED
     wanted = [name for name, flag in asked_for.items() if (by_default if flag is None else flag)]
-    groups = compat.trace_groups(run.trace) | working(lambda: _added(model, run, wanted, rng))
+    with limits.limited(max_seconds, counted=False):
+        if method == "exact":
+            run = _exactly(model, sample, working, initvals)
+        elif method == "exchange":
+            run = _by_exchange(model, sample, working, initvals, inner_steps, chains, rng)
+        else:
+            sampled, centre, problems = working(lambda: generalised(model, method, _one(initvals), rng))
+            start = centre.problem.space.point(centre.theta)
+            run = _Run(
+                sample(sampled, start if initvals is None else initvals), sampled, problems, centre=centre
+            )
+        groups = compat.trace_groups(run.trace)
+        try:
+            limits.check()
+            groups |= working(lambda: _added(model, run, wanted, rng))
+        except limits.LimitReached:
+            run.problems += [of_limit(f"before {quoted(wanted)} had been added")] if wanted else []
+        sizes = groups["posterior"].sizes
+        if limits.call().reached and sizes["chain"] * sizes["draw"] < chains * draws:
+            run.problems.append(of_limit(f"with {sizes['chain']} chains of {sizes['draw']:,} draws"))
     problems = _of_mixing(run.trace, model) + run.problems + differences[:1]
     verdict = {"problems": " ".join(problems), "problem_codes": " ".join(sorted({p.code for p in problems}))}
     summary = {"method": method, traces.GENERALISED: int(is_generalised)}
@@ -202,10 +224,16 @@ def _exactly(model: pm.Model, sample: Any, working: Any, initvals: Any) -> _Run:
     """If the posterior reaches past what the pilot saw, the nodes are mended and it is sampled again."""
     current = working(lambda: exact.normalised(model)[0])
     trace = sample(current.model, initvals)
-    problems = current.judged(draws := _pooled(trace, model))[1]
-    if problems and (better := exact.refined(model, current, draws)) is not current:
-        current, trace = better, sample(better.model, initvals or {name: v[-1] for name, v in draws.items()})
-        problems = current.judged(_pooled(trace, model))[1]
+    with limits.lifted():
+        problems = current.judged(draws := _pooled(trace, model))[1]
+    with suppress(limits.LimitReached):  # then the first trace stands, with its problems
+        if problems and (better := exact.refined(model, current, draws)) is not current:
+            current, trace = (
+                better,
+                sample(better.model, initvals or {name: v[-1] for name, v in draws.items()}),
+            )
+            with limits.lifted():
+                problems = current.judged(_pooled(trace, model))[1]
     return _Run(trace, current.model, problems)
 
 
@@ -223,19 +251,34 @@ def _by_exchange(
     centre, space = found.centre, found.centre.problem.space
     offsets = rng.uniform(-1, 1, (chains, found.root.shape[1]))
     starts = [space.point(centre.theta + found.root @ z) for z in offsets]
-    trace = sample(rest, starts if initvals is None else initvals, step=step)
-    thetas = space.from_natural(_pooled(trace, model), None)
-    normaliser = working(lambda: extras.Normaliser(found.simulator, centre.theta, rng))
-    log_weights, problems = working(lambda: by_exchange.phase_weights(normaliser, thetas))
+    with limits.share(_EXCHANGE_SHARE):
+        trace = sample(rest, starts if initvals is None else initvals, step=step)
+    attrs = {"inner_steps": found.simulator.settings.steps, "inner_correlation": np.nan}
+    run = _Run(trace, rest, [], attrs, centre, found.simulator)
+    try:
+        _check_exchange(run, model, found, working, rng)
+    except limits.LimitReached:
+        run.problems += of_skipped_checks(
+            "The inner chains and the energy's other phases have not been checked."
+        )
+    return run
+
+
+def _check_exchange(
+    run: _Run, model: pm.Model, found: by_exchange.Laplace, working: Any, rng: np.random.Generator
+) -> None:
+    centre, space = found.centre, found.centre.problem.space
+    thetas = space.from_natural(_pooled(run.trace, model), None)
+    run.normaliser = normaliser = working(lambda: extras.Normaliser(found.simulator, centre.theta, rng))
+    log_weights, run.problems = working(lambda: by_exchange.phase_weights(normaliser, thetas))
     if log_weights is not None:
-        trace = _resampled(trace, log_weights, rng)
-        thetas = space.from_natural(_pooled(trace, model), None)
-    doubted, correlation = normaliser.ratios.phases.search.failed, np.nan
-    if not problems:  # longer inner chains would not mend those, and are slow to measure beside a phase
-        correlation, problems = working(lambda: by_exchange.inner_problems(found, thetas, doubted, rng))
-    problems += working(lambda: centre.other_modes(rng))
-    attrs = {"inner_steps": found.simulator.settings.steps, "inner_correlation": correlation}
-    return _Run(trace, rest, problems, attrs, centre, found.simulator, normaliser)
+        run.trace = _resampled(run.trace, log_weights, rng)
+        thetas = space.from_natural(_pooled(run.trace, model), None)
+    doubted = normaliser.ratios.phases.search.failed
+    if not run.problems:  # longer inner chains would not mend those, and are slow to measure beside a phase
+        measured = working(lambda: by_exchange.inner_problems(found, thetas, doubted, rng))
+        run.attrs["inner_correlation"], run.problems = measured
+    run.problems += working(lambda: centre.other_modes(rng))
 
 
 def _resampled(trace: compat.Trace, log_weights: Any, rng: np.random.Generator) -> compat.Trace:

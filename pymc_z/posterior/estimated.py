@@ -31,11 +31,12 @@ from pymc_z.montecarlo.weights import effective_size, log_mean, normalised, resa
 from pymc_z.posterior import far_mass
 from pymc_z.posterior.by_exchange import Laplace, laplace
 from pymc_z.posterior.ratios import Ratios, log_z_by_row
-from pymc_z.runtime import progress
+from pymc_z.runtime import limits, progress, so_far
 from pymc_z.runtime.arrays import Floats
 
 _GROUPS, _COPIES = 16, 32
 _DRAWS = 4096
+_OUTER_SHARE, _INNER_SHARE = 0.3, 0.75  # of what the limits leave
 _REMEDY = "Give more informative priors or fewer parameters; or use normaliser='exact', if Z can be summed."
 
 
@@ -114,25 +115,51 @@ def estimated_evidence(
     ratios = Ratios(simulator, theta, max(_COPIES, 4 * found.root.shape[1]), rng)
     curve, linear = _curve(found, ratios, rng)
     with open_job(_stand_in(model, problem, curve, problem.space.point(theta))) as job:
-        effort = job.remaining_effort()
-        outer = annealed(job.integrand, effort.aiming_at(min(effort.target_se / 2, 0.015)), job.rng)
+        return job.finished_or_not(
+            lambda: _estimate(job, found, ratios, curve, linear, summed, accepted_se, rng)
+        )
+
+
+def _estimate(
+    job: Job,
+    found: Laplace,
+    ratios: Ratios,
+    curve: _Curve,
+    linear: bool,
+    summed: bool,
+    accepted_se: float,
+    rng: np.random.Generator,
+) -> Estimate:
+    problem, theta = found.centre.problem, found.centre.theta
+    effort = job.remaining_effort()
+    with so_far.aside():
+        with limits.share(_OUTER_SHARE):
+            outer = annealed(job.integrand, effort.aiming_at(min(effort.target_se / 2, 0.015)), job.rng)
         progress.stage("Estimating the energy's Z")
         aimed, budget = 0.7 * effort.target_se, effort.max_evaluations
-        log_z, se, problems = log_z_by_row(simulator, theta, aimed, budget, summed, rng)
+        with limits.share(_INNER_SHARE):
+            log_z, se, problems = log_z_by_row(found.simulator, theta, aimed, budget, summed, rng)
+    at_the_fit = -problem.row_energies(theta, np.arange(problem.n)).sum() - log_z.sum()
+    so_far.record("a normal curve in place of the likelihood", outer.log_z + at_the_fit - curve(curve.origin))
+    with so_far.aside():
         estimate, thetas = _reweighted(job, outer, problem, ratios, curve, float(log_z[0]))
-        estimate.log_z -= float(log_z.sum())
-        estimate.se_parts += SeParts(normaliser=se)
-        estimate.problems += [each.within(f"In the Z of {problem.name!r}:") for each in problems]
-        by_rows = f"Each of the {problem.n:,} rows adds the error of log Z. Raise max_evaluations."
-        remedy = by_rows if se > estimate.se / 2 else _REMEDY
-        estimate.problems += of_precision(estimate.se, accepted_se, remedy) + _of_ratios(found, thetas)
+    estimate.log_z -= float(log_z.sum())
+    estimate.se_parts += SeParts(normaliser=se)
+    estimate.problems += [each.within(f"In the Z of {problem.name!r}:") for each in problems]
+    so_far.record(
+        "the weighed draws", estimate.log_z, math.inf if estimate.problems else estimate.se, method="ais"
+    )
+    by_rows = f"Each of the {problem.n:,} rows adds the error of log Z. Raise max_evaluations."
+    remedy = by_rows if se > estimate.se / 2 else _REMEDY
+    estimate.problems += of_precision(estimate.se, accepted_se, remedy) + _of_ratios(found, thetas)
+    estimate.notes.append(
+        f"The Z of {problem.name!r} was estimated; over all its rows that adds {se:.2g} to the error."
+    )
+    with so_far.aside():
         estimate.problems += far_mass.of_far_mass(problem, thetas, ratios.phases.search.failed, rng)
-        estimate.notes.append(
-            f"The Z of {problem.name!r} was estimated; over all its rows that adds {se:.2g} to the error."
-        )
         if not linear:
             estimate.problems += found.centre.other_modes(rng)
-        return job.evidence(estimate)
+    return estimate
 
 
 def _of_ratios(found: Laplace, thetas: Floats) -> list[Problem]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from pymc_z.diagnostics.limits import REACHED
 from pymc_z.diagnostics.problem import Problem
 from pymc_z.errors import ReliabilityWarning, quiet
 from pymc_z.evidence import methods
@@ -47,7 +48,7 @@ def log_z_by_row(
         options: Any = {"target_se": min(target_se / problem.n, 0.02), "max_evaluations": budget}
         found = method(fitted.model, **options, random_seed=rng, progressbar=False)
     # Whether the error is small enough is judged on the total.
-    problems = [problem for problem in found.problems if problem.code != "imprecise"]
+    problems = [problem for problem in found.problems if problem.code not in {"imprecise", *REACHED}]
     return np.full(problem.n, found.log_z), problem.n * found.se, problems
 
 

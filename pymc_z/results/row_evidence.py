@@ -76,7 +76,7 @@ class RowEvidence(Judged):
         return pd.DataFrame(columns | {"reliable": self._sound}, self._labels.copy())
 
     def _summary(self) -> list[str]:
-        count, low, high = self.log_z.size, self.log_z.min(), self.log_z.max()
+        count, low, high = self.log_z.size, np.nanmin(self.log_z), np.nanmax(self.log_z)
         failed = "" if self.reliable else f"; {count - self._sound.sum():,} not reliable"
         return [
             f"mean log Z = {with_error(self.mean, self.mean_se)} over {count:,} row{'s' * (count > 1)}",

@@ -64,6 +64,10 @@ def threads(cores: int | None) -> Iterator[None]:
             pool.shutdown(cancel_futures=True)
 
 
+def threads_in_use() -> int:
+    return max(_count.get(), 1)
+
+
 def pool_for(tasks: int) -> ThreadPoolExecutor | None:
     """The threads, if these tasks can keep them busy. If not, each task does better to share its own work."""
     pool = _pool.get()

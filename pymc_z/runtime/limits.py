@@ -10,7 +10,7 @@ annealing, sweeps and the blocks of final runs are counted where they are made, 
 | stop here if a limit has passed | ``check()`` |
 | count work that no density sees | ``with paid(evaluations, cost):`` |
 | keep a stage from using everything | ``with suppress(LimitReached), share(0.5):`` |
-| flag the result for a stage that was skipped | ``cut_short("the search")`` |
+| flag the result for a stage that was skipped | ``cut_short("The search")`` |
 | stop the clock | ``with compiling():``, or as a decorator |
 
 Costs are in the operations of `Batched.cost`. A density that wraps another is counted once, at its own cost.
@@ -20,14 +20,14 @@ limited call, nothing is counted and nothing is raised.
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from numba.core import event
 
-from pymc_z.errors import positive_number
+from pymc_z.errors import SamplingError, positive_number
 from pymc_z.runtime.clock import Clock
 
 _Task = TypeVar("_Task")
@@ -50,6 +50,14 @@ class LimitReached(BaseException):
         self.limit = limit
 
 
+class Need(NamedTuple):
+    """Of a whole call. Unless it ``is_known``, this is the least that it could be."""
+
+    evaluations: float
+    operations: float
+    is_known: bool
+
+
 @dataclass
 class Call:
     """What all the threads and stages of a call share. Its totals lag and lead, so only reports use them."""
@@ -63,6 +71,33 @@ class Call:
     stopped: bool = False
     reached: str | None = None
     unfinished: list[str] = field(default_factory=list)
+    needed: Need | None = None
+
+    @property
+    def limit_in_words(self) -> str:
+        """The one that was reached."""
+        if self.reached == SECONDS:
+            return f"The time, max_seconds={self.max_seconds:g},"
+        if self.reached == COST:
+            return "The default budget, a few minutes' work,"
+        return f"The budget, max_evaluations={self.max_evaluations:_.0f},"
+
+    @property
+    def what_to_raise(self) -> str:
+        if self.reached == COST:
+            return "Pass max_seconds= or max_evaluations= to allow more."
+        return f"Raise {self.reached}."
+
+    @property
+    def seconds_left(self) -> float:
+        """At most, if the work goes on as it has; a search's small batches set no pace."""
+        cost = self.operations / self.evaluations if self.evaluations else math.inf
+        operations = min(
+            self.max_operations - self.operations, (self.max_evaluations - self.evaluations) * cost
+        )
+        return min(
+            self.max_seconds - self.clock.seconds, operations / max(self.rate, OPERATIONS_A_SECOND / 4)
+        )
 
     @property
     def rate(self) -> float:
@@ -129,6 +164,11 @@ def current() -> Allowance | None:
     return _allowance.get()
 
 
+def call() -> Call:
+    """Outside any, one that has no limits."""
+    return own.call if (own := current()) else Call(math.inf, math.inf, math.inf)
+
+
 @contextmanager
 def _within(part: Allowance | None) -> Iterator[Any]:
     whole, token = _allowance.get(), _allowance.set(part)
@@ -144,7 +184,8 @@ def _within(part: Allowance | None) -> Iterator[Any]:
 def limited(max_seconds: Any = None, max_evaluations: Any = None, counted: bool = True) -> Iterator[Call]:
     """For a public call, from its user's arguments. Only time limits one that is not ``counted``.
 
-    A call that another makes keeps to the limits of both, and to no default.
+    A call that another makes keeps to the limits of both, and to no default. If a limit is reached and the
+    call has nothing to return, that becomes an error.
     """
     seconds = math.inf if max_seconds is None else positive_number(SECONDS, max_seconds, 60)
     evaluations, operations, outer = math.inf, math.inf, current()
@@ -159,6 +200,13 @@ def limited(max_seconds: Any = None, max_evaluations: Any = None, counted: bool 
     try:
         with _within(part):
             yield call
+    except LimitReached as reached:
+        if outer:
+            raise
+        if reached.limit == INTERRUPT:
+            raise KeyboardInterrupt from None
+        message = f"{call.limit_in_words} ran out before there was any result. {call.what_to_raise}"
+        raise SamplingError(message) from None
     finally:
         call.stopped |= not outer  # tasks that were abandoned end too
 
@@ -186,6 +234,10 @@ def left(cost: float) -> float:
     return max(min(own.by_limit(cost).values()), 0.0) if (own := current()) else math.inf
 
 
+def seconds_left() -> float:
+    return max(own.deadline - own.call.clock.seconds, 0.0) if (own := current()) else math.inf
+
+
 def check(evaluations: float = 0.0, cost: float = 0.0) -> None:
     """Raise `LimitReached` if a limit has passed, or if so many more evaluations would pass one."""
     if own := current():
@@ -207,16 +259,85 @@ def count(evaluations: float, cost: float) -> None:
             tally.operations += evaluations * cost
 
 
+def paid_each_time(keep: Callable[[Any], Any], work: Callable[[], _Result], cost: float) -> _Result:
+    """``keep(work)``, for a cache. A call pays the same whether or not the result was kept already.
+
+    Otherwise a seed's result would depend on the calls before. If the work is too much, it pays all it has.
+    """
+    with nullcontext() if current() else limited(counted=False):
+        whole = current()
+        assert whole
+        totals = whole.call.evaluations, whole.call.operations
+
+        def measured() -> tuple[_Result, float, float]:
+            token = _allowance.set(part := replace(whole.part(), counts=True))
+            try:
+                return work(), part.evaluations, part.operations
+            finally:
+                _allowance.reset(token)
+                whole.call.evaluations, whole.call.operations = totals
+
+        try:
+            result, evaluations, operations = keep(measured)
+            paid(evaluations, operations / max(evaluations, 1))
+        except LimitReached as reached:
+            if reached.limit in (EVALUATIONS, COST):
+                room = whole.by_limit(cost)
+                count(min(room[EVALUATIONS], room[COST]), cost)
+            raise
+        return result
+
+
+def fell_short(cost: float) -> None:
+    """The plan has less work at this cost than was wanted, for the tightest limit's sake."""
+    if own := current():
+        room = own.by_limit(cost)
+        own.call.reached = min(room, key=room.__getitem__)
+
+
+def out_of_time() -> None:
+    """As `fell_short`, for work that is planned by the clock alone."""
+    call().reached = SECONDS
+
+
+def foresee(evaluations: float, cost: float, is_known: bool) -> None:
+    """So many more would reach the target."""
+    own = call()
+    if own.unfinished:  # there is no telling how long a search would have gone on
+        evaluations, is_known = max(evaluations, 4 * own.evaluations), False
+    own.needed = Need(own.evaluations + evaluations, own.operations + evaluations * cost, is_known)
+
+
 def cut_short(stage: str) -> None:
     """A limit kept ``stage`` from ending, and the result must say so."""
     if (own := current()) and stage not in own.call.unfinished:
         own.call.unfinished.append(stage)
 
 
-def stop() -> None:
-    """After Ctrl-C: every thread of the call, and of any call that made it, stops at its next check."""
-    if own := current():
-        own.call.stopped = True
+@dataclass
+class Stop:
+    """``with Stop() as stop:`` ends its block at a limit or at Ctrl-C, and is then true.
+
+    After Ctrl-C, every thread of the call and of any call that made it stops at its next check.
+    """
+
+    cause: BaseException | None = None
+
+    def __enter__(self) -> "Stop":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, KeyboardInterrupt | LimitReached):
+            self.cause = error
+            call().stopped |= isinstance(error, KeyboardInterrupt)
+        return bool(self)
+
+    def __bool__(self) -> bool:
+        return self.cause is not None
+
+    def give_up(self) -> NoReturn:
+        """There is nothing to return."""
+        raise self.cause or LimitReached(call().reached or INTERRUPT)
 
 
 def on_any_thread(work: Callable[[_Task], _Result]) -> Callable[[_Task], _Result]:

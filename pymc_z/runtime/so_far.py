@@ -11,14 +11,18 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from pymc_z.runtime.arrays import Floats
+
 
 class Rough(NamedTuple):
     """``source`` follows the words "the estimate from". A ``guess`` may be out by any amount."""
 
     source: str
     log_z: float
-    se: float
-    guess: bool
+    se: float = math.inf
+    guess: bool = False
+    method: str = "rough"
+    log_weights: Floats | None = None
 
     @property
     def rank(self) -> int:
@@ -50,8 +54,16 @@ def aside() -> Iterator[SoFar]:
         _so_far.reset(token)
 
 
-def record(source: str, log_z: float, se: float = math.inf, *, guess: bool = False) -> None:
+def record(
+    source: str,
+    log_z: float,
+    se: float = math.inf,
+    *,
+    guess: bool = False,
+    method: str = "rough",
+    log_weights: Floats | None = None,
+) -> None:
     """Leave ``se`` out unless it is known. This replaces any earlier estimate that is of no better kind."""
-    new, own = Rough(source, float(log_z), float(se), guess), _so_far.get()
+    new, own = Rough(source, float(log_z), float(se), guess, method, log_weights), _so_far.get()
     if own and math.isfinite(log_z) and (own.best is None or new.rank >= own.best.rank):
         own.best = new

@@ -135,7 +135,7 @@ def test_a_phase_transition_is_flagged():
 @pytest.fixture(scope="module")
 def starved():
     with flagged("low_ess", "imprecise"):
-        return pz.rate_distortion(MODEL, betas=[0.01, 0.5, 1], max_evaluations=10_000, **QUIET)
+        return pz.rate_distortion(MODEL, betas=[0.01, 0.5, 1], max_evaluations=100_000, **QUIET)
 
 
 def test_too_small_a_budget_is_flagged_once_for_each_check(starved):
@@ -144,7 +144,7 @@ def test_too_small_a_budget_is_flagged_once_for_each_check(starved):
 
 def test_the_wording_names_the_beta_and_the_remedy(infinite_at_the_prior, starved):
     assert re.search(r"At β = 0: .* can be infinite", " ".join(infinite_at_the_prior.problems))
-    assert "Raise max_evaluations" in starved.problems[0].remedy
+    assert "Pass max_evaluations=" in " ".join(starved.problems)
 
 
 def test_bad_input_is_refused():

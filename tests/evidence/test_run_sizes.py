@@ -19,7 +19,7 @@ EVEN = np.random.default_rng(0).normal(0, 0.1, 1024)
 class TwoStops:
     """Its particles are their own log weights midway, where they vary more than at the end."""
 
-    evaluations, batch, alarms = 1, 64, NO_ALARMS
+    evaluations, cost, batch, alarms = 1, 1.0, 64, NO_ALARMS
 
     def forward(self, count, rng):
         return rng.normal(-0.32, 0.8, (count, 1)), rng.normal(0, 0.1, count)

@@ -76,7 +76,7 @@ def unfinished_search(method):
     options = (
         {"idata": unfinished_search("importance")[0].idata}
         if method == "bridge"
-        else {"max_evaluations": 10**5}
+        else {"max_evaluations": 10**6}
     )
     with pytest.MonkeyPatch.context() as patch, flagged("unfinished_search") as problems:
         patch.setattr(rugged, "_MOST_SCANNED", 1)

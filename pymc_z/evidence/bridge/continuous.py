@@ -27,7 +27,7 @@ from pymc_z.montecarlo.missed_mass import share_beyond
 from pymc_z.montecarlo.mode_search.search import ModeSearch
 from pymc_z.montecarlo.references.mixture import Mixture, Reference
 from pymc_z.montecarlo.references.mixture_fit import fit_moments
-from pymc_z.runtime import progress
+from pymc_z.runtime import progress, so_far
 from pymc_z.runtime.arrays import Flags, Floats, Integers
 from pymc_z.runtime.batched import Batched
 
@@ -97,6 +97,7 @@ def bridged(
     if math.isnan(log_z := estimate.log_z):
         return estimate
     problems = estimate.problems
+    so_far.record("the bridge", log_z, math.inf if problems else estimate.se, method="bridge")
     progress.stage("Checking the result")
     drifts, missed, coarse = stationarity(integrand, draws, rng)
     problems += drifts + of_density(integrand, draws.flat, rng)

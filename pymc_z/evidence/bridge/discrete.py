@@ -24,7 +24,7 @@ from pymc_z.montecarlo.discrete import chains, pilot
 from pymc_z.montecarlo.discrete.field import Field, States
 from pymc_z.montecarlo.weights import log_mean, standard_error
 from pymc_z.results import traces
-from pymc_z.runtime import progress
+from pymc_z.runtime import progress, so_far
 
 _MOST_DRAWS = 4000
 
@@ -51,13 +51,16 @@ def bridged(whole: Field, x: States, effort: Effort, rng: np.random.Generator) -
     if not core.field.size:
         return summed(whole)
     field, shape, flat = core.field, x.shape[:2], x.reshape(-1, x.shape[2])
-    pilots = pilot.run_pilots(field, flat[:, core.kept], effort.target_se, effort.max_evaluations / 8, rng)
+    pilots = pilot.run_pilots(field, flat[:, core.kept], effort.target_se, effort.left(field.cost) / 8, rng)
     run = effort.runner.begin(pilots.annealer, field.size, rng)
     run.extend_to(_MOST_DRAWS)
     progress.stage("Bridging")
     forward = run.log_weights
     backward = pilots.annealer.backward(flat[:, core.kept], rng).reshape(shape)
     estimate = bridge_estimate([(backward, forward)], effort.target_se)
+    so_far.record(
+        "the bridge", estimate.log_z, math.inf if estimate.problems else estimate.se, method="bridge"
+    )
     # Chains may stay in different phases, as the runs weigh those afresh; their weights must agree, though.
     long_enough = shape[1] >= thresholds.SHORTEST_CHAIN
     mixing = of_r_hat(r_hat(backward), "their weights", REMEDY) if long_enough else []

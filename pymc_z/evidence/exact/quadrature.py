@@ -20,11 +20,12 @@ from pymc_z.montecarlo.mode_search.search import ModeSearch
 from pymc_z.montecarlo.pilot import covering_reference
 from pymc_z.montecarlo.quadrature.adaptive import integrate
 from pymc_z.montecarlo.references.mixture_fit import fit_single
-from pymc_z.montecarlo.weights import log_mean, normalised, resample, standard_error
-from pymc_z.runtime import progress
+from pymc_z.montecarlo.weights import log_mean, normalised, record_weights, resample, standard_error
+from pymc_z.runtime import limits, progress
 
 _MOST_DIMENSIONS = 2
 _MOST_PEAKS = {1: 64, 2: 12}
+_DRAWS = 16_384
 _SMALLEST_ERROR = 1e-10
 _REMEDY = "The density may have jumps, poles, ridges or very many peaks. Use pz.ais."
 
@@ -49,7 +50,8 @@ def by_quadrature(
     progress.stage("Integrating")
     reference, metric = covering_reference(target, found, rng)
     sampler = Importance(target.density, reference)
-    x, log_weights = sampler.forward(16384, rng)
+    x, log_weights = sampler.forward(int(np.clip(limits.left(sampler.cost) / 2, 16, _DRAWS)), rng)
+    record_weights("importance sampling", log_weights, "importance")
     sampled = log_mean(log_weights)
     heaviest = np.argsort(-found.modes.log_masses)[: _MOST_PEAKS[target.dim]]
     peaks = [found.modes.peaks[k] for k in heaviest] or metric.components

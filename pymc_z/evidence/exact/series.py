@@ -14,6 +14,7 @@ from pymc_z.evidence.estimate import Estimate
 from pymc_z.evidence.exact.enumeration import nothing_to_sum
 from pymc_z.montecarlo.discrete.general import General
 from pymc_z.montecarlo.quadrature import series
+from pymc_z.runtime import limits
 from pymc_z.runtime.arrays import Floats
 from pymc_z.runtime.blocks import even_slices
 
@@ -30,7 +31,8 @@ def by_series(head: General) -> tuple[Estimate, series.Total]:
         return np.concatenate(parts)
 
     known = int(head.counts[0]), head.log_sum()
-    total = series.over_counts(log_terms, head.size, head.function.operations, known, series.THOROUGH)
+    with limits.uncounted():  # as no exact sum is
+        total = series.over_counts(log_terms, head.size, head.function.operations, known, series.THOROUGH)
     if total.log_z == -math.inf:
         raise nothing_to_sum()
     estimate = of_total(total)

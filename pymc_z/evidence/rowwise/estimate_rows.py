@@ -8,6 +8,7 @@ import pandas as pd
 import pymc as pm
 
 from pymc_z.diagnostics import thresholds
+from pymc_z.diagnostics.limits import of_limit, of_limits
 from pymc_z.diagnostics.problem import Problem, warn_unreliable
 from pymc_z.diagnostics.rows import CHECKS, HARDER, UNDEFINED, worst_faults
 from pymc_z.diagnostics.validity import of_compiled_code
@@ -21,7 +22,7 @@ from pymc_z.graph.priors.repairs import repaired
 from pymc_z.graph.rowwise.model import RowModel
 from pymc_z.graph.space import Space, model_in_use
 from pymc_z.results.row_evidence import RowEvidence
-from pymc_z.runtime import progress
+from pymc_z.runtime import limits, progress
 from pymc_z.runtime.arrays import Flags
 from pymc_z.runtime.blocks import threads
 from pymc_z.runtime.locking import serialised
@@ -42,6 +43,7 @@ def estimate_rows(
     prior: Any = None,
     target_se: float = 0.02,
     max_evaluations: int = 2_000_000,
+    max_seconds: float | None = None,
     random_seed: Any = None,
     cores: int | None = None,
     progressbar: bool = True,
@@ -67,6 +69,9 @@ def estimate_rows(
         The standard error wanted of each row's log Z.
     max_evaluations
         Of the density, for each row and each of its discrete states. The search may take a few thousand more.
+    max_seconds
+        A limit on the whole call's wall time, compiling aside, which the rows share. Any row that it, or
+        Ctrl-C, leaves unreached is NaN and flagged.
     random_seed, cores, progressbar
         As in `pm.sample`. A seed gives the same result on any number of cores.
 
@@ -88,15 +93,16 @@ def estimate_rows(
     effort, rng = Effort(positive_number("target_se", target_se, 0.02), budget), generator(random_seed)
     repair = repaired(with_whole_data(model_in_use(model)))
     model = repair.model
-    with threads(cores), progress.showing(progressbar):
+    with threads(cores), limits.limited(max_seconds, counted=False), progress.showing(progressbar):
         progress.stage("Compiling the model")
-        space = Space(model, integrable=False)
-        rows = RowModel(space)
-        target = rows.target(model.basic_RVs + model.potentials)
-        masses, start = _audited(space, prior), start_for(space, rows, reference, rng)
+        with limits.compiling():
+            space = Space(model, integrable=False)
+            rows = RowModel(space)
+            target = rows.target(model.basic_RVs + model.potentials)
+            masses, start = _audited(space, prior), start_for(space, rows, reference, rng)
         shared_out = effort.aiming_at(effort.target_se * (math.sqrt(0.5) if masses.factors else 1.0))
         progress.stage("Annealing the rows", rows.count * len(rows.states))
-        found = integrate(rows, target, start, shared_out, rng)
+        found = integrate(rows, target, start, shared_out, 0.5 if masses.factors else 1.0, rng)
         known = {name: log_mass / rows.count for name, log_mass in masses.log_masses.items()}
         notes = repair.notes + [
             f"The density of {name!r} has log mass {log_mass:.4f} in each row, which was subtracted."
@@ -105,11 +111,12 @@ def estimate_rows(
         found = found._replace(log_z=found.log_z - sum(known.values()))
         if masses.factors:
             named = [p for p in model.potentials if any(p in factor.terms for factor in masses.factors)]
-            target = rows.target(model.free_RVs + named)
+            with limits.compiling(), limits.lifted():
+                target = rows.target(model.free_RVs + named)
             progress.stage("Normalising the rows' priors", rows.count * len(rows.states))
-            mass = integrate(rows, target, start, shared_out, rng)
+            mass = integrate(rows, target, start, shared_out, 1.0, rng)
             left = mass.log_z - sum(known.get(rv.name, 0.0) for rv in model.free_RVs)
-            log_z, se = found.log_z - np.where(np.isfinite(left), left, 0.0), np.hypot(found.se, mass.se)
+            log_z, se = found.log_z - np.where(np.isinf(left), 0.0, left), np.hypot(found.se, mass.se)
             k = np.fmax(found.pareto_k, mass.pareto_k)
             found = Integrals(log_z, se, found.ess, k, worst_faults(np.array([found.faults, mass.faults])))
             labels = ", ".join(factor.label for factor in masses.factors)
@@ -117,6 +124,8 @@ def estimate_rows(
                 f"The log mass of the prior of {labels} was estimated in each row, as {left.mean():.3f} on "
                 "average, and subtracted."
             )
+        if np.isnan(found.log_z).all():
+            limits.Stop().give_up()
         return _judged(found, effort.target_se, _labels(model, rows.count), notes, masses.problems)
 
 
@@ -151,8 +160,10 @@ def _labels(model: pm.Model, count: int) -> pd.Index:
 def _judged(
     found: Integrals, target_se: float, labels: pd.Index, notes: list[str], of_all_rows: list[Problem]
 ) -> RowEvidence:
-    empty, limit = ~np.isfinite(found.log_z), thresholds.IMPRECISION * target_se
-    imprecise = ~(found.se <= limit) & np.isnan(found.faults[:, :UNDEFINED]).all(axis=1) & ~empty
+    empty, unreached, limit = np.isinf(found.log_z), np.isnan(found.log_z), thresholds.IMPRECISION * target_se
+    imprecise = (
+        ~(found.se <= limit) & np.isnan(found.faults[:, :UNDEFINED]).all(axis=1) & np.isfinite(found.log_z)
+    )
     cause = f"the standard error is well above target_se={target_se:g}."
     checks = _NO_DENSITY, *CHECKS, Problem("imprecise", cause, HARDER, limit=limit)
     failed = np.column_stack([empty, ~np.isnan(found.faults), imprecise])
@@ -163,7 +174,9 @@ def _judged(
         if (value := column[rows]).size
     ]
     shared = of_all_rows + of_compiled_code()
-    sound = ~failed.any(axis=1) & (not shared)
+    problems += [of_limit(f"before {_which(unreached, labels)} had an estimate")] if unreached.any() else []
+    problems += of_limits(problems)
+    sound = ~failed.any(axis=1) & ~unreached & (not shared)
     result = RowEvidence(
         *found[:3], (*problems, *shared), tuple(notes), pareto_k=found.pareto_k, _sound=sound, _labels=labels
     )

@@ -1,7 +1,7 @@
 """The estimator of the rate–distortion curve: one run, held to its target and checked at every β."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -44,6 +44,7 @@ class CurveAnnealing(Estimator):
     searches: dict[float, Search]
     rng: np.random.Generator
     refined: bool = False
+    findings: list[Finding] = field(default_factory=list)
     method = "ais"
     remedy = (
         "Raise max_evaluations, keep betas= to a narrower range, or make the model easier, by tightening "
@@ -52,7 +53,8 @@ class CurveAnnealing(Estimator):
 
     def plan(self, effort: Effort) -> Plan:
         found, self._target_se = self.searches[self.marks[0]].found, effort.target_se
-        self._path, spent = plan_curve(self.family, found, self.marks, effort.max_evaluations, self.rng)
+        budget = effort.left(self.searches[self.marks[0]].integrand.target.density.cost)
+        self._path, spent = plan_curve(self.family, found, self.marks, budget, self.rng)
         return self._plan(spent)
 
     def _plan(self, spent: int) -> Plan:
@@ -68,8 +70,9 @@ class CurveAnnealing(Estimator):
 
     def complete(self, run: Run, estimate: Estimate) -> None:
         """Each check reports the first β at which it fails, as the later ones inherit that β's particles."""
-        self.readings, found = run.x, self.searches[self.marks[0]].found
-        missed = missed_share(self._path.opening, found, self.readings[:, 0, 0], self.rng)
+        readings, found = run.x, self.searches[self.marks[0]].found
+        missed = missed_share(self._path.opening, found, readings[:, 0, 0], self.rng)
+        self.readings = readings
         self.findings = [
             judged(WeightedRun(log_weights, [], None, 0.0 if mark else missed, self._target_se, self.remedy))
             for mark, log_weights in enumerate(self.midway(run))
@@ -83,7 +86,7 @@ class CurveAnnealing(Estimator):
     def refine(self, run: Run, estimate: Estimate, effort: Effort) -> Plan | None:
         """Once: a path three times as long, which cannot help at the first β."""
         longer = self._path.refined(3)
-        affordable = effort.max_evaluations > FEWEST_PARTICLES * longer.evaluations
+        affordable = effort.left(longer.cost) > FEWEST_PARTICLES * longer.evaluations
         if self.refined or self.findings[0].problems or not affordable:
             return None
         self._path, self.refined = longer, True

@@ -51,6 +51,13 @@ def point_at(beta: float, log_weights: Floats, log_likelihoods: Floats) -> Point
     return Point(*rate, distortion, error, log_z, standard_error(log_weights), ess)
 
 
+def without_unknown_errors(point: Point) -> Point:
+    """For a run that was not checked. The spread of a few effective particles is no measure of its error."""
+    if point.ess >= thresholds.FEWEST_EFFECTIVE:
+        return point
+    return point._replace(rate_se=math.inf, distortion_se=math.inf, log_z_se=math.inf)
+
+
 def judge(
     job: Job, family: Tempered, curve: CurveAnnealing, points: dict[float, Point], earlier: list[Problem]
 ) -> tuple[list[Problem], float]:

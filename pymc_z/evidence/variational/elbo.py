@@ -1,6 +1,7 @@
 """The evidence lower bound, as users call it."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ import pymc as pm
 from pymc_z import compat
 from pymc_z.diagnostics import thresholds
 from pymc_z.diagnostics.agreement import of_gap
+from pymc_z.diagnostics.limits import of_limit, of_limits
 from pymc_z.diagnostics.problem import Problem, warn_unreliable
 from pymc_z.diagnostics.validity import of_compiled_code, of_density
 from pymc_z.errors import InputError, quoted, whole_number
@@ -25,7 +27,7 @@ from pymc_z.flows.options import flow_in
 from pymc_z.graph.approximation import is_approximation, model_of
 from pymc_z.graph.space import Space
 from pymc_z.montecarlo.importance import Importance
-from pymc_z.montecarlo.references.mixture import Reference
+from pymc_z.montecarlo.references.mixture import Reference, move_cost
 from pymc_z.montecarlo.references.normal import best_normal
 from pymc_z.montecarlo.references.screening import Screened
 from pymc_z.montecarlo.weights import log_sum
@@ -33,7 +35,7 @@ from pymc_z.results import same_data
 from pymc_z.results.bound import Elbo
 from pymc_z.results.evidence import FINGERPRINT, Evidence
 from pymc_z.results.same_data import Match
-from pymc_z.runtime import progress
+from pymc_z.runtime import limits, progress
 from pymc_z.runtime.arrays import Floats
 from pymc_z.runtime.batched import Batched
 from pymc_z.runtime.locking import serialised
@@ -41,6 +43,7 @@ from pymc_z.runtime.locking import serialised
 _FEWEST_DRAWS, _FEWEST_GROUPS = 100, 64
 _USUAL_DRAWS, _MANY_DIMENSIONS = 16_384, 512
 _NUMBERS_AT_A_TIME = 2**20
+_FITTING_SHARE = 0.6  # of what the limits leave
 _MASS_SE = 0.01  # the masses of the priors get a third of this
 
 
@@ -51,6 +54,7 @@ def elbo(
     reference: Any = None,
     evidence: Evidence | None = None,
     draws: int | None = None,
+    max_seconds: float | None = None,
     prior: Any = None,
     allow_improper: bool = False,
     random_seed: Any = None,
@@ -98,7 +102,7 @@ def elbo(
         prior=prior,
         allow_improper=allow_improper,
         target_se=_MASS_SE,
-        max_evaluations=MAX_EVALUATIONS,
+        max_seconds=max_seconds,
         random_seed=random_seed,
         cores=cores,
         progressbar=progressbar,
@@ -106,8 +110,11 @@ def elbo(
         # A sum over many dimensions is near normal, so fewer draws show its tail.
         count = count or _USUAL_DRAWS // (4 if job.prior_space.dim > _MANY_DIMENSIONS else 1)
         bound = _bound(job, *_reference_and_density(job, reference), count)
-        bound = bound if evidence is None else _with_gap(job, bound, evidence)
-        bound = replace(bound, problems=(*bound.problems, *of_compiled_code()))
+        with limits.lifted():
+            bound = bound if evidence is None else _with_gap(job, bound, evidence)
+            bound = replace(
+                bound, problems=(*bound.problems, *of_limits(bound.problems), *of_compiled_code())
+            )
     warn_unreliable(bound.problems, "This ELBO is not reliable.")
     return bound
 
@@ -144,28 +151,44 @@ def _reference_and_density(job: Job, reference: Any) -> tuple[Reference, Batched
         alone = replace(trained, heavy=0.0, share=0.0)
         return Screened(Importance(target.density, alone), job.rng), target.density
     progress.stage("Fitting a normal")
-    return best_normal(target.density, found, job.rng), target.density
+    with limits.share(_FITTING_SHARE):
+        return best_normal(target.density, found, job.rng), target.density
 
 
 def _values_of(space: Space, terms: list[Any] | None) -> Batched:
     """With no gradient, if it can be: `Space.heights` leaves out a discrete energy's dequantisation."""
-    return space.target(terms).density if space.discrete.any() else space.heights(terms)
+    return space.target(terms).density if space.discrete.any() else space.heights(terms).counted()
 
 
 def _log_densities(
     reference: Reference, densities: list[Batched], count: int, rng: np.random.Generator
 ) -> Floats:
-    """The reference's own and then the others', (1 + densities, count), at draws that are not kept."""
-    size, parts = max(_NUMBERS_AT_A_TIME // reference.inputs, 128), []
+    """The reference's own and then the others', (1 + densities, count), at draws that are not kept.
+
+    A limit or Ctrl-C leaves fewer.
+    """
+    most, parts, done = max(_NUMBERS_AT_A_TIME // reference.inputs, 128), list[Floats](), 0
+    cost = move_cost(reference) + sum(density.cost for density in densities)
     progress.stage(f"Weighing {count:,} draws", count)
-    for first in range(0, count, size):
-        x = reference.draw(min(size, count - first), rng)
-        inside = np.isfinite(x).all(axis=1)
-        part, x = np.full((1 + len(densities), len(x)), -np.inf), x[inside]
-        part[:, inside] = [density.log_density(x) for density in (reference, *densities)]
-        parts.append(part)
-        progress.advance(inside.size)
+    with limits.Stop() as stop:
+        while done < count:
+            size = int(min(most, count - done, max(limits.left(cost) / 4, _FEWEST_DRAWS)))
+            # So few draws take no time, and make a bound of all the work before.
+            with limits.lifted() if size <= _FEWEST_DRAWS and not parts else nullcontext():
+                parts.append(_at_draws(reference, densities, size, rng))
+            done += size
+            progress.advance(size)
+    if not parts:
+        stop.give_up()
     return np.concatenate(parts, axis=1)
+
+
+def _at_draws(reference: Reference, densities: list[Batched], count: int, rng: np.random.Generator) -> Floats:
+    x = reference.draw(count, rng)
+    inside = np.isfinite(x).all(axis=1)
+    values = np.full((1 + len(densities), len(x)), -np.inf)
+    values[:, inside] = [density.log_density(x[inside]) for density in (reference, *densities)]
+    return values
 
 
 @np.errstate(invalid="ignore", over="ignore")
@@ -174,11 +197,14 @@ def _bound(job: Job, reference: Reference, density: Batched, count: int) -> Elbo
     priors = [] if loose else [_values_of(job.space, split.prior)]
     log_q, log_p, *log_prior = _log_densities(reference, [density, *priors], count, job.rng)
     log_weights = _log_ratio(log_p, log_q) + correction.value
-    nodes_se, problems = _of_nodes(job, reference)
-    masses_se = correction.se
-    if isinstance(reference, Screened):  # it never draws where the density is NaN, which would hide that
-        masses_se = math.hypot(masses_se, reference.se)
-        problems += of_density(job.integrand, reference.draw(2048, job.rng), job.rng)
+    with limits.lifted():
+        nodes_se, problems = _of_nodes(job, reference)
+        masses_se = correction.se
+        if isinstance(reference, Screened):  # it never draws where the density is NaN, which would hide that
+            masses_se = math.hypot(masses_se, reference.se)
+            problems += of_density(job.integrand, reference.draw(2048, job.rng), job.rng)
+    if log_q.size < count:
+        problems.append(of_limit(f"after {log_q.size:,} of the {count:,} draws"))
     shared_se, series, parts = math.hypot(masses_se, nodes_se), [log_weights], {}
     if loose:
         job.notes.append(f"There is no rate or distortion, as {quoted(loose)} has no prior of mass 1.")

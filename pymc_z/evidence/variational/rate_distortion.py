@@ -8,26 +8,30 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 
-from pymc_z.diagnostics.problem import warn_unreliable
+from pymc_z.diagnostics.limits import of_limits, of_skipped_checks
+from pymc_z.diagnostics.problem import Problem, warn_unreliable
 from pymc_z.diagnostics.validity import of_compiled_code
 from pymc_z.errors import InputError, quoted
-from pymc_z.evidence.driver import MAX_EVALUATIONS, drive
+from pymc_z.evidence.driver import drive
 from pymc_z.evidence.exploration import explore
 from pymc_z.evidence.integrand import integrand_of
 from pymc_z.evidence.job import Job, job_for
 from pymc_z.evidence.variational.curve_annealing import CurveAnnealing, Search
-from pymc_z.evidence.variational.curve_verdict import Point, judge, point_at
+from pymc_z.evidence.variational.curve_verdict import Point, judge, point_at, without_unknown_errors
 from pymc_z.evidence.variational.parts import Split, imputed_jointly, split_of, without_a_prior
 from pymc_z.graph.curve_densities import Tempered
 from pymc_z.graph.priors.prior_draws import prior_draws
+from pymc_z.montecarlo.curve.run import CurveRun
 from pymc_z.montecarlo.weights import power_for_size
 from pymc_z.results.curve import RateDistortion
+from pymc_z.runtime import limits, so_far
 from pymc_z.runtime.arrays import Floats
 from pymc_z.runtime.locking import serialised
 
 _FIRST_OCTAVES, _LAST_OCTAVE = (-30, -5), 1
 _NEARLY_THE_PRIOR = 0.7  # the share of its draws that stay effective
 _FURTHEST_LOGARITHM = 100
+_SEARCH_SHARE, _RUN_SHARE = 0.25, 0.8  # of what the limits leave
 
 
 @serialised
@@ -36,7 +40,8 @@ def rate_distortion(
     *,
     betas: Any = None,
     target_se: float = 0.05,
-    max_evaluations: int = MAX_EVALUATIONS,
+    max_evaluations: int | None = None,
+    max_seconds: float | None = None,
     prior: Any = None,
     random_seed: Any = None,
     cores: int | None = None,
@@ -67,16 +72,20 @@ def rate_distortion(
     >>> pz.plot_rate_distortion(curve, points={"ADVI": pz.elbo(approx)})
     """
     wanted = None if betas is None else _checked(betas)
-    with job_for(
-        model,
-        prior=prior,
-        allow_improper=True,  # refused below, with remedies that hold here
-        target_se=target_se,
-        max_evaluations=max_evaluations,
-        random_seed=random_seed,
-        cores=cores,
-        progressbar=progressbar,
-    ) as job:
+    with (
+        job_for(
+            model,
+            prior=prior,
+            allow_improper=True,  # refused below, with remedies that hold here
+            target_se=target_se,
+            max_evaluations=max_evaluations,
+            max_seconds=max_seconds,
+            random_seed=random_seed,
+            cores=cores,
+            progressbar=progressbar,
+        ) as job,
+        so_far.aside(),
+    ):  # its integrals are not the model's Z
         split = _required_split(job)
         family = Tempered(job.space, split.prior, split.likelihood)
         wanted, first = _default_betas(job, family) if wanted is None else (wanted, None)
@@ -116,7 +125,8 @@ def _required_split(job: Job) -> Split:
 
 def _searched(job: Job, family: Tempered, beta: float) -> Search:
     integrand = replace(integrand_of(family.space(beta)), target=family.target(beta, beta))
-    return Search(integrand, explore(integrand, job.rng))
+    with limits.share(_SEARCH_SHARE):
+        return Search(integrand, explore(integrand, job.rng))
 
 
 def _default_betas(job: Job, family: Tempered) -> tuple[Floats, Search]:
@@ -145,15 +155,32 @@ def _curve(job: Job, split: Split, family: Tempered, betas: Floats, first: Searc
     first = first or _searched(job, family, marks[0])
     later = {beta: _searched(job, family, beta) for beta in marks[1:] if beta in (1, marks[-1])}
     curve = CurveAnnealing(family, marks, {marks[0]: first, **later}, job.rng)
-    problems = drive(curve, job.remaining_effort()).problems
-    points = {beta: point_at(beta, *rows) for beta, *rows in zip(marks, *curve.readings.T, strict=True)}
-    problems, nodes_se = judge(job, family, curve, points, problems)
-    mass_se = np.hypot(curve.shared_se()[np.isin(marks, betas)], job.correction.se)
+    problems, nodes_se, effort = list[Problem](), 0.0, job.remaining_effort()
+    with limits.Stop() as stop:
+        with limits.share(_RUN_SHARE):
+            problems = drive(curve, effort).problems
+        if curve.findings:
+            problems, nodes_se = judge(job, family, curve, _points(marks, curve.readings), problems)
+    if curve.findings:
+        points, shared_se = _points(marks, curve.readings), curve.shared_se()
+    else:
+        runs = [run for run in effort.runner.runs if isinstance(run.sampler, CurveRun) and run.size > 1]
+        if not runs:
+            stop.give_up()
+        points, shared_se = _points(marks, runs[-1].x), np.zeros(marks.size)
+        points = {beta: without_unknown_errors(point) for beta, point in points.items()}
+    problems += of_skipped_checks("The curve has not been checked.") if stop else []
+    problems += job.correction.problems
+    mass_se = np.hypot(shared_se[np.isin(marks, betas)], job.correction.se)
     return RateDistortion(
         table=_table({beta: points[beta] for beta in betas}, split, mass_se, nodes_se),
-        problems=(*problems, *job.correction.problems, *of_compiled_code()),
+        problems=(*problems, *of_limits(problems), *of_compiled_code()),
         notes=(*job.notes, *job.correction.notes),
     )
+
+
+def _points(marks: Floats, readings: Floats) -> dict[float, Point]:
+    return {beta: point_at(beta, *rows) for beta, *rows in zip(marks, *readings.T, strict=True)}
 
 
 def _table(points: dict[float, Point], split: Split, mass_se: Floats, likelihood_se: float) -> pd.DataFrame:

@@ -77,6 +77,7 @@ def _by_monte_carlo(theta: Floats, optimiser: Optimiser) -> Outcome:
         while not (share := draws.effective_share(theta + step)) > 0.4 and np.any(theta + step != theta):
             step, calm = step / 2, -1
         theta, calm = theta + step, calm + 1 if share > 0.9 and not held_back else 0
+        optimiser.reach(theta)
         reach = 2 * reach if held_back and share > 0.7 else 1.0
         if calm == 2:
             break

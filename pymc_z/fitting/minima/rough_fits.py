@@ -24,7 +24,11 @@ def by_nce(problem: FitProblem, theta: Floats, optimiser: Optimiser) -> Floats |
         problem = FitProblem(problem.model, some, posterior_of=posterior_of, backend=problem.backend)
     ranking = nce.Ranking(problem, optimiser.noise, int(np.clip(_CASES // problem.n, 1, 30)), optimiser.rng)
     steps = int(np.clip(300 * _CASES // problem.n, 20, 300))
-    rough = replace(optimiser, history=[], max_steps=steps).by_scipy(ranking, theta)[0]
+    own = replace(optimiser, history=[], max_steps=steps)
+    try:
+        rough = own.by_scipy(ranking, theta)[0]
+    finally:
+        optimiser.latest = own.latest
     return None if nce.too_easy(ranking, rough, 1.0) else rough
 
 

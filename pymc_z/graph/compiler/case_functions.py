@@ -15,6 +15,7 @@ from pymc_z.graph.compiler.agreement import Original
 from pymc_z.graph.compiler.compiling import GraphFunction, rewritten
 from pymc_z.graph.compiler.lowering import lower
 from pymc_z.graph.layout import Slot, flatten
+from pymc_z.runtime import limits
 from pymc_z.runtime.arrays import Floats
 from pymc_z.runtime.batched import Batched, Compiled, OnDevice, evaluate
 from pymc_z.runtime.locking import cached_property
@@ -62,6 +63,7 @@ class CaseGraph:
         self._graph = rewritten(inputs, [value, vector, *parts])
         self._original = Original(self._graph.outputs, [case, *(slot.variable for slot in settings)])
 
+    @limits.compiling()
     def bind(
         self, probe: Floats, settings: Floats, fixed: Sequence[Any], *, summed: bool, backend: str = "numba"
     ) -> CaseFunction:

@@ -31,7 +31,7 @@ from pymc_z import compat
 from pymc_z.errors import InputError, one_of, quiet
 from pymc_z.graph.compiler.agreement import Original
 from pymc_z.graph.compiler.lowering import lower
-from pymc_z.runtime import progress
+from pymc_z.runtime import limits, progress
 from pymc_z.runtime.arrays import Floats, Integers
 from pymc_z.runtime.batched import Batched, Callback, Compiled
 from pymc_z.runtime.executors import Portable
@@ -65,6 +65,7 @@ def _sigmoid_is_at_most_one(graph: FunctionGraph, node: Any) -> list[Any] | None
     return [defined] if defined.type == node.outputs[0].type else None
 
 
+@limits.compiling()
 def rewritten(inputs: Sequence[Any], outputs: Sequence[Any]) -> FunctionGraph:
     """A simplified and stabilised copy, with the same inputs."""
     graph = FunctionGraph([*inputs, *shared_inputs(outputs)], list(outputs), clone=True, copy_inputs=False)
@@ -143,6 +144,7 @@ class GraphFunction(Portable):
 
         return JaxGraph(self._x, self._rewritten.outputs)
 
+    @limits.compiling()
     def bind(
         self, probe: Floats, outputs: int, given: Mapping[Any, Any] | None = None, backend: str = "numba"
     ) -> Batched:
@@ -200,6 +202,7 @@ class GraphFunction(Portable):
         function = _Looped(inputs, outputs, call, (self, inputs, outputs, data, reason))
         return self._checked(function, dict(zip(self._shared, data, strict=True)))
 
+    @limits.compiling()
     def _compiled_loop(self, inputs: int, outputs: int, data: tuple[Any, ...]) -> Callable[..., None]:
         stand_ins = [variable.type() for variable in self._shared]
         graph = clone_replace(self._outputs, dict(zip(self._shared, stand_ins, strict=True)))

@@ -16,7 +16,7 @@ from pymc_z.montecarlo.pilot import FEWEST_PARTICLES, log_weight_variance
 from pymc_z.montecarlo.references.mixture_fit import fit_mixture
 from pymc_z.montecarlo.schedule import profile_of, respaced
 from pymc_z.montecarlo.weights import resample
-from pymc_z.runtime import progress
+from pymc_z.runtime import limits, progress
 from pymc_z.runtime.arrays import Floats
 
 _KEPT_SHARE = 0.7  # of the effective particles, in one stage
@@ -25,6 +25,8 @@ _FEWEST_MOVES = 3
 _WANTED_VARIANCE, _TOLERATED_VARIANCE = 0.5, 1.0
 _MOST_ROUNDS = 3
 _OPENING_SHARE = 1 / 8  # of the budget
+# What the limits must leave: so many particles for a refit, and so many evaluations for each in a trial.
+_ROOM_TO_REFIT, _ROOM_FOR_EACH, _FEWEST_IN_A_TRIAL = 32 * PARTICLES, 1024, 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +66,7 @@ def _trial_legs(
     """Sequential Monte Carlo from ``x``, draws at ``start``. A leg at most doubles β, so its shape lasts."""
     legs: list[_TrialLeg] = []
     step = 0.7 * family.target(0.0, start).first_step
-    temper = partial(smc.adaptive_tempering, rng=rng, size=PARTICLES, ess_share=_KEPT_SHARE)
+    temper = partial(smc.adaptive_tempering, rng=rng, size=len(x), ess_share=_KEPT_SHARE)
     while start < end:
         metric = fit_mixture(x, np.full(len(x), 1 / len(x)), rng)
         leg = Leg(family, max(end, 1.0), metric, np.array([start]), np.zeros(0))
@@ -95,6 +97,8 @@ def _opening(
     """
     first = pilot.run_pilots(target, found, None, budget, rng)
     annealer, spent = first.annealer, first.evaluations + 2 * PARTICLES * first.annealer.evaluations
+    if limits.left(annealer.cost) < _ROOM_TO_REFIT * annealer.evaluations:
+        return annealer, first.evaluations
     passage = annealer.passage(annealer.reference.draw(2 * PARTICLES, rng), rng)
     run = passage.x, log_weights_of(annealer.betas, passage.log_ratios)
     if not np.isfinite(run[1]).any():
@@ -112,10 +116,11 @@ def plan_curve(
     """The run, and the evaluations that its pilots cost. ``found`` is the search at the first mark."""
     opening, spent = _opening(family.target(marks[0], marks[0]), found, int(_OPENING_SHARE * budget), rng)
     progress.stage("Tempering through the curve")
-    x, log_weights = opening.forward(2 * PARTICLES, rng)
+    count = int(np.clip(limits.left(opening.cost) / _ROOM_FOR_EACH, _FEWEST_IN_A_TRIAL, PARTICLES))
+    x, log_weights = opening.forward(2 * count, rng)
     if not np.isfinite(log_weights).any():
         raise _no_likelihood(marks[0])
-    trials = _trial_legs(family, x[resample(log_weights, PARTICLES, rng)], marks[0], marks[-1], rng)
+    trials = _trial_legs(family, x[resample(log_weights, count, rng)], marks[0], marks[-1], rng)
 
     def run_with(density: float) -> CurveRun:
         return CurveRun(opening, [part.spaced(density, marks) for part in trials], marks)
@@ -125,7 +130,7 @@ def plan_curve(
     density, at_first = 2 * barrier / _WANTED_VARIANCE, log_weight_variance(log_weights)
     cost = run_with(1000 / barrier).evaluations * barrier / 1000  # for each unit of density, at most
     for turn in range(_MOST_ROUNDS + 1):
-        most = (budget - spent) / (1.25 * FEWEST_PARTICLES * cost)
+        most = min(budget - spent, 0.8 * limits.left(opening.cost)) / (1.25 * FEWEST_PARTICLES * cost)
         run = run_with(min(density, most))
         if density >= most or turn == _MOST_ROUNDS:
             break

@@ -1,6 +1,7 @@
 """Find a field's phases, and choose the reference and the temperatures of the final run."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,17 +16,20 @@ from pymc_z.montecarlo.weights import (
     effective_size,
     log_mean,
     power_for_size,
+    record_weights,
     resample,
     spread_sample,
     standard_error,
 )
-from pymc_z.runtime import progress
+from pymc_z.runtime import limits, progress
 from pymc_z.runtime.arrays import Floats
 
 FEWEST_PARTICLES = 1024
 _PILOT_PARTICLES = 256
 _NUMBERS_IN_A_SNAPSHOT = 2**20
 _SNAPSHOTS, _SEARCH_SWEEPS = 8, 1000
+_SEARCH_SHARE = 0.6  # of what the limits leave
+_LEAST_ROOM = 256  # sweeps for each chain: four times what the shortest search takes
 _FIRST_STEPS, _GROWTH = 16, 4
 _REVERSE_RUNS, _HINTS = 64, 12
 _MARGIN = 0.5  # by which a reverse run must beat the greatest log weight
@@ -43,6 +47,17 @@ def search_modes(
     """
     progress.stage("Looking for phases")
     count = int(np.clip(_NUMBERS_IN_A_SNAPSHOT // field.size // 32 * 32, 32, 256))
+    if limits.left(field.cost) >= _LEAST_ROOM * count * field.evaluations:
+        with suppress(limits.LimitReached), limits.share(_SEARCH_SHARE):
+            return _settled(field, draws, count, evaluations, rng)
+    limits.fell_short(field.cost)
+    limits.cut_short("The search for phases")
+    return _settled(field, draws, 32, min(evaluations, limits.left(field.cost) / 4), rng)
+
+
+def _settled(
+    field: Field, draws: States | None, count: int, evaluations: float, rng: np.random.Generator
+) -> tuple[States, tuple[States, Floats]]:
     sweeps = int(np.clip(evaluations / (2 * count * field.evaluations), 4 * _SNAPSHOTS, _SEARCH_SWEEPS))
     slow, overcooled, quenched = (chains.scattered(field.counts, count // k, rng) for k in (1, 4, 4))
     chains.cool(field, slow, np.linspace(0, 1, sweeps * 3 // 4), rng)
@@ -135,8 +150,12 @@ def run_pilots(
         progress.stage(f"Trying {steps:,} temperatures")
         runs = [annealer.run(count, rng) for annealer in annealers]
         rounds += [run.log_weights for run in runs]
+        # A poor run comes out low.
+        record_weights(f"a trial of {steps:,} temperatures", max(rounds[-2:], key=log_mean))
         spent += (2 * count + 2 * _REVERSE_RUNS) * annealers[0].evaluations
         needs = [_steps_needed(a, run, target_se) for a, run in zip(annealers, runs, strict=True)]
+        room = 0.8 * limits.left(field.cost) / field.evaluations / FEWEST_PARTICLES  # the pace is now known
+        longest = max(int(min(longest, room)), 4)
         last = steps * _GROWTH > longest / 3
         missed = [math.inf, math.inf]
         for i in range(2):

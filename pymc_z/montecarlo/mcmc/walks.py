@@ -12,6 +12,7 @@ import numpy as np
 from pymc_z.montecarlo.annealing import Target, stationary_moves
 from pymc_z.montecarlo.references.mixture import Component, Mixture
 from pymc_z.montecarlo.references.mixture_fit import fit_clipped
+from pymc_z.runtime import limits
 from pymc_z.runtime.arrays import Floats
 
 _TRAJECTORIES, _MOST_TRAJECTORIES, _MOST_HALVINGS = 6, 24, 24
@@ -31,7 +32,8 @@ def far_walk(
 
 def _along_ridges(target: Target, x: Floats, evaluations: float, rng: np.random.Generator) -> Floats:
     """Long trajectories, with steps that suit the narrowest place that a draw is in."""
-    evaluations = max(evaluations, target.density.affordable(_SPARE_OPERATIONS, 2**21))
+    spare = min(target.density.affordable(_SPARE_OPERATIONS, 2**21), limits.left(target.density.cost) / 8)
+    evaluations = max(evaluations, spare)
     most, step = math.ceil(evaluations / len(x) / _TRAJECTORIES), target.first_step
     volumes: list[float] = []
     while len(volumes) < _MOST_TRAJECTORIES:

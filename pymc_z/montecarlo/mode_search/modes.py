@@ -113,7 +113,7 @@ class ModeFinder:
         within = (np.abs(ends - peak.centre) < _PLACE_SPREADS * peak.scale)[:, places].all(axis=1)
         return within & (peak.squared_distance(np.where(self.held, peak.centre, ends)) < 0.25)
 
-    def _add_peaks(self, starts: Floats, peaks: list[Component], visits: list[int]) -> Floats:
+    def add_peaks(self, starts: Floats, peaks: list[Component], visits: list[int]) -> Floats:
         """Climb, count each end towards a known peak or, highest first, a new one, and give their heights."""
         ends, heights, settled = climb_and_hop(self.density, starts, self.scale * ~self.stepped, self.bins)
         ends = ends[settled][np.argsort(-heights[settled])]
@@ -140,10 +140,10 @@ class ModeFinder:
         """
         peaks: list[Component] = []
         visits: list[int] = []
-        heights = self._add_peaks(starts, peaks, visits)
+        heights = self.add_peaks(starts, peaks, visits)
         if 0 < len(peaks) < MOST_MODES:
             starts = promising_starts(self.density, broad, peaks, len(starts) // 2, self.held, rng)
-            self._add_peaks(starts, peaks, visits)
+            self.add_peaks(starts, peaks, visits)
         return weighed(self.density, peaks, np.array(visits), rng), heights
 
     def with_neighbours(self, modes: Modes, log_z: float, rng: np.random.Generator) -> Modes:
@@ -165,7 +165,7 @@ class ModeFinder:
             starts = self.scanner.neighbours(_centres(fresh), known, 2 * MOST_MODES, rng)
             peaks, visits = [modes.peaks[k] for k in kept], modes.visits[kept].tolist()
             if len(starts):
-                self._add_peaks(starts, peaks, visits)
+                self.add_peaks(starts, peaks, visits)
             if len(peaks) == kept.size:
                 break
             # A scan is no matter of chance, so what it finds once does not hint at more.
@@ -174,10 +174,12 @@ class ModeFinder:
         return modes
 
 
-def weighed(density: Batched, peaks: list[Component], visits: Integers, rng: np.random.Generator) -> Modes:
+def weighed(
+    density: Batched, peaks: list[Component], visits: Integers, rng: np.random.Generator, draws: int = _DRAWS
+) -> Modes:
     if not peaks:
         return no_modes(density.inputs)
-    each = max(_DRAWS // len(peaks), 64)
+    each = max(draws // len(peaks), min(draws, 64))
     x = np.concatenate([peak.draw(each, rng) for peak in peaks])
     log_weights = density.log_density(x) - Mixture(peaks).log_density(x) - math.log(len(x))
     return Modes(peaks, visits, x, np.repeat(np.arange(len(peaks)), each), log_weights)

@@ -20,8 +20,8 @@ from pymc_z.montecarlo.mode_search.modes import MOST_MODES, ModeFinder, Modes, n
 from pymc_z.montecarlo.mode_search.scans import Scanner
 from pymc_z.montecarlo.references.mixture import Component, Mixture
 from pymc_z.montecarlo.references.mixture_fit import fit_clipped
-from pymc_z.montecarlo.weights import log_sum, resample, spread_sample
-from pymc_z.runtime import progress
+from pymc_z.montecarlo.weights import log_mean, log_sum, resample, spread_sample
+from pymc_z.runtime import progress, so_far
 from pymc_z.runtime.arrays import Floats
 
 PARTICLES = 1024
@@ -60,6 +60,10 @@ class ModeSearch:
         return replace(self, x=draws, modes=no_modes(draws.shape[1]))
 
 
+def unsearched(x: Floats, log_z: float = math.nan) -> ModeSearch:
+    return ModeSearch(x, log_z, no_modes(x.shape[1]), crowded=False)
+
+
 def supported_draws(target: Target, start: Mixture, rng: np.random.Generator) -> tuple[Floats, float]:
     """Draws of positive density, perhaps none, and the log of the share of ``start`` that has it."""
     found, tried = np.zeros((0, target.dim)), 0
@@ -81,7 +85,24 @@ def draws_near(target: Target, start: Mixture, point: Floats, rng: np.random.Gen
     return x[~outside]
 
 
-def temper(target: Target, start: Mixture, x: Floats, rng: np.random.Generator) -> tuple[Floats, float]:
+@dataclass
+class Trail:
+    """How far a search has got, should a limit end it. Until it has ``arrived``, its draws are too broad."""
+
+    found: ModeSearch
+    arrived: bool = False
+
+    def reach(self, particles: smc.Particles, log_share: float) -> None:
+        """Their log Z is what one leap to the density would give."""
+        self.arrived = particles.beta == 1
+        rest = 0.0 if self.arrived else log_mean((1 - particles.beta) * particles.log_ratios)
+        self.found = unsearched(particles.x, log_share + particles.log_z + rest)
+        so_far.record("the search", self.found.log_z, guess=not self.arrived)
+
+
+def temper(
+    target: Target, start: Mixture, x: Floats, rng: np.random.Generator, trail: Trail | None = None
+) -> tuple[Floats, float]:
     """Adaptive sequential Monte Carlo from ``x``, draws of ``start``: final particles and a rough log Z."""
     moves, broad = 2 if target.has_gradient else 10 + 2 * target.dim, start.components[0]
 
@@ -96,26 +117,42 @@ def temper(target: Target, start: Mixture, x: Floats, rng: np.random.Generator) 
 
     first = smc.Particles(x, target.density.log_density(x) - start.log_density(x), 0.0, target.first_step / 2)
     stages = smc.adaptive_tempering(first, move, rng, size=PARTICLES, ess_share=0.6, most_stages=_MOST_STAGES)
-    log_z = -math.inf
+    log_z, share = -math.inf, trail.found.log_z if trail else 0.0
+    if trail:
+        trail.reach(first, share)
     for particles, _ in stages:
         x, log_z = particles.x, particles.log_z
+        if trail:
+            trail.reach(particles, share)
         progress.advance(1)
     return x, log_z
 
 
-def search_modes(
-    target: Target, start: Mixture, x: Floats, log_share: float, rng: np.random.Generator
-) -> ModeSearch:
-    """Search from ``x``: draws of ``start`` within the support, which holds exp(``log_share``) of it."""
-    broad, (tempered, log_z) = start.components[0], temper(target, start, x, rng)
-    found = ModeSearch(tempered, log_z + log_share, no_modes(target.dim), crowded=False)
-    # Climbing is quickest in the density's own scales.
-    scale, nowhere = np.minimum(fit_clipped(tempered).scale, broad.scale), np.zeros(target.dim, bool)
-    density = target.density
+def finder_for(target: Target, start: Mixture, x: Floats) -> ModeFinder:
+    """Climbing is quickest in the density's own scales, which are those of ``x``."""
+    broad, density = start.components[0], target.density
+    scale = np.minimum(fit_clipped(x).scale, broad.scale)
     if not target.has_gradient:
         density = Differenced(density, 1e-6 * scale * ~target.discrete)
-    scanner = Scanner(density, target.bins, broad.centre, broad.scale)
-    finder = ModeFinder(scanner, scale, nowhere)
+    return ModeFinder(
+        Scanner(density, target.bins, broad.centre, broad.scale), scale, np.zeros(target.dim, bool)
+    )
+
+
+def search_modes(
+    target: Target,
+    start: Mixture,
+    x: Floats,
+    log_share: float,
+    rng: np.random.Generator,
+    trail: Trail | None = None,
+) -> ModeSearch:
+    """Search from ``x``: draws of ``start`` within the support, which holds exp(``log_share``) of it."""
+    trail = trail or Trail(unsearched(x))
+    trail.found = unsearched(x, log_share)
+    broad, (tempered, log_z) = start.components[0], temper(target, start, x, rng, trail)
+    found, finder = unsearched(tempered, log_z + log_share), finder_for(target, start, tempered)
+    scanner, scale = finder.scanner, finder.scale
     first_count = int(np.clip(_MOST_STARTS // target.dim, 32, 512 if target.has_gradient else 64))
     # Lines through the bulk show its fine structure, and lines through the prior what the bulk has shed.
     bases = np.stack([rng.choice(points, _BASES) for points in (x, tempered)], axis=1).reshape(-1, target.dim)
@@ -126,12 +163,13 @@ def search_modes(
     vast = int(axes.sum()) > 1 and not all_tried
     if not axes.any():
         found, many_heights = _with_modes(found, finder, start, leads, first_count, rng)
+        trail.found = found
         if not many_heights:
             return found
         # Each line has few peaks, but their combinations are many. The lines must reach all that was seen.
         seen = np.concatenate([tempered, found.modes.x])
         reach = np.quantile(np.abs(seen - broad.centre), 0.98, axis=0)
-        axes, scanner = ~nowhere, replace(scanner, scale=np.maximum(broad.scale, reach / 2))
+        axes, scanner = np.ones_like(axes), replace(scanner, scale=np.maximum(broad.scale, reach / 2))
     scan = rugged.scanned(scanner, start, axes, scale, rng, all_tried=all_tried, vast=vast)
     leads = np.vstack([leads, scan.ends, *(peak.centre for peak in found.modes.peaks)])
     finder = replace(finder, scale=scan.scale, stepped=scan.stepped)

@@ -1,6 +1,7 @@
 """Normal approximations: independent normal blocks of a vector, and the normal of highest ELBO."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,6 +11,7 @@ from pymc_z.montecarlo.references.mixture import Component, Mixture
 from pymc_z.montecarlo.references.mixture_fit import fit_moments
 from pymc_z.runtime.arrays import Floats, Integers
 from pymc_z.runtime.batched import Batched
+from pymc_z.runtime.limits import LimitReached
 
 _NORMAL_DOF = 1e6  # a Student-t that no sample can tell from a normal, with its own exact density
 _DRAWS = 2048
@@ -78,18 +80,20 @@ def _climbed(density: Batched, normal: Component, z: Floats) -> tuple[float, Com
         height = float(log_p.mean()) + candidate.log_volume
         return height if height < np.inf else -np.inf, gradient
 
-    (height, gradient), length = judged(normal), 1.0
-    for _ in range(_MOST_STEPS):
-        if length < _SHORTEST_STEP or not np.abs(gradient).max() < 1e100:
-            break
-        candidate = _stepped(normal, z, gradient, length)
-        new_height, new_gradient = judged(candidate)
-        if not new_height > height:
-            length /= 2
-            continue
-        gain, normal, height, gradient = new_height - height, candidate, new_height, new_gradient
-        if gain < _WORTHWHILE_GAIN:
-            break
+    height, length = -np.inf, 1.0
+    with suppress(LimitReached):  # any normal gives a bound
+        height, gradient = judged(normal)
+        for _ in range(_MOST_STEPS):
+            if length < _SHORTEST_STEP or not np.abs(gradient).max() < 1e100:
+                break
+            candidate = _stepped(normal, z, gradient, length)
+            new_height, new_gradient = judged(candidate)
+            if not new_height > height:
+                length /= 2
+                continue
+            gain, normal, height, gradient = new_height - height, candidate, new_height, new_gradient
+            if gain < _WORTHWHILE_GAIN:
+                break
     return height, normal
 
 

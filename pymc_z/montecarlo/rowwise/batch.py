@@ -1,5 +1,7 @@
 """A batch of rows on one thread: their settings, and the kernels that use them."""
 
+import math
+
 import numpy as np
 
 from pymc_z.montecarlo.references.mixture import Component, Mixture
@@ -7,6 +9,7 @@ from pymc_z.montecarlo.rowwise.kernels import Cloud, Rows, follow, tune
 from pymc_z.montecarlo.rowwise.references import Components, Shapes, packed
 from pymc_z.montecarlo.rowwise.target import RowTarget
 from pymc_z.montecarlo.rowwise.weights import Tally
+from pymc_z.runtime import limits
 from pymc_z.runtime.arrays import Flags, Floats, Integers
 from pymc_z.runtime.batched import Handle
 from pymc_z.runtime.random import streams
@@ -30,9 +33,21 @@ def picked_from(cloud: Cloud, picks: Integers) -> Cloud:
 
 
 class Batch:
-    """``chosen`` lists the rows that a method is to work on. ``budget`` is of evaluations, for each row."""
+    """``chosen`` lists the rows that a method is to work on. ``budget`` is of evaluations, for each row.
 
-    def __init__(self, target: RowTarget, handle: Handle, budget: int, rng: np.random.Generator) -> None:
+    The batch aims to take no more than so many ``seconds``.
+    """
+
+    def __init__(
+        self,
+        target: RowTarget,
+        handle: Handle,
+        budget: int,
+        rng: np.random.Generator,
+        seconds: float = math.inf,
+    ) -> None:
+        self._clock = limits.call().clock
+        self._began, self._seconds = self._clock.seconds, seconds
         count, dim = len(target.data), target.pooled.size
         self.dim, self.size, self.everyone = dim, block_size(dim), np.arange(count)
         self.budget, self.rng, self.spent = budget, rng, np.zeros(count, np.int64)
@@ -56,7 +71,12 @@ class Batch:
 
     @property
     def left(self) -> Integers:
-        return self.budget - self.spent
+        """Each row's evaluations: by its budget, and by the time at the pace so far."""
+        if self._seconds == math.inf or not self.spent.any():
+            return self.budget - self.spent
+        taken = max(self._clock.seconds - self._began, 1e-9)
+        by_time = min(self.spent.mean() * (self._seconds / taken - 1), self.budget)
+        return np.minimum(self.budget - self.spent, int(by_time))
 
     def set_data(self, data: Floats) -> None:
         self._rows = self._rows._replace(data=data)
@@ -72,12 +92,14 @@ class Batch:
 
     def tuned(self, chosen: Integers, size: int, barriers: Floats, most: Integers, *, apart: bool) -> Cloud:
         """Fresh particles, annealed along a path that they choose, and that later runs follow."""
+        limits.check()
         cloud = Cloud(*np.zeros((2, chosen.size, self.dim, size)), *np.zeros((3, chosen.size, size)))
         tune(self._rows._replace(chosen=chosen), True, barriers, most, 0, apart, cloud)
         return cloud
 
     def settle(self, chosen: Integers, cloud: Cloud, moves: int) -> None:
         """Move the particles at β = 1. The reference plays no part, so its density is not computed."""
+        limits.check()
         rows = self._rows._replace(chosen=chosen, mixture_address=0)
         tune(rows, False, np.zeros(0), np.zeros(0, np.int64), moves, True, cloud)
 

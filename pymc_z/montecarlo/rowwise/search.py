@@ -59,7 +59,7 @@ def _search(batch: Batch, prior: Shapes, start: Shapes, heavy: Flags) -> Cloud:
         for whole, moved in zip(found, part, strict=True):
             whole[chosen] = moved
         rising = np.median(part.log_p, axis=1) - before > 0.5
-        if not (chosen := chosen[rising & (batch.left[chosen] > batch.budget / 2)]).size:
+        if not (chosen := chosen[rising & (batch.spent[chosen] < batch.budget / 2)]).size:
             break
     return found
 
