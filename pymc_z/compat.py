@@ -11,6 +11,7 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 from numpy.typing import NDArray
+from pytensor.graph import FunctionGraph
 from pytensor.tensor import subtensor
 
 Trace = Any
@@ -66,6 +67,17 @@ def index_tuple(op: Any, values: Sequence[Any]) -> tuple[Any, ...]:
     if _PYMC_6:
         return tuple(subtensor.unflatten_index_variables(values, op.idx_list))
     return tuple(subtensor.indices_from_subtensor(values, getattr(op, "idx_list", None)))
+
+
+def with_inner_graph(op: Any, change: Callable[[list[Any], list[Any]], Any]) -> Any:
+    """A copy of a scan, whose step is the graph that ``change`` makes of its inputs and outputs."""
+    inner = op.fgraph.unfreeze() if hasattr(op.fgraph, "unfreeze") else op.fgraph
+    changed = change(inner.inputs, inner.outputs)
+    step = FunctionGraph(changed.inputs, changed.outputs, clone=True)
+    if hasattr(op, "clone_with_inner_graph"):
+        return op.clone_with_inner_graph(step)
+    (op := op.clone()).fgraph = step
+    return op
 
 
 def view_of(model: pm.Model, **replaced: Any) -> pm.Model:

@@ -81,7 +81,8 @@ class Batched(ABC):
     inputs: int
     outputs: int
     operations = math.inf
-    """For each particle: a rough measure of its time, where that is known."""
+    """For each particle, on the lanes: about the processor's cycles that it takes. Plans use `cost`."""
+    _estimate = _IN_A_LOOP
     route = "Python loop"
     """How it runs: "lanes", "Numba loop", "Python loop" or "JAX"."""
     batch = 256
@@ -137,8 +138,12 @@ class Batched(ABC):
 
     @property
     def cost(self) -> float:
-        """``operations`` or, outside the lanes, a typical figure."""
-        return max(self.operations, 1.0) if self.operations < math.inf else _IN_A_LOOP
+        """``operations`` or, off the lanes, an estimate in that unit: from the graph, if there is one."""
+        return max(self.operations, 1.0) if self.operations < math.inf else self._estimate
+
+    def costing(self, estimate: float) -> Self:
+        object.__setattr__(self, "_estimate", estimate)
+        return self
 
     def log_density(self, x: Floats) -> Floats:
         """The values alone. NaN and +inf, which no density can be, count as zero density."""

@@ -14,7 +14,6 @@ from scipy import integrate, special, stats
 
 import pymc_z as pz
 from pymc_z.graph.space import Space
-from pymc_z.runtime.batched import Callback
 
 SIGMAS = 4.5
 QUIET = {"random_seed": 0, "progressbar": False}
@@ -38,9 +37,9 @@ def common_mean(y):
     return stats.multivariate_normal(cov=np.eye(len(y)) + 1).logpdf(y)
 
 
-def fallback_density(model):
+def fallback_density(model, route="Numba loop"):
     density = Space(model, integrable=True).target().density
-    assert isinstance(density, Callback)
+    assert density.route == route
     return density
 
 
@@ -118,7 +117,7 @@ def test_an_op_that_numba_cannot_compile():
     with pm.Model() as model:
         pm.Potential("likelihood", Refused(normal_likelihood)(pm.Flat("m")))
     with pytensor.config.change_flags(cxx=""):
-        values = fallback_density(model)(Y[:, None])[0]
+        values = fallback_density(model, "Python loop")(Y[:, None])[0]
     np.testing.assert_allclose(values, stats.norm.logpdf(Y, Y[:, None]).sum(axis=1))
 
 
@@ -135,7 +134,8 @@ def test_scan():
         marginal = stats.multivariate_normal(cov=np.eye(len(y)) + design @ design.T)
         assert_log_z(pz.ais(model, **QUIET), marginal.logpdf(y))
         x = np.random.default_rng(0).normal(size=(5, 2))
-        np.testing.assert_allclose(fallback_density(model)(x)[1], (y - x @ design.T) @ design - x)
+        density = Space(model, integrable=True).target().density
+        np.testing.assert_allclose(density(x)[1], (y - x @ design.T) @ design - x)
 
 
 @pytest.mark.parametrize("rows", [12, pytest.param(150, marks=pytest.mark.slow)])

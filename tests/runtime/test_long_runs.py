@@ -20,7 +20,6 @@ from threading import Event, Lock
 import arviz as az
 import numpy as np
 import pymc as pm
-import pytensor
 import pytensor.tensor as pt
 import pytest
 from dear import slow
@@ -165,8 +164,7 @@ def test_a_worker_is_killed_halfway(two_workers):
 def test_a_model_that_numba_compiles_reaches_other_processes():
     with pm.Model() as model:
         x = pm.Normal("x", shape=3)
-        walk = pytensor.scan(lambda step, before: 0.5 * before + step, x, pt.zeros(()), return_updates=False)
-        pm.Normal("y", walk, observed=Y[:3])
+        pm.Normal("y", pt.sort(x), observed=Y[:3])  # the lanes cannot sort
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
         assert_same(pz.ais(model, executor=executor, **QUIET), pz.ais(model, **QUIET))
 

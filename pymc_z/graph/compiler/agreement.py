@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from pytensor.graph.traversal import ancestors, toposort
+from pytensor.scan.op import Scan
 
 from pymc_z.diagnostics import thresholds
 from pymc_z.errors import quiet
@@ -16,7 +17,7 @@ from pymc_z.runtime.locking import cached_property
 from pymc_z.runtime.simd.program import UnsupportedError
 
 _NODES_IN_A_CHECK = 1000  # about 20 ms
-_OPERATIONS_IN_A_NODE = 1000
+_OPERATIONS_IN_A_NODE, _STEP_NODES_IN_A_NODE = 1000, 5
 _FEWEST_POINTS, _MOST_POINTS = 8, 32
 _NODES_IN_A_COSTLY_CHECK, _FEWEST_COSTLY_POINTS = 10_000, 2
 _POINTS_WITH_NO_VALUE = 4  # such a function only changes coordinates
@@ -39,6 +40,7 @@ class Original:
         self._has_value = not set(varying).isdisjoint(ancestors(self._outputs[:1]))
         self._nodes = {True: list(toposort(self._outputs))}
         self._nodes[False] = list(toposort(self._outputs[:1])) if self._has_value else self._nodes[True]
+        self._scanned: dict[Any, float] = {}
         single = any(getattr(v, "dtype", "") == "float32" for node in self._nodes[True] for v in node.outputs)
         self._atol, self._rtol = thresholds.SINGLE_TOLERANCE if single else thresholds.DOUBLE_TOLERANCE
 
@@ -53,8 +55,12 @@ class Original:
     def _exact(self) -> set[Any]:
         return exact_nodes(self._outputs, self._varying)
 
+    def _work(self, whole: bool) -> float:
+        """In nodes, with the steps of the scans that have been run."""
+        return sum(self._scanned.get(node, 1) for node in self._nodes[whole])
+
     def affordable_points(self, operations: float) -> int:
-        each = len(self._nodes[False]) + len(self._nodes[True]) / 8 + operations / _OPERATIONS_IN_A_NODE + 1
+        each = self._work(False) + self._work(True) / 8 + operations / _OPERATIONS_IN_A_NODE + 1
         fewest = np.clip(_NODES_IN_A_COSTLY_CHECK / each, _FEWEST_COSTLY_POINTS, _FEWEST_POINTS)
         points = int(np.clip(_NODES_IN_A_CHECK / each, fewest, _MOST_POINTS))
         return points if self._has_value else min(points, _POINTS_WITH_NO_VALUE)
@@ -67,6 +73,7 @@ class Original:
     def difference(self, given: Mapping[Any, Any], compiled: Sequence[Any], whole: bool) -> str | None:
         """How the ``compiled`` outputs differ, if they do. Unless ``whole``, the vector may be left out."""
         actual = _flat(compiled)
+        whole &= self._work(True) < _NODES_IN_A_COSTLY_CHECK  # or the first check must do for the vector
         try:
             return self._compared(given, actual, whole or not self._has_value)
         except (IndexError, AssertionError) as error:
@@ -102,7 +109,11 @@ class Original:
         values = dict(given)
         with self._lock, quiet():
             for node in self._nodes[whole]:
-                results = self._performers[node]([value_of(variable, values) for variable in node.inputs])
+                results = self._performers[node](inputs := [value_of(v, values) for v in node.inputs])
+                if isinstance(node.op, Scan):
+                    self._scanned[node] = (
+                        int(inputs[0]) * len(node.op.fgraph.apply_nodes) / _STEP_NODES_IN_A_NODE
+                    )
                 for variable, result in zip(node.outputs, results, strict=True):
                     if noise and is_real(variable) and node not in self._exact:
                         factor = 1 + _NOISE.get(variable.dtype, 0.0) * noise(np.shape(result))

@@ -85,7 +85,7 @@ class CaseGraph:
 
             def at(values: Floats) -> Batched:
                 data = self._data(given, values)
-                return self._whole[0].in_a_loop(probe.size, outputs + total, data, reason)
+                return self._whole[0].in_a_loop(probe.size, outputs + total, data, reason, probe)
 
             at(settings)  # compiles now, and not on two threads at once
             return CaseFunction(at, _LOOPED_BLOCK, *sizes)

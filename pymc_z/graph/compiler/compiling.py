@@ -1,12 +1,12 @@
 """Compile a graph for one particle into a function of many.
 
 The lane compiler is tried first: it takes a fraction of a second and runs eight particles in each
-instruction. A graph it cannot express (scan, large linear algebra, a user's Op) is compiled by PyTensor's
-Numba backend instead and called in a Numba loop. What Numba cannot compile either is called from Python.
-With ``backend="jax"``, JAX takes the place of all three.
+instruction. A graph it cannot express, as with a user's Op, is compiled by PyTensor's Numba backend instead
+and called in a Numba loop. What Numba cannot compile either is called from Python. With ``backend="jax"``,
+JAX takes the place of all three.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +19,7 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 from numba.core.errors import NumbaError
+from numba.extending import is_jitted
 from pytensor.compile import SharedVariable
 from pytensor.graph import FunctionGraph
 from pytensor.graph.basic import Constant
@@ -26,10 +27,12 @@ from pytensor.graph.replace import clone_replace
 from pytensor.graph.rewriting.basic import in2out, node_rewriter
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.graph.traversal import graph_inputs, toposort
+from pytensor.scan.op import Scan
 
 from pymc_z import compat
 from pymc_z.errors import InputError, one_of, quiet
 from pymc_z.graph.compiler.agreement import Original
+from pymc_z.graph.compiler.loop_costs import estimated_operations
 from pymc_z.graph.compiler.lowering import lower
 from pymc_z.runtime import limits, progress
 from pymc_z.runtime.arrays import Floats, Integers
@@ -40,7 +43,7 @@ from pymc_z.runtime.simd.program import Program, UnsupportedError
 from pymc_z.runtime.spot_checks import Source
 
 _REWRITES = RewriteDatabaseQuery(
-    include=["canonicalize", "stabilize", "specialize", "merge", "ShapeOpt"],
+    include=["canonicalize", "stabilize", "specialize", "merge", "ShapeOpt", "scan_save_mem"],
     exclude=[
         *("cxx_only", "BlasOpt", "fusion", "inplace", *compat.HARMFUL_REWRITES),
         "reuse_decomposition_multiple_solves",  # it would index by pivots, which differ between particles
@@ -65,6 +68,11 @@ def _sigmoid_is_at_most_one(graph: FunctionGraph, node: Any) -> list[Any] | None
     return [defined] if defined.type == node.outputs[0].type else None
 
 
+@node_rewriter([Scan])
+def _with_its_step_rewritten(graph: FunctionGraph, node: Any) -> list[Any]:
+    return compat.with_inner_graph(node.op, rewritten).make_node(*node.inputs).outputs
+
+
 @limits.compiling()
 def rewritten(inputs: Sequence[Any], outputs: Sequence[Any]) -> FunctionGraph:
     """A simplified and stabilised copy, with the same inputs."""
@@ -76,6 +84,7 @@ def rewritten(inputs: Sequence[Any], outputs: Sequence[Any]) -> FunctionGraph:
     with pytensor.config.change_flags(traceback__limit=0):
         pytensor.compile.optdb.query(_REWRITES).rewrite(graph)
         in2out(_sigmoid_is_at_most_one).rewrite(graph)
+        in2out(_with_its_step_rewritten, ignore_newtrees=True).rewrite(graph)
     for variable, trace in users_own.items():
         variable.tag.trace = trace
     return graph
@@ -102,6 +111,7 @@ class _Looped(Callback):
     """Its function is a closure, so it is pickled as the call that made it."""
 
     made_by: tuple[Any, ...]
+    route: str
 
     def __reduce__(self) -> tuple[Any, ...]:
         return GraphFunction.looped, self.made_by
@@ -114,6 +124,7 @@ class GraphFunction(Portable):
         self._x, self._outputs = x, [pt.cast(value, "float64"), pt.cast(vector, "float64")]
         self._shared = shared_inputs(self._outputs)
         self._loop: Callable[..., None] | None = None
+        self._estimates: dict[Hashable, float] = {}
         self._lock: AbstractContextManager[Any] = nullcontext()
 
     def recipe(self) -> Callable[[], "GraphFunction"]:
@@ -135,7 +146,7 @@ class GraphFunction(Portable):
             with self._lock:
                 return original.difference(data | {self._x: x}, compiled, whole)
 
-        points = original.affordable_points(function.operations)
+        points = original.affordable_points(function.cost)
         return function.checked_against(Source(original, points, difference))
 
     @cached_property
@@ -155,7 +166,9 @@ class GraphFunction(Portable):
         data = self._data(given or {})
         try:
             if backend == "jax":
-                function = self._for_jax.bind(probe, outputs, data)
+                function = self._for_jax.bind(probe, outputs, data).costing(
+                    self._estimate(probe, data, "JAX")
+                )
             else:
                 program = Program(probe.size)
                 value, vector = lower(program, self._rewritten.outputs, data | {self._x: program.input})
@@ -164,20 +177,31 @@ class GraphFunction(Portable):
         except UnsupportedError as reason:
             if backend == "jax":
                 raise self._for_jax.unsupported("its result differs from PyTensor's") from reason
-            return self.in_a_loop(probe.size, outputs, data, str(reason))
+            return self.in_a_loop(probe.size, outputs, data, str(reason), probe)
         return self._checked(function, data)
 
     def _data(self, given: Mapping[Any, Any]) -> dict[Any, Any]:
         return {v: given[v] if v in given else v.get_value() for v in self._shared}
 
-    def in_a_loop(self, inputs: int, outputs: int, given: Mapping[Any, Any], reason: str) -> Batched:
-        """As `bind`, for a graph that lanes cannot take, for this ``reason``."""
-        return self.looped(inputs, outputs, tuple(self._data(given).values()), reason)
+    def _estimate(self, probe: Floats, data: dict[Any, Any], route: str) -> float:
+        key = route, *map(np.shape, data.values())
+        if key not in self._estimates:
+            with self._lock:
+                given = data | {self._x: probe}
+                self._estimates[key] = estimated_operations(self._rewritten.outputs, given, route)
+        return self._estimates[key]
 
-    def looped(self, inputs: int, outputs: int, data: tuple[Any, ...], reason: str) -> Batched:
+    def in_a_loop(
+        self, inputs: int, outputs: int, given: Mapping[Any, Any], reason: str, probe: Floats | None = None
+    ) -> Batched:
+        """As `bind`, for a graph that lanes cannot take, for this ``reason``."""
+        probe = np.zeros(inputs) if probe is None else probe
+        return self.looped(probe, outputs, tuple(self._data(given).values()), reason)
+
+    def looped(self, probe: Floats, outputs: int, data: tuple[Any, ...], reason: str) -> Batched:
         if self._loop is None:
             progress.say(f"Compiling with Numba, which can take a minute, as the model uses {reason}.")
-            self._loop = self._compiled_loop(inputs, outputs, data)
+            self._loop = self._compiled_loop(probe.size, outputs, data)
         loop, lock = self._loop, self._lock
         failures, has_worked = 0, False
 
@@ -199,8 +223,10 @@ class GraphFunction(Portable):
                             raise
             return values, vectors
 
-        function = _Looped(inputs, outputs, call, (self, inputs, outputs, data, reason))
-        return self._checked(function, dict(zip(self._shared, data, strict=True)))
+        route = "Numba loop" if is_jitted(loop) else "Python loop"
+        function = _Looped(probe.size, outputs, call, (self, probe, outputs, data, reason), route)
+        given = dict(zip(self._shared, data, strict=True))
+        return self._checked(function.costing(self._estimate(probe, given, route)), given)
 
     @limits.compiling()
     def _compiled_loop(self, inputs: int, outputs: int, data: tuple[Any, ...]) -> Callable[..., None]:

@@ -19,10 +19,10 @@ from pytensor.scalar.math import Erfcx
 
 from pymc_z import compat
 from pymc_z.errors import InputError, quiet
+from pymc_z.graph.compiler.tensor_ops import TAKES
 from pymc_z.graph.compiler.ties import is_real
 from pymc_z.montecarlo.on_jax.function import JaxCode, JaxFunction
 
-_TAKES = "Subtensor", "AdvancedSubtensor", "AdvancedSubtensor1"
 _converting = Lock()
 
 
@@ -51,7 +51,7 @@ def _zero_divisor_gives_zero(graph: FunctionGraph, node: Any) -> list[Any] | Non
 def _with_checked_indices(graph: FunctionGraph) -> None:
     """JAX moves an index that is out of range back into it, where the other routes give NaN."""
     for node in graph.toposort():
-        if type(node.op).__name__ not in _TAKES or not is_real(node.outputs[0]):
+        if type(node.op).__name__ not in TAKES or not is_real(node.outputs[0]):
             continue
         (x, *values), (taken,) = node.inputs, node.outputs
         index = [entry for entry in compat.index_tuple(node.op, values) if entry is not None]

@@ -1,13 +1,13 @@
 """Walk a PyTensor graph, computing what all particles share and writing the rest into an array program."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 from pytensor.compile.builders import OpFromGraph
-from pytensor.graph.basic import Apply, Constant
+from pytensor.graph.basic import Constant
 from pytensor.graph.traversal import graph_inputs, toposort
 from pytensor.scan.op import Scan
 from pytensor.tensor.basic import AllocEmpty
@@ -15,6 +15,8 @@ from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.random.type import RandomType
 
 from pymc_z.graph.compiler.scalar_ops import is_pytensors_own
+from pymc_z.graph.compiler.scans import lower_scan
+from pymc_z.graph.compiler.stepping import Performer, evaluator, run_scan
 from pymc_z.graph.compiler.tensor_ops import BATCHED, RULES
 from pymc_z.graph.compiler.ties import exact_nodes
 from pymc_z.runtime.simd.program import Array, Program, UnsupportedError
@@ -49,15 +51,22 @@ def interpret(outputs: Sequence[Any], given: Mapping[Any, Any] | None = None) ->
     return lower(_NO_PROGRAM, outputs, given or {})
 
 
-def performer(node: Any) -> Callable[[list[Any]], list[Any]]:
+def performer(node: Any) -> Performer:
     """One node of `interpret`, for use at many points by one thread at a time."""
-    if isinstance(node.op, OpFromGraph | AllocEmpty | Blockwise):
-        return partial(_apply, _NO_PROGRAM, node)
-    if isinstance(node.op, Scan):  # by default its steps would be compiled
-        op = node.op.clone()
-        op.mode = "FAST_COMPILE"
-        node = Apply(op, node.inputs, [variable.type() for variable in node.outputs])
+    op = node.op
+    if isinstance(op, Scan):
+        return partial(run_scan, node, _evaluator(op.inner_inputs, op.inner_outputs))
+    if isinstance(op, OpFromGraph):
+        return _evaluator(op.inner_inputs, op.inner_outputs)
+    if isinstance(op, Blockwise):
+        return partial(_unrolled, node, performer(op._create_dummy_core_node(node.inputs)), None)
+    if isinstance(op, AllocEmpty):
+        return lambda shape: [np.zeros(tuple(map(int, shape)), op.dtype)]
     return _thunk(node)
+
+
+def _evaluator(inputs: Sequence[Any], outputs: Sequence[Any]) -> Performer:
+    return evaluator(inputs, outputs, performer)
 
 
 def drawn(graphs: Sequence[Any], given: Mapping[Any, Any], rng: np.random.Generator) -> list[Any]:
@@ -66,19 +75,19 @@ def drawn(graphs: Sequence[Any], given: Mapping[Any, Any], rng: np.random.Genera
     return interpret(graphs, {**given, **dict(zip(sources, rng.spawn(len(sources)), strict=True))})
 
 
-def _apply(program: Program, node: Any, inputs: list[Any], exact: bool = False) -> list[Any]:
-    op = node.op
+def _apply(program: Program, node: Any, inputs: Sequence[Any], exact: bool = False) -> list[Any]:
+    op, arrays = node.op, [value for value in inputs if isinstance(value, Array)]
     if isinstance(op, OpFromGraph):
         return lower(program, op.inner_outputs, dict(zip(op.inner_inputs, inputs, strict=True)), exact)
-    if isinstance(op, AllocEmpty):
-        return [np.zeros(tuple(map(int, inputs)), op.dtype)]
-    varies = any(isinstance(value, Array) for value in inputs)
+    if not arrays:
+        return performer(node)(inputs)
+    program = program.outermost_with(arrays)
+    if isinstance(op, Scan):
+        return list(lower_scan(program, op, list(inputs), partial(lower, all_exact=exact), _evaluator))
     if isinstance(op, Blockwise):
         op = op.core_op
-        if not varies or type(op).__name__ not in BATCHED:
+        if type(op).__name__ not in BATCHED:
             return _over_a_batch(program, node, inputs, exact)
-    if not varies:
-        return _thunk(node)(inputs)
     names = [kind.__name__ for kind in type(op).__mro__ if kind.__name__ in RULES]
     if not names or not (is_pytensors_own(op) or names[0] in ("CheckAndRaise", "TypeCastingOp")):
         raise UnsupportedError(str(op))
@@ -87,12 +96,12 @@ def _apply(program: Program, node: Any, inputs: list[Any], exact: bool = False) 
     return results if isinstance(results, list) else [results]
 
 
-def _thunk(node: Any) -> Callable[[list[Any]], list[Any]]:
+def _thunk(node: Any) -> Performer:
     storage: dict[Any, list[Any]] = {variable: [None] for variable in node.inputs + node.outputs}
     computed = {variable: [variable in node.inputs] for variable in storage}
     thunk = node.op.make_thunk(node, storage, computed, no_recycling=[], impl="py")
 
-    def call(inputs: list[Any]) -> list[Any]:
+    def call(inputs: Sequence[Any]) -> list[Any]:
         for variable, value in zip(node.inputs, inputs, strict=True):
             storage[variable][0] = value
         try:
@@ -105,28 +114,28 @@ def _thunk(node: Any) -> Callable[[list[Any]], list[Any]]:
     return call
 
 
-def _over_a_batch(program: Program, node: Any, inputs: list[Any], exact: bool) -> list[Any]:
+def _over_a_batch(program: Program, node: Any, inputs: Sequence[Any], exact: bool) -> list[Any]:
     depth, core = node.op.batch_ndim(node), node.op._create_dummy_core_node(node.inputs)
-    batch = np.broadcast_shapes(*(value.shape[:depth] for value in inputs))
-    varies = any(isinstance(value, Array) for value in inputs)
+    count = math.prod(np.broadcast_shapes(*(value.shape[:depth] for value in inputs)))
     known = [value for value in inputs if not isinstance(value, Array) and math.prod(value.shape[:depth]) > 1]
     # Whole numbers may be shapes or slices, which a loop cannot change from step to step.
-    unrolled = (
-        any(value.dtype.kind != "f" for value in known) and 0 < math.prod(batch) <= _LARGEST_UNROLLED_BATCH
-    )
-    if varies and not unrolled:
-        return list(
-            program.each(lambda body, *picked: _apply(body, core, list(picked), exact), depth, *inputs)
-        )
-    pieces = []
+    if 0 < count <= _LARGEST_UNROLLED_BATCH and any(value.dtype.kind != "f" for value in known):
+        return _unrolled(node, partial(_apply, program, core, exact=exact), program, inputs)
+    return list(program.each(lambda body, *picked: _apply(body, core, picked, exact), depth, *inputs))
+
+
+def _unrolled(node: Any, core: Performer, program: Program | None, inputs: Sequence[Any]) -> list[Any]:
+    """A batched Op, one batch element at a time: in a ``program``, or else in NumPy."""
+    if not (depth := node.op.batch_ndim(node)):
+        return core(inputs)
+    batch, pieces = np.broadcast_shapes(*(value.shape[:depth] for value in inputs)), []
     for index in np.ndindex(batch):
         places = [[i % n for i, n in zip(index, value.shape, strict=False)] for value in inputs]
-        picked = [value[(*place, ...)] for value, place in zip(inputs, places, strict=True)]
-        pieces.append(_apply(program, core, picked, exact))
+        pieces.append(core([value[(*place, ...)] for value, place in zip(inputs, places, strict=True)]))
     results: list[Any] = []
     for parts in zip(*pieces, strict=True):
         shape = (*batch, *parts[0].shape)
-        if varies:
+        if program:
             results.append(program.concatenate([part[None] for part in parts], 0).view(np.reshape, shape))
         else:
             results.append(np.reshape(parts, shape))

@@ -17,6 +17,7 @@ Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
 BATCHED = {"Dot", "Cholesky", "SolveTriangular", "CholeskySolve", "Solve", "MatrixInverse", "Det", "SLogDet"}
 """The rules that accept leading batch axes."""
+TAKES = "Subtensor", "AdvancedSubtensor", "AdvancedSubtensor1"
 
 _LARGEST_BANDED = 128  # solved as a full matrix, which beyond this costs more than the Numba loop
 _IDENTITIES = {"Add": 0.0, "Mul": 1.0, "AND": 1.0, "OR": 0.0, "Maximum": -math.inf, "Minimum": math.inf}
@@ -127,7 +128,7 @@ def _index(node: Any, values: Sequence[Any]) -> tuple[Any, ...]:
     return index
 
 
-@_rule("Subtensor", "AdvancedSubtensor", "AdvancedSubtensor1")
+@_rule(*TAKES)
 def _take(program: Program, node: Any, x: Any, *values: Any) -> Array:
     x, index = program.array(x), _index(node, values)
     if not any(isinstance(entry, Array) for entry in index):

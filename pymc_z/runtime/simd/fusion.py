@@ -115,7 +115,7 @@ def _needed(statements: Sequence[Statement | Call | Body], live: set[Buffer]) ->
 
 
 def _needed_of(body: Body, live: set[Buffer]) -> Body:
-    kept = Body(body.count)
+    kept = Body(body.count, body.outer)
     # What a step needs may be what an earlier step gave.
     while len(given := _needed(body.given, live)) > len(kept.given):
         kept.given, kept.statements = given, _needed(body.statements, live)

@@ -104,6 +104,10 @@ class Program:
             raise UnsupportedError(f"a temporary of {size} elements")
         return Array(Buffer(size), np.arange(size, dtype=np.int64).reshape(shape))
 
+    def outermost_with(self, arrays: Sequence[Array]) -> Program:
+        """Where to compute from these arrays: before a loop, if they are the same at each of its steps."""
+        return self
+
     def array(self, operand: Operand) -> Array:
         if isinstance(operand, Array):
             return operand
@@ -172,7 +176,7 @@ class Program:
 
     @contextmanager
     def repeated(self, count: int) -> Iterator[Body]:
-        yield (body := Body(count))
+        yield (body := Body(count, self))
         self.statements.append(body)
 
     def each(self, function: Callable[..., Sequence[Operand]], depth: int, *operands: Any) -> list[Array]:
@@ -206,10 +210,18 @@ class Body(Program):
     What one step gives, a later one can take: a recurrence is two overlapping views of one buffer.
     """
 
-    def __init__(self, count: int) -> None:
-        super().__init__(0)
-        self.count = count
+    def __init__(self, count: int, outer: Program) -> None:
+        self.count, self.outer = count, outer
         self.given: list[Statement] = []
+        self._own: set[Buffer] = set()
+        super().__init__(0)
+
+    def empty(self, shape: Sequence[int]) -> Array:
+        self._own.add((array := super().empty(shape)).buffer)
+        return array
+
+    def outermost_with(self, arrays: Sequence[Array]) -> Program:
+        return self if any(a.buffer in self._own for a in arrays) else self.outer.outermost_with(arrays)
 
     def take(self, sequence: Array) -> Array:
         """This step's element of ``sequence``, as it is when the step starts."""
