@@ -13,7 +13,7 @@ from pymc.pytensorf import rewrite_pregrad
 from pytensor.gradient import NullTypeGradError
 from pytensor.graph import FunctionGraph
 from pytensor.graph.replace import clone_replace
-from pytensor.graph.rewriting.basic import in2out
+from pytensor.graph.rewriting.basic import in2out, node_rewriter
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.type import RandomType
 
@@ -32,11 +32,23 @@ def is_random(graph: Any) -> bool:
     return any(isinstance(shared.type, RandomType) for shared in shared_inputs([graph]))
 
 
+@node_rewriter([pt.switch])
+def _choose_then_apply(graph: FunctionGraph, node: Any) -> list[Any] | None:
+    """switch(y, f(a), f(b)) as f(switch(y, a, b)), which halves the time of a Bernoulli likelihood."""
+    condition, a, b = node.inputs
+    if not (a.owner and b.owner and a.owner.op == b.owner.op and a.owner.op in (pt.neg, pt.softplus)):
+        return None
+    result = a.owner.op(pt.switch(condition, *a.owner.inputs, *b.owner.inputs))
+    return [result] if result.type == node.outputs[0].type else None
+
+
 def never_raising(log_p: Any) -> Any:
     """A failed parameter check must give one particle -inf, not raise for all."""
     graph = FunctionGraph(outputs=[log_p], clone=True, copy_inputs=False)
     in2out(local_check_parameter_to_ninf_switch).rewrite(graph)
-    return rewrite_pregrad(graph.outputs[0])
+    graph = FunctionGraph(outputs=[rewrite_pregrad(graph.outputs[0])], clone=False)
+    in2out(_choose_then_apply, ignore_newtrees=False).rewrite(graph)
+    return graph.outputs[0]
 
 
 def derivative(scalar: Any, x: Any) -> Any:

@@ -126,7 +126,7 @@ class Space:
 
     def by_variable(self) -> tuple[list[Any], Any]:
         """An input for each variable's part of the flat vector, and the log density of those, as written."""
-        inputs = [pt.tensor(slot.name, shape=(slot.size,), dtype="float64") for slot in self.slots]
+        inputs = [pt.tensor(shape=(slot.size,), dtype="float64") for slot in self.slots]
         graphs = FlatGraphs(self.model, self.slots, self._transforms, False, inputs)
         return inputs, graphs.log_density(self.model, None)
 

@@ -19,7 +19,7 @@ from pymc_z.runtime.arrays import Integers
 from pymc_z.structure.curvature import Form, form_in
 from pymc_z.structure.density import Density, Part, downstream, joined, varying
 from pymc_z.structure.scopes import scopes_of
-from pymc_z.structure.terms import terms_of
+from pymc_z.structure.terms import Term, terms_of
 
 MOST_OUTER = 64
 """Dimensions that importance sampling can be fitted to."""
@@ -34,12 +34,19 @@ class Groups:
     """The group of each coordinate; and of each element of ``terms``, or -1."""
 
     of_coordinates: Integers
-    terms: list[Any]
+    terms: list[Term]
     of_terms: Integers
 
     @property
     def count(self) -> int:
         return int(self.of_coordinates.max()) + 1
+
+    def sums(self) -> Any:
+        """Each group's terms, added up."""
+        sums, ends = pt.zeros(self.count + 1, "float64"), np.cumsum([term.size for term in self.terms])
+        for term, own in zip(self.terms, np.split(self.of_terms, ends[:-1]), strict=True):
+            sums = pt.inc_subtensor(sums[own.reshape(term.shape) % (self.count + 1)], term.graph)
+        return sums[:-1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +89,7 @@ def latent_field(density: Density) -> LatentField | None:
 
 def _by_groups(density: Density, field: list[Part]) -> LatentField | None:
     """The part of ``field`` that falls into many small groups, which are independent given all the rest."""
-    terms = [term for term in terms_of(density) if downstream([term], [part.input for part in field])]
+    terms = [term for term in terms_of(density) if downstream([term.graph], [part.input for part in field])]
     large = [part for part in field if part.size >= _FEWEST_GROUPS]
     scopes = {part: own for part in large if (own := scopes_of(density, terms, [part])) is not None}
 
@@ -105,18 +112,7 @@ def conditional_of(field: LatentField) -> Conditional | None:
     """None if it has no gradient."""
     density, groups, dim = field.density, field.groups, _size(field.parts)
     inputs, outputs = [part.input for part in field.parts], [density.log_p]
-    if groups:
-        read = np.flatnonzero(groups.of_terms >= 0)
-        ends, sums = (
-            np.cumsum([0, *(term.type.shape[0] for term in groups.terms)]),
-            pt.zeros(groups.count, "float64"),
-        )
-        for term, start, end in zip(groups.terms, ends, ends[1:], strict=False):
-            if (own := read[(read >= start) & (read < end)]).size:
-                sums = pt.inc_subtensor(
-                    sums[groups.of_terms[own]], term if own.size == end - start else term[own - start]
-                )
-        outputs.append(sums)
+    outputs += [groups.sums()] if groups else []
     known = _frontier(outputs, inputs, [part.input for part in field.outer])
     values = Density(density.parts, sum(graph.sum() for graph in outputs), density.probe).value
     slots = lay_out([*inputs, *known], [np.shape(values(variable)) for variable in (*inputs, *known)])

@@ -23,7 +23,7 @@ from pymc_z.runtime.locking import cached_property
 from pymc_z.structure.density import Density, Part, downstream, places_of, rebuilt
 from pymc_z.structure.elimination import Factor, Stage, plan
 from pymc_z.structure.scopes import Scopes, scopes_of
-from pymc_z.structure.terms import terms_of
+from pymc_z.structure.terms import Term, terms_of
 
 FEW_LEVELS = 16
 """A variable with more is a place or a count, along which the density may be rugged."""
@@ -101,8 +101,8 @@ def summed(density: Density) -> Summed | None:
     finite = sorted((part for part in density.parts if part.is_finite), key=lambda part: -part.size)
     terms, alone = terms_of(density) if finite else [], finite[:_MOST_TRIED_ALONE]
     for parts in [finite, *([part] for part in alone if len(finite) > 1)] if finite else []:
-        own = [term for term in terms if downstream([term], [part.input for part in parts])]
-        own += [-_log_slope(part) for part in parts]
+        own = [term for term in terms if downstream([term.graph], [part.input for part in parts])]
+        own += [Term(-_log_slope(part), (part.size,)) for part in parts]
         if len(parts) < len(density.parts) and (scopes := scopes_of(density, own, parts)) is not None:
             if found := _summed_over(
                 density, parts, own, scopes, [term for term in terms if term not in own]
@@ -113,12 +113,11 @@ def summed(density: Density) -> Summed | None:
 
 def _log_slope(part: Part) -> Any:
     """The density holds this Jacobian, as it spreads each level over a bin."""
-    slope = np.log(part.levels) - pt.softplus(part.input) - pt.softplus(-part.input)
-    return pt.specify_shape(slope, (part.size,))
+    return np.log(part.levels) - pt.softplus(part.input) - pt.softplus(-part.input)
 
 
 def _summed_over(
-    density: Density, parts: list[Part], terms: list[Any], scopes: Scopes, others: list[Any]
+    density: Density, parts: list[Part], terms: list[Term], scopes: Scopes, others: list[Term]
 ) -> Summed | None:
     """Labels of one colour change together, so a few settings of them all give every term's whole table."""
     bins, colours = (
@@ -140,7 +139,9 @@ def _summed_over(
     settings = np.split(bins.of_levels(levels), np.cumsum([part.size for part in parts])[:-1], axis=1)
     values = pt.concatenate(_at_settings(terms, parts, settings), axis=1).ravel()
     arrays, tables = [pt.maximum(values, _IMPOSSIBLE)], []
-    log_p = sum(term.sum() for term in others) + values[np.flatnonzero(np.diff(scopes.indptr) == 0)].sum()
+    log_p = (
+        sum(term.graph.sum() for term in others) + values[np.flatnonzero(np.diff(scopes.indptr) == 0)].sum()
+    )
     for stage in stages:
         joint = pt.zeros((len(stage.scopes), math.prod(stage.shape)), "float64")
         for source, (rows, places) in stage.reads.items():
@@ -158,11 +159,16 @@ def _log_sum(joint: Any) -> Any:
     return top + pt.log(pt.exp(joint - top[:, None]).sum(axis=1))
 
 
-def _at_settings(terms: Sequence[Any], parts: Sequence[Part], settings: Sequence[Floats]) -> list[Any]:
+def _at_settings(terms: Sequence[Term], parts: Sequence[Part], settings: Sequence[Floats]) -> list[Any]:
     """Each term with a row for each setting of the labels."""
     inputs = [part.input for part in parts]
     given = {variable: pt.constant(values) for variable, values in zip(inputs, settings, strict=True)}
-    return vectorize_graph(_with_safe_logarithms(terms, inputs), given)
+    graphs = vectorize_graph(_with_safe_logarithms([term.graph for term in terms], inputs), given)
+    count = len(settings[0])
+    return [
+        pt.broadcast_to(g, (count, *t.shape)).reshape((count, t.size))
+        for g, t in zip(graphs, terms, strict=True)
+    ]
 
 
 def _with_safe_logarithms(terms: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:

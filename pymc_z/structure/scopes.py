@@ -12,6 +12,7 @@ from pymc_z.graph.compiler.lowering import performer
 from pymc_z.graph.compiler.ties import scalar_name
 from pymc_z.runtime.arrays import Integers
 from pymc_z.structure.density import PLACING, TAKING, Density, Part, downstream, op_name
+from pymc_z.structure.terms import Term
 
 Scopes = sparse.csr_array
 """A row for each element, and a column for each coordinate."""
@@ -21,15 +22,11 @@ _MOST_CHOICES = 1024
 _MOVING = "DimShuffle", "Reshape", "SpecifyShape", "Alloc", "Split", "ExtractDiag", "Repeat"
 
 
-def scopes_of(density: Density, terms: Sequence[Any], parts: Sequence[Part]) -> Scopes | None:
+def scopes_of(density: Density, terms: Sequence[Term], parts: Sequence[Part]) -> Scopes | None:
     """For each element of ``terms``, on the coordinates of ``parts``. None if one depends on too many."""
-    tracer = _Tracer(Density(density.parts, _together(terms), density.probe), parts)
-    stacked = sparse.vstack([tracer.of(term) for term in terms], format="csr")
+    tracer = _Tracer(Density(density.parts, sum(term.graph.sum() for term in terms), density.probe), parts)
+    stacked = sparse.vstack([tracer.of(term.graph) for term in terms], format="csr")
     return None if stacked[:, [-1]].nnz else stacked[:, :-1]
-
-
-def _together(terms: Sequence[Any]) -> Any:
-    return sum(term.sum() for term in terms)
 
 
 def _links(rows: Any, columns: Any, shape: tuple[int, int]) -> Scopes:

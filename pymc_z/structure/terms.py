@@ -1,6 +1,7 @@
 """A log density as a sum of terms, split as finely as its graph allows."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
@@ -8,72 +9,96 @@ import pytensor.tensor as pt
 from pymc_z.graph.compiler.ties import scalar_name
 from pymc_z.structure.density import Density, op_name
 
+_REARRANGING = "DimShuffle", "Reshape", "SpecifyShape"
 
-def terms_of(density: Density) -> list[Any]:
-    """Vectors whose elements add up to the log density."""
-    varying = density.varying
 
-    def size(variable: Any) -> int:
-        return int(np.size(density.value(variable)))
+class Term(NamedTuple):
+    """Each of its elements is added to the log density."""
 
-    def scalar(variable: Any) -> Any:
-        return variable.reshape(()) if variable.ndim else variable
+    graph: Any
+    shape: tuple[int, ...]
 
-    def whole(variable: Any) -> list[tuple[Any, int]]:
-        return [(variable.astype("float64").ravel(), size(variable))]
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
-    def times(terms: list[tuple[Any, int]], factor: Any) -> list[tuple[Any, int]]:
-        return [(term * factor, count) for term, count in terms]
 
-    def spread(variable: Any, over: Any) -> list[tuple[Any, int]]:
-        repeats = size(over) // max(size(variable), 1)
-        return split(variable) if repeats == 1 else times(split(variable), float(repeats))
+def terms_of(density: Density) -> list[Term]:
+    return [term for term in _Splitter(density).split(density.log_p) if term.size]
 
-    def failures(condition: Any) -> list[tuple[Any, int]]:
+
+def _times(terms: list[Term], factor: Any) -> list[Term]:
+    return [Term(graph * factor, shape) for graph, shape in terms]
+
+
+def _finest(*splits: list[Term]) -> list[Term]:
+    return max(splits, key=lambda terms: sum(term.size for term in terms))
+
+
+def _scalar(variable: Any) -> Any:
+    return (variable.reshape(()) if variable.ndim else variable).astype("float64")
+
+
+class _Splitter:
+    def __init__(self, density: Density) -> None:
+        self._value, self._varying = density.value, density.varying
+
+    def _size(self, variable: Any) -> int:
+        return int(np.size(self._value(variable)))
+
+    def _whole(self, variable: Any) -> list[Term]:
+        return [Term(variable.astype("float64"), np.shape(self._value(variable)))]
+
+    def _spread(self, variable: Any, over: Any) -> list[Term]:
+        """Of an operand that is broadcast."""
+        repeats = self._size(over) // max(self._size(variable), 1)
+        return self.split(variable) if repeats == 1 else _times(self.split(variable), np.float64(repeats))
+
+    def _failures(self, condition: Any) -> list[Term]:
         """-inf for each part of a condition that fails."""
-        node = condition.owner
-        if condition in varying and node and condition.dtype == "bool":
-            if scalar_name(node) == "AND" or op_name(node) in ("MakeVector", "DimShuffle", "Reshape"):
-                return [term for part in node.inputs if part.dtype == "bool" for term in failures(part)]
-        return [(pt.switch(condition, np.float64(0), -np.inf).ravel(), size(condition))]
+        if condition in self._varying and (node := condition.owner):
+            parts = node.inputs[:1] if op_name(node) in _REARRANGING else node.inputs
+            is_conjunction = scalar_name(node) == "AND" or op_name(node) in ("MakeVector", *_REARRANGING)
+            if is_conjunction and all(part.dtype == "bool" for part in parts):
+                return [term for part in parts for term in self._failures(part)]
+        return [Term(pt.switch(condition, np.float64(0), -np.inf), np.shape(self._value(condition)))]
 
-    def split(variable: Any) -> list[tuple[Any, int]]:
-        node = variable.owner
-        if variable not in varying or node is None or not variable.dtype.startswith(("float", "int64")):
-            return whole(variable)
-        name, operands, first = scalar_name(node), node.inputs, node.inputs[0]
-        if op_name(node) in ("DimShuffle", "Reshape", "SpecifyShape") or name in ("Identity", "Cast"):
-            keeps = variable.dtype == "float64" or first.dtype == variable.dtype
-            return split(first) if keeps else whole(variable)
-        if op_name(node) == "MakeVector" or (name == "Add" and op_name(node) != "Elemwise"):
-            return [term for operand in operands for term in split(operand)]
-        if op_name(node) == "Dot" and size(variable) == 1:
-            return [((first.astype("float64").ravel() * operands[1].ravel()), size(first))]
-        if op_name(node) != "Elemwise":
-            return whole(variable)
+    def split(self, variable: Any) -> list[Term]:
+        """Terms with the same sum as this variable's elements."""
+        node, whole = variable.owner, self._whole(variable)
+        if (
+            variable not in self._varying
+            or node is None
+            or variable.dtype not in ("float64", "float32", "int64")
+        ):
+            return whole
+        name, kind, (first, *rest) = scalar_name(node), op_name(node), node.inputs
+        if kind in _REARRANGING or name == "Identity" or (name == "Cast" and variable.dtype == "float64"):
+            return self.split(first)
+        if kind == "MakeVector" or (name == "Add" and kind == "Sum"):
+            return [term for operand in node.inputs for term in self.split(operand)]
+        if kind == "Dot" and self._size(variable) == 1:
+            return [Term(first.astype("float64").ravel() * rest[0].ravel(), (self._size(first),))]
+        if kind != "Elemwise":
+            return whole
         if name == "Add":
-            return [term for operand in operands for term in spread(operand, variable)]
+            return [term for operand in node.inputs for term in self._spread(operand, variable)]
         if name == "Sub":
-            return spread(first, variable) + times(spread(operands[1], variable), -1.0)
+            return self._spread(first, variable) + _times(self._spread(rest[0], variable), -1.0)
         if name == "Neg":
-            return times(split(first), -1.0)
-        if name == "Switch" and size(first) == 1 and operands[2] not in varying:
-            if np.all(density.value(operands[2]) == -np.inf) and first.dtype == "bool":
-                return spread(operands[1], variable) + failures(first)
-        if name == "TrueDiv" and size(operands[1]) == 1:
-            return _finer(times(split(first), 1.0 / scalar(operands[1]).astype("float64")), whole(variable))
-        if name == "Mul":
-            best = whole(variable)
-            for k, operand in enumerate(operands):
-                others = operands[:k] + operands[k + 1 :]
-                if operand in varying and all(size(other) == 1 for other in others):
-                    factor = pt.mul(np.float64(1), *map(scalar, others))
-                    best = _finer(times(split(operand), factor), best)
-            return best
-        return whole(variable)
+            return _finest(whole, _times(self.split(first), -1.0))
+        if name == "Switch" and self._is_a_check(*node.inputs):
+            return self._spread(rest[0], variable) + self._failures(first)
+        if name == "TrueDiv" and self._size(rest[0]) == 1:
+            return _finest(whole, _times(self.split(first), 1 / _scalar(rest[0])))
+        splits = [whole]
+        for k, operand in enumerate(node.inputs if name == "Mul" else ()):
+            others = [*node.inputs[:k], *node.inputs[k + 1 :]]
+            if operand in self._varying and all(self._size(other) == 1 for other in others):
+                splits.append(_times(self.split(operand), math.prod(map(_scalar, others))))
+        return _finest(*splits)
 
-    return [pt.specify_shape(term, (count,)) for term, count in split(density.log_p) if count]
-
-
-def _finer(one: list[tuple[Any, int]], other: list[tuple[Any, int]]) -> list[tuple[Any, int]]:
-    return max(other, one, key=lambda terms: sum(count for _, count in terms))
+    def _is_a_check(self, condition: Any, passed: Any, failed: Any) -> bool:
+        """PyMC makes one of all the elements of a distribution's parameters."""
+        is_single = self._size(condition) == 1 and condition.dtype == "bool"
+        return is_single and failed not in self._varying and bool(np.all(self._value(failed) == -np.inf))

@@ -20,14 +20,15 @@ from pymc_z.montecarlo.dequantisation import Dequantisation
 from pymc_z.montecarlo.integrand import Integrand
 from pymc_z.montecarlo.laplace.collapsed import Collapsed
 from pymc_z.montecarlo.missed_mass import share_above
-from pymc_z.montecarlo.weights import normalised, resample
+from pymc_z.montecarlo.weights import resample
 from pymc_z.runtime.arrays import Floats
 from pymc_z.runtime.batched import NO_ALARMS, Callback
 
 _FEWEST_PARTICLES, _FEWEST_KEPT, _NUMBERS_KEPT = 1024, 2048, 2**23
 _SPARE_OPERATIONS, _MOST_SPARE_PARTICLES = 2e9, 2**15
 _WALKERS, _PROBES = 256, 384
-_MOST_WASTE = 100  # particles for each effective one; past that, annealing is the safer
+_FIRST_WASTE = 8  # particles for each effective one; past that, a run does more good as a pilot
+_MOST_REFINEMENTS = 3
 _ROUNDING = 0.01
 
 
@@ -117,13 +118,14 @@ class Nested(Estimator):
     remedy = "Raise max_evaluations, or use pz.ais, which makes no use of the model's structure."
 
     def plan(self, effort: Effort) -> Plan:
-        return self._plan(self.adaptation.rounds[-1:] if self.adaptation else [], effort)
+        return self._plan(self.adaptation.log_weights[-1:] if self.adaptation else [], effort)
 
     def _plan(self, pilots: list[Floats], effort: Effort) -> Plan:
         sampler = self.sampler
         spare = min(_SPARE_OPERATIONS / sampler.cost / sampler.evaluations, _MOST_SPARE_PARTICLES)
         fewest = max(_FEWEST_PARTICLES, int(spare) * effort.generous, 128 * self._outer_dim)
-        most = max(int(min(_MOST_WASTE / effort.target_se**2, Plan.most)), fewest)
+        waste = _FIRST_WASTE * 2**self.refinements
+        most = max(int(min(waste / effort.target_se**2, Plan.most)), fewest)
         kept = int(np.clip(_NUMBERS_KEPT // self.dim, _FEWEST_KEPT, KEPT))
         checking = (_WALKERS * (self._moves + 2) + _PROBES) * sampler.evaluations
         return Plan(sampler, self.dim, fewest, 0.0, pilots, None, most, kept, True)
@@ -162,17 +164,16 @@ class Nested(Estimator):
         """With a finer correction, and a proposal that also covers wherever the walks went."""
         self.refinements, sampler = self.refinements + 1, self.sampler
         finer = next(self.finer, None) if estimate.problems else None
-        if self.refinements > (2 if estimate.problems else 0) or not (finer or self.adaptation):
+        if self.refinements > (_MOST_REFINEMENTS if estimate.problems else 1) or not (
+            finer or self.adaptation
+        ):
             return None
         sampler = replace(sampler, outer=replace(sampler.outer, collapsed=finer or sampler.outer.collapsed))
         if self.adaptation and sampler.proposal:
             x = run.x[:, : self._outer_dim]
-            self.adaptation.add(sampler.proposal, x, run.log_weights[: len(x)])
-            x, weights = self.adaptation.pooled()
-            shares = [normalised(np.zeros(len(own))) / 4 for own in self._witnesses]
-            proposal = self.adaptation.fitted_to(
-                np.vstack([x, *self._witnesses]), np.concatenate([weights, *shares])
+            self.adaptation.add(
+                sampler.proposal, x, run.log_weights[: len(x)], sampler.proposal.log_density(x)
             )
-            sampler = replace(sampler, proposal=proposal)
+            sampler = replace(sampler, proposal=self.adaptation.refitted(self._witnesses))
         self.sampler = sampler
         return self._plan([], effort)

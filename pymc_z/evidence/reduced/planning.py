@@ -68,7 +68,7 @@ def nested(
     adaptation = Adaptation(marginal, lambda x: density.weighed(x, rng)[1], first, len(found) > 1, rng)
     start = Blend(np.ones(1), [first]) if draws is None else adaptation.fitted_to(draws, np.ones(len(draws)))
     proposal = adaptation.run(start, noise)
-    if min(map(log_weight_variance, adaptation.rounds[-2:])) > _HOPELESS:
+    if min(map(log_weight_variance, adaptation.log_weights[-2:])) > _HOPELESS:
         raise NotSuitedError("no proposal that was fitted came near the posterior")
     return Nested(NestedSampler(density, proposal), dim, outer, adaptation, (c for c, _ in finer), draws, rng)
 

@@ -78,7 +78,7 @@ def widths_at(marginal: Marginal, centre: Floats, guess: Floats) -> Floats:
         drops = 2 * values[-1] - values[: len(axes)] - values[len(axes) : -1]
         factors = np.clip(np.nan_to_num(0.2 / np.sqrt(np.abs(drops)), nan=0.0), 0.03, 8)
         before = widths[marginal.real]
-        widths[marginal.real] = np.minimum(before * factors, 1e3 * marginal.scale[marginal.real])
+        widths[marginal.real] = np.minimum(before * factors, 2 * marginal.scale[marginal.real])
         if np.all(np.abs(np.log(widths[marginal.real] / before)) < 0.3):
             break
     return widths

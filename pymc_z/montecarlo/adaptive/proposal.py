@@ -15,8 +15,7 @@ from pymc_z.montecarlo.references.mixture_fit import fit_mixture, fit_single
 from pymc_z.montecarlo.weights import log_sum, resample
 from pymc_z.runtime.arrays import Flags, Floats, Integers
 
-_WIDE_SHARE = 0.06
-_STATES_FITTED, _POINTS_FITTED = 2048, 6144
+_STATES_FITTED, _POINTS_FITTED = 2048, 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,10 +91,10 @@ def _thinned(x: Floats, weights: Floats, rng: np.random.Generator) -> tuple[Floa
     return x[kept], weights / weights.sum()
 
 
-def fit_proposal(
+def fit_proposals(
     marginal: Marginal, x: Floats, weights: Floats, several: bool, rng: np.random.Generator
-) -> Proposal:
-    """With ``several`` components, if they are worth it, and a wide one that bounds the weights."""
+) -> tuple[Proposal, Proposal]:
+    """A close one, with ``several`` components if they are worth it; and a wide one, to bound the weights."""
     (x, weights), real, labels, slopes = _thinned(x, weights, rng), marginal.real, None, None
     residuals, levels = x[:, real], x[:, ~real]
     if not real.all():
@@ -106,10 +105,15 @@ def fit_proposal(
         slopes = np.linalg.solve(centred @ levels + ridge, centred @ residuals)
         residuals = residuals - levels @ slopes
     if not real.any():
-        return Proposal(real, labels, None)
-    y = (bends := fit_bends(residuals, weights)).forward(residuals)[0]
-    y = (skew := fit_skew(y, weights)).forward(y)[0]
-    single = fit_single(y, weights)
+        return (alone := Proposal(real, labels, None)), alone
+    skew = fit_skew(residuals, weights)
+    single = fit_single(y := skew.forward(residuals)[0], weights)
+    wide = replace(single, dof=min(single.dof, 4.0), scale=single.scale * (1 + 1 / math.sqrt(y.shape[1])))
+    maps: tuple[Bends | Skew, ...] = (skew,)
+    if (bends := fit_bends(residuals, weights)).bends:
+        maps = bends, fit_skew(y := bends.forward(residuals)[0], weights)
+        single = fit_single(y := maps[1].forward(y)[0], weights)
     fitted = fit_mixture(y, weights, rng) if several else Mixture([single])
-    wide = replace(single, weight=_WIDE_SHARE, dof=4.0, scale=single.scale * (1 + 1 / math.sqrt(y.shape[1])))
-    return Proposal(real, labels, Mixture([*fitted.with_share(1 - _WIDE_SHARE), wide]), (bends, skew), slopes)
+    return Proposal(real, labels, fitted, maps, slopes), Proposal(
+        real, labels, Mixture([wide]), (skew,), slopes
+    )

@@ -8,12 +8,13 @@ from typing import Protocol
 import numpy as np
 
 from pymc_z.montecarlo.laplace.conditional import Laplace, Normal
-from pymc_z.montecarlo.laplace.corrections import Correction
+from pymc_z.montecarlo.laplace.corrections import ByGroup, Correction, by_group, fewest_points
 from pymc_z.montecarlo.mode_search.ascent import climb, has_a_valley
 from pymc_z.runtime import limits
 from pymc_z.runtime.arrays import Floats
 from pymc_z.runtime.batched import Batched, Callback
 from pymc_z.runtime.blocks import even_slices, in_parallel
+from pymc_z.runtime.locking import cached_property
 
 _SMOOTH = 1e-10  # a tolerance at which the approximation can be differenced
 _SHALLOW = 0.5  # in log density
@@ -72,9 +73,24 @@ class OverField:
         return (self.correction.evaluations * each + (0 if self.only else laplace.cost)) / self.evaluations
 
     def approximated(self, outer: Floats) -> Floats:
-        laplace, cuts = replace(self.laplace, tolerance=_SMOOTH), even_slices(len(outer), self.laplace.block)
-        with limits.paid(len(outer) * laplace.evaluations, laplace.cost / laplace.evaluations):
-            return np.concatenate(list(in_parallel(lambda cut: laplace.fit(outer[cut].T).log_mass, cuts)))
+        """Laplace's own error, over many groups with few rows each, can add up to a false mode."""
+        laplace, rule = replace(self.laplace, tolerance=_SMOOTH), self._rule
+
+        @np.errstate(all="ignore")
+        def heights(cut: slice) -> Floats:
+            normal = laplace.fit(outer[cut].T)
+            return (
+                rule(laplace.conditional, normal, cut.stop - cut.start, None)[1] if rule else normal.log_mass
+            )
+
+        evaluations = laplace.evaluations + (rule.evaluations if rule else 0)
+        with limits.paid(len(outer) * evaluations, laplace.cost / laplace.evaluations):
+            return np.concatenate(list(in_parallel(heights, even_slices(len(outer), laplace.block))))
+
+    @cached_property
+    def _rule(self) -> ByGroup | None:
+        laplace = self.laplace
+        return by_group(laplace, fewest_points(laplace), 1.0) if laplace.conditional.has_groups else None
 
     def weighed(self, outer: Floats, rng: np.random.Generator) -> tuple[Floats, Floats]:
         cuts = even_slices(len(outer), max(self.laplace.block, 64 if self.only else 0))

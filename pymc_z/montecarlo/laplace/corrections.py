@@ -115,10 +115,16 @@ class ByGroup:
         return f"{len(self.nodes)} weighted points for each group"
 
     def __call__(
-        self, conditional: Conditional, normal: Normal, count: int, rng: np.random.Generator
+        self, conditional: Conditional, normal: Normal, count: int, rng: np.random.Generator | None
     ) -> tuple[Floats, Floats]:
+        """With no ``rng`` it is a fixed rule, and gives the modes."""
         inputs, size, sizes = _inputs(normal, count), len(normal.heights.parts), np.bincount(self.groups)
-        shifts, by_group = rng.random((conditional.dim, count)), np.argsort(self.groups, kind="stable")
+        together = np.argsort(self.groups, kind="stable")
+        shifts = (
+            rng.random((conditional.dim, count))
+            if rng
+            else np.full((conditional.dim, count), 0.5 / len(self.nodes))
+        )
 
         def drawn(nodes: Floats) -> tuple[Floats, Floats]:
             """The field, and the slope of each z against its place in the cube."""
@@ -131,13 +137,28 @@ class ByGroup:
         weights = np.empty((len(self.nodes), size, count))
         for own, nodes in zip(weights, self.nodes, strict=True):
             field, slopes = drawn(nodes[:, None])
-            slopes = slopes[by_group]
+            slopes = slopes[together]
             slopes = slopes if size == len(slopes) else np.multiply.reduceat(slopes, np.cumsum(sizes) - sizes)
             own[:] = np.exp(conditional.at(inputs, field).parts - normal.heights.parts) * slopes
         totals = np.cumsum(np.where(weights > 0, weights, 0.0), axis=0)  # as ever, NaN is no density
-        picks = np.minimum((totals < rng.random((size, count)) * totals[-1]).sum(axis=0), len(totals) - 1)
-        field = drawn(self.nodes[picks[self.groups], np.arange(conditional.dim)[:, None]])[0]
+        field = normal.mode
+        if rng:
+            picks = np.minimum((totals < rng.random((size, count)) * totals[-1]).sum(axis=0), len(totals) - 1)
+            field = drawn(self.nodes[picks[self.groups], np.arange(conditional.dim)[:, None]])[0]
         return field, normal.heights.total + normal.log_volume + np.log(totals[-1] / len(totals)).sum(axis=0)
+
+
+def fewest_points(laplace: Laplace) -> int:
+    return int(8 * 2 ** (np.bincount(laplace.conditional.groups).max() - 1))
+
+
+def by_group(laplace: Laplace, points: int, width: float) -> ByGroup:
+    groups = laplace.conditional.groups[laplace.layout.order]
+    sizes, axes = np.bincount(groups), np.empty_like(groups)
+    axes[np.argsort(groups, kind="stable")] = np.arange(groups.size) - np.repeat(
+        np.cumsum(sizes) - sizes, sizes
+    )
+    return ByGroup(groups, _lattice(points, int(sizes.max()))[:, axes], width)
 
 
 def _lattice(points: int, dim: int) -> Floats:
@@ -180,14 +201,9 @@ def ever_finer(laplace: Laplace, normal: Normal, rng: np.random.Generator) -> It
     if conditional.is_normal:
         yield [plain(conditional.dim)]
     elif conditional.has_groups:
-        groups = conditional.groups[laplace.layout.order]
-        by_group, sizes = np.argsort(groups, kind="stable"), np.bincount(groups)
-        axes = np.empty_like(groups)
-        axes[by_group] = np.arange(groups.size) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-        points = 8 * 2 ** (int(sizes.max()) - 1)
+        points = fewest_points(laplace)
         while points <= _MOST_NODES:
-            nodes = _lattice(points, int(sizes.max()))[:, axes]
-            yield [ByGroup(groups, nodes, width) for width in (0.65, 0.9, 1.3)]
+            yield [by_group(laplace, points, width) for width in (0.65, 0.9, 1.3)]
             points = points * 3 // 2
     else:
         shift, spread = _variational(conditional, normal, rng)
