@@ -49,7 +49,7 @@ def test_a_thin_matrix_times_a_vector_on_either_side(shape):
 def test_a_regression_stores_nothing_for_a_row():
     x = np.random.default_rng(0).normal(size=(5000, 4))
     with pm.Model() as model:
-        pm.Normal("y", x[:, 1:] @ pm.Normal("b", shape=3), pm.HalfNormal("s"), observed=x[:, 0])
+        pm.Logistic("y", x[:, 1:] @ pm.Normal("b", shape=3), pm.HalfNormal("s"), observed=x[:, 0])
     assert Space(model, integrable=True).target().density.work_size < len(x)
 
 

@@ -16,6 +16,7 @@ from pytensor.tensor.random.type import RandomType
 
 from pymc_z.graph.compiler.scalar_ops import is_pytensors_own
 from pymc_z.graph.compiler.scans import lower_scan
+from pymc_z.graph.compiler.statistics import Statistics
 from pymc_z.graph.compiler.stepping import Performer, evaluator, run_scan
 from pymc_z.graph.compiler.tensor_ops import BATCHED, RULES
 from pymc_z.graph.compiler.ties import exact_nodes
@@ -35,13 +36,15 @@ def lower(
     program: Program, outputs: Sequence[Any], given: Mapping[Any, Any], all_exact: bool = False
 ) -> list[Any]:
     """Each output as an `Array` of the program or, where it depends on none, as a NumPy value."""
-    values = dict(given)
+    values, statistics = dict(given), Statistics(program)
     varying = [variable for variable, value in given.items() if isinstance(value, Array)]
     exact = exact_nodes(outputs, varying) if varying else set()
     with np.errstate(all="ignore"):
         for node in toposort(outputs, blockers=list(given)):
             inputs = [value_of(variable, values) for variable in node.inputs]
             results = _apply(program, node, inputs, all_exact or node in exact)
+            if varying and not (all_exact or node in exact):
+                results[0] = statistics.shortened(node, inputs, results[0])
             values.update(zip(node.outputs, results, strict=True))
     return [value_of(output, values) for output in outputs]
 
