@@ -80,6 +80,13 @@ def with_inner_graph(op: Any, change: Callable[[list[Any], list[Any]], Any]) -> 
     return op
 
 
+def labelled(tensor: Any, dims: Sequence[str]) -> Any:
+    """As a tensor of `pymc.dims`. On PyMC 5 the import warns, so it waits for a model that has made it."""
+    from pytensor.xtensor.basic import xtensor_from_tensor
+
+    return xtensor_from_tensor(tensor, dims=dims)
+
+
 def view_of(model: pm.Model, **replaced: Any) -> pm.Model:
     """A model with the same variables, in which these attributes are replaced. ``model`` is not touched."""
     view = object.__new__(type(model))

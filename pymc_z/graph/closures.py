@@ -15,8 +15,9 @@ from pytensor.tensor.random.type import RandomType
 from pymc_z.errors import quiet
 from pymc_z.graph.compiler.ties import nodes_within
 from pymc_z.graph.energy_ops import EnergyRV
+from pymc_z.graph.priors.wrappers import is_marginal, with_siblings
 
-_LIBRARIES = "pymc.", "pytensor.", "pymc_z."
+_LIBRARIES = "pymc.", "pymc_extras.", "pytensor.", "pymc_z."
 
 
 def is_data(variable: Any) -> bool:
@@ -51,7 +52,8 @@ def traced_functions(model: pm.Model) -> list[Any]:
             # The warning is of parents in the graph, which are meant. The audit says why one has no density.
             with quiet(), suppress(NotImplementedError):
                 whole = rv.owner.inputs[0] if isinstance(rv.owner.op, PartialObservedRV) else rv
-                graphs.append(pm.logp(whole, whole.type()))
+                joint = is_marginal(rv)
+                graphs.append(model.logp(with_siblings(rv, model)) if joint else pm.logp(whole, whole.type()))
         if _is_users_transform(transform := model.rvs_to_transforms[rv]):
             arguments = model.rvs_to_values[rv], *rv.owner.inputs
             graphs += [transform.backward(*arguments), transform.log_jac_det(*arguments)]

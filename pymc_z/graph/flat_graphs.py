@@ -17,13 +17,14 @@ from pytensor.graph.rewriting.basic import in2out, node_rewriter
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.type import RandomType
 
-from pymc_z.errors import InputError
+from pymc_z.errors import InputError, quoted
 from pymc_z.graph.compiler.compiling import GraphFunction, shared_inputs
 from pymc_z.graph.compiler.precision import in_double_precision
 from pymc_z.graph.compiler.ties import is_real
 from pymc_z.graph.energy_ops import DiscreteEnergyRV, energy_node, require_fixed_parameters
 from pymc_z.graph.layout import Slot, as_type_of, flatten, lay_out, pieces_for
 from pymc_z.graph.priors.hierarchy import location_and_scale
+from pymc_z.graph.priors.wrappers import is_marginal, with_siblings
 from pymc_z.graph.transforms import RealMap
 from pymc_z.montecarlo.references.centring import centre_and_width
 
@@ -61,6 +62,15 @@ def gradient_if_any(log_p: Any, x: Any) -> tuple[Any, bool]:
         return derivative(log_p, x), True
     except (NotImplementedError, NullTypeGradError):
         return pt.zeros(x.type.shape), False
+
+
+def _require_own_terms(model: pm.Model, terms: Sequence[Any]) -> None:
+    for term in filter(is_marginal, terms):
+        if others := [rv.name for rv in with_siblings(term, model) if rv not in terms]:
+            raise InputError(
+                f"This needs the density of {term.name!r} alone, which marginalize has joined to that of "
+                f"{quoted(others)}. Pass the model from before marginalize."
+            )
 
 
 class FlatGraphs:
@@ -106,6 +116,7 @@ class FlatGraphs:
         return clone_replace(list(graphs), self._values)
 
     def log_density(self, model: pm.Model, terms: Sequence[Any] | None) -> Any:
+        _require_own_terms(model, terms or ())
         (log_p,) = self.of_x([model.logp(terms and list(terms))])
         log_p += sum(term for rv, term in self.jacobians.items() if terms is None or rv in terms)
         if is_random(log_p):

@@ -21,6 +21,7 @@ from pymc_z.graph.compiler.lowering import drawn, interpret
 from pymc_z.graph.compiler.ties import is_real
 from pymc_z.graph.energy_ops import observed_energies, unknown_normaliser
 from pymc_z.graph.flat_graphs import FlatGraphs, is_random, transformed_values
+from pymc_z.graph.labelled.models import ordinary_model
 from pymc_z.graph.layout import Slot, lay_out, unflatten
 from pymc_z.graph.priors.wrappers import is_mistyped, is_wrapper, op_name
 from pymc_z.graph.transforms import RealMap, real_map_for
@@ -40,15 +41,10 @@ def model_in_use(model: Any) -> pm.Model:
             f"model must be a pm.Model; got {type(model).__name__}. Pass a trace as idata=. For a Bambi "
             "model, call its build() and pass its backend.model."
         )
-    return compat.mended(pm.modelcontext(model))
+    return ordinary_model(compat.mended(pm.modelcontext(model)))
 
 
 def _require_usable_variables(model: pm.Model) -> None:
-    if labelled := [rv.name for rv in model.basic_RVs if not isinstance(rv.type, pt.TensorType)]:
-        raise InputError(
-            f"{quoted(labelled)} comes from pymc.dims, which pymc_z does not support. Use the ordinary "
-            "distribution, such as pm.Normal, with dims=."
-        )
     if mistyped := [rv.name for rv in model.free_RVs if is_mistyped(rv)]:
         raise InputError(
             f"{quoted(mistyped)} is discrete, but PyMC gives it a float dtype and treats it as "

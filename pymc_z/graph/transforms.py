@@ -19,7 +19,7 @@ from pytensor.graph.traversal import ancestors, graph_inputs
 from pymc_z.graph.compiler.lowering import interpret
 from pymc_z.graph.compiler.ties import is_real
 from pymc_z.graph.energy_ops import DiscreteEnergyRV, energy_node
-from pymc_z.graph.priors.wrappers import op_name, parts
+from pymc_z.graph.priors.wrappers import is_marginal, op_name, parts
 from pymc_z.runtime.arrays import Floats
 
 _LARGEST = 2.0**53
@@ -73,8 +73,10 @@ def _integer_bounds(rv: Any, example: Mapping[Any, Any]) -> tuple[Any, Any]:
         bound = op.dist_params(rv.owner)[index]
         return None if random.intersection(ancestors([bound])) else bound.astype("float64") + offset
 
-    if op_name(rv) in ("IntegerRV", "TruncatedRV", "MixtureRV", "_HurdleRV"):
+    if op_name(rv) in ("IntegerRV", "TruncatedRV", "MixtureRV", "_HurdleRV") or is_marginal(rv):
         return _bounds_of_wrapper(rv, example)
+    if op_name(rv) == "DiscreteMarkovChainRV":  # its states index its first parameter
+        return 0.0, float(interpret([rv.owner.inputs[0]], example)[0].shape[-1])
     if isinstance(op, pm.DiracDelta):
         return fixed(0, 0), fixed(0, 1)
     if isinstance(op, pm.Bernoulli) or rv.dtype == "bool":

@@ -18,6 +18,7 @@ from pymc_z.errors import InputError, quoted
 from pymc_z.graph import energy_ops
 from pymc_z.graph.closures import is_data
 from pymc_z.graph.compiler.lowering import interpret
+from pymc_z.graph.labelled import graphs as labelled
 from pymc_z.models.family import Family
 from pymc_z.models.labels import held_axes, is_labelled, observed_in_order
 from pymc_z.models.rows import read_rows, rows_in_signature
@@ -27,6 +28,7 @@ from pymc_z.runtime.arrays import Floats
 
 def as_parameter(name: str, label: str, value: Any) -> Any:
     """A tensor of doubles, for a model whose parameters have fixed meanings."""
+    value = value.values if labelled.is_labelled(value) else value
     if isinstance(value, pt.TensorVariable):
         return value.astype("float64")
     try:
@@ -58,7 +60,7 @@ def _values_of(name: str, observed: Any) -> Any:
             f"The data of {name!r} are random, as a pm.Minibatch is. Give all the rows: pz.fit draws its own "
             "minibatches."
         )
-    return interpret([observed])[0]
+    return interpret([labelled.ordinary(observed)])[0]
 
 
 def declared_shape(name: str, shape: Any, dims: Any, observed: Any) -> tuple[int, ...] | None:
@@ -171,7 +173,8 @@ def _link(
     name, axes = model.name_for(name), by_row or [False] * len(tensors)
     stand_ins = [t.type.clone(shape=t.type.shape[axis:])() for t, axis in zip(tensors, axes, strict=True)]
     try:
-        value = pt.as_tensor_variable(energy(x, *stand_ins))
+        value = energy(x, *stand_ins)
+        value = pt.as_tensor_variable(value.values if labelled.is_labelled(value) else value)
     except (TypeError, ValueError, IndexError, NotImplementedError) as error:
         raise InputError(
             f"The energy of {name!r} failed on a symbolic x with {x.ndim} dimensions and {len(tensors)} "
@@ -185,7 +188,7 @@ def _link(
             f"{value.type.shape}. Add up its terms, as in lambda x: (x**2).sum()."
             + ("" if by_row is None else hint)
         )
-    named = set(model.root.basic_RVs + model.root.data_vars)
+    value, named = labelled.cut_at_labels(value, set(model.root.basic_RVs + model.root.data_vars))
     captured = [v for v in ancestors([value], blockers=named) if v in named or is_data(v)]
     extras = [variable.type() for variable in captured]
     value = graph_replace(value, list(zip(captured, extras, strict=True)), strict=False)

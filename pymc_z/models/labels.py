@@ -7,8 +7,10 @@ from typing import Any
 import pandas as pd
 import pymc as pm
 import xarray as xr
+from pymc.distributions.shape_utils import convert_dims
 
 from pymc_z.errors import InputError, quoted
+from pymc_z.graph.labelled import graphs
 
 
 @dataclass(frozen=True)
@@ -145,6 +147,8 @@ def in_order(data: Any, labels: Any) -> Any:
 
 def observed_in_order(observed: Any, dims: Any, labels: Any = None) -> Any:
     """Rows, in the order of ``dims`` and their coords, or of the units' ``labels``."""
+    if graphs.is_labelled(observed):  # a pymc.dims.Data
+        return observed.transpose(..., *(d for d in convert_dims(dims) or () if d in observed.dims)).values
     if not is_labelled(observed := as_array(observed)) or observed.ndim < 2:
         return observed
     model, dims = pm.modelcontext(None), (dims,) if isinstance(dims, str) else dims

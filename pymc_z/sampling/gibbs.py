@@ -50,10 +50,11 @@ class Gibbs(CompiledStep):
     def __init__(
         self, vars: Any = None, *, model: pm.Model | None = None, rng: Any = None, blocked: bool = True
     ) -> None:
-        self._model = model = model_in_use(model)
+        self._model, model = model_in_use(model), pm.modelcontext(model)
         if vars is None:
-            space = Space(model, integrable=False)
-            vars = [rv for rv in model.free_RVs if has_few_values(rv, space)] or model.free_RVs
+            space = Space(self._model, integrable=False)
+            vars = [model[rv.name] for rv in self._model.free_RVs if has_few_values(rv, space)]
+            vars = vars or model.free_RVs
         self.vars = get_value_vars_from_user_vars(vars, model)
         self.set_rng(get_random_generator(rng))
         # Compile here, or each worker process would do it for itself.
@@ -62,7 +63,8 @@ class Gibbs(CompiledStep):
 
     def _compile(self) -> tuple[Space, Units]:
         space = Space(self._model, integrable=False)
-        return space, units_of(space, [self._model.values_to_rvs[value] for value in self.vars])
+        by_name = {self._model.rvs_to_values[rv].name: rv for rv in self._model.free_RVs}
+        return space, units_of(space, [by_name[value.name] for value in self.vars])
 
     def step(self, point: Point) -> tuple[Point, list[dict[str, Any]]]:
         (space, units), flat = self._bound(), self._flat(point)

@@ -79,7 +79,7 @@ class SGLD(CompiledStep):
         rng: Any = None,
         blocked: bool = True,
     ) -> None:
-        self._model = model = model_in_use(model)
+        self._model, model = model_in_use(model), pm.modelcontext(model)
         self._step_size = None if step_size is None else positive_number("step_size", step_size, 1e-4)
         if not isinstance(decay, Real) or not 0 <= decay <= 1:
             raise InputError(f"decay must be a number from 0 to 1, such as 0.55; got {decay!r}.")
@@ -87,7 +87,7 @@ class SGLD(CompiledStep):
         self._decay_steps: float = positive_number("decay_steps", decay_steps, 1000)
         self.vars: list[Any] = continuous_variables("SGLD", vars, model)
         self.set_rng(get_random_generator(rng))
-        self._difference: MinibatchDifference = MinibatchDifference(model, self._bound()[0])
+        self._difference: MinibatchDifference = MinibatchDifference(self._model, self._bound()[0])
 
     def _compile(self) -> tuple[Space, Batched]:
         return (space := Space(with_whole_data(self._model), integrable=False)), gradient_of(space)

@@ -26,6 +26,7 @@ def gradient_of(space: Space) -> Batched:
 
 
 def continuous_variables(step: str, vars: Any, model: pm.Model) -> list[Any]:
+    """Those of the model as the user wrote it, by which `pm.sample` assigns its steps."""
     values = model.continuous_value_vars if vars is None else get_value_vars_from_user_vars(vars, model)
     if discrete := [v.name for v in values or model.value_vars if v in model.discrete_value_vars]:
         raise InputError(
@@ -48,7 +49,7 @@ class _Langevin(CompiledStep):
         rng: Any = None,
         blocked: bool = True,
     ) -> None:
-        self._model = model = model_in_use(model)
+        self._model, model = model_in_use(model), pm.modelcontext(model)
         self._step_size = None if step_size is None else positive_number("step_size", step_size, 0.01)
         self._target_accept = None if target_accept is None else probability("target_accept", target_accept)
         self.vars = continuous_variables(type(self).__name__, vars, model)

@@ -341,12 +341,3 @@ def test_a_model_in_single_precision():
     with pytensor.config.change_flags(floatX="float32"):
         evidence = estimate(lambda: pm.Normal("x", 100, pm.HalfNormal("s", 0.01)))
     assert abs(evidence.log_z) < 4 * evidence.se + 1e-6  # the density's constants are rounded to 1e-7
-
-
-def test_labelled_tensors_are_refused_by_name():
-    with warnings.catch_warnings(action="ignore"):
-        import pymc.dims
-    with pm.Model(coords={"side": ["left", "right"]}) as model:
-        pymc.dims.Normal("x", dims="side")
-    with pytest.raises(pz.PymcZError, match=r"'x' comes from pymc\.dims"):
-        pz.estimate_z(model, progressbar=False)

@@ -228,6 +228,11 @@ def _notes_on_potentials(model: pm.Model, normalised: set[Any]) -> list[str]:
 
 def _check_likelihoods(space: Space, result: Audit) -> None:
     for rv in space.model.basic_RVs:
+        if prior_kinds.is_approximated(rv):
+            raise InputError(
+                f"The density of {rv.name!r} is Laplace's approximation, whose error in log Z is unknown. "
+                "Pass the model from before marginalize(laplace_approx=...)."
+            )
         if isinstance(rv.owner.op, MinibatchRandomVariable):
             sizes = interpret(rv.owner.inputs[1:], space.example)
             shape = np.shape(space.example[rv])

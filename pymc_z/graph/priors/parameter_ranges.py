@@ -12,7 +12,7 @@ from pytensor.graph.traversal import ancestors
 from pymc_z.graph.cache import cache_for
 from pymc_z.graph.compiler.ties import is_real
 from pymc_z.graph.priors.prior_draws import wide_draws
-from pymc_z.graph.priors.wrappers import op_name
+from pymc_z.graph.priors.wrappers import op_name, with_siblings
 from pymc_z.graph.space import Space
 
 _CONJUNCTIONS = {"All", "AND", "MakeVector", "DimShuffle", "ScalarFromTensor"}
@@ -30,7 +30,7 @@ def _comparisons(condition: Any) -> Iterator[Any]:
 def _violations(rv: Any, model: pm.Model) -> Iterator[Any]:
     """A scalar for each of PyMC's checks on the parameters that other variables could make fail."""
     # pm.logp would copy the parents of a wrapper, such as a random walk, and so lose sight of them.
-    value, log_p = model.rvs_to_values[rv], model.logp(rv, jacobian=False, sum=False)
+    value, log_p = model.rvs_to_values[rv], model.logp(with_siblings(rv, model), jacobian=False, sum=False)
     for variable in ancestors(log_p):
         if variable.owner and isinstance(variable.owner.op, CheckParameterValue):
             for check in (c for condition in variable.owner.inputs[1:] for c in _comparisons(condition)):

@@ -24,6 +24,7 @@ from pymc_z.graph.priors.wrappers import (
     Support,
     components,
     cuts_between_integers,
+    is_marginal,
     is_wrapper,
     op_name,
     parts,
@@ -60,6 +61,11 @@ def _mixes_counts_and_reals(dist: Any) -> bool:
 def has_wrong_weights(rv: Any) -> bool:
     """Whether it mixes parts with wrong constants, whose shares no one correction restores."""
     return any(op_name(part) == "MixtureRV" and has_wrong_constant(part) for part in components(rv))
+
+
+def is_approximated(rv: Any) -> bool:
+    """Whether pymc-extras took a parent out of it by Laplace's method."""
+    return any(op_name(part) == "MarginalLaplaceRV" for part in components(rv))
 
 
 def is_flat(rv: Any) -> bool:
@@ -110,6 +116,8 @@ def _allows_negative_scales(factor: Any) -> bool:
 
 def _is_default(links: list[Any], rv: Any) -> bool:
     """Whether these transforms reach exactly the distribution's support, as its default does."""
+    if is_marginal(rv):
+        return _is_default(links, parts(rv)[0])
     if not links:  # with no transform, a density is zero outside its support
         return Support.CONSTRAINED not in supports(rv)
     default = transforms_of(_default_transform(rv.owner.op, rv))

@@ -52,7 +52,7 @@ def repaired(model: pm.Model) -> Repaired:
 
 def _can_be_integer(rv: Any, model: pm.Model) -> bool:
     """Not if that would drop a transform of the user's, or part it from its observed half."""
-    if not wrappers.is_mistyped(rv) or op_name(rv) == "PartialObservedRV":
+    if not wrappers.is_mistyped(rv) or op_name(rv) == "PartialObservedRV" or wrappers.is_marginal(rv):
         return False
     if (transform := model.rvs_to_transforms[rv]) is None:
         return True
@@ -63,7 +63,7 @@ def _can_be_integer(rv: Any, model: pm.Model) -> bool:
 
 def _fractional_truncations(dist: Any) -> list[Any]:
     if op_name(dist) != "TruncatedRV":
-        wrapped = wrappers.parts(dist) if wrappers.is_wrapper(dist) else []
+        wrapped = wrappers.parts(dist) if wrappers.is_wrapper(dist) and not wrappers.is_marginal(dist) else []
         return [found for part in wrapped for found in _fractional_truncations(part)]
     whole = all(map(wrappers.is_whole, dist.owner.inputs[-2:]))
     return [dist] if not whole and wrappers.is_discrete(dist) else []

@@ -16,6 +16,7 @@ from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.traversal import ancestors, graph_inputs
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
+from pytensor.tensor.rewriting.ofg import inline_ofg_node
 
 from pymc_z.graph.compiler.lowering import interpret
 from pymc_z.graph.compiler.ties import is_real
@@ -55,6 +56,8 @@ _WRAPPED = {
     "PartialObservedRV": slice(0, 1),
     "MinibatchRandomVariable": slice(0, 1),
     "IntegerRV": slice(0, 1),
+    "TransposedRV": slice(0, 1),
+    "DiscreteMarkovChainRV": slice(2, 3),  # of pymc-extras
 }
 _ROUNDING = {"Floor", "Ceil", "Trunc", "RoundHalfToEven", "RoundHalfAwayFromZero"}
 _FLATTENING = _ROUNDING | {"Clip", "Maximum", "Minimum", "ScalarMaximum", "ScalarMinimum", "Sign"}
@@ -85,7 +88,17 @@ def is_distribution(variable: Any) -> bool:
 
 
 def is_wrapper(variable: Any) -> bool:
-    return op_name(variable) in (*_WRAPPED, "TruncatedRV")
+    return op_name(variable) in (*_WRAPPED, "TruncatedRV") or is_marginal(variable)
+
+
+def is_marginal(variable: Any) -> bool:
+    """Whether pymc-extras' `marginalize` has summed a parent out of it."""
+    return bool(variable.owner) and any(c.__name__ == "MarginalRV" for c in type(variable.owner.op).__mro__)
+
+
+def with_siblings(rv: Any, model: pm.Model) -> list[Any]:
+    """The variables that lost one parent together. PyMC puts their whole density in the first one's term."""
+    return [other for other in model.basic_RVs if other.owner is rv.owner] if is_marginal(rv) else [rv]
 
 
 def _inner_output(dist: Any) -> Any | None:
@@ -108,6 +121,8 @@ def parts(dist: Any) -> list[Any]:
     node, name = dist.owner, op_name(dist)
     if name == "TruncatedRV":
         return [node.op.base_rv_op.make_node(*node.inputs[:-2]).default_output()]
+    if is_marginal(dist):  # its distribution given what was summed out
+        return [inline_ofg_node(node)[dist.index]]
     if name in _WRAPPED:
         return [part for part in node.inputs[_WRAPPED[name]] if is_distribution(part)]
     return [] if (inner := _inner_output(dist)) is None else list(_nearest_draws([inner]))
