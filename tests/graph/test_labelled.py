@@ -275,6 +275,34 @@ def test_priors_are_refused_as_ordinary_ones_are():
         pz.estimate_z(built(lambda: censored("x", 0.0)), **QUIET)
 
 
+def test_a_scan_takes_the_values_of_a_labelled_variable():
+    def recipe(closed_over):
+        x, options = pmd.Normal("x", dims="site"), {"sequences": pt.arange(3), "return_updates": False}
+        if closed_over:
+            steps = pytensor.scan(lambda i: x.values[i], **options)
+        else:
+            steps = pytensor.scan(lambda i, values: values[i], non_sequences=x.values, **options)
+        pm.Normal("y", steps, observed=Y[:, 0])
+
+    assert_same_density(built(lambda: recipe(False)))
+    with pytest.raises(pz.PymcZError, match="Scan cannot take"):
+        pz.estimate_z(built(lambda: recipe(True)), **QUIET)
+
+
+@pytest.mark.slow
+def test_operations_on_labels():
+    def recipe():
+        x = pmd.Normal("x", dims=("site", "side"))
+        joined = pmd.concat([x.isel(site=slice(0, 2)), x.isel(site=[0])], dim="site").cumsum("site")
+        turned = pmd.math.softmax(x[:1].set(0.0), dim="side").rename(side="other")
+        pmd.Potential("all", -(joined * turned).stack({"cell": ("side", "other")}).var("cell"))
+        pmd.Deterministic("same", x)
+        pm.Deterministic("bare", x.values)
+
+    assert_same_density(model := built(recipe))
+    assert [v.name for v in model_in_use(model).unobserved_RVs] == ["x", "same", "bare"]
+
+
 def censored(name, mean, **options):
     normal = pmd.Normal.dist(mean)
     return dist("Censored")(name, normal, lower=by([-1.0, -1.2], "side"), dims=("site", "side"), **options)

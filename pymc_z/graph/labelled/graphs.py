@@ -12,6 +12,7 @@ import pytensor.tensor as pt
 from pymc.distributions.distribution import SymbolicRandomVariable, support_point
 from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Constant
+from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.elemwise import DimShuffle
@@ -76,6 +77,12 @@ class Lowering:
 
     def _outputs(self, node: Any) -> Sequence[Any]:
         inputs, kind = [self._counterpart(v) for v in node.inputs], type(node.op).__name__
+        if (
+            isinstance(node.op, HasInnerGraph)
+            and not _is_symbolic(node)
+            and has_labels(node.op.inner_outputs)
+        ):
+            raise _without_a_rule(node)
         if not any(map(is_labelled, node.inputs + node.outputs)):
             return _with_inputs(node, inputs)
         if kind in _RELABELLING:
@@ -157,6 +164,13 @@ def _labelled_as(old: Any, tensor: Any) -> Any:
     return compat.labelled(tensor, old.type.dims) if is_labelled(old) else tensor
 
 
+def _without_a_rule(node: Any) -> InputError:
+    return InputError(
+        f"{type(node.op).__name__} cannot take a pymc.dims variable. Give it the variable's .values, as one "
+        "of its arguments, and label the result with pymc.dims.as_xtensor."
+    )
+
+
 def _rewritten(node: Any, inputs: list[Any]) -> list[Any]:
     """By PyTensor's own rule, applied to stand-ins so that it leaves the rest of the graph alone."""
     real = {}
@@ -175,10 +189,7 @@ def _rewritten(node: Any, inputs: list[Any]) -> list[Any]:
     outputs = [v.values if is_labelled(v) else v for v in alone.outputs]
     outputs = rewrite_graph(outputs, include=["lower_xtensor"])
     if has_labels(outputs):
-        raise InputError(
-            f"PyTensor cannot write {node.op} of a pymc.dims variable with ordinary tensors. Give it the "
-            "variable's .values, and label the result with pymc.dims.as_xtensor."
-        )
+        raise _without_a_rule(node)
     for step in toposort(outputs):
         given = [real.get(v, v) for v in step.inputs]
         idle = isinstance(step.op, DimShuffle) and list(step.op.new_order) == list(range(given[0].ndim))
