@@ -17,9 +17,9 @@ from pymc_z.graph.layout import as_type_of, flatten, lay_out
 from pymc_z.montecarlo.laplace.conditional import Conditional
 from pymc_z.runtime.arrays import Integers
 from pymc_z.structure.curvature import Form, form_in
-from pymc_z.structure.density import Density, Part, downstream, joined, varying
+from pymc_z.structure.density import Density, Part, joined, varying
 from pymc_z.structure.scopes import scopes_of
-from pymc_z.structure.terms import Term, terms_of
+from pymc_z.structure.terms import Term, reading, terms_of
 
 MOST_OUTER = 64
 """Dimensions that importance sampling can be fitted to."""
@@ -89,7 +89,7 @@ def latent_field(density: Density) -> LatentField | None:
 
 def _by_groups(density: Density, field: list[Part]) -> LatentField | None:
     """The part of ``field`` that falls into many small groups, which are independent given all the rest."""
-    terms = [term for term in terms_of(density) if downstream([term.graph], [part.input for part in field])]
+    terms = reading(terms_of(density), field)
     large = [part for part in field if part.size >= _FEWEST_GROUPS]
     scopes = {part: own for part in large if (own := scopes_of(density, terms, [part])) is not None}
 

@@ -23,7 +23,7 @@ from pymc_z.runtime.locking import cached_property
 from pymc_z.structure.density import Density, Part, downstream, places_of, rebuilt
 from pymc_z.structure.elimination import Factor, Stage, plan
 from pymc_z.structure.scopes import Scopes, scopes_of
-from pymc_z.structure.terms import Term, terms_of
+from pymc_z.structure.terms import Term, reading, terms_of
 
 FEW_LEVELS = 16
 """A variable with more is a place or a count, along which the density may be rugged."""
@@ -101,7 +101,7 @@ def summed(density: Density) -> Summed | None:
     finite = sorted((part for part in density.parts if part.is_finite), key=lambda part: -part.size)
     terms, alone = terms_of(density) if finite else [], finite[:_MOST_TRIED_ALONE]
     for parts in [finite, *([part] for part in alone if len(finite) > 1)] if finite else []:
-        own = [term for term in terms if downstream([term.graph], [part.input for part in parts])]
+        own = reading(terms, parts)
         own += [Term(-_log_slope(part), (part.size,)) for part in parts]
         if len(parts) < len(density.parts) and (scopes := scopes_of(density, own, parts)) is not None:
             if found := _summed_over(

@@ -1,13 +1,14 @@
 """A log density as a sum of terms, split as finely as its graph allows."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
 
 from pymc_z.graph.compiler.ties import scalar_name
-from pymc_z.structure.density import Density, op_name
+from pymc_z.structure.density import Density, Part, op_name, varying
 
 _REARRANGING = "DimShuffle", "Reshape", "SpecifyShape"
 
@@ -21,6 +22,12 @@ class Term(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+
+def reading(terms: Sequence[Term], parts: Sequence[Part]) -> list[Term]:
+    """Those that depend on any of ``parts``."""
+    reached = varying([term.graph for term in terms], [part.input for part in parts])
+    return [term for term in terms if term.graph in reached]
 
 
 def terms_of(density: Density) -> list[Term]:

@@ -128,7 +128,7 @@ class Nested(Estimator):
         most = max(int(min(waste / effort.target_se**2, Plan.most)), fewest)
         kept = int(np.clip(_NUMBERS_KEPT // self.dim, _FEWEST_KEPT, KEPT))
         checking = (_WALKERS * (self._moves + 2) + _PROBES) * sampler.evaluations
-        return Plan(sampler, self.dim, fewest, 0.0, pilots, None, most, kept, True)
+        return Plan(sampler, self.dim, fewest, 0.0, pilots, None, most, kept, True, checking)
 
     @property
     def _outer_dim(self) -> int:
@@ -136,7 +136,7 @@ class Nested(Estimator):
 
     @property
     def _moves(self) -> int:
-        return 2 + 2 * math.ceil(math.sqrt(self._outer_dim))
+        return 2 + math.ceil(math.sqrt(self._outer_dim))
 
     def _resampled(self, run: Run, count: int) -> Floats:
         x = run.x[:, : self._outer_dim]

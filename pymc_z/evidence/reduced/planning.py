@@ -16,16 +16,17 @@ from pymc_z.montecarlo.adaptive.rounds import Adaptation, around
 from pymc_z.montecarlo.annealing import Target
 from pymc_z.montecarlo.integrand import Integrand
 from pymc_z.montecarlo.laplace import sparsity
-from pymc_z.montecarlo.laplace.collapsed import Collapsed, NoField, OverField, has_one_mode
+from pymc_z.montecarlo.laplace.collapsed import Collapsed, NoField, OverField, groups_add_up, has_one_mode
 from pymc_z.montecarlo.laplace.conditional import Conditional, Laplace
 from pymc_z.montecarlo.laplace.corrections import ever_finer, plain
 from pymc_z.montecarlo.pilot import log_weight_variance
+from pymc_z.montecarlo.references.mixture import Mixture
 from pymc_z.montecarlo.weights import record_weights, spread_sample
 from pymc_z.runtime import limits, progress, so_far
 from pymc_z.runtime.arrays import Floats
 from pymc_z.runtime.batched import Batched, Callback
 
-_SURVEY_FOR_EACH, _MOST_SURVEYED = 32, 256
+_SURVEY_FOR_EACH = 12
 _SPARE_OPERATIONS, _GRADIENTS_IN_A_CLIMB = 1e9, 30
 _TRIAL_DRAWS, _TRACE_DRAWS = 192, 256
 # Variances of log weights: that which a field's correction aims at, and that past which nothing is tried.
@@ -110,22 +111,22 @@ def _searched(
     heights = Callback(dim, 0, lambda u, own=density: (own.approximated(own.points(u)), u[:, :0]))  # type: ignore[misc]
     start = replace(outer, target=Target(heights, density.bins, False)).start()
     marginal = density.marginal(start.components[0].scale)
-    scattered = density.points(start.draw(max(_MOST_SURVEYED, peaks.MOST_CLIMBS), rng))
+    scattered = density.points(Mixture(start.components[:2]).draw(peaks.MOST_CLIMBS, rng))
     survey = np.vstack([density.points(outer.initial[None]), scattered[: _SURVEY_FOR_EACH * dim]])
     survey = survey if draws is None else np.vstack([survey, draws[:: len(draws) // 8 + 1]])
     values = marginal(survey)
     if not np.isfinite(values).any():
         raise NotSuitedError("it found no point with any density")
-    best, widths = survey[[np.argmax(values)]], marginal.scale
-    for _ in range(2):
-        density = replace(density, collapsed=_near(density.collapsed, density.coordinates(best)))
-        marginal = density.marginal(marginal.scale)
-        widths = peaks.widths_at(marginal, best[0], widths)
-        best, (height,) = peaks.climbed(marginal, best, widths, 1e-3 * widths)
-    so_far.record("the search", height + np.log(widths[real] * np.sqrt(2 * np.pi)).sum(), guess=True)
+    best = survey[[np.argmax(values)]]
+    density = replace(density, collapsed=_near(density.collapsed, density.coordinates(best)))
+    first = peaks.highest_peak(density.marginal(marginal.scale), best)
+    density = replace(density, collapsed=_near(density.collapsed, density.coordinates(first.ends)))
+    marginal = density.marginal(marginal.scale)
+    volume = first.shape.log_volume + real.sum() * np.log(2 * np.pi) / 2 if first.shape else 0.0
+    so_far.record("the search", first.heights[0] + volume, guess=True)
     affordable = _SPARE_OPERATIONS / marginal.cost / (dim + 1) / _GRADIENTS_IN_A_CLIMB
-    leads = np.vstack([best, survey[np.argsort(-values)[1:3]]])
-    if (found := peaks.find_peaks(marginal, leads, scattered, widths, int(affordable))) is None:
+    starts = np.vstack([survey[np.argsort(-values)[1:3]], scattered[2:]])
+    if (found := peaks.find_peaks(marginal, first, starts, int(affordable))) is None:
         raise NotSuitedError("its climbs kept ending at new peaks")
     return density, marginal, found
 
@@ -143,6 +144,8 @@ def _corrected(
         normal = laplace.fit(point.T)
     if not (normal.settled[0] and np.isfinite(normal.log_mass[0])):
         raise NotSuitedError("the latent variables have no mode that Newton's method could reach")
+    if laplace.conditional.has_groups and not groups_add_up(laplace, normal, rng):
+        raise NotSuitedError("the groups' terms do not add up to the density")
     if not (laplace.conditional.is_normal or has_one_mode(laplace, normal, scattered)):
         raise NotSuitedError("the latent variables have several modes")
     laplace, points = collapsed.laplace.near(normal), np.repeat(point, _TRIAL_DRAWS, axis=0)

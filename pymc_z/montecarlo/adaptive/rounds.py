@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pymc_z.montecarlo.adaptive.climbs import is_within
 from pymc_z.montecarlo.adaptive.marginal import Marginal, walked
 from pymc_z.montecarlo.adaptive.peaks import Peak
 from pymc_z.montecarlo.adaptive.proposal import Blend, Proposal, fit_labels, fit_proposals
@@ -49,7 +50,7 @@ def around(marginal: Marginal, peaks: list[Peak], rng: np.random.Generator) -> P
         if shape := peak.shape:
             centres = [shape.centre]
             for end in peak.ends[peak.heights > peak.heights[0] - _NEARBY][:, real]:
-                is_new = replace(shape, centre=end).squared_distance(np.array(centres)).min() > 1
+                is_new = not is_within(replace(shape, centre=end), np.array(centres)).any()
                 centres += [end] if is_new else []
             weight = (shape.weight + 0.2 / len(peaks)) / len(centres)
             components += [replace(shape, centre=centre, weight=weight) for centre in centres]

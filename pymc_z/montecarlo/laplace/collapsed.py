@@ -15,8 +15,10 @@ from pymc_z.runtime.arrays import Floats
 from pymc_z.runtime.batched import Batched, Callback
 from pymc_z.runtime.blocks import even_slices, in_parallel
 from pymc_z.runtime.locking import cached_property
+from pymc_z.runtime.simd.lanes import WIDTH
 
 _SMOOTH = 1e-10  # a tolerance at which the approximation can be differenced
+_ROUNDING = 1e-9
 _SHALLOW = 0.5  # in log density
 _FAR_BELOW = 1e3  # in log density, for each coordinate; from lower starts a climb would not end
 
@@ -74,7 +76,7 @@ class OverField:
 
     def approximated(self, outer: Floats) -> Floats:
         """Laplace's own error, over many groups with few rows each, can add up to a false mode."""
-        laplace, rule = replace(self.laplace, tolerance=_SMOOTH), self._rule
+        laplace = self.laplace if (rule := self._rule) else replace(self.laplace, tolerance=_SMOOTH)
 
         @np.errstate(all="ignore")
         def heights(cut: slice) -> Floats:
@@ -109,6 +111,22 @@ class OverField:
         with limits.paid(len(outer) * self.evaluations, self.cost):
             list(in_parallel(fill, list(zip(cuts, rng.spawn(len(cuts)), strict=True))))
         return fields, log_weights
+
+
+@np.errstate(all="ignore")
+def groups_add_up(laplace: Laplace, normal: Normal, rng: np.random.Generator) -> bool:
+    """Whether moving some groups from this one fit's mode changes the density by just what it does each alone."""
+    conditional, count, at_mode = laplace.conditional, 2 * WIDTH, normal.heights
+    inputs, moves = (
+        np.repeat(normal.inputs, count, axis=1),
+        normal.factor.colour(rng.normal(size=(conditional.dim, count))),
+    )
+    chosen = rng.random((len(at_mode.parts), count)) < 0.5
+    each = np.where(chosen, conditional.at(inputs, normal.mode + moves).parts - at_mode.parts, 0.0).sum(
+        axis=0
+    )
+    whole = conditional.at(inputs, normal.mode + moves * chosen[conditional.groups]).total - at_mode.total
+    return bool(np.allclose(each, whole, rtol=0, atol=_ROUNDING * (1e3 + abs(at_mode.total[0]))))
 
 
 @np.errstate(all="ignore")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Protocol
 
 import numpy as np
@@ -140,7 +141,9 @@ class ByGroup:
             slopes = slopes[together]
             slopes = slopes if size == len(slopes) else np.multiply.reduceat(slopes, np.cumsum(sizes) - sizes)
             own[:] = np.exp(conditional.at(inputs, field).parts - normal.heights.parts) * slopes
-        totals = np.cumsum(np.where(weights > 0, weights, 0.0), axis=0)  # as ever, NaN is no density
+        totals = np.fmax(weights, 0.0, out=weights)  # as ever, NaN is no density
+        for before, own in pairwise(totals):
+            own += before
         field = normal.mode
         if rng:
             picks = np.minimum((totals < rng.random((size, count)) * totals[-1]).sum(axis=0), len(totals) - 1)
