@@ -96,7 +96,8 @@ class Annealing(OnIntegrand):
         """Once: a path three times as long, from a reference that covers what was missed."""
         annealer, steps = self._annealer, 3 * self._annealer.steps.size
         refined = annealer is not self.pilots.annealer
-        if refined or pilot.affordable_steps(annealer, effort.left(annealer.cost) / 2) < steps:
+        room = min(effort.max_evaluations, limits.left(annealer.cost) / 3)  # the rest is for its checks
+        if refined or pilot.affordable_steps(annealer, room) < steps:
             return None
         if self.refit and not self.found.crowded:
             known = self.found.joined_by(self._walked.x)

@@ -31,7 +31,7 @@ TARGET_SE, MAX_EVALUATIONS = 0.02, limits.DEFAULT_EVALUATIONS
 _MOST_PARTICLES, _MOST_RUNS = 2**24, 5
 _FEWEST_ADDED = 64
 # Checks make reverse runs and walks that cost about as much as so many particles, and so many evaluations.
-_CHECKING_PARTICLES, _CHECKING_EVALUATIONS = 6144, 100_000
+_CHECKING_PARTICLES, _CHECKING_EVALUATIONS = 4096, 100_000
 _BEST_VARIANCE = 0.3  # of the log weights, which a longer path would be given
 OWN_REFERENCE = "Give a reference that is wider than the density everywhere, or leave reference= out."
 

@@ -168,11 +168,15 @@ def run_pilots(
         rounds.append(log_weights := log_weights_of(annealer.betas, passage.log_ratios))
         record_weights(f"pilot round {turn}", log_weights)
         spent += PARTICLES * annealer.evaluations
-        left = min(budget - spent, limits.left(annealer.cost))
+        room = limits.left(annealer.cost)
+        left = min(budget - spent, room)
         if not np.isfinite(log_weights).any() or turn == _MOST_ROUNDS or spent > left:
             break
         profile, variance = profile_of(annealer.betas, passage), log_weight_variance(log_weights)
-        count = min(_steps_wanted(steps, profile, variance), affordable_steps(annealer, left / 2))
+        # The limits must also hold the next round and the checks, which cost twice as much as a short run.
+        count = min(
+            _steps_wanted(steps, profile, variance), affordable_steps(annealer, min(left / 2, room / 4))
+        )
         if before:
             gain = _gain(annealer.reference, before.reference, passage.x, log_weights)
             chances = _CHANCES if gain > _WORTHWHILE_GAIN * (1 + profile.barriers.sum()) else chances - 1

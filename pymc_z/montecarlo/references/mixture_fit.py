@@ -7,6 +7,7 @@ import numpy as np
 
 from pymc_z.montecarlo.references.mixture import Component, Mixture, log_t_constant
 from pymc_z.montecarlo.weights import log_sum
+from pymc_z.runtime import limits
 from pymc_z.runtime.arrays import Floats
 
 _MOST_DIRECTIONS = 100
@@ -37,6 +38,7 @@ def principal_directions(variances: Floats, directions: Floats, size: float) -> 
 
 
 def from_covariance(centre: Floats, covariance: Floats, size: float, dof: float) -> Component:
+    limits.check()  # in many dimensions, fits take longer than evaluations
     scale = np.maximum(np.sqrt(np.diag(covariance)), 1e-14 * np.abs(centre) + 1e-150)
     correlation = covariance / scale / scale[:, None]
     np.fill_diagonal(correlation, 1.0)
