@@ -120,7 +120,11 @@ def _by_structure(job: Job, idata: compat.Trace, any_precision: bool) -> Estimat
     effort, found = replace(job.remaining_effort(), generous=any_precision), list[Estimate]()
     if job.prior_space.backend != "jax" and not is_small(job.prior_space):
         draws = None if idata is None else job.trace(idata, job.written_space).seeds
-        found = Routes(job.written_space, effort, draws, job.rng, job.notes).estimates()
+        try:
+            found = Routes(job.written_space, effort, draws, job.rng, job.notes).estimates()
+        except limits.LimitReached:
+            if job.so_far.best:  # if not, what was too little for a reduction may still buy a rough estimate
+                raise
     if found and not found[-1].problems:
         return found[-1]
     try:

@@ -91,13 +91,13 @@ class Call:
     @property
     def seconds_left(self) -> float:
         """At most, if the work goes on as it has; a search's small batches set no pace."""
+        if self.max_seconds < math.inf:
+            return self.max_seconds - self.clock.seconds
         cost = self.operations / self.evaluations if self.evaluations else math.inf
         operations = min(
             self.max_operations - self.operations, (self.max_evaluations - self.evaluations) * cost
         )
-        return min(
-            self.max_seconds - self.clock.seconds, operations / max(self.rate, OPERATIONS_A_SECOND / 4)
-        )
+        return operations / max(self.rate, OPERATIONS_A_SECOND / 4)
 
     @property
     def rate(self) -> float:
