@@ -150,6 +150,10 @@ TENSOR = {
     "varying scatter": (lambda m: m[whole(m[0])].inc(m[1]), lambda m: added_at(m, whole(m[0]), m[1])),
     "cumulative": (lambda m: m.cumsum(1) * m.cumprod(0) + m.cumsum()[5],) * 2,
     "join": (lambda m: pt.concatenate([m, np.ones((3, 1)), m], 1), lambda m: np.c_[m, np.ones(3), m]),
+    "blocks": (
+        lambda m: pt.linalg.block_diag(m, np.eye(2), m.T),
+        lambda m: linalg.block_diag(m, np.eye(2), m.T),
+    ),
     "softmax": (lambda m: pt.special.softmax(m, axis=0), lambda m: special.softmax(m, axis=0)),
     "logsumexp": (lambda m: pt.logsumexp(400 * m, axis=1), lambda m: special.logsumexp(400 * m, axis=1)),
     "products": (lambda m: (m @ m.T) @ m[:, 0] + m[0] @ m[1],) * 2,

@@ -120,6 +120,15 @@ def _join(program: Program, node: Any, *inputs: Any) -> Array:
     return program.concatenate(parts, int(*_fixed(axis)))
 
 
+@_rule("BlockDiagonal")
+def _block_diagonal(program: Program, node: Any, *blocks: Any) -> Array:
+    ends = np.cumsum([block.shape for block in blocks], axis=0).tolist()
+    whole = program.put(program.empty(ends[-1]), 0.0)
+    for block, (bottom, right) in zip(blocks, ends, strict=True):
+        program.put(whole[bottom - block.shape[0] : bottom, right - block.shape[1] : right], block)
+    return whole
+
+
 def _index(node: Any, values: Sequence[Any]) -> tuple[Any, ...]:
     index = compat.index_tuple(node.op, values)
     for entry in index:
