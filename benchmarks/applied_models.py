@@ -330,13 +330,14 @@ def item_response(takers: int = 1000) -> Recipe:
     (z, log_w), (patterns, counts) = standard_nodes(41), np.unique(y, axis=0, return_counts=True)
 
     def log_f(*each: Array) -> Array:
-        slopes, difficulties = np.split(np.column_stack(each), 2, axis=1)
+        slopes, intercepts = np.split(np.column_stack(each), 2, axis=1)  # nearer to normal than difficulties
+        difficulties = intercepts / np.exp(slopes)
         logit = np.exp(slopes)[:, None] * (z[:, None] - difficulties[:, None])
         given_z = logit @ patterns.T + special.log_expit(-logit).sum(axis=2, keepdims=True)
         fit = np.log(np.exp(log_w) @ np.exp(given_z)) @ counts
-        return fit + (normal(slopes, 0, 0.5) + normal(difficulties, 0, 2)).sum(axis=1)
+        return fit + (normal(slopes, 0, 0.5) + normal(difficulties, 0, 2) - slopes).sum(axis=1)
 
-    return model, lambda: by_importance(log_f, [-0.3] * 5 + [-2] * 5, 2**15)
+    return model, lambda: by_importance(log_f, [-0.3] * 5 + [-1.5] * 5, 2**16)
 
 
 # Regressions
