@@ -12,7 +12,13 @@ from pymc_z.graph.space import Space
 from pymc_z.graph.transforms import is_angle
 from pymc_z.montecarlo.annealing import Target
 from pymc_z.montecarlo.integrand import Integrand
-from pymc_z.runtime.arrays import Integers
+from pymc_z.runtime.arrays import Flags, Integers
+
+
+def unconfined(space: Space) -> Flags:
+    """The coordinates that have no proper prior."""
+    variables = space.model.free_RVs
+    return space.coordinates([rv for rv in variables if prior_kinds.is_flat(rv) or prior_kinds.is_energy(rv)])
 
 
 def integrand_of(space: Space, terms: Sequence[Any] | None = None) -> Integrand:
@@ -26,11 +32,9 @@ def integrand_over(space: Space, places: Integers, target: Target) -> Integrand:
     with quiet():  # a variable with no draws is all NaN
         low, centre, high = np.nanquantile(draws, [0.16, 0.5, 0.84], axis=0)
     scale = np.where((high > low) & (np.isfinite(draws).sum(axis=0) >= 8), (high - low) / 2, np.nan)
-    unbounded = [rv for rv in model.free_RVs if prior_kinds.is_flat(rv) or prior_kinds.is_energy(rv)]
-    improper = space.coordinates(unbounded) | np.isnan(scale)
+    improper = unconfined(space) | np.isnan(scale)
     mapped = [rv for rv in model.free_RVs if model.rvs_to_transforms[rv] or is_angle(rv, model)]
     transformed = space.coordinates(mapped) & ~space.pooled
-    names, arrays = np.array(space.names, object)[places].tolist(), (centre, scale, improper, transformed)
-    return Integrand(
-        target, space.initial[places], names, *(a[places] for a in arrays), space.explain_failure
-    )
+    names = np.array(space.names, object)[places].tolist()
+    described = centre[places], scale[places], improper[places], transformed[places]
+    return Integrand(target, space.initial[places], names, *described, space.explain_failure)

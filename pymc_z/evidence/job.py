@@ -45,6 +45,7 @@ from pymc_z.runtime.blocks import threads
 from pymc_z.runtime.executors import require_executor
 from pymc_z.runtime.locking import cached_property
 from pymc_z.runtime.random import entropy
+from pymc_z.runtime.spot_checks import routes_taken
 
 _CHAINS, _DRAWS = 4, 500
 _LARGEST_DETERMINISTIC = 1000
@@ -113,15 +114,18 @@ class Job:
         self.so_far.shift = found.value
         return found
 
-    @cached_property
-    def fingerprint(self) -> float:
-        """A number that tells this density from another: its log at a few fixed points, added up."""
+    def fingerprint(self, has_target: bool = True) -> float:
+        """A number that tells this density from another: its log at a few fixed points, added up.
+
+        Unless the call ``has_target`` anyway, no gradient is compiled for it.
+        """
         space, rng = self.prior_space, np.random.default_rng(0)
         if self.is_discrete:
             field = self.units.field
             values = field.log_density(scattered(field.counts, 8, rng))
         else:
-            values = space.target().density.log_density(space.initial + rng.normal(0, 0.1, (8, space.dim)))
+            density = space.target().density if has_target else space.heights()
+            values = density.log_density(space.initial + rng.normal(0, 0.1, (8, space.dim)))
         return float(np.sum(values, where=np.isfinite(values)))
 
     def data_groups(self) -> dict[str, xr.Dataset]:
@@ -168,7 +172,8 @@ class Job:
         if estimate.log_weights is not None and estimate.method != "exact":
             log_weights = estimate.log_weights[:_MOST_STORED_WEIGHTS] + shift
             groups["weights"] = traces.dataset({"log_weight": log_weights}, None, ["particle"])
-            groups["weights"].attrs |= {SEEDS: float(self.seed[0] >> 11), FINGERPRINT: self.fingerprint}
+            fingerprint = self.fingerprint(has_target=estimate.as_written is None)
+            groups["weights"].attrs |= {SEEDS: float(self.seed[0] >> 11), FINGERPRINT: fingerprint}
         for name in groups.keys() & {"bridge", "reverse"}:
             groups[name] = groups[name] + shift
         if "observed_data" in groups:
@@ -181,6 +186,9 @@ class Job:
         bounds, margin = estimate.bounds, 3 * correction.se
         runner = self.effort.runner
         kept = runner.checkpoint.notes if runner.checkpoint else []
+        routes = routes_taken()
+        if estimate.as_written or routes - {"lanes", "JAX"}:
+            kept = [f"The density ran on the {' and the '.join(sorted(routes))}.", *kept]
         evidence = Evidence(
             estimate.log_z + shift,
             parts.total,
@@ -208,7 +216,7 @@ class Job:
         space = self.plain_space if in_levels else self.written_space if estimate.as_written else self.space
         draws = int(np.clip(_MOST_NUMBERS_DRAWN // (_CHAINS * space.dim), 4, _DRAWS)) if in_levels else _DRAWS
         picks = [share[resample(log_weights[share], draws, self.rng)] for share in shares]
-        x = estimate.x[np.concatenate(picks)]
+        x: Any = estimate.x[np.concatenate(picks)]
         x = estimate.as_written(x, self.rng) if estimate.as_written else x
         small = [slot.variable for slot in space.deterministics() if slot.size <= _LARGEST_DETERMINISTIC]
         if in_levels:
@@ -268,7 +276,7 @@ def job_for(
         job = Job(space, audited, improper, effort, seed, notes, summed, repair.unsampled, record)
         if checkpoint is not None:
             with limits.lifted():
-                fingerprint = job.fingerprint
+                fingerprint = job.fingerprint()
             settings = {
                 "method": method,
                 "model or data": fingerprint,

@@ -1,5 +1,6 @@
 """From a model to its `Evidence`, by each method. The ``options`` are those of `job_for`."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -18,11 +19,12 @@ from pymc_z.evidence.exact.series import by_series, checked
 from pymc_z.evidence.exploration import explore
 from pymc_z.evidence.importance import importance_sampled
 from pymc_z.evidence.job import Job, job_for
-from pymc_z.evidence.reduced.routes import Routes, is_small
+from pymc_z.evidence.reduced.routes import Routes, first_sound
 from pymc_z.evidence.selection import best_estimate, cheapest
 from pymc_z.graph.discrete import first_counts, has_few_values
 from pymc_z.results.evidence import Evidence
 from pymc_z.runtime import limits
+from pymc_z.structure.reduction import is_small
 
 BRIDGE_TARGET_SE = 0.05
 
@@ -106,7 +108,7 @@ def _best(job: Job, idata: compat.Trace, reference: Any, any_precision: bool) ->
     if job.is_discrete or reference is not None:
         return _weighted(job, "ais", idata, reference)
     if (head := first_counts(job.plain_space)) is None:
-        return _by_structure(job, idata, any_precision)
+        return first_sound(_cheapest_first(job, idata, any_precision))
     trace = None if idata is None else job.trace(idata)
     series, total = by_series(head)
     if not series.problems:
@@ -115,24 +117,22 @@ def _best(job: Job, idata: compat.Trace, reference: Any, any_precision: bool) ->
     return series if other.problems else other
 
 
-def _by_structure(job: Job, idata: compat.Trace, any_precision: bool) -> Estimate:
-    """Or by the density alone, for a small model, and where its structure gives no sound answer."""
-    effort, found = replace(job.remaining_effort(), generous=any_precision), list[Estimate]()
+def _cheapest_first(job: Job, idata: compat.Trace, any_precision: bool) -> Iterator[Estimate]:
+    """By the model's structure, unless it is small; and then by its density alone."""
     if job.prior_space.backend != "jax" and not is_small(job.prior_space):
+        effort = replace(job.remaining_effort(), generous=any_precision)
         draws = None if idata is None else job.trace(idata, job.written_space).seeds
+        estimate = None
         try:
-            found = Routes(job.written_space, effort, draws, job.rng, job.notes).estimates()
+            for estimate in Routes(job.written_space, effort, draws, job.rng, job.notes).estimates():
+                yield estimate
         except limits.LimitReached:
             if job.so_far.best:  # if not, what was too little for a reduction may still buy a rough estimate
                 raise
-    if found and not found[-1].problems:
-        return found[-1]
-    try:
-        found.append(_by_density(job, None if idata is None else job.trace(idata), any_precision))
-    except limits.LimitReached as reached:
-        if not found or reached.limit == limits.INTERRUPT:
-            raise
-    return min(found, key=lambda estimate: (bool(estimate.problems), estimate.se))
+        is_defined = estimate and all(problem.code != "undefined_density" for problem in estimate.problems)
+        if estimate and is_defined and estimate.method == "ais":
+            return  # what annealing could not do for the reduced density, it cannot do for the whole
+    yield _by_density(job, None if idata is None else job.trace(idata), any_precision)
 
 
 def _by_density(job: Job, trace: TraceDraws | None, any_precision: bool) -> Estimate:

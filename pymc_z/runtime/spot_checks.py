@@ -68,6 +68,11 @@ def note(function: Any, columns: Floats) -> None:
         calls.late.append(call)
 
 
+def routes_taken() -> set[str]:
+    """Those of the code that has run since the last check."""
+    return {calls.early[0][0].route for calls in (_record.get() or {}).values() if calls.early}
+
+
 def _chosen(calls: _Calls) -> list[tuple[Any, Floats]]:
     """Distinct points from all over the run, the latest first.
 

@@ -12,6 +12,7 @@ from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import toposort
 from pytensor.scan.op import Scan
+from pytensor.tensor.random.type import RandomType
 
 from pymc_z import compat
 from pymc_z.errors import quiet
@@ -31,7 +32,7 @@ _SIZED_BY_VALUES = {"Nonzero": 0, "Unique": 0, "ARange": 0, "Alloc": 1, "Repeat"
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """A variable: its ``input``, its ``places`` in the model's flat vector, and its `Dequantisation` levels."""
+    """A variable: its ``input``, its ``places`` in the flat vector, and its `Dequantisation` levels."""
 
     name: str
     input: Any
@@ -181,14 +182,19 @@ def _sizing_inputs(node: Any) -> list[Any]:
 
 
 def work(outputs: Sequence[Any], given: dict[Any, Any]) -> float:
-    """The numbers that computing ``outputs`` reads. A loop counts as too many."""
-    nodes = list(toposort(outputs, blockers=list(given)))
-    reached, read = set(given), []
-    for node in nodes:
+    """The numbers that computing ``outputs`` from what is ``given`` reads. A loop counts as too many."""
+    reached, random, read = set(given), set[Any](), list(outputs)
+    for node in toposort(outputs, blockers=list(given)):
+        # Such as a mixture's component, which stands for a distribution and is never drawn.
+        if any(isinstance(variable.type, RandomType) or variable in random for variable in node.inputs):
+            random.update(node.outputs)
         if not reached.isdisjoint(node.inputs):
             if isinstance(node.op, Scan):
                 return np.inf
             reached.update(node.outputs)
-            read += [variable for variable in node.inputs if isinstance(variable.type, pt.TensorType)]
+            read += node.inputs
+    arrays = [
+        variable for variable in read if isinstance(variable.type, pt.TensorType) and variable not in random
+    ]
     with quiet():
-        return float(sum(map(np.size, interpret([*read, *outputs], given))))
+        return float(sum(map(np.size, interpret(arrays, given))))

@@ -17,7 +17,7 @@ LARGEST_TABLE = 4096
 
 
 class Factor(NamedTuple):
-    """A table, held in the array of a ``source`` stage at ``start`` + Σ strides × levels. Source 0 is given."""
+    """A table, in the array of a ``source`` stage at ``start`` + Σ strides × levels. Source 0 is given."""
 
     scope: tuple[int, ...]
     source: int

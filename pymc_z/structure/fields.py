@@ -100,7 +100,7 @@ def _by_groups(density: Density, field: list[Part]) -> LatentField | None:
         return Groups(labels, terms, np.where(np.diff(reads.indptr) > 0, firsts, -1))
 
     parts = _grown(
-        list(scopes), lambda parts: np.bincount(groups_of(parts).of_coordinates).max() <= _LARGEST_GROUP
+        list(scopes), lambda parts: int(np.bincount(groups_of(parts).of_coordinates).max()) <= _LARGEST_GROUP
     )
     outer = _size(density.parts) - _size(parts)
     if not parts or outer > MOST_OUTER or (groups := groups_of(parts)).count < _GROUPS_FOR_EACH_OUTER * outer:
@@ -134,7 +134,7 @@ def conditional_of(field: LatentField) -> Conditional | None:
 
 
 def _frontier(outputs: list[Any], inner: list[Any], outer: list[Any]) -> list[Any]:
-    """The last arrays on the way to ``outputs`` that depend on the ``outer`` inputs and not on the ``inner``."""
+    """The last arrays on the way to ``outputs`` that depend on ``outer`` inputs, and on no ``inner`` one."""
     later, earlier, found = varying(outputs, inner), varying(outputs, outer), dict[Any, None]()
     for node in reversed(list(toposort(outputs))):
         for variable in node.inputs if not later.isdisjoint(node.outputs) else ():

@@ -35,7 +35,7 @@ _NUMBERS_AT_ONCE = 2**21
 
 @dataclass(frozen=True, eq=False)
 class Summed:
-    """``density`` is the sum of ``whole`` over the labels ``parts``. ``tables`` are those of its ``stages``."""
+    """``density`` is ``whole`` summed over the labels ``parts``. ``tables`` are those of the ``stages``."""
 
     whole: Density
     density: Density
@@ -70,8 +70,10 @@ class Summed:
 
     def draw_into(self, x: Floats, rng: np.random.Generator) -> None:
         """Fill in the labels of the model's flat vectors, from their distribution given the rest."""
+        rest = places_of(self.density.parts)
         for rows in even_slices(len(x), max(_NUMBERS_AT_ONCE // sum(self._entries), 8)):
-            tables = self._compiled(x[rows, places_of(self.density.parts)])[1]
+            fixed = None if rest.size else np.tile(interpret([self.tables])[0], (len(x[rows]), 1))
+            tables = self._compiled(x[rows, rest])[1] if fixed is None else fixed
             x[rows, places_of(self.parts)] = self._bins.of_levels(self._drawn(tables, rng)[0])
 
     def _drawn(self, tables: Floats, rng: np.random.Generator) -> tuple[Integers, Floats]:
@@ -99,15 +101,16 @@ class Summed:
 def summed(density: Density) -> Summed | None:
     """Over all the variables with finitely many values or, failing that, the largest that allows it."""
     finite = sorted((part for part in density.parts if part.is_finite), key=lambda part: -part.size)
-    terms, alone = terms_of(density) if finite else [], finite[:_MOST_TRIED_ALONE]
-    for parts in [finite, *([part] for part in alone if len(finite) > 1)] if finite else []:
+    if not finite:
+        return None
+    terms, alone = terms_of(density), finite[:_MOST_TRIED_ALONE] if len(finite) > 1 else []
+    for parts in [finite, *([part] for part in alone)]:
         own = reading(terms, parts)
+        others = sorted(set(terms) - set(own), key=terms.index)
         own += [Term(-_log_slope(part), (part.size,)) for part in parts]
-        if len(parts) < len(density.parts) and (scopes := scopes_of(density, own, parts)) is not None:
-            if found := _summed_over(
-                density, parts, own, scopes, [term for term in terms if term not in own]
-            ):
-                return found
+        scopes = scopes_of(density, own, parts)
+        if scopes is not None and (found := _summed_over(density, parts, own, scopes, others)):
+            return found
     return None
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from scipy import sparse
@@ -14,7 +14,7 @@ from pymc_z.runtime.arrays import Integers
 from pymc_z.structure.density import PLACING, TAKING, Density, Part, downstream, op_name
 from pymc_z.structure.terms import Term
 
-Scopes = sparse.csr_array
+Scopes: TypeAlias = sparse.csr_array
 """A row for each element, and a column for each coordinate."""
 
 _WIDEST = 24  # no sum or grid could span a wider scope, so it is not listed, and memory stays linear
@@ -168,7 +168,7 @@ class _Tracer:
                 if free
                 else self._gathered(whole[tuple(index)], node.inputs[1], self._ids(node.inputs[1]), out.size)
             )
-        if free and any(entry is None or getattr(entry, "dtype", None) == bool for entry in index):
+        if free and any(entry is None or getattr(entry, "dtype", None) == "bool" for entry in index):
             return None
         if i == 0:
             lengths, total = [whole.shape[j] for j in free], Scopes((out.size, self._columns), dtype=bool)

@@ -29,6 +29,7 @@ _SPARE_OPERATIONS, _MOST_SPARE_PARTICLES = 2e9, 2**15
 _WALKERS, _PROBES = 256, 384
 _FIRST_WASTE = 8  # particles for each effective one; past that, a run does more good as a pilot
 _MOST_REFINEMENTS = 3
+_DIMENSIONS_FOR_A_WALKER = 12
 _ROUNDING = 0.01
 
 
@@ -68,7 +69,7 @@ class Outer:
 
 @dataclass(frozen=True, eq=False)
 class NestedSampler:
-    """A particle is its outer point and then its field. With no outer coordinates there is no ``proposal``."""
+    """A particle is its outer point and then its field. With no outer coordinates it has no ``proposal``."""
 
     outer: Outer
     proposal: Blend | None
@@ -122,7 +123,9 @@ class Nested(Estimator):
 
     def _plan(self, pilots: list[Floats], effort: Effort) -> Plan:
         sampler = self.sampler
-        spare = min(_SPARE_OPERATIONS / sampler.cost / sampler.evaluations, _MOST_SPARE_PARTICLES)
+        # Unasked, it claims no more than the walks can vouch for, which is the less the more dimensions.
+        self._unseen = effort.generous * min(self._outer_dim / _DIMENSIONS_FOR_A_WALKER, 2) / _WALKERS
+        spare = min(_SPARE_OPERATIONS / 2 / sampler.cost / sampler.evaluations, _MOST_SPARE_PARTICLES)
         fewest = max(_FEWEST_PARTICLES, int(spare) * effort.generous, 128 * self._outer_dim)
         waste = _FIRST_WASTE * 2**self.refinements
         most = max(int(min(waste / effort.target_se**2, Plan.most)), fewest)
@@ -136,7 +139,8 @@ class Nested(Estimator):
 
     @property
     def _moves(self) -> int:
-        return 2 + math.ceil(math.sqrt(self._outer_dim))
+        spare = _SPARE_OPERATIONS / self.sampler.cost / self.sampler.evaluations / _WALKERS
+        return math.ceil(max(min(spare, 8 * self._outer_dim), 2 + math.sqrt(self._outer_dim)))
 
     def _resampled(self, run: Run, count: int) -> Floats:
         x = run.x[:, : self._outer_dim]
@@ -151,7 +155,7 @@ class Nested(Estimator):
         ]
         self._witnesses += [] if self.draws is None else [self.draws]
         top = run.log_weights.max() + _ROUNDING
-        return max(share_above(self.sampler, x, top, self.rng) for x in self._witnesses)
+        return max(self._unseen, *(share_above(self.sampler, x, top, self.rng) for x in self._witnesses))
 
     def complete(self, run: Run, estimate: Estimate) -> None:
         outer, dim = self.sampler.outer, self._outer_dim

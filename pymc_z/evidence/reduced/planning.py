@@ -34,7 +34,7 @@ _WANTED_NOISE, _HOPELESS = 0.45, 4.0
 
 
 class NotSuitedError(Exception):
-    """The density has turned out not to be as this route needs. The text says how, as a clause."""
+    """The density has turned out not to be as this route needs. The text says how."""
 
 
 def nested(
@@ -49,12 +49,11 @@ def nested(
     ``outer`` describes the other coordinates, and its target is not used. ``fields``, (n, dim), are the
     initial field and some that are scattered. ``draws`` are a trace's outer coordinates.
     """
-    bins, progress_text = outer.target.bins, "Searching for the density's mass"
-    progress.stage(progress_text)
+    progress.stage("Searching for the density's mass")
     collapsed: Collapsed = (
         NoField(inner) if isinstance(inner, Batched) else _over_field(inner, outer, fields, rng)
     )
-    density, dim = Outer(collapsed, bins), outer.target.dim + fields.shape[1]
+    density, dim = Outer(collapsed, outer.target.bins), outer.target.dim + fields.shape[1]
     if not outer.target.dim:
         finer = _corrected(collapsed, np.zeros((1, 0)), fields[1:], rng)
         sampler = NestedSampler(replace(density, collapsed=next(finer)[0]), None)
@@ -70,7 +69,7 @@ def nested(
     start = Blend(np.ones(1), [first]) if draws is None else adaptation.fitted_to(draws, np.ones(len(draws)))
     proposal = adaptation.run(start, noise)
     if min(map(log_weight_variance, adaptation.log_weights[-2:])) > _HOPELESS:
-        raise NotSuitedError("no proposal that was fitted came near the posterior")
+        raise NotSuitedError("No proposal that was fitted came near the posterior.")
     return Nested(NestedSampler(density, proposal), dim, outer, adaptation, (c for c, _ in finer), draws, rng)
 
 
@@ -116,7 +115,7 @@ def _searched(
     survey = survey if draws is None else np.vstack([survey, draws[:: len(draws) // 8 + 1]])
     values = marginal(survey)
     if not np.isfinite(values).any():
-        raise NotSuitedError("it found no point with any density")
+        raise NotSuitedError("It found no point with any density.")
     best = survey[[np.argmax(values)]]
     density = replace(density, collapsed=_near(density.collapsed, density.coordinates(best)))
     first = peaks.highest_peak(density.marginal(marginal.scale), best)
@@ -127,14 +126,14 @@ def _searched(
     affordable = _SPARE_OPERATIONS / marginal.cost / (dim + 1) / _GRADIENTS_IN_A_CLIMB
     starts = np.vstack([survey[np.argsort(-values)[1:3]], scattered[2:]])
     if (found := peaks.find_peaks(marginal, first, starts, int(affordable))) is None:
-        raise NotSuitedError("its climbs kept ending at new peaks")
+        raise NotSuitedError("Its climbs kept ending at new peaks.")
     return density, marginal, found
 
 
 def _corrected(
     collapsed: Collapsed, point: Floats, scattered: Floats, rng: np.random.Generator
 ) -> Iterator[tuple[Collapsed, float]]:
-    """The cheapest correction whose weights vary little at ``point``, with that variance; and then dearer ones."""
+    """The cheapest correction that is good enough at ``point``, with its variance; then dearer ones."""
     if not isinstance(collapsed, OverField):
         yield collapsed, 0.0
         return
@@ -143,11 +142,11 @@ def _corrected(
     with limits.paid(laplace.evaluations, laplace.cost / laplace.evaluations):
         normal = laplace.fit(point.T)
     if not (normal.settled[0] and np.isfinite(normal.log_mass[0])):
-        raise NotSuitedError("the latent variables have no mode that Newton's method could reach")
+        raise NotSuitedError("The latent variables have no mode that Newton's method could reach.")
     if laplace.conditional.has_groups and not groups_add_up(laplace, normal, rng):
-        raise NotSuitedError("the groups' terms do not add up to the density")
+        raise NotSuitedError("The groups' terms do not add up to the density.")
     if not (laplace.conditional.is_normal or has_one_mode(laplace, normal, scattered)):
-        raise NotSuitedError("the latent variables have several modes")
+        raise NotSuitedError("The latent variables have several modes.")
     laplace, points = collapsed.laplace.near(normal), np.repeat(point, _TRIAL_DRAWS, axis=0)
     least, has_served = np.inf, False
     for rivals in ever_finer(laplace, normal, rng):
@@ -161,4 +160,4 @@ def _corrected(
             yield replace(trials[best], only=None if point.size else normal), float(variances[best])
             has_served = True
     if not has_served:
-        raise NotSuitedError("the latent variables are too far from normal")
+        raise NotSuitedError("The latent variables are too far from normal.")

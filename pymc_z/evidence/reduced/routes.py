@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+import math
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
 
-from pymc_z.diagnostics import thresholds
+from pymc_z.diagnostics.se_parts import SeParts
 from pymc_z.errors import SamplingError, quoted
 from pymc_z.evidence.driver import Effort, drive
 from pymc_z.evidence.estimate import Estimate
-from pymc_z.evidence.exploration import explore, require_finite_mass
-from pymc_z.evidence.integrand import integrand_of, integrand_over
-from pymc_z.evidence.reduced.nested import Nested
+from pymc_z.evidence.exploration import InfiniteMassError, explore, require_finite_mass
+from pymc_z.evidence.integrand import integrand_of, integrand_over, unconfined
 from pymc_z.evidence.reduced.planning import NotSuitedError, nested
 from pymc_z.evidence.selection import cheapest
 from pymc_z.graph.flat_graphs import gradient_if_any
@@ -22,138 +23,112 @@ from pymc_z.graph.layout import flatten
 from pymc_z.graph.priors.prior_draws import prior_draws
 from pymc_z.graph.space import Space
 from pymc_z.montecarlo.annealing import Target
-from pymc_z.montecarlo.laplace.collapsed import OverField
-from pymc_z.runtime import limits, progress
-from pymc_z.runtime.arrays import Floats
+from pymc_z.montecarlo.laplace.collapsed import Collapsed, OverField
+from pymc_z.montecarlo.weights import resample
+from pymc_z.runtime import limits, progress, so_far
+from pymc_z.runtime.arrays import Floats, Integers
 from pymc_z.runtime.batched import Callback
-from pymc_z.structure import fields, labels
-from pymc_z.structure.curvature import has_steps
-from pymc_z.structure.density import Density, Part, places_of, read, work
+from pymc_z.structure import fields
+from pymc_z.structure.density import Density, Part, places_of, read
+from pymc_z.structure.reduction import Reduction, independent_blocks, reduced
 
-# Below both, the general route takes about a second, and its search is the more thorough.
-_FEW_DIMENSIONS, _LITTLE_WORK = 12, 20_000
-_NUMBERS_FOR_A_LOG_DENSITY = 4  # for each that the model's own formulas read
-_MOST_WITH_NO_FIELD = 32
-_SCATTERED_FIELDS = 12
-
-
-def is_small(space: Space) -> bool:
-    model = space.model
-    terms = [
-        *model.potentials,
-        *(v for rv in model.basic_RVs for v in rv.owner.inputs if isinstance(v.type, pt.TensorType)),
-    ]
-    rows = sum(np.size(space.example[rv]) for rv in model.observed_RVs)
-    return (
-        space.dim <= _FEW_DIMENSIONS
-        and space.kept("work", lambda: work(terms, space.example)) + rows <= _LITTLE_WORK
-    )
-
-
-@dataclass(frozen=True, eq=False)
-class Reduction:
-    """``density`` is the model's with any labels ``summed`` out. Its ``field`` is integrated given the rest."""
-
-    density: Density
-    summed: labels.Summed | None
-    field: fields.LatentField | None
-
-    @property
-    def outer(self) -> list[Part]:
-        return self.field.outer if self.field else self.density.parts
-
-    @property
-    def can_nest(self) -> bool:
-        """Whether what is left is within the reach of importance sampling and of climbs."""
-        density, dim, real = self.density, places_of(self.outer).size, [p for p in self.outer if p.is_real]
-        if dim > (fields.MOST_OUTER if self.field else _MOST_WITH_NO_FIELD) or has_steps(density, real):
-            return False
-        if not all(p.is_real or (p.is_finite and p.levels.max() <= labels.FEW_LEVELS) for p in self.outer):
-            return False
-        numbers = work([density.log_p], density.given(density.probe))
-        is_dear = numbers > _NUMBERS_FOR_A_LOG_DENSITY * _LITTLE_WORK
-        return is_dear or (self.field is not None and places_of(density.parts).size > _FEW_DIMENSIONS)
-
-
-def _reduction(space: Space) -> Reduction | None:
-    if (density := read(space)) is None:
-        return None
-    as_given, summed = Reduction(density, None, fields.latent_field(density)), labels.summed(density)
-    # A sum over every combination would make a mixture of a field that is normal for each.
-    if summed is None or (summed.is_enumerated and as_given.field and as_given.can_nest):
-        return as_given
-    rng = np.random.default_rng(0)
-    points = [density.probe, *(x for x in prior_draws(space)[:3] if np.isfinite(x).all())]
-    if not all(summed.gap_at(x, rng) < thresholds.LOG_DENSITY_ROUNDING for x in points):
-        return as_given
-    return Reduction(summed.density, summed, fields.latent_field(summed.density))
+_SCATTERED_FIELDS, _CHECKED_POINTS = 12, 3
+_JOINT_DRAWS = 2048
 
 
 @dataclass(eq=False)
 class Routes:
-    """``space`` is as written, and ``draws`` are a trace's in it. ``notes`` say what was set aside, and why."""
+    """``space`` is as written, and ``draws`` are a trace's in it. ``notes`` gains what is set aside."""
 
     space: Space
     effort: Effort
     draws: Floats | None
     rng: np.random.Generator
-    notes: list[str] = field(default_factory=list)
+    notes: list[str]
 
-    def estimates(self) -> list[Estimate]:
-        """Of each route that applies, until one passes its checks."""
+    def estimates(self) -> Iterator[Estimate]:
+        """By each route that applies, the cheapest first."""
         progress.stage("Reading the model's structure")
+        if not (density := self._kept("graph", lambda: read(self.space))):
+            return
+        try:
+            for estimate in self._of(density, is_whole=True):
+                if unconfined(self.space).any() and estimate.x is not None:
+                    require_finite_mass(
+                        integrand_of(self.space), _whole_draws(estimate, 64, self.rng), self.rng
+                    )
+                yield estimate
+        except InfiniteMassError:
+            raise
+        except SamplingError as error:  # if it is the model's own, the general route will meet it too
+            self.notes.append(f"The reduced model was set aside. {error}")
+
+    def _kept(self, key: Hashable, build: Callable[[], Any]) -> Any:
         with limits.compiling():
-            reduction = self.space.kept("reduction", lambda: _reduction(self.space))
-            can_nest = reduction and self.space.kept("can nest", lambda: reduction.can_nest)
-        found: list[Estimate] = []
-        if can_nest:
+            return self.space.kept(key, build)
+
+    def _of(self, density: Density, is_whole: bool) -> Iterator[Estimate]:
+        def reduce() -> Reduction:
+            drawn = prior_draws(self.space)[:_CHECKED_POINTS]
+            return reduced(density, np.vstack([density.probe, drawn[np.isfinite(drawn).all(axis=1)]]))
+
+        reduction = self._kept(("reduced", density), reduce)
+        if not reduction.density.parts:
+            yield self._summed_whole(reduction)
+        if self._kept(("can nest", density), lambda: reduction.can_nest):
             try:
-                found.append(self._nested(reduction))
-                causes = [problem.cause for problem in found[-1].problems]
+                yield (estimate := self._nested(reduction))
+                causes = " ".join(problem.cause for problem in estimate.problems)
             except (NotSuitedError, SamplingError) as reason:
-                causes = [f"Its reason: {reason}."]
-            if not causes:
-                return found
-            self.notes.append(
-                " ".join(["Importance sampling from a Laplace approximation was set aside.", *causes])
-            )
-        if reduction and reduction.summed:
-            with suppress(SamplingError):
-                found.append(self._annealed(reduction))
-        return found
+                causes = str(reason)
+            self.notes.append(f"Adaptive importance sampling was set aside. {causes}")
+        blocks = self._kept("blocks", lambda: independent_blocks(density)) if is_whole else []
+        if len(blocks) > 1:
+            yield self._product(blocks)
+        elif reduction.summed or not is_whole:
+            yield self._annealed(reduction)
 
     def _nested(self, reduction: Reduction) -> Estimate:
         space, latent, density = self.space, reduction.field, reduction.density
         outer, inner = places_of(reduction.outer), places_of(latent.parts if latent else [])
-        progress.stage("Compiling the model")
-        with limits.compiling():
+
+        def build() -> Any:
+            progress.stage("Compiling the model")
             if latent:
-                function = space.kept("conditional", lambda: fields.conditional_of(latent))
-            else:
-                function = space.kept(
-                    "values", lambda: density.compiled(density.log_p, pt.zeros(1), density.parts, 1).counted()
-                )
-            scattered = prior_draws(space)[:_SCATTERED_FIELDS, inner]
-        if function is None:
-            raise NotSuitedError("the density has no gradient")
-        start = space.initial[inner]
+                return fields.conditional_of(latent)
+            return density.compiled(density.log_p, pt.zeros(1), density.parts, 1).counted()
+
+        if (function := self._kept(("nested", density), build)) is None:
+            raise NotSuitedError("The density has no gradient.")
+        start, scattered = space.initial[inner], prior_draws(space)[:_SCATTERED_FIELDS, inner]
         scattered = np.where(np.isnan(scattered), start + self.rng.normal(0, 10, scattered.shape), scattered)
-        unused = Target(Callback(outer.size, 0, None), space.bins().of(outer), False)  # type: ignore[arg-type]
-        draws = None if self.draws is None else self.draws[:, outer]
-        estimator = nested(
-            function, integrand_over(space, outer, unused), np.vstack([start, scattered]), draws, self.rng
-        )
-        estimate = drive(estimator, self.effort)
+        unused = Target(Callback(outer.size, 0, lambda x: (x, x)), space.bins().of(outer), False)
+        integrand, draws = integrand_over(space, outer, unused), self._draws(outer)
+        estimator = nested(function, integrand, np.vstack([start, scattered]), draws, self.rng)
+        estimate, final = drive(estimator, self.effort), estimator.sampler.outer
         if estimate.x is not None:
-            estimate.x[:, : outer.size] = estimator.sampler.outer.coordinates(estimate.x[:, : outer.size])
-        estimate.notes += _note_on(reduction, estimator)
+            estimate.x[:, : outer.size] = final.coordinates(estimate.x[:, : outer.size])
+        estimate.notes += _notes_on(reduction, final.collapsed)
         return self._completed(estimate, reduction, np.concatenate([outer, inner]))
 
+    def _summed_whole(self, reduction: Reduction) -> Estimate:
+        """Where there were labels and nothing else."""
+        log_z = reduction.density.at(self.space.initial)
+        if not math.isfinite(log_z):
+            raise SamplingError("The sum over its labels is not finite.")
+        none = np.zeros((_JOINT_DRAWS, 0))
+        estimate = Estimate("exact", log_z, SeParts(), x=none, log_weights=np.full(len(none), log_z))
+        return self._completed(estimate, reduction, places_of([]))
+
+    def _draws(self, places: Integers) -> Floats | None:
+        return None if self.draws is None or not places.size else self.draws[:, places]
+
     def _annealed(self, reduction: Reduction) -> Estimate:
-        """The general route, on the density that is left once the labels are summed out."""
+        """The general route, on a block, or on what is left once labels are summed out."""
         density, places = reduction.density, places_of(reduction.density.parts)
 
         def target() -> Target:
+            progress.stage("Compiling the model")
             slopes = [gradient_if_any(density.log_p, part.input) for part in density.parts]
             function = density.compiled(
                 density.log_p, flatten([s for s, _ in slopes]), density.parts, places.size
@@ -162,13 +137,15 @@ class Routes:
                 function.counted(), self.space.bins().of(places), all(exists for _, exists in slopes)
             )
 
-        progress.stage("Compiling the model")
-        with limits.compiling():
-            integrand = integrand_over(self.space, places, self.space.kept("summed", target))
-        estimate = cheapest(integrand, self.effort, self.rng, explore(integrand, self.rng))
+        integrand, draws = (
+            integrand_over(self.space, places, self._kept(("target", density), target)),
+            self._draws(places),
+        )
+        found = explore(integrand, self.rng, draws)
+        estimate = cheapest(integrand, self.effort, self.rng, found.joined_by(draws), found.x)
         return self._completed(estimate, reduction, places)
 
-    def _completed(self, estimate: Estimate, reduction: Reduction, places: Floats) -> Estimate:
+    def _completed(self, estimate: Estimate, reduction: Reduction, places: Integers) -> Estimate:
         initial, summed = self.space.initial, reduction.summed
 
         def whole(x: Floats, rng: np.random.Generator) -> Floats:
@@ -178,23 +155,65 @@ class Routes:
                 summed.draw_into(flat, rng)
             return flat
 
-        if summed:
-            estimate.notes.insert(
-                0, f"{quoted(part.name for part in summed.parts)} was summed out, {summed.how}."
-            )
-        estimate.as_written = whole
-        return estimate
+        notes = [f"Summed out {_names(summed.parts)}, {summed.how}."] if summed else []
+        return replace(estimate, notes=notes + estimate.notes, as_written=whole)
+
+    def _product(self, blocks: list[Density]) -> Estimate:
+        each = replace(self, effort=self.effort.aiming_at(self.effort.target_se / math.sqrt(len(blocks))))
+        found, x = list[Estimate](), np.repeat(self.space.initial[None], _JOINT_DRAWS, axis=0)
+        for k, block in enumerate(blocks):
+            with so_far.aside(), limits.share(1 / (len(blocks) - k)):
+                found.append(estimate := first_sound(each._of(block, is_whole=False)))
+            if estimate.x is not None:
+                places = places_of(block.parts)
+                x[:, places] = _whole_draws(estimate, _JOINT_DRAWS, self.rng)[:, places]
+        log_z, methods = sum(estimate.log_z for estimate in found), {estimate.method for estimate in found}
+        split = "; ".join(_names(block.parts) for block in blocks)
+        return Estimate(
+            min(methods, key=("ais", "importance", "exact").index),
+            log_z,
+            sum((estimate.se_parts for estimate in found), SeParts()),
+            [problem for estimate in found for problem in estimate.problems],
+            [f"Split into independent blocks: {split}.", *(note for e in found for note in e.notes)],
+            float(np.fmin.reduce([estimate.ess for estimate in found])),
+            float(np.fmax.reduce([estimate.pareto_k for estimate in found])),
+            x=x if all(estimate.x is not None for estimate in found) else None,
+            log_weights=np.full(_JOINT_DRAWS, log_z),
+            as_written=lambda x, _: x,
+        )
 
 
-def _note_on(reduction: Reduction, estimator: Nested) -> list[str]:
-    latent, collapsed = reduction.field, estimator.sampler.outer.collapsed
-    if latent is None or not isinstance(collapsed, OverField):
-        return []
-    names = quoted(part.name for part in latent.parts)
-    given = f", given {quoted(part.name for part in latent.outer)}" if latent.outer else ""
-    if latent.is_normal:
-        return [f"{names} was integrated out in closed form{given}."]
-    groups = f" in {latent.groups.count:,} independent groups" if latent.groups else ""
+def first_sound(estimates: Iterator[Estimate]) -> Estimate:
+    """The first that passes its checks or, if none does before a limit is reached, the most precise."""
+    found: list[Estimate] = []
+    try:
+        for estimate in estimates:
+            if not estimate.problems:
+                return estimate
+            found.append(estimate)
+    except limits.LimitReached as reached:
+        if not found or reached.limit == limits.INTERRUPT:
+            raise
+    return min(found, key=lambda estimate: estimate.se)
+
+
+def _whole_draws(estimate: Estimate, count: int, rng: np.random.Generator) -> Floats:
+    x, log_weights, whole = estimate.x, estimate.log_weights, estimate.as_written
+    assert x is not None and log_weights is not None and whole is not None  # noqa: PT018
+    return whole(x[resample(log_weights[: len(x)], count, rng)], rng)
+
+
+def _names(parts: list[Part]) -> str:
+    return quoted(part.name for part in parts)
+
+
+def _notes_on(reduction: Reduction, collapsed: Collapsed) -> list[str]:
+    notes = [f"Drew {_names(reduction.outer)} by adaptive importance sampling."] if reduction.outer else []
+    if (latent := reduction.field) is None or not isinstance(collapsed, OverField):
+        return notes
+    how = f"by a Laplace approximation, corrected with {collapsed.correction.how}"
+    groups = f", in {latent.groups.count:,} independent groups" if latent.groups else ""
     return [
-        f"{names} was integrated out{groups}{given}, by a Laplace approximation with {collapsed.correction.how}."
+        f"Integrated out {_names(latent.parts)}{groups}, {'in closed form' if latent.is_normal else how}.",
+        *notes,
     ]

@@ -278,7 +278,9 @@ def _with_gap(job: Job, bound: Elbo, evidence: Evidence) -> Elbo:
     problems, notes = [*bound.problems, *problems, *_of_evidence(job, evidence, gap, se)], list(bound.notes)
     weights = compat.trace_groups(evidence.idata).get("weights")
     mark = None if weights is None else weights.attrs.get(FINGERPRINT)
-    if mark is not None and not math.isclose(mark, job.fingerprint, rel_tol=thresholds.LOG_DENSITY_ROUNDING):
+    if mark is not None and not math.isclose(
+        mark, job.fingerprint(), rel_tol=thresholds.LOG_DENSITY_ROUNDING
+    ):
         notes.append(
             "The evidence is of a model written differently. The gap holds only if its Z is the same."
         )

@@ -67,7 +67,7 @@ def _updated(inverse: Floats, move: Floats, change: Floats) -> Floats:
     """The inverse curvatures, (n, size, size). Where the density curves upwards, steps only grow."""
     curvature, pulled = np.sum(move * change, axis=1), np.einsum("nij,nj->ni", inverse, change)
     bent, stiffness = curvature > 0, np.sum(pulled * change, axis=1)
-    # Far from the peak the density is much flatter in all directions, which one update would be slow to learn.
+    # Far from the peak the density is flatter in all directions, which updates are slow to learn.
     growth = np.where(bent, np.clip(curvature / stiffness, 1, 10), np.where(move.any(axis=1), 3.0, 1.0))
     inverse, pulled, share = (
         inverse * growth[:, None, None],

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,11 +9,12 @@ import numpy as np
 from pymc_z.montecarlo.adaptive.marginal import Marginal
 from pymc_z.montecarlo.adaptive.straightening import Bends, Skew, fit_bends, fit_skew
 from pymc_z.montecarlo.discrete.independent import Independent, fit_phases
-from pymc_z.montecarlo.references.mixture import Mixture
+from pymc_z.montecarlo.references.mixture import Component, Mixture
 from pymc_z.montecarlo.references.mixture_fit import fit_mixture, fit_single
 from pymc_z.montecarlo.weights import log_sum, resample
 from pymc_z.runtime.arrays import Flags, Floats, Integers
 
+_STRETCH = 3.5
 _STATES_FITTED, _POINTS_FITTED = 2048, 4096
 
 
@@ -91,6 +91,14 @@ def _thinned(x: Floats, weights: Floats, rng: np.random.Generator) -> tuple[Floa
     return x[kept], weights / weights.sum()
 
 
+def _widened(shape: Component) -> Mixture:
+    """A little in all directions or, as a coordinate may have a shoulder of its own, a lot along one axis."""
+    dim = shape.centre.size
+    everywhere = replace(shape, weight=dim / 2, dof=min(shape.dof, 4.0), scale=shape.scale * (1 + dim**-0.5))
+    along = [replace(shape, weight=1.0, scale=shape.scale * (1 + _STRETCH * axis)) for axis in np.eye(dim)]
+    return Mixture([everywhere, *along])
+
+
 def fit_proposals(
     marginal: Marginal, x: Floats, weights: Floats, several: bool, rng: np.random.Generator
 ) -> tuple[Proposal, Proposal]:
@@ -108,12 +116,10 @@ def fit_proposals(
         return (alone := Proposal(real, labels, None)), alone
     skew = fit_skew(residuals, weights)
     single = fit_single(y := skew.forward(residuals)[0], weights)
-    wide = replace(single, dof=min(single.dof, 4.0), scale=single.scale * (1 + 1 / math.sqrt(y.shape[1])))
+    wide = _widened(single)
     maps: tuple[Bends | Skew, ...] = (skew,)
     if (bends := fit_bends(residuals, weights)).bends:
         maps = bends, fit_skew(y := bends.forward(residuals)[0], weights)
         single = fit_single(y := maps[1].forward(y)[0], weights)
     fitted = fit_mixture(y, weights, rng) if several else Mixture([single])
-    return Proposal(real, labels, fitted, maps, slopes), Proposal(
-        real, labels, Mixture([wide]), (skew,), slopes
-    )
+    return Proposal(real, labels, fitted, maps, slopes), Proposal(real, labels, wide, (skew,), slopes)

@@ -35,7 +35,7 @@ _GOOD_ENOUGH, _GOOD_FOR_EACH, _WORTHWHILE_GAIN, _POOR = (
     0.1,
     1.0,
 )  # in the variance of the log weights
-_WIDE_SHARE, _PEAKS_SHARE = 0.12, 0.05
+_WIDE_SHARE, _PEAKS_SHARE = 0.18, 0.04
 _FEW_DIMENSIONS = 12
 _MOST_DRAWS, _OPERATIONS_IN_A_ROUND = 4096, 2e9
 _ROUNDS_POOLED, _MOVES = 4, 8
@@ -70,7 +70,7 @@ class _Round(NamedTuple):
 
 @dataclass(eq=False)
 class Adaptation:
-    """``weigh`` gives the logarithm of an unbiased estimate of the density. ``first`` stays in every proposal."""
+    """``weigh`` gives the log of an unbiased estimate of the density. ``first`` stays in every proposal."""
 
     marginal: Marginal
     weigh: Callable[[Floats], Floats]
@@ -124,7 +124,7 @@ class Adaptation:
         return np.concatenate([own.x for own in self._rounds]), weights / weights.sum()
 
     def run(self, proposal: Blend, noise: float) -> Blend:
-        """Until the variance of the log weights nears ``noise``, which is ``weigh``'s own, or stops falling."""
+        """Until the variance of the log weights nears ``weigh``'s own ``noise``, or stops falling."""
         size = first_size = max(_DRAWS_FOR_EACH * self.marginal.dim, _FEWEST_DRAWS)
         largest = int(
             np.clip(_OPERATIONS_IN_A_ROUND / self.marginal.cost, 2 * first_size, max(_MOST_DRAWS, first_size))

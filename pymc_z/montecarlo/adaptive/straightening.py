@@ -21,7 +21,7 @@ def _quantiles(x: Floats, weights: Floats, shares: Floats) -> Floats:
 
 @dataclass(frozen=True, eq=False)
 class Skew:
-    """y = sinh(δ asinh u) / δ for u = (x - ``centre``) / ``scale``, with a power δ for each side of each axis.
+    """y = sinh(δ asinh u) / δ for u = (x - ``centre``) / ``scale``, with a δ for each side of each axis.
 
     The logarithm of a scale has an exponential tail on one side, which δ = ½ makes normal.
     """
@@ -56,7 +56,7 @@ def fit_skew(x: Floats, weights: Floats) -> Skew:
 
 
 def _hats(x: Floats, knots: Floats) -> Floats:
-    """A basis, (n, knots), for broken lines that run on for two intervals past the ends, and then stay level."""
+    """A basis for broken lines that run on for two intervals past the ends, then stay level."""
     k = np.clip(np.searchsorted(knots, x) - 1, 0, knots.size - 2)
     share = np.clip((x - knots[k]) / (knots[k + 1] - knots[k]), -2, 3)
     hats = np.zeros((x.size, knots.size))
@@ -104,7 +104,7 @@ class Bends:
 
 
 def _regressed(x: Floats, weights: Floats, parent: int, knots: Floats) -> tuple[Floats, Floats, Floats]:
-    """Every coordinate on this one: means and log scales, (knots, dim), and the gains over a straight line."""
+    """Every coordinate on this one: means and log scales, (knots, dim), and gains over a straight line."""
     hats, own = _hats(x[:, parent], knots), x[:, parent] - weights @ x[:, parent]
     projection = np.linalg.solve((weighted := hats.T * weights) @ hats + 1e-9 * np.eye(knots.size), weighted)
     centred = x - weights @ x

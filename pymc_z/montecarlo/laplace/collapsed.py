@@ -115,7 +115,7 @@ class OverField:
 
 @np.errstate(all="ignore")
 def groups_add_up(laplace: Laplace, normal: Normal, rng: np.random.Generator) -> bool:
-    """Whether moving some groups from this one fit's mode changes the density by just what it does each alone."""
+    """Whether moving some groups from this one fit's mode changes the density by the sum of their changes."""
     conditional, count, at_mode = laplace.conditional, 2 * WIDTH, normal.heights
     inputs, moves = (
         np.repeat(normal.inputs, count, axis=1),
@@ -131,7 +131,7 @@ def groups_add_up(laplace: Laplace, normal: Normal, rng: np.random.Generator) ->
 
 @np.errstate(all="ignore")
 def has_one_mode(laplace: Laplace, normal: Normal, starts: Floats) -> bool:
-    """Whether climbs from ``starts``, (n, dim), all end with no valley between them and this one fit's mode."""
+    """Whether climbs from ``starts``, (n, dim), all end with no valley before this one fit's mode."""
     conditional, mode, dim = laplace.conditional, normal.mode.T, laplace.layout.dim
 
     def heights(fields: Floats) -> tuple[Floats, Floats]:

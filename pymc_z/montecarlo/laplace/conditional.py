@@ -25,7 +25,7 @@ OPERATIONS_IN_NUMPY = 40
 
 
 class Heights(NamedTuple):
-    """The log density, (n,); its gradient in the field, (dim, n); and each group's part of it, (groups, n)."""
+    """The log density, (n,); its gradient in the field, (dim, n); and each group's part, (groups, n)."""
 
     total: Floats
     slopes: Floats
