@@ -52,6 +52,7 @@ class _OnTransformedValues(Reference):
     def __init__(self, space: Space, normal: BlockNormal) -> None:
         self._space, self._normal, self._density = space, normal, flat_density(normal, space)
         self.inputs, self.outputs, self.operations = space.dim, space.dim, self._density.operations
+        self.costing(self._density.cost)
 
     def draw(self, count: int, rng: np.random.Generator) -> Floats:
         return self._space.from_values(self._normal.draw(count, rng), rng)

@@ -75,7 +75,7 @@ def nested(
 
 def _over_field(
     conditional: Conditional, outer: Integrand, fields: Floats, rng: np.random.Generator
-) -> OverField:
+) -> Collapsed:
     """The Hessian's pattern is read at two points, with every indicator on at one."""
     discrete, points = outer.target.discrete, [outer.initial + rng.uniform(0, 0.1, outer.initial.size)]
     points += [np.where(discrete, 30.0, outer.initial + rng.uniform(0.5, 1, discrete.size))] * bool(

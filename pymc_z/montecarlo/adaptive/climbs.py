@@ -7,7 +7,7 @@ import numpy as np
 from pymc_z.montecarlo.adaptive.marginal import Marginal
 from pymc_z.montecarlo.references.mixture import Component
 from pymc_z.montecarlo.references.mixture_fit import from_covariance
-from pymc_z.runtime.arrays import Flags, Floats
+from pymc_z.runtime.arrays import Flags, Floats, Integers
 
 PROMISE = 2e-3
 """In log density: a climb ends where a step would gain less."""
@@ -95,7 +95,7 @@ def climbed(
     return x, heights
 
 
-def _hop(marginal: Marginal, x: Floats, heights: Floats, moving: Floats) -> None:
+def _hop(marginal: Marginal, x: Floats, heights: Floats, moving: Integers) -> None:
     """In place, take the best change of one discrete coordinate for as long as that gains."""
     levels = marginal.bins.levels.astype(int)
     changes = [(j, k) for j in np.flatnonzero(~marginal.real) for k in range(1, levels[j])]

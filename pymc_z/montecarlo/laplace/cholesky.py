@@ -100,7 +100,7 @@ class Factor:
             entries = entries if entries.shape[1] == x.shape[1] else np.repeat(entries, x.shape[1], axis=1)
             _substitute(layout.starts, layout.rows, entries, x := np.ascontiguousarray(x), transposed)
             return x
-        shares = [slice(None)] if len(entries) == 1 else range(len(entries))
-        for matrix, own in zip(entries, shares, strict=True):
+        for k, matrix in enumerate(entries):
+            own = slice(None) if len(entries) == 1 else slice(k, k + 1)
             x[:, own] = solve_triangular(matrix.T, x[:, own], int(transposed), lower=True, check_finite=False)
         return x

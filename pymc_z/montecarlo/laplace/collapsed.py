@@ -154,6 +154,6 @@ def has_one_mode(laplace: Laplace, normal: Normal, starts: Floats) -> bool:
 
     first = np.column_stack([np.zeros_like(starts), np.arange(len(starts))])
     ends = field_at(
-        climb(Callback(dim + 1, dim + 1, standardised), first, np.arange(dim + 1.0) < dim, 0.01)[0]
+        climb(Callback(dim + 1, dim + 1, standardised), first, np.append(np.ones(dim), 0), 0.01)[0]
     )
     return not any(has_a_valley(lambda x: heights(x)[0], mode, end[None], _SHALLOW)[0] for end in ends)

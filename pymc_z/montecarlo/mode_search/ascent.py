@@ -21,6 +21,7 @@ class Differenced(Batched):
     def __init__(self, density: Batched, steps: Floats) -> None:
         self._density, self._steps, self.inputs, self.outputs = density, steps, density.inputs, density.inputs
         self.operations = density.operations
+        self.costing(density.cost)
 
     def opened(self) -> Any:
         raise NotImplementedError("compiled kernels cannot take differences")
