@@ -337,7 +337,7 @@ class Stop:
 
     def give_up(self) -> NoReturn:
         """There is nothing to return."""
-        raise self.cause or LimitReached(call().reached or INTERRUPT)
+        raise self.cause or LimitReached(INTERRUPT if call().stopped else call().reached or INTERRUPT)
 
 
 def on_any_thread(work: Callable[[_Task], _Result]) -> Callable[[_Task], _Result]:

@@ -12,6 +12,7 @@ import numpy as np
 import pymc as pm
 import pytest
 from fits import normal_model
+from posteriors import angles
 from rich.console import Console
 from scipy import stats
 from verdicts import codes, flagged
@@ -287,6 +288,19 @@ def test_a_sampler_ends_on_time_with_draws_past_its_tuning(monkeypatch, tune, dr
     assert len(steps) <= 450
     assert call.reached
     assert trace.posterior["x"].size > 100
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["exact", "score_matching"])
+def test_a_posterior_with_fewer_draws_than_were_asked_for_is_flagged(monkeypatch, method):
+    steps = []
+    monkeypatch.setattr(clock, "monotonic", lambda: len(steps))
+    options = {"tune": 100, "chains": 2, "cores": 1, "callback": lambda **_: steps.append(0), **QUIET}
+    with flagged("out_of_time"):
+        trace = pz.sample_posterior(model=angles().model, method=method, max_seconds=500, **options)
+    assert len(steps) <= 500
+    assert "out_of_time" in trace.posterior.attrs["problem_codes"]
+    assert trace.log_likelihood.sizes["draw"] == trace.posterior.sizes["draw"] > 100
 
 
 def test_max_seconds_needs_a_sampler_that_can_be_stopped():
