@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,8 +15,55 @@ from pymc_z.montecarlo.references.mixture_fit import fit_mixture, fit_single
 from pymc_z.montecarlo.weights import log_sum, resample
 from pymc_z.runtime.arrays import Flags, Floats, Integers
 
-_STRETCH = 3.5
+_STRETCH, _ALONG_AXES = 4.5, 2 / 3
 _STATES_FITTED, _POINTS_FITTED = 2048, 4096
+
+
+def _log_t(component: Component, distances: Floats) -> Floats:
+    return component.log_peak - (component.dof + component.centre.size) / 2 * np.log1p(
+        distances / component.dof
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Shapes:
+    """A `Mixture` whose density needs no kernel, and no gradient."""
+
+    mixture: Mixture
+
+    def draw(self, count: int, rng: np.random.Generator) -> Floats:
+        return self.mixture.draw(count, rng)
+
+    def log_density(self, y: Floats) -> Floats:
+        return log_sum(np.array([_log_t(c, c.squared_distance(y)) for c in self.mixture.components]), axis=0)
+
+
+@dataclass(frozen=True, eq=False)
+class Widened:
+    """``shape``, a little in all directions; or, as a coordinate may have a shoulder, a lot along one axis."""
+
+    shape: Component
+
+    @property
+    def _everywhere(self) -> Component:
+        shape = self.shape
+        return replace(shape, dof=min(shape.dof, 4.0), scale=shape.scale * (1 + shape.centre.size**-0.5))
+
+    def draw(self, count: int, rng: np.random.Generator) -> Floats:
+        centre, y = self.shape.centre, self.shape.draw(count, rng)
+        axes = rng.integers(centre.size, size=(count, 1)) == np.arange(centre.size)
+        along = np.where(axes, centre + _STRETCH * (y - centre), y)
+        return np.where(rng.random((count, 1)) < _ALONG_AXES, along, self._everywhere.draw(count, rng))
+
+    def log_density(self, y: Floats) -> Floats:
+        shape, dim, wide = self.shape, self.shape.centre.size, self._everywhere
+        z, axes = shape.whiten(y), shape.whiten(shape.centre + np.diag(shape.scale))
+        back = (1 / _STRETCH - 1) * (y - shape.centre) / shape.scale
+        distances = np.sum(z * z, axis=1, keepdims=True) + back * (
+            2 * z @ axes.T + back * np.sum(axes**2, axis=1)
+        )
+        along = log_sum(_log_t(shape, distances)) + math.log(_ALONG_AXES / dim / _STRETCH)
+        return np.logaddexp(along, _log_t(wide, wide.squared_distance(y)) + math.log(1 - _ALONG_AXES))
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +74,7 @@ class Proposal:
 
     real: Flags
     labels: Independent | None
-    mixture: Mixture | None
+    mixture: Shapes | Widened | None
     maps: tuple[Bends | Skew, ...] = ()
     slopes: Floats | None = None
 
@@ -91,14 +139,6 @@ def _thinned(x: Floats, weights: Floats, rng: np.random.Generator) -> tuple[Floa
     return x[kept], weights / weights.sum()
 
 
-def _widened(shape: Component) -> Mixture:
-    """A little in all directions or, as a coordinate may have a shoulder of its own, a lot along one axis."""
-    dim = shape.centre.size
-    everywhere = replace(shape, weight=dim / 2, dof=min(shape.dof, 4.0), scale=shape.scale * (1 + dim**-0.5))
-    along = [replace(shape, weight=1.0, scale=shape.scale * (1 + _STRETCH * axis)) for axis in np.eye(dim)]
-    return Mixture([everywhere, *along])
-
-
 def fit_proposals(
     marginal: Marginal, x: Floats, weights: Floats, several: bool, rng: np.random.Generator
 ) -> tuple[Proposal, Proposal]:
@@ -116,10 +156,10 @@ def fit_proposals(
         return (alone := Proposal(real, labels, None)), alone
     skew = fit_skew(residuals, weights)
     single = fit_single(y := skew.forward(residuals)[0], weights)
-    wide = _widened(single)
+    wide = Widened(single)
     maps: tuple[Bends | Skew, ...] = (skew,)
     if (bends := fit_bends(residuals, weights)).bends:
         maps = bends, fit_skew(y := bends.forward(residuals)[0], weights)
         single = fit_single(y := maps[1].forward(y)[0], weights)
-    fitted = fit_mixture(y, weights, rng) if several else Mixture([single])
+    fitted = Shapes(fit_mixture(y, weights, rng) if several else Mixture([single]))
     return Proposal(real, labels, fitted, maps, slopes), Proposal(real, labels, wide, (skew,), slopes)

@@ -12,7 +12,7 @@ import numpy as np
 from pymc_z.montecarlo.adaptive.climbs import is_within
 from pymc_z.montecarlo.adaptive.marginal import Marginal, walked
 from pymc_z.montecarlo.adaptive.peaks import Peak
-from pymc_z.montecarlo.adaptive.proposal import Blend, Proposal, fit_labels, fit_proposals
+from pymc_z.montecarlo.adaptive.proposal import Blend, Proposal, Shapes, fit_labels, fit_proposals
 from pymc_z.montecarlo.pilot import log_weight_variance
 from pymc_z.montecarlo.references.mixture import Mixture
 from pymc_z.montecarlo.weights import (
@@ -58,7 +58,7 @@ def around(marginal: Marginal, peaks: list[Peak], rng: np.random.Generator) -> P
         ends, heights = np.vstack([p.ends for p in peaks]), np.concatenate([p.heights for p in peaks])
         x = walked(marginal, ends[resample(heights / 2, _WALKERS, rng)], _SWEEPS * marginal.dim, rng)
         labels = fit_labels(rng.permutation(x)[:, ~real], marginal.bins.levels[~real].astype(np.int64))
-    return Proposal(real, labels, Mixture(components) if components else None)
+    return Proposal(real, labels, Shapes(Mixture(components)) if components else None)
 
 
 class _Round(NamedTuple):

@@ -19,6 +19,7 @@ from pymc_z.runtime.simd.lanes import WIDTH
 
 _SMOOTH = 1e-10  # a tolerance at which the approximation can be differenced
 _ROUNDING = 1e-9
+_FURTHEST = 30
 _SHALLOW = 0.5  # in log density
 _FAR_BELOW = 1e3  # in log density, for each coordinate; from lower starts a climb would not end
 
@@ -139,6 +140,9 @@ def has_one_mode(laplace: Laplace, normal: Normal, starts: Floats) -> bool:
             found = conditional.at(np.repeat(normal.inputs, len(fields), axis=1), fields.T)
         return found.total, found.slopes
 
+    # An outlier's own mode may lie far outside the prior, on either side.
+    offsets = (starts - mode) * np.geomspace(1, _FURTHEST, len(starts))[:, None]
+    starts = mode + np.vstack([offsets, -offsets])
     for _ in range(40):
         if not (low := ~(heights(starts)[0] > normal.heights.total - _FAR_BELOW * dim)).any():
             break

@@ -9,16 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_z.montecarlo.laplace.cholesky import Factor
-from pymc_z.montecarlo.laplace.sparsity import Layout
+from pymc_z.montecarlo.laplace.sparsity import Layout, Probes
 from pymc_z.runtime import limits
-from pymc_z.runtime.arrays import Flags, Floats, Integers
-from pymc_z.runtime.batched import Batched
+from pymc_z.runtime.arrays import Flags, Floats, Integers, kernel
+from pymc_z.runtime.batched import Batched, Handle, evaluate
 from pymc_z.runtime.simd.lanes import WIDTH
 
 _MOST_HESSIANS, _MOST_HALVINGS = 40, 30
 _MOST_STEPS_ON_ONE_HESSIAN = 6
 _NUDGE = 1e-5  # of a coordinate's width; rounding and the third derivative then err about equally
-_FEWEST_COLUMNS = 64
 _NUMBERS_IN_A_BLOCK, _MOST_NUMBERS_IN_A_BLOCK = 2**15, 2**22
 OPERATIONS_IN_NUMPY = 40
 """For each coordinate of an evaluation, in the array arithmetic around it."""
@@ -109,7 +108,7 @@ class Laplace:
     @property
     def evaluations(self) -> int:
         """In a typical fit."""
-        return (len(self.layout.targets) + 2) * (1 if self.conditional.is_normal else 3)
+        return (self.layout.probes.colours + 2) * (1 if self.conditional.is_normal else 3)
 
     @property
     def cost(self) -> float:
@@ -163,7 +162,7 @@ class Laplace:
         inputs, field = normal.inputs.take(particles, axis=1), normal.mode.take(particles, axis=1)
         heights = Heights(*(part.take(particles, axis=-1) for part in normal.heights))
         factor = normal.factor.taken(particles)
-        for _ in range(min(1 + len(self.layout.targets) // 4, _MOST_STEPS_ON_ONE_HESSIAN)):
+        for _ in range(min(1 + self.layout.probes.colours // 4, _MOST_STEPS_ON_ONE_HESSIAN)):
             field, heights = self._uphill(
                 inputs, field, heights, factor.colour(factor.whiten(heights.slopes))
             )
@@ -187,21 +186,39 @@ class Laplace:
         return field + step, reached
 
     def _factor(self, inputs: Floats, field: Floats, slopes: Floats) -> Factor:
-        layout, n = self.layout, field.shape[1]
+        layout, density, n = self.layout, self.conditional.density, field.shape[1]
         # A quadratic has no third derivative, so long steps only lessen the rounding.
         nudges = self.widths * (1.0 if self.conditional.is_normal else _NUDGE)
-        together = min(-(-_FEWEST_COLUMNS // n), len(layout.targets)) if n < WIDTH else 1
-        if together > 1:
-            inputs, field = np.tile(inputs, together), np.tile(field, together)
-        precision = np.zeros((layout.rows.size, n))
-        for first in range(0, len(layout.targets), together):
-            colours = np.arange(first, first + together)
-            moves = nudges[:, None] * (layout.colours[:, None] == colours)
-            after = self.conditional.at(
-                inputs, field + (moves.repeat(n, axis=1) if together > 1 else moves)
-            ).slopes
-            for k, c in enumerate(colours[colours < len(layout.targets)].tolist()):
-                rows = layout.sources[c]
-                change = slopes[rows] - after[rows, k * n : (k + 1) * n]
-                precision[layout.targets[c]] = change / nudges[layout.moved[c], None]
+        inputs[: len(field)], precision = field, np.zeros((layout.rows.size, n))
+        copies = np.tile(inputs, min(max(WIDTH // n, 1), layout.probes.colours))
+        limits.check()
+        with density.opened() as handle:
+            _differences(handle, density.outputs, layout.probes, nudges, copies, slopes.copy(), precision)
         return Factor.of(layout, precision)
+
+
+@kernel
+def _differences(
+    density: Handle, outputs: int, probes: Probes, nudges: Floats, x: Floats, slopes: Floats, out: Floats
+) -> None:
+    """``x`` may hold several copies of the particles, so that few particles still fill the lanes."""
+    n, count = slopes.shape[1], probes.member_starts.size - 1
+    value, after, kept = np.empty(x.shape[1]), np.empty((outputs, x.shape[1])), x[: len(slopes), :n].copy()
+    for first in range(0, count, x.shape[1] // n):
+        colours = range(first, min(first + x.shape[1] // n, count))
+        for c in colours:
+            for j in probes.members[probes.member_starts[c] : probes.member_starts[c + 1]]:
+                moved = x[j, (c - first) * n :]
+                for i in range(n):
+                    moved[i] += nudges[j]
+        evaluate(density, x, value, after)
+        for c in colours:
+            for j in probes.members[probes.member_starts[c] : probes.member_starts[c + 1]]:
+                moved = x[j, (c - first) * n :]
+                for i in range(n):
+                    moved[i] = kept[j, i]
+            for e in range(probes.entry_starts[c], probes.entry_starts[c + 1]):
+                entry, inverse = out[probes.entries[e]], 1.0 / nudges[probes.moved[e]]
+                before, changed = slopes[probes.read[e]], after[probes.read[e], (c - first) * n :]
+                for i in range(n):
+                    entry[i] = (before[i] - changed[i]) * inverse

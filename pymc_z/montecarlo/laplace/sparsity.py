@@ -6,6 +6,7 @@ An entry that is missed makes a reference poorer. It cannot bias the weights.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -59,21 +60,36 @@ def pattern(slopes: Sequence[Slopes], points: Sequence[Floats], rng: np.random.G
     return sparse.csr_array(found.multiply(found.T) + sparse.eye_array(dim, dtype=bool))
 
 
+class Probes(NamedTuple):
+    """How to measure a Hessian.
+
+    The ``members`` of a colour move together. Each of the colour's ``entries`` is then the change in the
+    slope ``read``, over that in the coordinate ``moved``. Both lists are cut by colour at their starts.
+    """
+
+    members: Integers
+    member_starts: Integers
+    entries: Integers
+    read: Integers
+    moved: Integers
+    entry_starts: Integers
+
+    @property
+    def colours(self) -> int:
+        return self.member_starts.size - 1
+
+
 @dataclass(frozen=True, eq=False)
 class Layout:
     """A Cholesky factor's entries, by columns, with the diagonal first in each.
 
-    Column k is that of coordinate ``order[k]``, and ``rows`` counts in the same way. Moving all the
-    coordinates of colour c changes the slopes ``sources[c]``, which gives the entries ``targets[c]``.
+    Column k is that of coordinate ``order[k]``, and ``rows`` counts in the same way.
     """
 
     order: Integers
     starts: Integers
     rows: Integers
-    colours: Integers
-    sources: list[Integers]
-    moved: list[Integers]
-    targets: list[Integers]
+    probes: Probes
 
     @property
     def dim(self) -> int:
@@ -131,8 +147,11 @@ def layout_for(links: sparse.csr_array) -> Layout:
     entries = np.flatnonzero(links[row, column])
     row, column = row[entries], column[entries]
     moved, read = np.where(border[row], row, column), np.where(border[row], column, row)
-    by_colour = np.argsort(colours[moved], kind="stable")
-    groups = np.split(by_colour, np.cumsum(np.bincount(colours[moved]))[:-1])
-    return Layout(
-        order, starts, rows, colours, *([side[g] for g in groups] for side in (read, moved, entries))
-    )
+    members, member_starts = _by_colour(colours)
+    by_colour, entry_starts = _by_colour(colours[moved])
+    lists = (side[by_colour].astype(np.int64) for side in (entries, read, moved))
+    return Layout(order, starts, rows, Probes._make([members, member_starts, *lists, entry_starts]))
+
+
+def _by_colour(colours: Integers) -> tuple[Integers, Integers]:
+    return np.argsort(colours, kind="stable"), np.cumsum([0, *np.bincount(colours)])

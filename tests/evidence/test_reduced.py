@@ -1,0 +1,174 @@
+"""`estimate_z` on models with structure: the right answer, by the reduction that their mathematics allows."""
+
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import applied_models as applied
+import applied_variants as variants
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from scipy import stats
+from scipy.special import logsumexp
+
+import pymc_z as pz
+from pymc_z import compat
+from pymc_z.graph.space import Space
+from pymc_z.structure import fields
+from pymc_z.structure.curvature import Form, form_in, has_steps
+from pymc_z.structure.density import read
+
+CLOSED, LAPLACE, GROUPS = "in closed form", "by a Laplace approximation", "independent groups"
+DRAWN, SUMMED = "adaptive importance sampling.", "Summed out"
+
+
+def estimated(model, **options):
+    return pz.estimate_z(model, random_seed=0, progressbar=False, **options)
+
+
+def case(known, size, how, *marks):
+    return pytest.param(known, size, how, id=known.name, marks=marks)
+
+
+def posterior_of(evidence):
+    return compat.trace_groups(evidence.idata)["posterior"]
+
+
+@pytest.mark.parametrize(
+    ("known", "size", "how"),
+    [
+        case(applied.latent_gp, 25, CLOSED),
+        case(applied.volatility, 60, LAPLACE),
+        case(applied.spike_and_slab, 60, CLOSED),
+        case(applied.scanned_ode, 30, DRAWN),
+        case(variants.centred, 20, CLOSED),
+        case(variants.logistic_intercepts, 60, GROUPS),
+        case(variants.coupled_groups, 40, LAPLACE),
+        case(variants.one_factor, 100, CLOSED),
+        *(case(known, None, "", pytest.mark.slow) for known in applied.APPLIED + variants.VARIANTS),
+    ],
+)
+def test_the_answer_and_the_wording_of_its_reduction(known, size, how):
+    model, log_z, error = known() if size is None else known(size)
+    evidence = estimated(model)
+    assert evidence.se <= 0.05
+    assert evidence.log_z == pytest.approx(log_z, abs=4 * np.hypot(evidence.se, error))
+    assert how in " ".join(evidence.notes)
+    assert {rv.name for rv in model.free_RVs} <= set(posterior_of(evidence))
+
+
+Y = np.random.default_rng(0).normal(1, 2, 30)
+
+
+def normal_means():
+    """With log Z, and each mean's posterior mean and variance."""
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("mean", 0, pm.HalfNormal("tau", 2), shape=Y.size), 1, observed=Y)
+    tau = np.linspace(0.005, 10, 1000)[:, None]
+    log_p = stats.norm.logpdf(Y, 0, np.hypot(tau, 1)).sum(axis=1) + stats.halfnorm.logpdf(tau[:, 0], 0, 2)
+    weights, kept = np.exp(log_p - logsumexp(log_p)), tau**2 / (1 + tau**2)
+    mean = weights @ (kept * Y)
+    return (
+        model,
+        logsumexp(log_p) + np.log(tau[1, 0] - tau[0, 0]),
+        mean,
+        weights @ (kept + (kept * Y) ** 2) - mean**2,
+    )
+
+
+def test_the_draws_of_what_was_integrated_out_follow_the_posterior():
+    model, _, mean, variance = normal_means()
+    draws = posterior_of(estimated(model))["mean"].to_numpy().reshape(-1, Y.size)
+    scores = (draws - mean) / np.sqrt(variance)
+    assert np.abs(scores.mean(axis=0)).max() < 4.5 / len(draws) ** 0.5
+    assert np.abs(scores.var(axis=0) - 1).max() < 4.5 * (2 / len(draws)) ** 0.5
+
+
+class Pickling(ThreadPoolExecutor):
+    def submit(self, function, /, *arguments):
+        return super().submit(*pickle.loads(pickle.dumps((function, *arguments))))
+
+
+def test_a_seed_gives_one_result_wherever_it_runs(tmp_path):
+    model = variants.logistic_intercepts.model(40)
+    with Pickling(2) as executor:
+        ways = [{"cores": 1}, {"cores": 2}, {"executor": executor}, *[{"checkpoint": tmp_path / "run"}] * 2]
+        assert len({estimated(model, **way).log_z for way in ways}) == 1
+
+
+def test_a_trace_is_used_and_a_wrong_one_refused():
+    model, log_z, *_ = normal_means()
+    trace = estimated(model).idata
+    evidence = estimated(model, idata=trace)
+    assert evidence.method == "importance"
+    assert evidence.log_z == pytest.approx(log_z, abs=4 * evidence.se)
+    with pytest.raises(pz.InputError):
+        estimated(variants.centred.model(20), idata=trace)
+
+
+def test_log_z_follows_new_data_and_new_groups():
+    rng = np.random.default_rng(1)
+    with pm.Model() as model:
+        group, y = pm.Data("group", np.arange(40) % 20), pm.Data("data", np.zeros(40))
+        pm.Normal("y", pm.Normal("effect", shape=20)[group], 1, observed=y)
+    for _ in range(2):
+        pm.set_data({"group": (g := rng.integers(20, size=40)), "data": (d := rng.normal(size=40))}, model)
+        log_z = stats.multivariate_normal.logpdf(d, cov=np.eye(40) + (g[:, None] == g))
+        assert estimated(model).log_z == pytest.approx(log_z, abs=1e-8)
+
+
+def test_an_infinite_z_is_refused():
+    with pm.Model() as model:
+        pz.Energy("x", energy=lambda x: pt.softplus(x).sum(), shape=20)
+    with pytest.raises(pz.SamplingError):
+        estimated(model)
+
+
+def density_of(potential, size=10):
+    with pm.Model() as model:
+        pm.Potential("p", potential(pm.Normal("x", shape=size), pm.Normal("s")).sum())
+    return read(Space(model, integrable=True).as_written())
+
+
+MATRIX, INDEX = np.random.default_rng(2).normal(size=(10, 10)), np.arange(10) // 2
+FORMS = {
+    "scaled square": (Form.QUADRATIC, lambda x, s: -(((x[INDEX] - s) / pt.exp(s)) ** 2)),
+    "quadratic form": (Form.QUADRATIC, lambda x, s: -x @ (MATRIX @ MATRIX.T) @ x),
+    "sum of steps": (Form.QUADRATIC, lambda x, s: -pt.sqr(pt.cumsum(x) * s - 1)),
+    "counts": (Form.BENT, lambda x, s: pm.logp(pm.Poisson.dist(pt.exp(x + s)), INDEX)),
+    "overdispersed": (Form.BENT, lambda x, s: pm.logp(pm.NegativeBinomial.dist(pt.exp(x), pt.exp(s)), INDEX)),
+    "probit": (Form.BENT, lambda x, s: pm.logp(pm.Bernoulli.dist(pm.math.invprobit(x)), INDEX > 1)),
+    "heavy tails": (Form.BENT, lambda x, s: pm.logp(pm.StudentT.dist(4, x), INDEX)),
+    "mixture": (Form.WILD, lambda x, s: pt.logaddexp(-(x**2), -1e8 * x**2 + 9)),
+    "wave": (Form.WILD, lambda x, s: pt.cos(x)),
+    "step": (Form.WILD, lambda x, s: pt.switch(x > 3, 50.0, 0.0)),
+    "counted steps": (Form.WILD, lambda x, s: 50.0 * (x > 3)),
+    "quartic": (Form.WILD, lambda x, s: -((x**2 - 1) ** 2)),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_the_graph_shows_where_a_peak_could_hide(name):
+    form, potential = FORMS[name]
+    density = density_of(potential)
+    assert form_in(density, density.parts[:1]) == form
+
+
+def test_a_scale_is_never_in_the_field_that_it_scales():
+    density = density_of(lambda x, s: INDEX * x * pt.exp(s) - pt.exp(x * pt.exp(s)))
+    assert [part.name for part in fields.latent_field(density).parts] == ["x"]
+
+
+@pytest.mark.parametrize(
+    ("potential", "expected"),
+    [
+        (lambda x, s: pt.switch(np.arange(10) > s, x, -x), True),
+        (lambda x, s: x * pt.floor(s), True),
+        (lambda x, s: pm.logp(pm.Normal.dist(x, pt.exp(s + x)), INDEX), False),
+    ],
+    ids=["change point", "floor", "parameter check"],
+)
+def test_steps_in_an_outer_variable_are_seen(potential, expected):
+    density = density_of(potential)
+    assert has_steps(density, density.parts[1:]) == expected
