@@ -14,6 +14,7 @@ from scipy.special import logsumexp
 
 import pymc_z as pz
 from pymc_z import compat
+from pymc_z.errors import InputError, SamplingError
 from pymc_z.graph.space import Space
 from pymc_z.structure import fields
 from pymc_z.structure.curvature import Form, form_in, has_steps
@@ -103,7 +104,7 @@ def test_a_trace_is_used_and_a_wrong_one_refused():
     evidence = estimated(model, idata=trace)
     assert evidence.method == "importance"
     assert evidence.log_z == pytest.approx(log_z, abs=4 * evidence.se)
-    with pytest.raises(pz.InputError):
+    with pytest.raises(InputError):
         estimated(variants.centred.model(20), idata=trace)
 
 
@@ -121,7 +122,7 @@ def test_log_z_follows_new_data_and_new_groups():
 def test_an_infinite_z_is_refused():
     with pm.Model() as model:
         pz.Energy("x", energy=lambda x: pt.softplus(x).sum(), shape=20)
-    with pytest.raises(pz.SamplingError):
+    with pytest.raises(SamplingError):
         estimated(model)
 
 
