@@ -53,6 +53,11 @@ def estimate_z(
     Z is the integral of the model's density with every prior normalised: the partition function of an
     energy model, and the marginal likelihood of a model with data.
 
+    Past 12 dimensions or a few thousand rows, it first uses the model's structure: it sums out labels,
+    integrates out normal or nearly normal latent variables, and draws the few that are left by adaptive
+    importance sampling. ``notes`` says what was reduced. The rest applies to small models, and wherever that
+    fails a check.
+
     With a trace this is `bridge`, unless any check on it fails; then `ais`, with the reason in ``notes``.
     Without one it is `exact` in one or two continuous dimensions, and `ais` otherwise. For a discrete
     energy it is `exact` where that takes about a second, and `ais` otherwise. Where annealing would take

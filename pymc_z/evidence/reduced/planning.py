@@ -11,7 +11,7 @@ import numpy as np
 from pymc_z.evidence.reduced.nested import Nested, NestedSampler, Outer
 from pymc_z.montecarlo.adaptive import peaks
 from pymc_z.montecarlo.adaptive.marginal import Marginal
-from pymc_z.montecarlo.adaptive.proposal import Blend
+from pymc_z.montecarlo.adaptive.proposal import Blend, Shapes
 from pymc_z.montecarlo.adaptive.rounds import Adaptation, around
 from pymc_z.montecarlo.annealing import Target
 from pymc_z.montecarlo.integrand import Integrand
@@ -21,7 +21,7 @@ from pymc_z.montecarlo.laplace.conditional import Conditional, Laplace
 from pymc_z.montecarlo.laplace.corrections import ever_finer, plain
 from pymc_z.montecarlo.pilot import log_weight_variance
 from pymc_z.montecarlo.references.mixture import Mixture
-from pymc_z.montecarlo.weights import record_weights, spread_sample
+from pymc_z.montecarlo.weights import log_mean, record_weights, spread_sample
 from pymc_z.runtime import limits, progress, so_far
 from pymc_z.runtime.arrays import Floats
 from pymc_z.runtime.batched import Batched, Callback
@@ -99,6 +99,7 @@ def _near(collapsed: Collapsed, point: Floats) -> Collapsed:
     laplace = collapsed.laplace
     with limits.paid(laplace.evaluations, laplace.cost / laplace.evaluations):
         normal = laplace.fit(point.T)
+    so_far.record("the search", normal.log_mass[0], guess=True)
     return replace(collapsed, laplace=laplace.near(normal)) if np.isfinite(normal.log_mass[0]) else collapsed
 
 
@@ -110,10 +111,13 @@ def _searched(
     heights = Callback(dim, 0, lambda u, own=density: (own.approximated(own.points(u)), u[:, :0]))  # type: ignore[misc]
     start = replace(outer, target=Target(heights, density.bins, False)).start()
     marginal = density.marginal(start.components[0].scale)
-    scattered = density.points(Mixture(start.components[:2]).draw(peaks.MOST_CLIMBS, rng))
-    survey = np.vstack([density.points(outer.initial[None]), scattered[: _SURVEY_FOR_EACH * dim]])
+    broad = Shapes(Mixture(start.components[:2]))  # further out, a point is dear and is seldom on a new slope
+    scattered = density.points(drawn := broad.draw(peaks.MOST_CLIMBS, rng))
+    drawn = drawn[: _SURVEY_FOR_EACH * dim]
+    survey = np.vstack([density.points(outer.initial[None]), scattered[: len(drawn)]])
     survey = survey if draws is None else np.vstack([survey, draws[:: len(draws) // 8 + 1]])
     values = marginal(survey)
+    so_far.record("the search", log_mean(values[1 : 1 + len(drawn)] - broad.log_density(drawn)), guess=True)
     if not np.isfinite(values).any():
         raise NotSuitedError("It found no point with any density.")
     best = survey[[np.argmax(values)]]
