@@ -26,7 +26,7 @@ from pymc_z.runtime.batched import NO_ALARMS, Callback
 
 _FEWEST_PARTICLES, _FEWEST_KEPT, _NUMBERS_KEPT = 1024, 2048, 2**23
 _SPARE_OPERATIONS, _MOST_SPARE_PARTICLES = 2e9, 2**15
-_WALKERS, _PROBES = 256, 384
+_WALKERS, _PROBES = 256, 128
 _FIRST_WASTE = 8  # particles for each effective one; past that, a run does more good as a pilot
 _MOST_REFINEMENTS = 3
 _DIMENSIONS_FOR_A_WALKER = 12
@@ -140,7 +140,7 @@ class Nested(Estimator):
     @property
     def _moves(self) -> int:
         spare = _SPARE_OPERATIONS / self.sampler.cost / self.sampler.evaluations / _WALKERS
-        return math.ceil(max(min(spare, 8 * self._outer_dim), 2 + math.sqrt(self._outer_dim)))
+        return math.ceil(max(min(spare, 8 * self._outer_dim), 1 + math.sqrt(self._outer_dim)))
 
     def _resampled(self, run: Run, count: int) -> Floats:
         x = run.x[:, : self._outer_dim]
@@ -162,7 +162,7 @@ class Nested(Estimator):
         density = Callback(dim, 0, lambda u: (outer.weighed(outer.points(u), self.rng)[1], u[:, :0]))
         integrand = replace(self.integrand, target=Target(density, outer.bins, False))
         draws = outer.coordinates(self._resampled(run, _WALKERS))
-        estimate.problems += of_density(integrand, draws, self.rng, _PROBES if dim else _PROBES // 8)
+        estimate.problems += of_density(integrand, draws, self.rng, _PROBES)
 
     def refine(self, run: Run, estimate: Estimate, effort: Effort) -> Plan | None:
         """With a finer correction, and a proposal that also covers wherever the walks went."""

@@ -17,7 +17,7 @@ from pymc_z.montecarlo.annealing import Target
 from pymc_z.montecarlo.integrand import Integrand
 from pymc_z.montecarlo.laplace import sparsity
 from pymc_z.montecarlo.laplace.collapsed import Collapsed, NoField, OverField, groups_add_up, has_one_mode
-from pymc_z.montecarlo.laplace.conditional import Conditional, Laplace
+from pymc_z.montecarlo.laplace.conditional import ROUGH, SMOOTH, Conditional, Laplace
 from pymc_z.montecarlo.laplace.corrections import ever_finer, plain
 from pymc_z.montecarlo.pilot import log_weight_variance
 from pymc_z.montecarlo.references.mixture import Mixture
@@ -88,7 +88,9 @@ def _over_field(
 
     each = [partial(slopes, conditional.inputs(point[:, None])) for point in points]
     links = sparsity.pattern(each, [fields[0] + rng.uniform(0, 0.1, conditional.dim) for _ in points], rng)
-    laplace = Laplace(conditional, sparsity.layout_for(links), fields[0], np.maximum(np.abs(fields[0]), 1.0))
+    tolerance = ROUGH if conditional.has_groups else SMOOTH  # a group's quadrature hardly feels its centre
+    widths = np.maximum(np.abs(fields[0]), 1.0)
+    laplace = Laplace(conditional, sparsity.layout_for(links), fields[0], widths, tolerance)
     return _near(OverField(laplace, plain(conditional.dim)), outer.initial[None])
 
 
@@ -151,7 +153,7 @@ def _corrected(
         raise NotSuitedError("The groups' terms do not add up to the density.")
     if not (laplace.conditional.is_normal or has_one_mode(laplace, normal, scattered)):
         raise NotSuitedError("The latent variables have several modes.")
-    laplace, points = collapsed.laplace.near(normal), np.repeat(point, _TRIAL_DRAWS, axis=0)
+    laplace, points = replace(laplace, tolerance=ROUGH).near(normal), np.repeat(point, _TRIAL_DRAWS, axis=0)
     least, has_served = np.inf, False
     for rivals in ever_finer(laplace, normal, rng):
         trials = [OverField(laplace, correction, normal) for correction in rivals]

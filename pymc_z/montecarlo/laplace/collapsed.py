@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -17,7 +17,6 @@ from pymc_z.runtime.blocks import even_slices, in_parallel
 from pymc_z.runtime.locking import cached_property
 from pymc_z.runtime.simd.lanes import WIDTH
 
-_SMOOTH = 1e-10  # a tolerance at which the approximation can be differenced
 _ROUNDING = 1e-9
 _FURTHEST = 30
 _SHALLOW = 0.5  # in log density
@@ -77,7 +76,7 @@ class OverField:
 
     def approximated(self, outer: Floats) -> Floats:
         """Laplace's own error, over many groups with few rows each, can add up to a false mode."""
-        laplace = self.laplace if (rule := self._rule) else replace(self.laplace, tolerance=_SMOOTH)
+        laplace, rule = self.laplace, self._rule
 
         @np.errstate(all="ignore")
         def heights(cut: slice) -> Floats:

@@ -19,8 +19,9 @@ _MOST_HESSIANS, _MOST_HALVINGS = 40, 30
 _MOST_STEPS_ON_ONE_HESSIAN = 6
 _NUDGE = 1e-5  # of a coordinate's width; rounding and the third derivative then err about equally
 _NUMBERS_IN_A_BLOCK, _MOST_NUMBERS_IN_A_BLOCK = 2**15, 2**22
-OPERATIONS_IN_NUMPY = 40
-"""For each coordinate of an evaluation, in the array arithmetic around it."""
+_OPERATIONS_IN_NUMPY = 40  # for each coordinate of an evaluation, in the array arithmetic around it
+SMOOTH, ROUGH = 1e-10, 3e-3
+"""Tolerances: at which the approximation can be differenced, and at which it serves as a reference."""
 
 
 class Heights(NamedTuple):
@@ -54,7 +55,7 @@ class Conditional:
 
     @property
     def cost(self) -> float:
-        return self.density.cost + OPERATIONS_IN_NUMPY * self.dim + 4 * self.density.inputs
+        return self.density.cost + _OPERATIONS_IN_NUMPY * self.dim + 4 * self.density.inputs
 
     def inputs(self, outer: Floats) -> Floats:
         """For ``density``, from (outer, n), with room left for the field."""
@@ -103,7 +104,7 @@ class Laplace:
     layout: Layout
     start: Floats
     widths: Floats
-    tolerance: float = 1e-3
+    tolerance: float
 
     @property
     def evaluations(self) -> int:
