@@ -27,7 +27,11 @@ TAKING = "Subtensor", "AdvancedSubtensor", "AdvancedSubtensor1"
 PLACING = "IncSubtensor", "AdvancedIncSubtensor", "AdvancedIncSubtensor1"
 _SHAPES = "Shape", "Shape_i"
 Rule = Callable[[Any, list[Any]], Sequence[Any] | None]
-_SIZED_BY_VALUES = {"Nonzero": 0, "Unique": 0, "ARange": 0, "Alloc": 1, "Repeat": 1, "Reshape": 1, "Split": 1}
+_SIZED_FROM_INPUT = dict.fromkeys(("Nonzero", "Unique", "ARange", "AllocEmpty", "Eye", "Tri"), 0)
+_SIZED_FROM_INPUT |= dict.fromkeys(("Alloc", "Repeat", "Reshape", "Split"), 1)
+_SCATTERED_POINTS = 4
+UNDEFINED = ArithmeticError, AssertionError, IndexError, RuntimeError, ValueError
+"""By these an Op says that it has no value at a point, as where a check fails or an index is too large."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +68,26 @@ def op_name(node: Any) -> str:
     return type(op).__name__ if type(op).__module__.startswith(("pytensor.", "pymc.")) else ""
 
 
+def own_scalar_name(node: Any) -> str:
+    """That of PyTensor's own elementwise operation or reduction. Any other Op has none."""
+    kind = type(getattr(node.op, "scalar_op", None))
+    return kind.__name__ if op_name(node) and kind.__module__.startswith("pytensor.") else ""
+
+
+def is_dense(variable: Any) -> bool:
+    """A sparse matrix's type is a kind of tensor's too."""
+    return type(getattr(variable, "type", None)) is pt.TensorType
+
+
+def evaluated(outputs: Sequence[Any], given: dict[Any, Any]) -> list[Any] | None:
+    """By PyTensor's own Python code. None if an Op has no value there."""
+    try:
+        with quiet():
+            return interpret(outputs, given)
+    except UNDEFINED:
+        return None
+
+
 def varying(outputs: Sequence[Any], inputs: Sequence[Any]) -> set[Any]:
     """``inputs``, and the variables whose values depend on them."""
     return {*inputs, *(variable for node in downstream(outputs, inputs) for variable in node.outputs)}
@@ -98,16 +122,24 @@ class Density:
         return {part.input: x[part.places] for part in self.parts}
 
     def at(self, x: Floats) -> float:
-        """By PyTensor's own Python code."""
-        with quiet():
-            return float(interpret([self.log_p], self.given(x))[0])
+        """NaN where it is not defined."""
+        values = evaluated([self.log_p], self.given(x))
+        return float(values[0]) if values else np.nan
+
+    def values_at(self, x: Floats) -> dict[Any, Any] | None:
+        """Of all the variables in the graph, if it is defined there."""
+        variables = [variable for node in toposort([self.log_p]) for variable in node.outputs]
+        values = evaluated(variables, given := self.given(x))
+        return None if values is None else given | dict(zip(variables, values, strict=True))
 
     @cached_property
-    def _values(self) -> dict[Any, Any]:
-        variables = [variable for node in toposort([self.log_p]) for variable in node.outputs]
-        with quiet():
-            values = interpret(variables, given := self.given(self.probe))
-        return given | dict(zip(variables, values, strict=True))
+    def _values(self) -> dict[Any, Any] | None:
+        return self.values_at(self.probe)
+
+    @property
+    def is_defined(self) -> bool:
+        """At the probe, from which shapes and data are read."""
+        return self._values is not None
 
     @cached_property
     def varying(self) -> set[Any]:
@@ -116,7 +148,7 @@ class Density:
 
     def value(self, variable: Any) -> Any:
         """Of any variable in the graph, at the probe."""
-        return value_of(variable, self._values)
+        return value_of(variable, self._values or {})
 
     def compiled(self, value: Any, vector: Any, parts: Sequence[Part], outputs: int) -> Batched:
         """Of these ``parts``, one after another."""
@@ -145,7 +177,7 @@ def _inlined(node: Any, inputs: list[Any]) -> list[Any] | None:
 
 
 def read(space: Space) -> Density | None:
-    """None if a shape in the graph depends on a variable's value."""
+    """None if a shape in the graph depends on a variable's value, or if none can be read at the probe."""
     inputs, log_p = space.by_variable()
     (log_p,) = rebuilt([log_p], _inlined)
     changing = varying([log_p], inputs)
@@ -156,18 +188,37 @@ def read(space: Space) -> Density | None:
         places = np.arange(space.dim)[slot.span]
         parts.append(Part(slot.name, variable, places, levels[places], bool(transforms[slot.variable])))
     probe = space.initial + np.random.default_rng(0).uniform(0, 0.1, space.dim) * ~space.discrete
-    value = Density(parts, log_p, probe).value
+    as_given = Density(parts, log_p, probe)
+    if not (as_given.is_defined and _users_ops_keep_their_shapes(as_given)):
+        return None
 
     def known_shapes(node: Any, _: list[Any]) -> list[Any] | None:
-        return [pt.constant(value(node.outputs[0]), dtype="int64")] if op_name(node) in _SHAPES else None
+        is_shape = op_name(node) in _SHAPES
+        return [pt.constant(as_given.value(node.outputs[0]), dtype="int64")] if is_shape else None
 
-    return Density(parts, rebuilt([log_p], known_shapes)[0], probe)
+    empty = {part.input: pt.constant(np.zeros(0)) for part in parts if not part.size}
+    return Density([part for part in parts if part.size], rebuilt([log_p], known_shapes, empty)[0], probe)
+
+
+def _users_ops_keep_their_shapes(density: Density) -> bool:
+    """Their code cannot be read, so it is tried."""
+    nodes = downstream([density.log_p], [part.input for part in density.parts])
+    unknown = [v for node in nodes if not op_name(node) for v in node.outputs if is_dense(v)]
+    unknown, rng = [v for v in unknown if None in v.type.shape], np.random.default_rng(0)
+    shapes = [np.shape(density.value(variable)) for variable in unknown]
+    for _ in range(_SCATTERED_POINTS if unknown else 0):
+        values = evaluated(unknown, density.given(density.probe + rng.normal(size=density.probe.size)))
+        if values and list(map(np.shape, values)) != shapes:
+            return False
+    return True
 
 
 def _sizing_inputs(node: Any) -> list[Any]:
     """Those whose values set the shape of its result."""
-    if (name := op_name(node)) in _SIZED_BY_VALUES:
-        return list(node.inputs[_SIZED_BY_VALUES[name] :])
+    if (name := op_name(node)) in _SIZED_FROM_INPUT:
+        return list(node.inputs[_SIZED_FROM_INPUT[name] :])
+    if isinstance(node.op, Scan):
+        return list(node.inputs if node.op.info.as_while else node.inputs[:1])
     if name not in TAKING + PLACING:
         return []
     op = getattr(node.op, "core_op", node.op)
@@ -196,5 +247,5 @@ def work(outputs: Sequence[Any], given: dict[Any, Any]) -> float:
     arrays = [
         variable for variable in read if isinstance(variable.type, pt.TensorType) and variable not in random
     ]
-    with quiet():
-        return float(sum(map(np.size, interpret(arrays, given))))
+    values = evaluated(arrays, given)
+    return np.inf if values is None else float(sum(map(np.size, values)))

@@ -1,59 +1,58 @@
 """Sum discrete variables out of a density, and draw them again given the rest."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.gradient import disconnected_grad
-from pytensor.graph.replace import vectorize_graph
 from scipy import sparse
 
-from pymc_z.graph.compiler.lowering import interpret
-from pymc_z.graph.compiler.ties import scalar_name
 from pymc_z.montecarlo.colouring import greedy_colours
 from pymc_z.montecarlo.dequantisation import Dequantisation
-from pymc_z.montecarlo.weights import log_sum
 from pymc_z.runtime.arrays import Floats, Integers
 from pymc_z.runtime.batched import Batched
 from pymc_z.runtime.blocks import even_slices
 from pymc_z.runtime.locking import cached_property
-from pymc_z.structure.density import Density, Part, downstream, places_of, rebuilt
+from pymc_z.structure.density import Density, Part, evaluated, places_of
 from pymc_z.structure.elimination import Factor, Stage, plan
 from pymc_z.structure.scopes import Scopes, scopes_of
-from pymc_z.structure.terms import Term, reading, terms_of
+from pymc_z.structure.settings import at_settings
+from pymc_z.structure.terms import Term, reading, terms_of, total_of
 
 FEW_LEVELS = 16
 """A variable with more is a place or a count, along which the density may be rugged."""
 _MOST_SETTINGS, _MOST_ENTRIES = 1024, 2**22
 _MOST_TRIED_ALONE = 8
-_IMPOSSIBLE = -1e30  # in place of -inf, whose sums have no gradient
+# In place of infinities, whose sums have no gradient. A failed check outweighs the formula that it guards.
+_IMPOSSIBLE, _INFINITE = -1e30, 1e20
+_FIXED, _VARYING = -1, 0  # the sources of the terms that read only labels, and of the others
 _NUMBERS_AT_ONCE = 2**21
 
 
 @dataclass(frozen=True, eq=False)
 class Summed:
-    """``density`` is ``whole`` summed over the labels ``parts``. ``tables`` are those of the ``stages``."""
+    """``density`` is ``whole`` summed over the labels ``parts``.
+
+    The ``stages`` read the terms' tables from the array ``fixed`` and from the graph ``values``.
+    """
 
     whole: Density
     density: Density
     parts: list[Part]
     stages: list[Stage]
-    tables: Any
+    fixed: Floats
+    values: Any
 
     @property
     def _bins(self) -> Dequantisation:
         return Dequantisation(np.concatenate([part.levels for part in self.parts]))
 
-    @property
-    def _entries(self) -> list[int]:
-        return [len(stage.scopes) * math.prod(stage.shape) for stage in self.stages]
-
     @cached_property
     def _compiled(self) -> Batched:
-        return self.density.compiled(pt.zeros(()), self.tables, self.density.parts, sum(self._entries))
+        return self.density.compiled(pt.zeros(()), self.values, self.density.parts, self.values.type.shape[0])
 
     @property
     def is_enumerated(self) -> bool:
@@ -70,32 +69,45 @@ class Summed:
 
     def draw_into(self, x: Floats, rng: np.random.Generator) -> None:
         """Fill in the labels of the model's flat vectors, from their distribution given the rest."""
-        rest = places_of(self.density.parts)
-        for rows in even_slices(len(x), max(_NUMBERS_AT_ONCE // sum(self._entries), 8)):
-            fixed = None if rest.size else np.tile(interpret([self.tables])[0], (len(x[rows]), 1))
-            tables = self._compiled(x[rows, rest])[1] if fixed is None else fixed
-            x[rows, places_of(self.parts)] = self._bins.of_levels(self._drawn(tables, rng)[0])
+        rest, size = places_of(self.density.parts), self.values.type.shape[0]
+        numbers = size + sum(places.size for stage in self.stages for _, places in stage.reads.values())
+        for rows in even_slices(len(x), max(_NUMBERS_AT_ONCE // numbers, 1)):
+            values = self._compiled(x[rows, rest])[1] if size else x[rows, :0]
+            x[rows, places_of(self.parts)] = self._bins.of_levels(self._drawn(values, rng)[0])
 
-    def _drawn(self, tables: Floats, rng: np.random.Generator) -> tuple[Integers, Floats]:
+    def _drawn(self, values: Floats, rng: np.random.Generator) -> tuple[Integers, Floats]:
         """Levels, and their log probability. The variables summed last are drawn first."""
-        levels, log_q = np.zeros((len(tables), self._bins.levels.size), np.int64), np.zeros(len(tables))
-        pieces = np.split(tables, np.cumsum(self._entries)[:-1], axis=1)
-        for stage, piece in zip(self.stages[::-1], pieces[::-1], strict=True):
-            joint = np.moveaxis(piece.reshape(len(tables), -1, *stage.shape), 2, -1)
-            rest = np.moveaxis(levels[:, stage.scopes[:, 1:]], 2, 0)
-            odds = joint[(*np.indices(joint.shape[:2], sparse=True), *rest)]
-            levels[:, stage.scopes[:, 0]] = chosen = np.argmax(odds + rng.gumbel(size=odds.shape), axis=2)
-            log_q += (np.take_along_axis(odds, chosen[..., None], 2)[..., 0] - log_sum(odds)).sum(axis=1)
-        return levels, log_q
+        count, arrays, tables = len(values), {_FIXED: self.fixed[:, None], _VARYING: values.T}, []
+        for source, stage in enumerate(self.stages, 1):
+            joint = stage.added(arrays, count).reshape(len(stage.scopes), stage.shape[0], -1, count)
+            sums = np.logaddexp.reduce(joint, axis=1, keepdims=True)
+            arrays[source] = sums.reshape(-1, count)
+            tables.append(joint - sums)
+        levels, log_q = np.zeros((self._bins.levels.size, count), np.int64), np.zeros(count)
+        for stage, table in zip(self.stages[::-1], tables[::-1], strict=True):
+            given = np.zeros((len(table), count), np.int64)
+            for variables, radix in zip(stage.scopes.T[1:], stage.shape[1:], strict=True):
+                given = given * radix + levels[variables]
+            odds = np.take_along_axis(table, given[:, None, None], 2)[:, :, 0]
+            levels[stage.scopes[:, 0]] = chosen = np.argmax(odds + rng.gumbel(size=odds.shape), axis=1)
+            log_q += np.take_along_axis(odds, chosen[:, None], 1).sum(axis=(0, 1))
+        return levels.T, log_q
 
     def gap_at(self, x: Floats, rng: np.random.Generator) -> float:
         """Between log p(rest, labels) and log p(rest) + log p(labels | rest), relative to their size."""
-        marginal, tables = interpret([self.density.log_p, self.tables], self.density.given(x))
-        (levels,), (log_q,) = self._drawn(tables[None], rng)
-        x = x.copy()
-        x[places := places_of(self.parts)] = self._bins.of_levels(levels)
-        joint = self.whole.at(x) - self._bins.log_slope(x[places])
-        return 0.0 if marginal == joint == -np.inf else abs(marginal + log_q - joint) / (1 + abs(joint))
+        if (found := evaluated([self.density.log_p, self.values], self.density.given(x))) is None:
+            return np.inf
+        marginal, ((levels,), (log_q,)) = float(found[0]), self._drawn(found[1][None], rng)
+        x, places = x.copy(), places_of(self.parts)
+        # The sum would hide a NaN at some labels, which the general route reports.
+        x[places] = self._bins.of_levels(rng.integers(self._bins.levels))
+        if marginal > -np.inf and np.isnan(self.whole.at(x)):
+            return np.inf
+        x[places] = self._bins.of_levels(levels)
+        joint = self.whole.at(x) - float(self._bins.log_slope(x[places]))
+        if not (marginal > -np.inf or joint > -np.inf):
+            return 0.0
+        return abs(marginal + float(log_q) - joint) / (1 + abs(joint))
 
 
 def summed(density: Density) -> Summed | None:
@@ -106,7 +118,8 @@ def summed(density: Density) -> Summed | None:
     terms, alone = terms_of(density), finite[:_MOST_TRIED_ALONE] if len(finite) > 1 else []
     for parts in [finite, *([part] for part in alone)]:
         own = reading(terms, parts)
-        others = sorted(set(terms) - set(own), key=terms.index)
+        taken = {term.graph for term in own}
+        others = [term for term in terms if term.graph not in taken]
         own += [Term(-_log_slope(part), (part.size,)) for part in parts]
         scopes = scopes_of(density, own, parts)
         if scopes is not None and (found := _summed_over(density, parts, own, scopes, others)):
@@ -123,66 +136,66 @@ def _summed_over(
     density: Density, parts: list[Part], terms: list[Term], scopes: Scopes, others: list[Term]
 ) -> Summed | None:
     """Labels of one colour change together, so a few settings of them all give every term's whole table."""
-    bins, colours = (
-        Dequantisation(np.concatenate([part.levels for part in parts])),
-        greedy_colours(sparse.csr_array(scopes.T @ scopes)),
-    )
-    counts, size = bins.levels.astype(np.int64), scopes.shape[0]
-    radices = [int(counts[colours == colour].max()) for colour in range(colours.max() + 1)]
-    if (total := math.prod(radices)) > _MOST_SETTINGS or total * size > _MOST_ENTRIES:
+    bins = Dequantisation(np.concatenate([part.levels for part in parts]))
+    colours = greedy_colours(sparse.csr_array(scopes.T @ scopes))
+    radices = [int(bins.levels[colours == colour].max()) for colour in range(colours.max() + 1)]
+    if (total := math.prod(radices)) > _MOST_SETTINGS or total * scopes.shape[0] > _MOST_ENTRIES:
         return None
-    strides = np.array([size * math.prod(radices[colour + 1 :]) for colour in range(len(radices))])[colours]
-    own = np.split(scopes.indices, scopes.indptr[1:-1])
-    factors = [
-        Factor(tuple(s.tolist()), 0, t, tuple(strides[s].tolist())) for t, s in enumerate(own) if s.size
-    ]
-    if (stages := plan(factors, counts, _MOST_ENTRIES)) is None:
-        return None
-    levels = np.minimum(np.indices(radices).reshape(len(radices), -1).T[:, colours], counts - 1)
+    counts = bins.levels.astype(np.int64)
+    strides = np.array([math.prod(radices[colour + 1 :]) for colour in range(len(radices))])[colours]
+    levels = np.minimum(np.arange(total)[:, None] // strides % np.array(radices)[colours], counts - 1)
     settings = np.split(bins.of_levels(levels), np.cumsum([part.size for part in parts])[:-1], axis=1)
-    values = pt.concatenate(_at_settings(terms, parts, settings), axis=1).ravel()
-    arrays, tables = [pt.maximum(values, _IMPOSSIBLE)], []
-    log_p = (
-        sum(term.graph.sum() for term in others) + values[np.flatnonzero(np.diff(scopes.indptr) == 0)].sum()
-    )
-    for stage in stages:
-        joint = pt.zeros((len(stage.scopes), math.prod(stage.shape)), "float64")
-        for source, (rows, places) in stage.reads.items():
-            joint = pt.inc_subtensor(joint[rows], arrays[source][places])
-        tables.append(joint.ravel())
-        arrays.append(_log_sum(joint.reshape((len(stage.scopes), stage.shape[0], -1))).ravel())
-        log_p += arrays[-1].sum() if len(stage.shape) == 1 else 0.0
-    log_p = pt.switch(log_p < _IMPOSSIBLE / 2, -np.inf, log_p)
-    rest = Density([part for part in density.parts if part not in parts], log_p, density.probe)
-    return Summed(density, rest, parts, stages, pt.concatenate(tables))
+    if (tables := at_settings(density, terms, dict(zip(parts, settings, strict=True)))) is None:
+        return None
+    is_fixed = np.repeat([isinstance(table, np.ndarray) for table in tables], [term.size for term in terms])
+    fixed = np.hstack([table for table in tables if isinstance(table, np.ndarray)])
+    fixed = np.where(fixed > _IMPOSSIBLE, np.minimum(fixed, _INFINITE), _IMPOSSIBLE)
+    graphs = [table for table in tables if not isinstance(table, np.ndarray)]
+    values = _finite(pt.concatenate(graphs, axis=1)).ravel() if graphs else pt.constant(np.zeros(0))
+    values = pt.specify_shape(values, total * int((~is_fixed).sum()))
+    # Most of the fixed terms are checks that always pass, or do not change with the labels.
+    changes = (fixed != fixed[0]).any(axis=0)
+    constant, fixed = fixed[0, ~changes].sum(), fixed[:, changes]
+    own = scopes[np.flatnonzero(~is_fixed)]
+    factors = _factors(scopes[np.flatnonzero(is_fixed)[changes]], _FIXED, strides)
+    if (stages := plan(factors + _factors(own, _VARYING, strides), counts, _MOST_ENTRIES)) is None:
+        return None
+    apart = np.flatnonzero(np.diff(own.indptr) == 0)
+    log_p = constant + _passed(stages, fixed.ravel(), values) + (values[apart].sum() if apart.size else 0.0)
+    log_p = pt.switch(log_p < _IMPOSSIBLE / 2, -np.inf, pt.switch(log_p > _INFINITE / 2, np.inf, log_p))
+    rest = Density([p for p in density.parts if p not in parts], log_p + total_of(others), density.probe)
+    return Summed(density, rest, parts, stages, fixed.ravel(), values)
 
 
-def _log_sum(joint: Any) -> Any:
-    top = disconnected_grad(joint.max(axis=1))
-    return top + pt.log(pt.exp(joint - top[:, None]).sum(axis=1))
+def _finite(values: Any) -> Any:
+    """NaN is no density, as on the general route, and must not spoil the other settings' sum."""
+    return pt.switch(values > _IMPOSSIBLE, pt.switch(values < _INFINITE, values, _INFINITE), _IMPOSSIBLE)
 
 
-def _at_settings(terms: Sequence[Term], parts: Sequence[Part], settings: Sequence[Floats]) -> list[Any]:
-    """Each term with a row for each setting of the labels."""
-    inputs = [part.input for part in parts]
-    given = {variable: pt.constant(values) for variable, values in zip(inputs, settings, strict=True)}
-    graphs = vectorize_graph(_with_safe_logarithms([term.graph for term in terms], inputs), given)
-    count = len(settings[0])
+def _factors(scopes: Scopes, source: int, strides: Integers) -> list[Factor]:
+    """Of a source that has a row for each setting, and a column for each of ``scopes``."""
+    variables, ends = scopes.indices.tolist(), scopes.indptr.tolist()
+    steps = (strides[scopes.indices] * scopes.shape[0]).tolist()
     return [
-        pt.broadcast_to(g, (count, *t.shape)).reshape((count, t.size))
-        for g, t in zip(graphs, terms, strict=True)
+        Factor(tuple(variables[a:b]), source, column, tuple(steps[a:b]))
+        for column, (a, b) in enumerate(pairwise(ends))
+        if a < b
     ]
 
 
-def _with_safe_logarithms(terms: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
-    """A setting that is impossible has no weight, but the gradient of its log 0 would still be NaN."""
-    affected = set(downstream(terms, inputs))
-
-    def rule(node: Any, operands: list[Any]) -> list[Any] | None:
-        edge = {"Log": 0.0, "Log1p": -1.0}.get(scalar_name(node))
-        if edge is None or node not in affected:
-            return None
-        at_edge = pt.eq(operands[0], edge)
-        return [pt.switch(at_edge, -np.inf, node.op(pt.switch(at_edge, 1.0, operands[0])))]
-
-    return rebuilt(terms, rule)
+def _passed(stages: list[Stage], fixed: Floats, values: Any) -> Any:
+    """The log of the sum over all the labels."""
+    arrays, totals = {_VARYING: values}, []
+    for number, stage in enumerate(stages, 1):
+        joint = pt.constant(stage.added({_FIXED: fixed[:, None]}, 1).ravel())
+        entries = np.arange(stage.size).reshape(len(stage.scopes), -1)
+        for source in sorted(stage.reads.keys() - {_FIXED}):
+            rows, places = stage.reads[source]
+            read = arrays[source][places.ravel()]
+            is_aligned = np.array_equal(rows, np.arange(len(entries)))
+            joint = joint + read if is_aligned else pt.inc_subtensor(joint[entries[rows].ravel()], read)
+        joint = joint.reshape((len(entries), stage.shape[0], math.prod(stage.shape[1:])))
+        top = disconnected_grad(joint.max(axis=1))
+        arrays[number] = (top + pt.log(pt.exp(joint - top[:, None]).sum(axis=1))).ravel()
+        totals += [arrays[number].sum()] if len(stage.shape) == 1 else []
+    return sum(totals)

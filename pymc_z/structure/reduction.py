@@ -15,7 +15,7 @@ from pymc_z.runtime.locking import cached_property
 from pymc_z.structure import fields, labels
 from pymc_z.structure.curvature import has_steps
 from pymc_z.structure.density import Density, Part, places_of, work
-from pymc_z.structure.terms import reading, terms_of
+from pymc_z.structure.terms import reading, terms_of, total_of
 
 # Within both, the general route takes about a second, and its search is the more thorough.
 _FEW_DIMENSIONS, _LITTLE_WORK = 12, 20_000
@@ -77,11 +77,12 @@ def reduced(density: Density, points: Floats) -> Reduction:
 
 def independent_blocks(density: Density) -> list[Density]:
     """Densities of different variables, whose product is this one. Small ones stay together."""
-    parts = [part for part in density.parts if part.size]
+    parts = density.parts
     if not 1 < len(parts) <= _MOST_VARIABLES:
         return [density]
     terms = terms_of(density)
-    reads = np.array([[term in own for term in terms] for own in (set(reading(terms, [p])) for p in parts)])
+    each = ({term.graph for term in reading(terms, [part])} for part in parts)
+    reads = np.array([[term.graph in own for term in terms] for own in each], bool)
     count, numbers = connected_components(reads @ reads.T, directed=False)
     sizes, filling = np.bincount(numbers, [part.size for part in parts]), None
     for block in range(count):
@@ -94,9 +95,9 @@ def independent_blocks(density: Density) -> list[Density]:
     owners = numbers[reads.argmax(axis=0)]  # a constant goes to the first
 
     def block_of(number: int) -> Density:
-        own = (term.graph.sum() for term, owner in zip(terms, owners, strict=True) if owner == number)
+        own = [term for term, owner in zip(terms, owners, strict=True) if owner == number]
         variables = [part for part, owner in zip(parts, numbers, strict=True) if owner == number]
-        return Density(variables, sum(own, pt.zeros((), "float64")), density.probe)
+        return Density(variables, total_of(own), density.probe)
 
     blocks = [block_of(number) for number in np.unique(numbers)]
     total, whole = sum(block.at(density.probe) for block in blocks), density.at(density.probe)

@@ -5,27 +5,36 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+from pytensor.tensor.elemwise import CAReduce
 from scipy import sparse
 
 from pymc_z import compat
 from pymc_z.graph.compiler.lowering import performer
-from pymc_z.graph.compiler.ties import scalar_name
 from pymc_z.runtime.arrays import Integers
-from pymc_z.structure.density import PLACING, TAKING, Density, Part, downstream, op_name
-from pymc_z.structure.terms import Term
+from pymc_z.structure.density import (
+    PLACING,
+    TAKING,
+    Density,
+    Part,
+    downstream,
+    is_dense,
+    op_name,
+    own_scalar_name,
+)
+from pymc_z.structure.terms import Term, density_of
 
 Scopes: TypeAlias = sparse.csr_array
 """A row for each element, and a column for each coordinate."""
 
 _WIDEST = 24  # no sum or grid could span a wider scope, so it is not listed, and memory stays linear
-_MOST_CHOICES = 1024
+_MOST_CHOICES, _MOST_LINKS = 1024, 2**23
 _MOVING = "DimShuffle", "Reshape", "SpecifyShape", "Alloc", "Split", "ExtractDiag", "Repeat"
 
 
 def scopes_of(density: Density, terms: Sequence[Term], parts: Sequence[Part]) -> Scopes | None:
     """For each element of ``terms``, on the coordinates of ``parts``. None if one depends on too many."""
-    tracer = _Tracer(Density(density.parts, sum(term.graph.sum() for term in terms), density.probe), parts)
-    stacked = sparse.vstack([tracer.of(term.graph) for term in terms], format="csr")
+    tracer = _Tracer(density_of(density, terms), parts)
+    stacked = sparse.vstack([tracer.none(0), *(tracer.of(term.graph) for term in terms)], format="csr")
     return None if stacked[:, [-1]].nnz else stacked[:, :-1]
 
 
@@ -53,10 +62,14 @@ class _Tracer:
     def of(self, variable: Any) -> Scopes:
         if variable in self._scopes:
             return self._scopes[variable]
-        return Scopes((self._ids(variable).size, self._columns), dtype=bool)
+        return self.none(self._ids(variable).size)
+
+    def none(self, size: int) -> Scopes:
+        return Scopes((size, self._columns), dtype=bool)
 
     def _ids(self, variable: Any) -> Integers:
-        shape = np.shape(self._value(variable))
+        """What is no array, such as a list, counts as one element."""
+        shape = getattr(self._value(variable), "shape", ())
         return np.arange(math.prod(shape)).reshape(shape)
 
     def _narrowed(self, scopes: Scopes) -> Scopes:
@@ -77,34 +90,41 @@ class _Tracer:
         return self._narrowed(self._gathered(pools, source, self._ids(source), pools.size))
 
     def _through(self, node: Any, k: int) -> Scopes:
-        out, name = self._ids(node.outputs[k]), op_name(node)
-        total = Scopes((out.size, self._columns), dtype=bool)
-        depth = node.op.batch_ndim(node) if hasattr(node.op, "core_op") else 0
-        for i, source in enumerate(node.inputs):
-            if source not in self._scopes:
-                continue
-            own, axes = self._ids(source), None
-            if name in ("Elemwise", "ScalarFromTensor", "TensorFromScalar"):
-                total += self._gathered(out, source, np.where(self._matters(node, i), own, -1), out.size)
-                continue
-            if name == "Dot" and not depth:
-                total += self._through_product(node, i)
-                continue
-            if not depth and (moved := self._moved(node, i, k)) is not None:
-                total += moved
-                continue
-            if hasattr(node.op, "scalar_op") or name in ("Softmax", "LogSoftmax", "CumOp"):
-                axes = getattr(node.op, "axis", None)
-            axes = range(depth, own.ndim) if axes is None else np.atleast_1d(axes) % own.ndim
-            shape = [1 if axis in axes else n for axis, n in enumerate(own.shape)]
-            pools = np.arange(math.prod(shape)).reshape(shape)
-            pooled = self._pooled(source, pools)
-            if hasattr(node.op, "scalar_op"):  # a reduction
-                pools = pools.reshape(out.shape)
-            elif pools.size == 1 or depth:
-                pools = pools.reshape(pools.shape[:depth] + (1,) * (out.ndim - depth))
-            total += _links(out, pools, (out.size, pooled.shape[0])) @ pooled
+        out = self._ids(node.outputs[k])
+        total = self.none(out.size)
+        for i, source in enumerate(node.inputs if out.size else ()):
+            if source in self._scopes and self._scopes[source].nnz:
+                found = self._exactly(node, i, k)
+                total += self._through_pools(node, source, out) if found is None else found
         return total
+
+    def _exactly(self, node: Any, i: int, k: int) -> Scopes | None:
+        name, source, out = op_name(node), node.inputs[i], self._ids(node.outputs[k])
+        is_batched = hasattr(node.op, "core_op")
+        if name in ("Dot", "StructuredDot") and not (is_batched and node.op.batch_ndim(node)):
+            return self._through_product(node, i)
+        if is_batched:
+            return None
+        if name in ("Elemwise", "ScalarFromTensor", "TensorFromScalar"):
+            elements = np.where(self._matters(node, i), self._ids(source), -1)
+            return self._gathered(out, source, elements, out.size)
+        return self._moved(node, i, k) if is_dense(node.outputs[k]) else None
+
+    def _through_pools(self, node: Any, source: Any, out: Integers) -> Scopes:
+        """All of ``source`` reaches all of ``out``, except along the axes that an Op is known to keep."""
+        op, name, own = node.op, op_name(node), self._ids(source)
+        depth = op.batch_ndim(node) if name and hasattr(op, "core_op") else 0
+        reduces = bool(name) and (isinstance(op, CAReduce) or type(op).__name__ == name == "Argmax")
+        axis = getattr(op, "axis", None) if reduces or name in ("Softmax", "LogSoftmax", "CumOp") else None
+        axes = range(depth, own.ndim) if axis is None else [a % own.ndim for a in np.atleast_1d(axis)]
+        shape = [1 if axis in axes else n for axis, n in enumerate(own.shape)]
+        pools = np.arange(math.prod(shape)).reshape(shape)
+        pooled = self._pooled(source, pools)
+        if reduces:
+            pools = pools.reshape(out.shape)
+        elif pools.size == 1 or depth:
+            pools = pools.reshape(pools.shape[:depth] + (1,) * (out.ndim - depth))
+        return _links(out, pools, (out.size, pooled.shape[0])) @ pooled
 
     def _nonzero(self, variable: Any) -> Any:
         """The elements that may differ from 0."""
@@ -112,7 +132,8 @@ class _Tracer:
 
     def _matters(self, node: Any, i: int) -> Any:
         """Where an elementwise operation's input counts, as zeros in a design or a mask may hide it."""
-        name, matters = scalar_name(node), np.True_
+        name = own_scalar_name(node)
+        matters = np.bool_(name != "Second" or i == 1)
         for other in node.inputs if name == "Mul" else ():
             matters = matters & self._nonzero(other)
         if name == "Switch" and i and node.inputs[0] not in self._varying:
@@ -120,17 +141,21 @@ class _Tracer:
         return matters
 
     def _through_product(self, node: Any, i: int) -> Scopes:
-        a, b = (np.asarray(self._nonzero(variable)) for variable in node.inputs)
-        a, b = a.reshape(-1, a.shape[-1]), b.reshape(b.shape[0], -1)
-        if node.inputs[1 - i] in self._varying:  # no zeros, so each row or column is one pool
-            own = self._ids(node.inputs[i])
-            pools = np.arange(len(a))[:, None] if i == 0 else np.arange(b.shape[1])[None]
-            lines = self._gathered(pools, node.inputs[i], own.reshape((a, b)[i].shape), pools.size)
-            out = np.arange(len(a) * b.shape[1]).reshape(len(a), -1)
-            return _links(out, pools, (out.size, pools.size)) @ self._narrowed(lines)
-        rows, columns = (sparse.eye_array(n, dtype=bool) for n in (len(a), b.shape[1]))
-        links = sparse.kron(rows, Scopes(b.T)) if i == 0 else sparse.kron(Scopes(a), columns)
-        return Scopes(links, dtype=bool) @ self.of(node.inputs[i])
+        source, other = node.inputs[i], node.inputs[1 - i]
+        left, right = (self._value(variable).shape for variable in node.inputs)
+        rows, inner, columns = math.prod(left[:-1]), left[-1], math.prod(right[1:])
+        if other not in self._varying:
+            kept = Scopes((self._value(other) != 0).reshape((rows, inner) if i else (inner, columns)))
+            copies = sparse.eye_array(columns if i else rows, dtype=bool)
+            if kept.nnz < math.prod(kept.shape) and kept.nnz * copies.shape[0] <= _MOST_LINKS:
+                links = sparse.kron(kept, copies, "csr") if i else sparse.kron(copies, kept.T, "csr")
+                return Scopes(links, dtype=bool) @ self.of(source)
+        # Zeros are ignored, so each row or column is one pool.
+        pools = np.arange(columns)[None] if i else np.arange(rows)[:, None]
+        own = self._ids(source).reshape((inner, columns) if i else (rows, inner))
+        lines = self._narrowed(self._gathered(pools, source, own, pools.size))
+        out = np.arange(rows * columns).reshape(rows, columns)
+        return _links(out, pools, (out.size, pools.size)) @ lines
 
     def _moved(self, node: Any, i: int, k: int) -> Scopes | None:
         """Through an Op that only moves elements, whose own code can move their numbers instead."""
@@ -162,7 +187,10 @@ class _Tracer:
         ]
         if first == 2:
             if i == 0:
-                return self.of(node.inputs[0])
+                kept = whole.copy()
+                if node.op.set_instead_of_inc and not free:
+                    kept[tuple(index)] = -1
+                return self._gathered(out, node.inputs[0], kept, out.size)
             return (
                 None
                 if free
@@ -171,16 +199,17 @@ class _Tracer:
         if free and any(entry is None or getattr(entry, "dtype", None) == "bool" for entry in index):
             return None
         if i == 0:
-            lengths, total = [whole.shape[j] for j in free], Scopes((out.size, self._columns), dtype=bool)
+            lengths, total = [whole.shape[j] for j in free], self.none(out.size)
             if math.prod(lengths) > _MOST_CHOICES:
                 return None
             for choice in np.ndindex(*lengths):
                 for j, place in zip(free, choice, strict=True):
                     index[j] = np.full(np.shape(index[j]), place)
                 total += self._gathered(out, node.inputs[0], whole[tuple(index)], out.size)
+                total = self._narrowed(total)
             return total
         # The index's own elements are laid along its axis, so that taking them shows where each one acts.
-        own, total = self._ids(node.inputs[i]), Scopes((out.size, self._columns), dtype=bool)
+        own, total = self._ids(node.inputs[i]), self.none(out.size)
         for j in (j for j in free if symbols[j] is node.inputs[i]):
             along = own.reshape([-1 if axis == j else 1 for axis in range(whole.ndim)])
             spread = np.broadcast_to(
