@@ -29,7 +29,7 @@ _SHAPES = "Shape", "Shape_i"
 Rule = Callable[[Any, list[Any]], Sequence[Any] | None]
 _SIZED_FROM_INPUT = dict.fromkeys(("Nonzero", "Unique", "ARange", "AllocEmpty", "Eye", "Tri"), 0)
 _SIZED_FROM_INPUT |= dict.fromkeys(("Alloc", "Repeat", "Reshape", "Split"), 1)
-_SCATTERED_POINTS = 4
+_SCATTERED_POINTS, _MOST_OPERANDS = 4, 24
 UNDEFINED = ArithmeticError, AssertionError, IndexError, RuntimeError, ValueError
 """By these an Op says that it has no value at a point, as where a check fails or an index is too large."""
 
@@ -77,6 +77,11 @@ def own_scalar_name(node: Any) -> str:
 def is_dense(variable: Any) -> bool:
     """A sparse matrix's type is a kind of tensor's too."""
     return type(getattr(variable, "type", None)) is pt.TensorType
+
+
+def taken(vector: Any, places: Integers) -> Any:
+    """A vector of these elements. PyTensor would read a NumPy index one element at a time."""
+    return vector[pt.constant(places.ravel())]
 
 
 def evaluated(outputs: Sequence[Any], given: dict[Any, Any]) -> list[Any] | None:
@@ -176,10 +181,19 @@ def _inlined(node: Any, inputs: list[Any]) -> list[Any] | None:
     return rebuilt(op.inner_outputs, _inlined, dict(zip(op.inner_inputs, inputs, strict=True)))
 
 
+def _in_short_sums(node: Any, inputs: list[Any]) -> list[Any] | None:
+    """PyTensor's Python code cannot take the long sums that its rewrites make of variables in a loop."""
+    if len(inputs) <= _MOST_OPERANDS or own_scalar_name(node) not in ("Add", "Mul", "AND", "OR"):
+        return None
+    while len(inputs) > _MOST_OPERANDS:
+        inputs = [*inputs[_MOST_OPERANDS:], node.op(*inputs[:_MOST_OPERANDS])]
+    return [node.op(*inputs).astype(node.outputs[0].dtype)]
+
+
 def read(space: Space) -> Density | None:
     """None if a shape in the graph depends on a variable's value, or if none can be read at the probe."""
     inputs, log_p = space.by_variable()
-    (log_p,) = rebuilt([log_p], _inlined)
+    (log_p,) = rebuilt(rebuilt([log_p], _inlined), _in_short_sums)
     changing = varying([log_p], inputs)
     if any(not changing.isdisjoint(_sizing_inputs(node)) for node in downstream([log_p], inputs)):
         return None

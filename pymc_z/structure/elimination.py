@@ -27,6 +27,10 @@ class Factor(NamedTuple):
     strides: tuple[int, ...]
 
 
+_Touching = dict[int, dict[Factor, None]]
+"""The factors of each variable, as an ordered set."""
+
+
 @dataclass(frozen=True, eq=False)
 class Stage:
     """Sums over the first variable in each row of ``scopes``, all of whose tables have this ``shape``.
@@ -54,7 +58,7 @@ class Stage:
 
 def plan(factors: list[Factor], counts: Integers, most_entries: float) -> list[Stage] | None:
     """Stage k is source k + 1. None if the tables would be too large, or the stages too many."""
-    touching: dict[int, dict[Factor, None]] = {variable: {} for variable in range(len(counts))}
+    touching: _Touching = {variable: {} for variable in range(len(counts))}
     for factor in factors:
         for variable in factor.scope:
             touching[variable][factor] = None
@@ -87,7 +91,7 @@ def _widest(degrees: list[int]) -> int:
 def _stage(
     scopes: list[tuple[int, ...]],
     shape: tuple[int, ...],
-    touching: dict[int, dict[Factor, None]],
+    touching: _Touching,
     source: int,
 ) -> Stage:
     """The factors of each variable leave ``touching``, and their sum over it takes their place."""

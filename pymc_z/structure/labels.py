@@ -16,7 +16,7 @@ from pymc_z.runtime.arrays import Floats, Integers
 from pymc_z.runtime.batched import Batched
 from pymc_z.runtime.blocks import even_slices
 from pymc_z.runtime.locking import cached_property
-from pymc_z.structure.density import Density, Part, evaluated, places_of
+from pymc_z.structure.density import Density, Part, evaluated, places_of, taken
 from pymc_z.structure.elimination import Factor, Stage, plan
 from pymc_z.structure.scopes import Scopes, scopes_of
 from pymc_z.structure.settings import at_settings
@@ -118,8 +118,8 @@ def summed(density: Density) -> Summed | None:
     terms, alone = terms_of(density), finite[:_MOST_TRIED_ALONE] if len(finite) > 1 else []
     for parts in [finite, *([part] for part in alone)]:
         own = reading(terms, parts)
-        taken = {term.graph for term in own}
-        others = [term for term in terms if term.graph not in taken]
+        owned = {term.graph for term in own}
+        others = [term for term in terms if term.graph not in owned]
         own += [Term(-_log_slope(part), (part.size,)) for part in parts]
         scopes = scopes_of(density, own, parts)
         if scopes is not None and (found := _summed_over(density, parts, own, scopes, others)):
@@ -161,7 +161,11 @@ def _summed_over(
     if (stages := plan(factors + _factors(own, _VARYING, strides), counts, _MOST_ENTRIES)) is None:
         return None
     apart = np.flatnonzero(np.diff(own.indptr) == 0)
-    log_p = constant + _passed(stages, fixed.ravel(), values) + (values[apart].sum() if apart.size else 0.0)
+    log_p = (
+        constant
+        + _passed(stages, fixed.ravel(), values)
+        + (taken(values, apart).sum() if apart.size else 0.0)
+    )
     log_p = pt.switch(log_p < _IMPOSSIBLE / 2, -np.inf, pt.switch(log_p > _INFINITE / 2, np.inf, log_p))
     rest = Density([p for p in density.parts if p not in parts], log_p + total_of(others), density.probe)
     return Summed(density, rest, parts, stages, fixed.ravel(), values)
@@ -191,9 +195,9 @@ def _passed(stages: list[Stage], fixed: Floats, values: Any) -> Any:
         entries = np.arange(stage.size).reshape(len(stage.scopes), -1)
         for source in sorted(stage.reads.keys() - {_FIXED}):
             rows, places = stage.reads[source]
-            read = arrays[source][places.ravel()]
+            read = taken(arrays[source], places)
             is_aligned = np.array_equal(rows, np.arange(len(entries)))
-            joint = joint + read if is_aligned else pt.inc_subtensor(joint[entries[rows].ravel()], read)
+            joint = joint + read if is_aligned else pt.inc_subtensor(taken(joint, entries[rows]), read)
         joint = joint.reshape((len(entries), stage.shape[0], math.prod(stage.shape[1:])))
         top = disconnected_grad(joint.max(axis=1))
         arrays[number] = (top + pt.log(pt.exp(joint - top[:, None]).sum(axis=1))).ravel()

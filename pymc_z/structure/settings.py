@@ -29,6 +29,7 @@ from pymc_z.structure.density import (
     is_dense,
     op_name,
     own_scalar_name,
+    taken,
     varying,
 )
 from pymc_z.structure.terms import Term, density_of
@@ -111,11 +112,8 @@ class _Batch:
         if not is_batched and name in TAKING + PLACING:
             return self._indexed(node)
         if not is_batched and name in ("Reshape", "SpecifyShape", "CheckAndRaise", "Assert"):
-            is_fixed = self._free.isdisjoint(node.inputs[1:])
-            shape = self._shape(out)
-            return (
-                [self._spread(first, self._shape(first)).reshape((self.count, *shape))] if is_fixed else None
-            )
+            same = self._spread(first, self._shape(first)).reshape((self.count, *self._shape(out)))
+            return [same] if self._free.isdisjoint(node.inputs[1:]) else None
         if not all(map(is_dense, node.inputs)):
             return None
         if not is_batched and name == "Alloc":
@@ -132,9 +130,8 @@ class _Batch:
             return None
         operands = list(map(self._operand, node.inputs))
         stand_ins = [pt.tensor(dtype=v.dtype, shape=self._shape(v)) for v in node.inputs]
-        return vectorize_graph(
-            node.op.make_node(*stand_ins).outputs, dict(zip(stand_ins, operands, strict=True))
-        )
+        single = node.op.make_node(*stand_ins).outputs
+        return vectorize_graph(single, dict(zip(stand_ins, operands, strict=True)))
 
     def _elementwise(self, node: Any) -> Sequence[Any]:
         """A setting that is impossible has no weight, but 0 times the slope of its log 0 would be NaN."""
@@ -166,9 +163,10 @@ class _Batch:
             ]
         )
         if is_taking:
-            return [self._operand(first).ravel()[places.ravel()].reshape(places.shape)]
+            return [taken(self._operand(first).ravel(), places).reshape(places.shape)]
         if node.inputs[1].ndim >= places.ndim:
             return None
         place = pt.set_subtensor if node.op.set_instead_of_inc else pt.inc_subtensor
         new = self._spread(node.inputs[1], places.shape[1:]).ravel()
-        return [place(self._spread(first, shape).ravel()[places.ravel()], new).reshape((self.count, *shape))]
+        old = taken(self._spread(first, shape).ravel(), places)
+        return [place(old, new).reshape((self.count, *shape))]

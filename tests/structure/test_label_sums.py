@@ -111,3 +111,14 @@ def test_a_large_lattice_has_no_plan():
         *zip(grid.T[1:].flat, grid.T[:-1].flat, strict=True),
     ]
     assert plan([Factor(pair, 0, 0, (0, 0)) for pair in pairs], np.full(900, 2), 2**22) is None
+
+
+@pytest.mark.slow
+def test_a_long_chain_of_scalar_variables():
+    with pm.Model() as model:
+        z = pm.Bernoulli("z", 0.3)
+        for step in range(35):
+            z = pm.Bernoulli(f"z{step}", 0.1 + 0.8 * z)
+        pm.Bernoulli("y", z, observed=0)
+    density = summed(density_of(model)).density
+    assert density.at(density.probe) == pytest.approx(math.log(0.5 + 0.2 * 0.8**35))
