@@ -26,6 +26,7 @@ PYMC_5_SUBSET = [
     "results",
     "runtime/test_jax.py",
     "runtime/test_process.py",
+    "structure",
 ]
 # A worker takes a whole file, so the long ones go first. Neighbours use different kernels, so that with a
 # cold cache each worker compiles some for the other.

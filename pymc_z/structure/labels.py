@@ -25,9 +25,9 @@ from pymc_z.structure.terms import Term, reading, terms_of, total_of
 FEW_LEVELS = 16
 """A variable with more is a place or a count, along which the density may be rugged."""
 _MOST_SETTINGS, _MOST_ENTRIES = 1024, 2**22
-_MOST_TRIED_ALONE = 8
+_MOST_TRIED_ALONE, _MOST_SETTINGS_CHECKED = 8, 16
 # In place of infinities, whose sums have no gradient. A failed check outweighs the formula that it guards.
-_IMPOSSIBLE, _INFINITE = -1e30, 1e20
+_IMPOSSIBLE, _INFINITE = -(2.0**100), 2.0**66
 _FIXED, _VARYING = -1, 0  # the sources of the terms that read only labels, and of the others
 _NUMBERS_AT_ONCE = 2**21
 
@@ -36,13 +36,14 @@ _NUMBERS_AT_ONCE = 2**21
 class Summed:
     """``density`` is ``whole`` summed over the labels ``parts``.
 
-    The ``stages`` read the terms' tables from the array ``fixed`` and from the graph ``values``.
+    ``stages`` read the terms at all the ``settings``, from the array ``fixed`` and the graph ``values``.
     """
 
     whole: Density
     density: Density
     parts: list[Part]
     stages: list[Stage]
+    settings: Floats
     fixed: Floats
     values: Any
 
@@ -100,9 +101,11 @@ class Summed:
         marginal, ((levels,), (log_q,)) = float(found[0]), self._drawn(found[1][None], rng)
         x, places = x.copy(), places_of(self.parts)
         # The sum would hide a NaN at some labels, which the general route reports.
-        x[places] = self._bins.of_levels(rng.integers(self._bins.levels))
-        if marginal > -np.inf and np.isnan(self.whole.at(x)):
-            return np.inf
+        both = np.hstack([own.reshape(len(self.settings), -1) for own in (self.fixed, found[1])])
+        for setting in self.settings[(both == _IMPOSSIBLE).any(axis=1)][:_MOST_SETTINGS_CHECKED]:
+            x[places] = setting
+            if marginal > -np.inf and np.isnan(self.whole.at(x)):
+                return np.inf
         x[places] = self._bins.of_levels(levels)
         joint = self.whole.at(x) - float(self._bins.log_slope(x[places]))
         if not (marginal > -np.inf or joint > -np.inf):
@@ -168,7 +171,7 @@ def _summed_over(
     )
     log_p = pt.switch(log_p < _IMPOSSIBLE / 2, -np.inf, pt.switch(log_p > _INFINITE / 2, np.inf, log_p))
     rest = Density([p for p in density.parts if p not in parts], log_p + total_of(others), density.probe)
-    return Summed(density, rest, parts, stages, fixed.ravel(), values)
+    return Summed(density, rest, parts, stages, np.hstack(settings), fixed.ravel(), values)
 
 
 def _finite(values: Any) -> Any:

@@ -185,35 +185,32 @@ class _Tracer:
         free = [
             j for j, entry in enumerate(symbols) if not isinstance(entry, slice) and entry in self._varying
         ]
-        if first == 2:
-            if i == 0:
-                kept = whole.copy()
-                if node.op.set_instead_of_inc and not free:
-                    kept[tuple(index)] = -1
-                return self._gathered(out, node.inputs[0], kept, out.size)
-            return (
-                None
-                if free
-                else self._gathered(whole[tuple(index)], node.inputs[1], self._ids(node.inputs[1]), out.size)
-            )
+        source, is_placing = node.inputs[i], first == 2
+        if is_placing and i == 0:
+            if node.op.set_instead_of_inc and not free:
+                whole[tuple(index)] = -1
+            return self._gathered(out, source, whole, out.size)
+        lengths, total = [whole.shape[j] for j in free], self.none(out.size)
         if free and any(entry is None or getattr(entry, "dtype", None) == "bool" for entry in index):
             return None
-        if i == 0:
-            lengths, total = [whole.shape[j] for j in free], self.none(out.size)
-            if math.prod(lengths) > _MOST_CHOICES:
-                return None
-            for choice in np.ndindex(*lengths):
-                for j, place in zip(free, choice, strict=True):
-                    index[j] = np.full(np.shape(index[j]), place)
-                total += self._gathered(out, node.inputs[0], whole[tuple(index)], out.size)
-                total = self._narrowed(total)
-            return total
-        # The index's own elements are laid along its axis, so that taking them shows where each one acts.
-        own, total = self._ids(node.inputs[i]), self.none(out.size)
-        for j in (j for j in free if symbols[j] is node.inputs[i]):
-            along = own.reshape([-1 if axis == j else 1 for axis in range(whole.ndim)])
-            spread = np.broadcast_to(
-                along, [own.size if axis == j else n for axis, n in enumerate(whole.shape)]
-            )
-            total += self._gathered(out, node.inputs[i], spread[(*index[:j], own, *index[j + 1 :])], out.size)
-        return total if total.nnz or not self.of(node.inputs[i]).nnz else None
+        # For each element of whole[index], that of the source which acts on it.
+        acting = [_laid_along(j, self._ids(source), whole, index) for j in free if symbols[j] is source]
+        if i >= first and acting and not is_placing:
+            return sum((self._gathered(out, source, own, out.size) for own in acting), total)
+        if math.prod(lengths) > _MOST_CHOICES or (i >= first and not acting):
+            return None
+        for choice in np.ndindex(*lengths):
+            for j, place in zip(free, choice, strict=True):
+                index[j] = np.full(np.shape(index[j]), place)
+            picked = whole[tuple(index)]
+            for own in acting if i >= first else [self._ids(source) if is_placing else picked]:
+                rows = picked if is_placing else out
+                total = self._narrowed(total + self._gathered(rows, source, own, out.size))
+        return total
+
+
+def _laid_along(j: int, own: Integers, whole: Integers, index: list[Any]) -> Integers:
+    """An index's own numbers are laid along its axis, so that taking them shows where each one acts."""
+    along = own.reshape([own.size if axis == j else 1 for axis in range(whole.ndim)])
+    spread = np.broadcast_to(along, [own.size if axis == j else n for axis, n in enumerate(whole.shape)])
+    return spread[(*index[:j], own, *index[j + 1 :])]

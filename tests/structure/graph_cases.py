@@ -67,6 +67,9 @@ EXPRESSIONS = {
     "increment with repeats": lambda x, z: pt.inc_subtensor(x[ORDER], z * x),
     "increment at labels": lambda x, z: pt.inc_subtensor(x[z[:3]], x[3:]),
     "set at a label": lambda x, z: pt.set_subtensor(x.reshape((3, 2))[z[0]], z[1] * x[0]),
+    "one hot": lambda x, z: pt.extra_ops.to_one_hot(z, 3) @ x[:3],
+    "set at pairs of labels": lambda x, z: pt.set_subtensor(pt.outer(x[:3], x[3:])[z[:2], z[4:]], x[:2]),
+    "labels as index and value": lambda x, z: pt.inc_subtensor(x.reshape((2, 3))[:, z[:2]], z[:2]),
     "cumulative": lambda x, z: pt.cumsum((x * z).reshape((2, 3)), axis=1) + pt.cumprod(x)[:3],
     "reductions": lambda x, z: (x + z).reshape((2, 3)).max(axis=0) * x.reshape((3, 2)).prod(axis=-1),
     "argmax": lambda x, z: (x + z).reshape((2, 3)).argmax(axis=1),
@@ -198,6 +201,22 @@ def multivariate():
     pm.MvNormal("y", pm.Normal("mean", shape=(2, 2))[z], BAND[:2] @ BAND[:2].T, observed=Y.reshape(3, 2))
 
 
+def covariances():
+    z, covs = pm.Bernoulli("z", 0.4, shape=3), pm.HalfNormal("s", shape=(2, 1, 1)) * np.eye(2) + 0.2
+    pm.MvNormal("y", np.zeros(2), covs[z], observed=Y.reshape(3, 2))
+
+
+def bounded_counts():
+    n = pm.Truncated("n", pm.Poisson.dist(pm.Gamma("rate", 2, 1)), upper=5, shape=2, initval=[4, 4])
+    pm.Binomial("y", n, pm.Beta("p", 2, 2), observed=[0, 3])
+    pm.Gamma("size", n * pm.HalfNormal("each"), 1, observed=[0.5, 2.0])
+
+
+def topics():
+    z = pt.extra_ops.to_one_hot(pm.Bernoulli("z", 0.4, shape=4), 2)
+    pm.Categorical("y", z @ pm.Dirichlet("words", np.ones((2, 3))), observed=[0, 2, 1, 0])
+
+
 def with_nothing():
     z = pm.Bernoulli("z", 0.4, shape=3)
     nothing = pm.Bernoulli("none", 0.5, shape=0).sum() + pm.Normal("empty", shape=0).sum()
@@ -206,7 +225,7 @@ def with_nothing():
 
 LABELLED = [independent, chain, scalar_chain, second_order, tree, star, unequal, imputed, occupancy]
 LABELLED += [invalid_scales, sometimes_invalid, left_to_right, rarely_coupled, lattice, energy]
-LABELLED += [change_point, multivariate, with_nothing]
+LABELLED += [change_point, multivariate, covariances, bounded_counts, topics, with_nothing]
 
 
 def model_of(build, *sizes):

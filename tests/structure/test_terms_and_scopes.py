@@ -51,7 +51,9 @@ def test_terms_scopes_and_sums(name):
 NOT_SUMMED = "index by a real", "sort", "sparse", "sparse row", "varying sparse", "scan", "user's Op"
 
 
-@pytest.mark.parametrize(("name", "widest"), [("slices", 3), ("masking product", 3), ("sparse", 4)])
+@pytest.mark.parametrize(
+    ("name", "widest"), [("slices", 3), ("masking product", 3), ("sparse", 4), ("one hot", 4)]
+)
 def test_scopes_are_narrow(name, widest):
     density = density_of(with_expression(name))
     assert scopes_of(density, terms_of(density), density.parts).sum(axis=1).max() == widest
