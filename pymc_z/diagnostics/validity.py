@@ -40,21 +40,26 @@ def near_cut_off(integrand: Integrand, x: Floats) -> Flags:
     return far
 
 
+def of_failures(undefined: int, points: int) -> list[Problem]:
+    if not undefined > (limit := thresholds.HARMLESS_SHARE) * points:
+        return []
+    cause = (
+        f"The density is NaN or infinite at {undefined} of {points} points near its mass. They were counted "
+        "as zero density."
+    )
+    return [Problem("undefined_density", cause, IF_UNDEFINED, undefined / points, limit)]
+
+
 def of_density(
     integrand: Integrand, x: Floats, rng: np.random.Generator, probes: int = 2048
 ) -> list[Problem]:
     """Probe around ``x``, draws from the density, for NaNs and for mass that floating point cuts off."""
-    density, problems, limit = integrand.target.density, [], thresholds.HARMLESS_SHARE
+    density, limit = integrand.target.density, thresholds.HARMLESS_SHARE
     pairs = rng.integers(len(x), size=(3, probes))
     nearby = x[pairs[0]] + (x[pairs[1]] - x[pairs[2]]) * rng.uniform(0, 0.5, (pairs.shape[1], 1))
     moderate = np.all(np.abs(nearby[:, integrand.transformed]) < 30, axis=1)
     undefined = int(np.sum(~(density(nearby[moderate])[0] < np.inf)))
-    if (share := undefined / len(nearby)) > limit:
-        cause = (
-            f"The density is NaN or infinite at {undefined} of {len(nearby)} points near its mass. They "
-            "were counted as zero density."
-        )
-        problems.append(Problem("undefined_density", cause, IF_UNDEFINED, share, limit))
+    problems = of_failures(undefined, len(nearby))
     cut_off = near_cut_off(integrand, x)
     if (share := cut_off.any(axis=1).mean()) > limit:
         names = quoted(dict.fromkeys(integrand.names[j] for j in np.flatnonzero(cut_off.any(axis=0))))

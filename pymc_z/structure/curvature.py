@@ -27,10 +27,13 @@ class Form(IntEnum):
     SMOOTH = 4
     BENT = 5
     """A square, which may only be scaled, added to others, or have its logarithm taken."""
-    STEP = 6
-    WILD = 7
+    HEAVY = 6
+    """That logarithm, as in a Student-t. It may make other peaks, but their slopes reach far."""
+    STEP = 7
+    WILD = 8
 
 
+_SQUARES = Form.QUADRATIC, Form.BENT, Form.HEAVY
 _LINEAR = {
     *("Add", "Sub", "Neg", "Identity", "Sum", "CumOp", "Join", "MakeVector", "Alloc", "Split", "Repeat"),
     *("DimShuffle", "Reshape", "SpecifyShape", "ExtractDiag", "ScalarFromTensor", "TensorFromScalar"),
@@ -78,7 +81,7 @@ def _sum(forms: Sequence[Form]) -> Form:
     if (top := max(forms)) >= Form.STEP:
         return Form.WILD
     if Form.QUADRATIC in forms and top > Form.QUADRATIC:
-        return Form.BENT
+        return max(top, Form.BENT)
     return Form.SMOOTH if top == Form.POSITIVE and Form.AFFINE in forms else top
 
 
@@ -88,10 +91,10 @@ def _product(a: _Fact, b: _Fact) -> _Fact:
         return _sum([high]), parts
     if low == high == Form.POSITIVE:
         return low, parts
-    squares = [form for form in (low, high) if form in (Form.QUADRATIC, Form.BENT)]
+    squares = [form for form in (low, high) if form in _SQUARES]
     if a[1] != b[1] or high >= Form.STEP or len(squares) == 2 or (squares and low == Form.AFFINE):
         return Form.WILD, parts
-    return Form.QUADRATIC if high == Form.AFFINE else Form.BENT if squares else Form.SMOOTH, parts
+    return Form.QUADRATIC if high == Form.AFFINE else max(high, Form.BENT) if squares else Form.SMOOTH, parts
 
 
 def _curved(form: Form, result: Form) -> Form:
@@ -118,6 +121,11 @@ def _form_of(node: Any, known: list[_Fact], density: Density | None) -> Form:
 
     if name == "Second":
         return forms[1]
+    if name == "Switch":
+        is_single = density is not None and np.size(density.value(node.inputs[0])) == 1
+        return _of_switch(forms, [fixed(k) if first and not forms[k] else 0.0 for k in (1, 2)], is_single)
+    if name == "Mul" and _is_a_normal_tail(node, forms):
+        return Form.POSITIVE
     if top == Form.WILD:
         return top
     if name in ("IsNan", "IsInf"):
@@ -126,8 +134,8 @@ def _form_of(node: Any, known: list[_Fact], density: Density | None) -> Form:
         return Form.CONSTANT if _is_guard(top, fixed(forms.index(min(forms)))) else Form.STEP
     if node.outputs[0].type.dtype == "bool" and (name in _LOGIC or name in _LINEAR):
         return top
-    if name == "Switch":
-        return _of_switch(forms, [fixed(k) if first and not forms[k] else 0.0 for k in (1, 2)])
+    if name in ("Add", "Sub") and top == Form.POSITIVE:  # which may then change sign
+        return Form.SMOOTH
     if name in _LINEAR or (name == "Cast" and is_real(node.outputs[0])):
         return _sum(forms)
     if name in TAKING + PLACING:
@@ -145,7 +153,7 @@ def _form_of(node: Any, known: list[_Fact], density: Density | None) -> Form:
     if name == "Abs":
         return first if first == Form.POSITIVE else Form.WILD
     if name in _LOGARITHMS:
-        return Form.BENT if first in (Form.QUADRATIC, Form.BENT) else _curved(first, Form.SMOOTH)
+        return Form.HEAVY if first in (Form.QUADRATIC, Form.BENT) else _curved(first, Form.SMOOTH)
     if name in _LINKS | _SMOOTH:
         return max(_curved(form, Form.POSITIVE if name in _LINKS else Form.SMOOTH) for form in forms)
     return _of_scan(node.op, known) if isinstance(node.op, Scan) and top == Form.AFFINE else Form.WILD
@@ -159,12 +167,24 @@ def _is_guard(form: Form, bound: Any) -> bool:
     return bool(np.all(np.isinf(size) if form == Form.AFFINE else (size == 0) | (size == 1) | (size >= 1e10)))
 
 
-def _of_switch(forms: list[Form], constants: list[Any]) -> Form:
-    """A wall hides nothing, and two formulas are taken to meet, as those for a normal's log CDF do."""
-    if not forms[0]:
-        return _sum(forms)
+def _of_switch(forms: list[Form], constants: list[Any], is_single: bool) -> Form:
+    """A wall hides no peak, whatever its shape, and a single one is PyMC's check on some parameters.
+
+    Two formulas are taken to meet, as those for a normal's log CDF do.
+    """
+    condition, *branches = forms
     is_wall = any(value is not None and not np.isfinite(value).any() for value in constants)
-    return _sum([Form.SMOOTH, *forms[1:]]) if is_wall or all(forms) else Form.WILD
+    if not condition or (is_wall and is_single):
+        return _sum(branches)
+    return _sum([Form.SMOOTH, *branches]) if is_wall or (all(forms) and condition < Form.WILD) else Form.WILD
+
+
+def _is_a_normal_tail(node: Any, forms: list[Form]) -> bool:
+    """PyMC writes erfc(z) as exp(-z²) erfcx(z)."""
+    factors = {
+        _name(v.owner) if v.owner else "": form for v, form in zip(node.inputs, forms, strict=True) if form
+    }
+    return factors.keys() == {"Exp", "Erfcx"} and sum(map(bool, forms)) == 2 and factors["Erfcx"] < Form.BENT
 
 
 def _of_scan(op: Scan, known: list[_Fact]) -> Form:

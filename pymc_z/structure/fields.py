@@ -15,7 +15,7 @@ from pymc_z.graph.compiler.compiling import GraphFunction
 from pymc_z.graph.flat_graphs import gradient_if_any
 from pymc_z.graph.layout import as_type_of, flatten, lay_out
 from pymc_z.montecarlo.laplace.conditional import Conditional
-from pymc_z.runtime.arrays import Integers
+from pymc_z.runtime.arrays import Flags, Integers
 from pymc_z.structure.curvature import Form, form_in
 from pymc_z.structure.density import Density, Part, joined, varying
 from pymc_z.structure.scopes import scopes_of
@@ -61,6 +61,15 @@ class LatentField:
         return [part for part in self.density.parts if part not in self.parts]
 
 
+def may_stray(density: Density, outer: Sequence[Part], field: Sequence[Part]) -> Flags:
+    """The outer coordinates, logarithms aside, that could have a second mode far outside their prior."""
+    is_heavy = form_in(density, field) == Form.HEAVY
+    each = [
+        p.is_real and not p.transformed and (is_heavy or form_in(density, [p]) >= Form.HEAVY) for p in outer
+    ]
+    return np.repeat(np.array(each, bool), [part.size for part in outer])
+
+
 def _size(parts: Sequence[Part]) -> int:
     return sum(part.size for part in parts)
 
@@ -81,7 +90,7 @@ def latent_field(density: Density) -> LatentField | None:
     normal = _grown(real, lambda parts: form_in(density, parts) == Form.QUADRATIC)
     # A lone scale is tame too, but far from normal.
     candidates = [part for part in real if not part.transformed or part.size >= _FEWEST_INEXACT]
-    tame = _grown(candidates, lambda parts: Form.AFFINE < form_in(density, parts) <= Form.BENT)
+    tame = _grown(candidates, lambda parts: Form.AFFINE < form_in(density, parts) <= Form.HEAVY)
     if _size(tame) < max(_size(normal) + _SPARE_OUTER + 1, _FEWEST_INEXACT):
         return LatentField(density, normal, True) if normal else None
     return _by_groups(density, tame) or LatentField(density, tame, False)
@@ -116,10 +125,7 @@ def conditional_of(field: LatentField) -> Conditional | None:
     known = _frontier(outputs, inputs, [part.input for part in field.outer])
     values = Density(density.parts, sum(graph.sum() for graph in outputs), density.probe).value
     slots = lay_out([*inputs, *known], [np.shape(values(variable)) for variable in (*inputs, *known)])
-    x, own = (
-        pt.tensor("x", shape=(slots[-1].span.stop,), dtype="float64"),
-        pt.tensor(shape=(dim,), dtype="float64"),
-    )
+    x, own = (pt.tensor(shape=(size,), dtype="float64") for size in (slots[-1].span.stop, dim))
     stand_ins = {slot.variable: as_type_of(slot.variable, slot.cut_from(x)) for slot in slots[len(inputs) :]}
     outputs = joined(inputs, clone_replace(outputs, stand_ins), own)
     gradient, has_gradient = gradient_if_any(outputs[0], own)
@@ -128,7 +134,12 @@ def conditional_of(field: LatentField) -> Conditional | None:
     graphs = joined([own], [outputs[0], flatten([gradient, *outputs[1:]])], x)
     probe = np.concatenate([np.ravel(values(slot.variable)) for slot in slots], dtype=float)
     function = GraphFunction(x, *graphs).bind(probe, dim + (groups.count if groups else 0))
-    context = density.compiled(pt.zeros(()), flatten(known), field.outer, probe.size - dim) if known else None
+    context = None
+    if field.outer:
+        terms = terms_of(density)
+        inner = set(reading(terms, field.parts))
+        alone = sum((term.graph.sum() for term in terms if term not in inner), pt.zeros(()))
+        context = density.compiled(alone, flatten([*known, pt.zeros(1)]), field.outer, probe.size - dim + 1)
     labels = groups.of_coordinates if groups else np.zeros(dim, np.int64)
     return Conditional(context, function, labels, field.is_normal)
 

@@ -15,6 +15,8 @@ from scipy.special import logsumexp
 import pymc_z as pz
 from pymc_z import compat
 from pymc_z.errors import InputError, SamplingError
+from pymc_z.evidence.driver import Effort
+from pymc_z.evidence.reduced.routes import Routes
 from pymc_z.graph.space import Space
 from pymc_z.structure import fields
 from pymc_z.structure.curvature import Form, form_in, has_steps
@@ -126,6 +128,85 @@ def test_an_infinite_z_is_refused():
         estimated(model)
 
 
+def groups_log_z(log_group, locations, scales, effects):
+    """Over a normal location, a half-normal scale and each group's normal effect, by grids."""
+    each = log_group(effects)[:, None, None] + stats.norm.logpdf(
+        effects, locations[:, None, None], scales[:, None]
+    )
+    log_p = (logsumexp(each, axis=-1) + np.log(np.diff(effects)[0])).sum(axis=0)
+    log_p += stats.norm.logpdf(locations)[:, None] + stats.halfnorm.logpdf(scales)
+    return logsumexp(log_p) + np.log(np.diff(locations)[0] * np.diff(scales)[0])
+
+
+def risks_with_a_wall():
+    """Probabilities on a log link. The field that suits one scale has no density at another."""
+    rng = np.random.default_rng(0)
+    y = rng.binomial(400, np.exp(np.minimum(rng.normal(-0.5, 0.35, 24), -0.01)))
+    with pm.Model() as model:
+        log_risk = pm.Normal("location") + pm.HalfNormal("scale") * pm.Normal("z", shape=y.size)
+        pm.Binomial("y", 400, pt.exp(log_risk), observed=y)
+    grids = np.linspace(-1, 0.6, 50), np.linspace(0.1, 1.2, 40), np.linspace(-2, 0, 401)[:-1] + 0.0025
+    return model, groups_log_z(lambda effects: stats.binom.logpmf(y[:, None], 400, np.exp(effects)), *grids)
+
+
+def shrunken_outlier():
+    """A narrow prior with heavy tails. One mean has its main mode at its datum, far from any prior draw."""
+    y, grid = np.append(np.zeros(13), 8.0), np.linspace(-8, 16, 48_001)
+    with pm.Model() as model:
+        pm.Normal("y", pm.StudentT("mean", nu=4, sigma=0.03, shape=y.size), 1, observed=y)
+    each = stats.norm.logpdf(y[:, None], grid) + stats.t.logpdf(grid, 4, scale=0.03)
+    return model, np.sum(logsumexp(each, axis=1) + np.log(grid[1] - grid[0]))
+
+
+def suppressors():
+    """Six of 12 columns explain the rows together, and fewer of them explain next to nothing."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(200, 12))
+    x[:, 5] = 0.05 * x[:, 5] - x[:, :5].sum(axis=1)
+    y = 5 * x[:, :6].sum(axis=1) + rng.normal(0, 0.1, 200)
+    with pm.Model() as model:
+        pm.Normal(
+            "y", x @ (pm.Bernoulli("on", 0.2, shape=12) * pm.Normal("b", 0, 5, shape=12)), 0.1, observed=y
+        )
+    on = (np.arange(2**12)[:, None] >> np.arange(12)) & 1
+    precision, pull = 2500 * x.T @ x * on[:, :, None] * on[:, None] + np.eye(12), 500 * on * (x.T @ y)
+    log_p = np.sum(pull * np.linalg.solve(precision, pull[..., None])[..., 0], axis=1) / 2
+    log_p += stats.bernoulli.logpmf(on, 0.2).sum(axis=1) - np.linalg.slogdet(precision)[1] / 2
+    return model, logsumexp(log_p) + stats.norm.logpdf(y, 0, 0.1).sum()
+
+
+@pytest.mark.parametrize("trap", [risks_with_a_wall, shrunken_outlier, suppressors])
+def test_a_reduction_that_would_lose_mass_is_right_or_set_aside(trap):
+    (model, log_z), notes = trap(), []
+    space, effort = Space(model, integrable=True).as_written(), Effort(0.02, 10**7)
+    sound = [
+        e for e in Routes(space, effort, None, np.random.default_rng(0), notes).estimates() if not e.problems
+    ]
+    assert sound or notes
+    assert all(abs(estimate.log_z - log_z) < 4 * estimate.se for estimate in sound)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trap", [risks_with_a_wall, shrunken_outlier, suppressors])
+def test_such_a_model_comes_out_right(trap):
+    model, log_z = trap()
+    evidence = estimated(model)
+    assert evidence.log_z == pytest.approx(log_z, abs=4 * evidence.se)
+
+
+def test_a_constraint_on_the_outer_variables_is_no_failure():
+    with pm.Model() as model:
+        shift = pm.Normal("shift") * pm.HalfNormal("size")
+        pm.Potential("positive", pt.switch(model["size"] > 1, 0.0, -np.inf))
+        pm.Normal("y", pm.Normal("mean", shift, shape=Y.size), 1, observed=Y)
+    sizes = np.linspace(1, 8, 1401)[:-1] + 0.0025
+    each = [stats.multivariate_normal.logpdf(Y, cov=2 * np.eye(Y.size) + size**2) for size in sizes]
+    evidence = estimated(model, prior=[])
+    assert evidence.method == "importance"
+    log_z = logsumexp(each + stats.halfnorm.logpdf(sizes)) + np.log(0.005)
+    assert evidence.log_z == pytest.approx(log_z, abs=4 * evidence.se)
+
+
 def density_of(potential, size=10):
     with pm.Model() as model:
         pm.Potential("p", potential(pm.Normal("x", shape=size), pm.Normal("s")).sum())
@@ -140,7 +221,9 @@ FORMS = {
     "counts": (Form.BENT, lambda x, s: pm.logp(pm.Poisson.dist(pt.exp(x + s)), INDEX)),
     "overdispersed": (Form.BENT, lambda x, s: pm.logp(pm.NegativeBinomial.dist(pt.exp(x), pt.exp(s)), INDEX)),
     "probit": (Form.BENT, lambda x, s: pm.logp(pm.Bernoulli.dist(pm.math.invprobit(x)), INDEX > 1)),
-    "heavy tails": (Form.BENT, lambda x, s: pm.logp(pm.StudentT.dist(4, x), INDEX)),
+    "heavy tails": (Form.HEAVY, lambda x, s: pm.logp(pm.StudentT.dist(4, x), INDEX)),
+    "ordinal": (Form.BENT, lambda x, s: pm.logp(pm.OrderedLogistic.dist(x, [-1.0, 1.0]), INDEX % 3)),
+    "sum of zero": (Form.QUADRATIC, lambda x, s: pm.logp(pm.ZeroSumNormal.dist(shape=10), x - x.mean())),
     "mixture": (Form.WILD, lambda x, s: pt.logaddexp(-(x**2), -1e8 * x**2 + 9)),
     "wave": (Form.WILD, lambda x, s: pt.cos(x)),
     "step": (Form.WILD, lambda x, s: pt.switch(x > 3, 50.0, 0.0)),
@@ -154,6 +237,13 @@ def test_the_graph_shows_where_a_peak_could_hide(name):
     form, potential = FORMS[name]
     density = density_of(potential)
     assert form_in(density, density.parts[:1]) == form
+
+
+def test_a_censored_normal_hides_no_peak():
+    with pm.Model() as model:
+        pm.Censored("y", pm.Normal.dist(pm.Normal("x", shape=10)), 0, 4, observed=INDEX.astype(float))
+    density = read(Space(model, integrable=True))
+    assert form_in(density, density.parts) == Form.BENT
 
 
 def test_a_scale_is_never_in_the_field_that_it_scales():

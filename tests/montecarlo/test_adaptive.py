@@ -77,7 +77,7 @@ def test_a_walk_leaves_the_density_unchanged(name):
 
 def searched(marginal, rng):
     starts = rng.normal(0, 3, (peaks.MOST_CLIMBS, marginal.dim))
-    return peaks.find_peaks(marginal, peaks.highest_peak(marginal, starts[:1]), starts, 0)
+    return peaks.find_peaks(marginal, peaks.highest_peak(marginal, starts[:1]), starts, 0, rng)
 
 
 def test_every_copy_of_a_mode_is_found_and_weighed():
@@ -85,7 +85,8 @@ def test_every_copy_of_a_mode_is_found_and_weighed():
         return special.logsumexp([norm(x, centre, 0.05) for centre in (-2, 2)], axis=0).sum(axis=1)
 
     marginal, rng = marginal_of(copies, [0, 0, 0]), np.random.default_rng(3)
-    assert len(found := searched(marginal, rng)) == 8
+    found = searched(marginal, rng)
+    assert len(found) == 8
     first = around(marginal, found, rng)
     proposal = Adaptation(marginal, marginal, first, True, rng).run(Blend(np.ones(1), [first]), 0.0)
     log_weights = copies(x := proposal.draw(8000, rng)) - proposal.log_density(x)

@@ -138,13 +138,15 @@ def test_groups_that_are_coupled_do_not_add_up():
     assert not groups_add_up(laplace, laplace.fit(np.zeros((0, 1))), np.random.default_rng(0))
 
 
-@pytest.mark.parametrize(("outlier", "expected"), [(1.0, True), (14.0, False), (-25.0, False)])
-def test_a_second_mode_in_one_coordinate_is_found(outlier, expected):
+@pytest.mark.parametrize(
+    ("outlier", "rows", "expected"), [(1.0, 1, True), (14.0, 1, False), (-25.0, 4, False)]
+)
+def test_a_second_mode_in_one_coordinate_is_found(outlier, rows, expected):
     y = np.append(np.zeros(19), outlier)
 
     def heavy_tailed(x):
-        terms = stats.t.logpdf(y - x, 3, scale=0.5) - x**2 / 18
-        return terms.sum(axis=1), 4 * (y - x) / (0.75 + (y - x) ** 2) - x / 9
+        terms = rows * stats.t.logpdf(y - x, 3, scale=0.5) - x**2 / 18
+        return terms.sum(axis=1), 4 * rows * (y - x) / (0.75 + (y - x) ** 2) - x / 9
 
     laplace, starts = laplace_for(heavy_tailed, 20), np.random.default_rng(0).normal(0, 3, (12, 20))
-    assert has_one_mode(laplace, laplace.fit(np.zeros((0, 1))), starts) == expected
+    assert has_one_mode(laplace, laplace.fit(np.zeros((0, 1))), starts, np.random.default_rng(1)) == expected

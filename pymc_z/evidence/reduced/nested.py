@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pymc_z.diagnostics.validity import of_density
+from pymc_z.diagnostics.validity import of_density, of_failures
 from pymc_z.evidence.block_runner import KEPT, Run
 from pymc_z.evidence.driver import Effort, Estimator, Plan
 from pymc_z.evidence.estimate import Estimate
@@ -26,7 +26,7 @@ from pymc_z.runtime.batched import NO_ALARMS, Callback
 
 _FEWEST_PARTICLES, _FEWEST_KEPT, _NUMBERS_KEPT = 1024, 2048, 2**23
 _SPARE_OPERATIONS, _MOST_SPARE_PARTICLES = 2e9, 2**15
-_WALKERS, _PROBES = 256, 128
+_WALKERS, _PROBES = 256, 32
 _FIRST_WASTE = 8  # particles for each effective one; past that, a run does more good as a pilot
 _MOST_REFINEMENTS = 3
 _DIMENSIONS_FOR_A_WALKER = 12
@@ -69,7 +69,10 @@ class Outer:
 
 @dataclass(frozen=True, eq=False)
 class NestedSampler:
-    """A particle is its outer point and then its field. With no outer coordinates it has no ``proposal``."""
+    """A particle is its outer point, its field, and whether its weight failed and was taken as 0.
+
+    With no outer coordinates there is no ``proposal``.
+    """
 
     outer: Outer
     proposal: Blend | None
@@ -87,13 +90,16 @@ class NestedSampler:
     def _weighed(self, x: Floats, rng: np.random.Generator) -> tuple[Floats, Floats]:
         fields, log_p = self.outer.weighed(x, rng)
         with np.errstate(invalid="ignore"):
-            log_weights = log_p - (self.proposal.log_density(x) if self.proposal else 0.0)
-        return fields, np.where(log_weights < np.inf, log_weights, -np.inf)
+            log_weights = log_p - self.log_proposal(x)
+        return np.column_stack([x, fields, ~(log_p < np.inf)]), np.where(
+            log_weights < np.inf, log_weights, -np.inf
+        )
+
+    def log_proposal(self, x: Floats) -> Floats:
+        return self.proposal.log_density(x) if self.proposal else np.zeros(len(x))
 
     def forward(self, count: int, rng: np.random.Generator) -> tuple[Floats, Floats]:
-        x = self.proposal.draw(count, rng) if self.proposal else np.zeros((count, 0))
-        fields, log_weights = self._weighed(x, rng)
-        return np.hstack([x, fields]), log_weights
+        return self._weighed(self.proposal.draw(count, rng) if self.proposal else np.zeros((count, 0)), rng)
 
     def backward(self, x: Floats, rng: np.random.Generator) -> Floats:
         """At these outer points, with their fields drawn afresh."""
@@ -161,12 +167,18 @@ class Nested(Estimator):
         outer, dim = self.sampler.outer, self._outer_dim
         density = Callback(dim, 0, lambda u: (outer.weighed(outer.points(u), self.rng)[1], u[:, :0]))
         integrand = replace(self.integrand, target=Target(density, outer.bins, False))
-        draws = outer.coordinates(self._resampled(run, _WALKERS))
-        estimate.problems += of_density(integrand, draws, self.rng, _PROBES)
+        draws, x = self._resampled(run, _WALKERS), run.x
+        # Far out, where overflow is common, a failure loses nothing.
+        is_typical = self.sampler.log_proposal(x[:, :dim]) >= self.sampler.log_proposal(draws).min()
+        failures = of_failures(int(x[is_typical, -1].sum()), int(is_typical.sum()))
+        estimate.problems += failures or of_density(integrand, outer.coordinates(draws), self.rng, _PROBES)
+        estimate.x = None if estimate.x is None else estimate.x[:, :-1]
 
     def refine(self, run: Run, estimate: Estimate, effort: Effort) -> Plan | None:
         """With a finer correction, and a proposal that also covers wherever the walks went."""
         self.refinements, sampler = self.refinements + 1, self.sampler
+        if any(problem.code == "undefined_density" for problem in estimate.problems):
+            return None
         finer = next(self.finer, None) if estimate.problems else None
         if self.refinements > (_MOST_REFINEMENTS if estimate.problems else 1) or not (
             finer or self.adaptation

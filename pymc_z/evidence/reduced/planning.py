@@ -17,17 +17,19 @@ from pymc_z.montecarlo.annealing import Target
 from pymc_z.montecarlo.integrand import Integrand
 from pymc_z.montecarlo.laplace import sparsity
 from pymc_z.montecarlo.laplace.collapsed import Collapsed, NoField, OverField, groups_add_up, has_one_mode
-from pymc_z.montecarlo.laplace.conditional import ROUGH, SMOOTH, Conditional, Laplace
+from pymc_z.montecarlo.laplace.conditional import ROUGH, SMOOTH, Conditional, Laplace, Normal
 from pymc_z.montecarlo.laplace.corrections import ever_finer, plain
 from pymc_z.montecarlo.pilot import log_weight_variance
 from pymc_z.montecarlo.references.mixture import Mixture
 from pymc_z.montecarlo.weights import log_mean, record_weights, spread_sample
 from pymc_z.runtime import limits, progress, so_far
-from pymc_z.runtime.arrays import Floats
+from pymc_z.runtime.arrays import Flags, Floats
 from pymc_z.runtime.batched import Batched, Callback
 
 _SURVEY_FOR_EACH = 12
 _SPARE_OPERATIONS, _GRADIENTS_IN_A_CLIMB = 1e9, 30
+_ONE_FAR_IN, _FURTHEST = 4, 4.5  # the second is the logarithm of a multiple of the prior's scale
+_AXES_PROBED, _SIDE = 2, 3.5  # the second is in standard deviations
 _TRIAL_DRAWS, _TRACE_DRAWS = 192, 256
 # Variances of log weights: that which a field's correction aims at, and that past which nothing is tried.
 _WANTED_NOISE, _HOPELESS = 0.45, 4.0
@@ -40,14 +42,16 @@ class NotSuitedError(Exception):
 def nested(
     inner: Conditional | Batched,
     outer: Integrand,
+    straying: Flags,
     fields: Floats,
     draws: Floats | None,
     rng: np.random.Generator,
 ) -> Nested:
     """``inner`` is the field's density or, with no field, the whole one.
 
-    ``outer`` describes the other coordinates, and its target is not used. ``fields``, (n, dim), are the
-    initial field and some that are scattered. ``draws`` are a trace's outer coordinates.
+    ``outer`` describes the other coordinates, and its target is not used. Some starts go far out along the
+    ``straying`` ones. ``fields``, (n, dim), are the initial field and some that are scattered.
+    ``draws`` are a trace's outer coordinates.
     """
     progress.stage("Searching for the density's mass")
     collapsed: Collapsed = (
@@ -59,8 +63,8 @@ def nested(
         sampler = NestedSampler(replace(density, collapsed=next(finer)[0]), None)
         return Nested(sampler, dim, outer, None, (c for c, _ in finer), None, rng)
     draws = None if draws is None else density.points(spread_sample(draws, _TRACE_DRAWS))
-    density, marginal, found = _searched(density, outer, draws, rng)
-    top = max(found, key=lambda peak: peak.log_mass).ends[:1]
+    density, marginal, found = _searched(density, outer, straying, draws, rng)
+    top = _about(max(found, key=lambda peak: peak.log_mass), outer)
     finer = _corrected(density.collapsed, density.coordinates(top), fields[1:], rng)
     collapsed, noise = next(finer)
     density = replace(density, collapsed=collapsed)
@@ -106,14 +110,14 @@ def _near(collapsed: Collapsed, point: Floats) -> Collapsed:
 
 
 def _searched(
-    density: Outer, outer: Integrand, draws: Floats | None, rng: np.random.Generator
+    density: Outer, outer: Integrand, straying: Flags, draws: Floats | None, rng: np.random.Generator
 ) -> tuple[Outer, Marginal, list[peaks.Peak]]:
     """One climb, from the best of a survey, shows the scales in which the others are made."""
     dim, real = outer.target.dim, ~outer.target.discrete
     heights = Callback(dim, 0, lambda u, own=density: (own.approximated(own.points(u)), u[:, :0]))  # type: ignore[misc]
     start = replace(outer, target=Target(heights, density.bins, False)).start()
     marginal = density.marginal(start.components[0].scale)
-    broad = Shapes(Mixture(start.components[:2]))  # further out, a point is dear and is seldom on a new slope
+    broad = Shapes(Mixture(start.components[:2]))
     scattered = density.points(drawn := broad.draw(peaks.MOST_CLIMBS, rng))
     drawn = drawn[: _SURVEY_FOR_EACH * dim]
     survey = np.vstack([density.points(outer.initial[None]), scattered[: len(drawn)]])
@@ -130,36 +134,70 @@ def _searched(
     volume = first.shape.log_volume + real.sum() * np.log(2 * np.pi) / 2 if first.shape else 0.0
     so_far.record("the search", first.heights[0] + volume, guess=True)
     affordable = _SPARE_OPERATIONS / marginal.cost / (dim + 1) / _GRADIENTS_IN_A_CLIMB
-    starts = np.vstack([survey[np.argsort(-values)[1:3]], scattered[2:]])
-    if (found := peaks.find_peaks(marginal, first, starts, int(affordable))) is None:
+    starts = np.vstack(
+        [survey[np.argsort(-values)[1:3]], _varied(scattered, outer, straying, first.ends[0], rng)[2:]]
+    )
+    if (found := peaks.find_peaks(marginal, first, starts, int(affordable), rng)) is None:
         raise NotSuitedError("Its climbs kept ending at new peaks.")
     return density, marginal, found
 
 
+def _varied(x: Floats, outer: Integrand, straying: Flags, peak: Floats, rng: np.random.Generator) -> Floats:
+    """Starts that the prior would seldom give.
+
+    Under heavy tails the data may have a mode far outside the prior. And some indicators matter only
+    together, so a start may have most of them on.
+    """
+    discrete, n = outer.target.discrete, len(x)
+    is_far = (np.arange(n) % _ONE_FAR_IN == _ONE_FAR_IN - 1)[:, None] & straying
+    x = np.where(is_far, peak + (x - peak) * np.exp(rng.uniform(1, _FURTHEST, (n, 1))), x)
+    rates = np.resize(np.linspace(1.1, -1, 8), (n, 1))
+    return np.where((rng.random(x.shape) < rates) & discrete, outer.target.bins.levels - 1, x)
+
+
+def _about(peak: peaks.Peak, outer: Integrand) -> Floats:
+    """The peak's top, and points well to each side of it along the widest scales."""
+    if peak.shape is None:
+        return peak.ends[:1]
+    widths = np.zeros(outer.target.dim)
+    widths[~outer.target.discrete] = peak.shape.scale
+    axes = np.argsort(-widths * (1 + 1e6 * outer.transformed))[:_AXES_PROBED]
+    steps = _SIDE * np.eye(widths.size)[axes] * widths
+    return peak.ends[0] + np.vstack([np.zeros(widths.size), steps, -steps])
+
+
+def _sound_fit(laplace: Laplace, points: Floats, scattered: Floats, rng: np.random.Generator) -> Normal:
+    """That at the first of ``points``, if the field has one mode at each of them."""
+    with limits.paid(len(points) * laplace.evaluations, laplace.cost / laplace.evaluations):
+        fits = [replace(laplace, tolerance=1e-8).fit(point[:, None]) for point in points]
+    usable = [fit for fit in fits if fit.settled[0] and np.isfinite(fit.log_mass[0])]
+    if not usable or usable[0] is not fits[0]:
+        raise NotSuitedError("The latent variables have no mode that Newton's method could reach.")
+    if laplace.conditional.has_groups and not groups_add_up(laplace, fits[0], rng):
+        raise NotSuitedError("The groups' terms do not add up to the density.")
+    if not (
+        laplace.conditional.is_normal or all(has_one_mode(laplace, fit, scattered, rng) for fit in usable)
+    ):
+        raise NotSuitedError("The latent variables have several modes.")
+    return fits[0]
+
+
 def _corrected(
-    collapsed: Collapsed, point: Floats, scattered: Floats, rng: np.random.Generator
+    collapsed: Collapsed, about: Floats, scattered: Floats, rng: np.random.Generator
 ) -> Iterator[tuple[Collapsed, float]]:
-    """The cheapest correction that is good enough at ``point``, with its variance; then dearer ones."""
+    """The cheapest correction that is good enough at ``about[0]``, with its variance; then dearer ones."""
     if not isinstance(collapsed, OverField):
         yield collapsed, 0.0
         return
     progress.stage("Correcting the Laplace approximation")
-    laplace = replace(collapsed.laplace, tolerance=1e-8)
-    with limits.paid(laplace.evaluations, laplace.cost / laplace.evaluations):
-        normal = laplace.fit(point.T)
-    if not (normal.settled[0] and np.isfinite(normal.log_mass[0])):
-        raise NotSuitedError("The latent variables have no mode that Newton's method could reach.")
-    if laplace.conditional.has_groups and not groups_add_up(laplace, normal, rng):
-        raise NotSuitedError("The groups' terms do not add up to the density.")
-    if not (laplace.conditional.is_normal or has_one_mode(laplace, normal, scattered)):
-        raise NotSuitedError("The latent variables have several modes.")
-    laplace, points = replace(laplace, tolerance=ROUGH).near(normal), np.repeat(point, _TRIAL_DRAWS, axis=0)
-    least, has_served = np.inf, False
+    normal, point = _sound_fit(collapsed.laplace, about, scattered, rng), about[:1]
+    laplace = replace(collapsed.laplace, tolerance=ROUGH).near(normal)
+    points, has_served = np.repeat(point, _TRIAL_DRAWS, axis=0), False
     for rivals in ever_finer(laplace, normal, rng):
         trials = [OverField(laplace, correction, normal) for correction in rivals]
         weights = [np.nan_to_num(t.weighed(points, rng)[1], nan=-np.inf, neginf=-np.inf) for t in trials]
         variances = [np.var(w) if np.isfinite(w).all() else log_weight_variance(w) for w in weights]
-        best, least = int(np.argmin(variances)), min(least, *variances)
+        best = int(np.argmin(variances))
         if not point.size:
             record_weights("a pilot run", weights[best])
         if variances[best] < _WANTED_NOISE / (4 if laplace.conditional.has_groups else 1):

@@ -32,7 +32,7 @@ from pymc_z.structure import fields
 from pymc_z.structure.density import Density, Part, places_of, read
 from pymc_z.structure.reduction import Reduction, independent_blocks, reduced
 
-_SCATTERED_FIELDS, _CHECKED_POINTS = 12, 3
+_SCATTERED_FIELDS, _CHECKED_POINTS = 6, 3
 _JOINT_DRAWS = 2048
 
 
@@ -104,7 +104,8 @@ class Routes:
         scattered = np.where(np.isnan(scattered), start + self.rng.normal(0, 10, scattered.shape), scattered)
         unused = Target(Callback(outer.size, 0, lambda x: (x, x)), space.bins().of(outer), False)
         integrand, draws = integrand_over(space, outer, unused), self._draws(outer)
-        estimator = nested(function, integrand, np.vstack([start, scattered]), draws, self.rng)
+        straying = fields.may_stray(density, reduction.outer, latent.parts if latent else [])
+        estimator = nested(function, integrand, straying, np.vstack([start, scattered]), draws, self.rng)
         estimate, final = drive(estimator, self.effort), estimator.sampler.outer
         if estimate.x is not None:
             estimate.x[:, : outer.size] = final.coordinates(estimate.x[:, : outer.size])

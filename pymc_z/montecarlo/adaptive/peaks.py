@@ -11,13 +11,13 @@ from pymc_z.montecarlo.references.mixture import Component
 from pymc_z.montecarlo.weights import normalised
 from pymc_z.runtime.arrays import Flags, Floats
 
-FEWEST_CLIMBS = 16  # they miss one of two equal basins once in 30,000 times
+FEWEST_CLIMBS = 16  # they miss one of two equal basins once in 60,000 times
 MOST_CLIMBS = 256
 _VALLEY = 2.0  # in log density; weights and walks cross a shallower one
 _NEGLIGIBLE_HEIGHT = 30.0
 _HEAVY, _LIGHT, _MOST_ALONE = 0.005, 1e-7, 0.2  # shares: of the mass, twice, and of the climbs
 _VISITS = 8  # on average to each heavy peak; one more like them is then missed once in 3,000 times
-_MOST_PEAKS = 32
+_MOST_PEAKS, _CROSSES = 32, 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +86,19 @@ def _with_density(marginal: Marginal, x: Floats, inside: Floats) -> Floats:
     return x
 
 
-def find_peaks(marginal: Marginal, first: Peak, starts: Floats, spare: int) -> list[Peak] | None:
+def _crossed(marginal: Marginal, peaks: list[Peak], rng: np.random.Generator) -> Floats:
+    """High points in no known peak, each of whose coordinates is some peak's. Copies by sign or order are."""
+    known = [(peak.ends[0], peak.shape) for peak in peaks if peak.shape]
+    tops = np.array([top for top, _ in known])
+    x = tops[rng.integers(len(tops), size=(_CROSSES * len(tops), marginal.dim)), np.arange(marginal.dim)]
+    for _, shape in known:
+        x = x[~is_within(shape, x[:, marginal.real])]
+    return x[marginal(x) > max(peak.heights[0] for peak in peaks) - _NEGLIGIBLE_HEIGHT / 3][:FEWEST_CLIMBS]
+
+
+def find_peaks(
+    marginal: Marginal, first: Peak, starts: Floats, spare: int, rng: np.random.Generator
+) -> list[Peak] | None:
     """From as many ``starts`` as it takes, or as are ``spare``. None if climbs keep ending in new places.
 
     By Good and Turing, what only one climb has reached is about as much as none has.
@@ -100,6 +112,8 @@ def find_peaks(marginal: Marginal, first: Peak, starts: Floats, spare: int) -> l
             ends, heights = np.vstack([first.ends, ends]), np.append(first.heights, heights)
             return [Peak(ends[np.argsort(-heights)], -np.sort(-heights), None)]
         _sort_into(peaks, marginal, ends, heights, first.shape.scale)
+        if len(crosses := _crossed(marginal, peaks, rng)):
+            _sort_into(peaks, marginal, *climbed(marginal, crosses, first.shape), first.shape.scale)
         if sum(peak.shape is not None for peak in peaks) > _MOST_PEAKS or len(peaks) > MOST_CLIMBS // 4:
             return None
         shares = normalised(np.array([peak.log_mass for peak in peaks]))

@@ -40,7 +40,7 @@ class Shapes:
 
 @dataclass(frozen=True, eq=False)
 class Widened:
-    """``shape``, a little in all directions; or, as a coordinate may have a shoulder, a lot along one axis."""
+    """``shape``, a little in all directions; or, as one may have a shoulder, a lot along one axis."""
 
     shape: Component
 

@@ -18,7 +18,7 @@ from pymc_z.runtime.locking import cached_property
 from pymc_z.runtime.simd.lanes import WIDTH
 
 _ROUNDING = 1e-9
-_FURTHEST = 30
+_FAR = np.geomspace(10, 1e5, 6)  # in standard deviations
 _SHALLOW = 0.5  # in log density
 _FAR_BELOW = 1e3  # in log density, for each coordinate; from lower starts a climb would not end
 
@@ -37,7 +37,10 @@ class Collapsed(Protocol):
     def approximated(self, outer: Floats) -> Floats: ...
 
     def weighed(self, outer: Floats, rng: np.random.Generator) -> tuple[Floats, Floats]:
-        """Fields, (n, dim), and the logarithms of weights whose mean is the density of ``outer``."""
+        """Fields, (n, dim), and the logarithms of weights whose mean is the density of ``outer``.
+
+        A weight that could not be computed is NaN.
+        """
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,10 +106,11 @@ class OverField:
             cut, own = task
             normal = self.only or self.laplace.fit(outer[cut].T)
             field, weights = self.correction(self.laplace.conditional, normal, cut.stop - cut.start, own)
-            fields[cut], log_weights[cut] = (
-                field.T,
-                np.where(normal.heights.total == -np.inf, -np.inf, weights),
-            )
+            # That Newton's start has no density says nothing of other fields.
+            if (failed := np.broadcast_to(~np.isfinite(normal.log_mass), weights.shape)).any():
+                ruled_out = self.laplace.conditional.rules_out(outer[cut][failed].T)
+                weights[failed] = np.where(ruled_out, -np.inf, np.nan)
+            fields[cut], log_weights[cut] = field.T, weights
 
         with limits.paid(len(outer) * self.evaluations, self.cost):
             list(in_parallel(fill, list(zip(cuts, rng.spawn(len(cuts)), strict=True))))
@@ -130,7 +134,7 @@ def groups_add_up(laplace: Laplace, normal: Normal, rng: np.random.Generator) ->
 
 
 @np.errstate(all="ignore")
-def has_one_mode(laplace: Laplace, normal: Normal, starts: Floats) -> bool:
+def has_one_mode(laplace: Laplace, normal: Normal, starts: Floats, rng: np.random.Generator) -> bool:
     """Whether climbs from ``starts``, (n, dim), all end with no valley before this one fit's mode."""
     conditional, mode, dim = laplace.conditional, normal.mode.T, laplace.layout.dim
 
@@ -139,8 +143,9 @@ def has_one_mode(laplace: Laplace, normal: Normal, starts: Floats) -> bool:
             found = conditional.at(np.repeat(normal.inputs, len(fields), axis=1), fields.T)
         return found.total, found.slopes
 
-    # An outlier's own mode may lie far outside the prior, on either side.
-    offsets = (starts - mode) * np.geomspace(1, _FURTHEST, len(starts))[:, None]
+    # Under heavy tails the data have a mode of their own, which may lie far outside the prior on either side.
+    far = normal.factor.colour(rng.standard_normal((dim, _FAR.size)) * _FAR).T
+    offsets = np.vstack([starts - mode, far])
     starts = mode + np.vstack([offsets, -offsets])
     for _ in range(40):
         if not (low := ~(heights(starts)[0] > normal.heights.total - _FAR_BELOW * dim)).any():

@@ -35,8 +35,9 @@ class Heights(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Conditional:
     """``context`` computes whatever depends on the outer coordinates alone, such as a kernel's factor.
+    Its value is the sum of the terms that do, and its vector ends with one spare number.
 
-    ``density`` takes the field and then that. Its vector is the gradient and then, if the field falls into
+    ``density`` takes the field and then that vector. It gives the gradient and then, if the field falls into
     independent ``groups``, their terms. If ``is_normal``, it is quadratic in the field.
     """
 
@@ -59,8 +60,14 @@ class Conditional:
 
     def inputs(self, outer: Floats) -> Floats:
         """For ``density``, from (outer, n), with room left for the field."""
-        context = self.context.on_columns(outer)[1] if self.context else outer[:0]
+        context = self.context.on_columns(outer)[1][:-1] if self.context else outer[:0]
         return np.concatenate([np.empty((self.dim, outer.shape[1])), context])
+
+    def rules_out(self, outer: Floats) -> Flags:
+        """Where no field at all could have any density."""
+        return (
+            self.context.on_columns(outer)[0] == -np.inf if self.context else np.zeros(outer.shape[1], bool)
+        )
 
     def at(self, inputs: Floats, field: Floats) -> Heights:
         inputs[: self.dim] = field

@@ -141,8 +141,7 @@ class ByGroup:
             slopes = slopes[together]
             slopes = slopes if size == len(slopes) else np.multiply.reduceat(slopes, np.cumsum(sizes) - sizes)
             own[:] = np.exp(conditional.at(inputs, field).parts - normal.heights.parts) * slopes
-        totals = np.fmax(weights, 0.0, out=weights)  # as ever, NaN is no density
-        for before, own in pairwise(totals):
+        for before, own in pairwise(totals := weights):
             own += before
         field = normal.mode
         if rng:
