@@ -37,7 +37,7 @@ _SQUARES = Form.QUADRATIC, Form.BENT, Form.HEAVY
 _LINEAR = {
     *("Add", "Sub", "Neg", "Identity", "Sum", "CumOp", "Join", "MakeVector", "Alloc", "Split", "Repeat"),
     *("DimShuffle", "Reshape", "SpecifyShape", "ExtractDiag", "ScalarFromTensor", "TensorFromScalar"),
-    *("CheckAndRaise", "Assert", "DenseFromSparse", "SpSum"),
+    *("CheckAndRaise", "CheckParameterValue", "Assert", "DenseFromSparse", "SpSum"),
 }
 _PRODUCTS = {"Mul", "Dot", "BatchedDot", "StructuredDot"}
 _SOLVES = {"Solve", "SolveTriangular", "CholeskySolve"}
