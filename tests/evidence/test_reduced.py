@@ -1,7 +1,9 @@
 """`estimate_z` on models with structure: the right answer, by the reduction that their mathematics allows."""
 
 import pickle
+import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import applied_models as applied
 import applied_variants as variants
@@ -11,6 +13,7 @@ import pytensor.tensor as pt
 import pytest
 from scipy import stats
 from scipy.special import logsumexp
+from verdicts import codes
 
 import pymc_z as pz
 from pymc_z import compat
@@ -64,6 +67,7 @@ def test_the_answer_and_the_wording_of_its_reduction(known, size, how):
 Y = np.random.default_rng(0).normal(1, 2, 30)
 
 
+@cache
 def normal_means():
     """With log Z, and each mean's posterior mean and variance."""
     with pm.Model() as model:
@@ -119,6 +123,14 @@ def test_log_z_follows_new_data_and_new_groups():
         pm.set_data({"group": (g := rng.integers(20, size=40)), "data": (d := rng.normal(size=40))}, model)
         log_z = stats.multivariate_normal.logpdf(d, cov=np.eye(40) + (g[:, None] == g))
         assert estimated(model).log_z == pytest.approx(log_z, abs=1e-8)
+
+
+@pytest.mark.parametrize("budget", [300, 3000, 8000, 12_000, 16_000])
+def test_any_budget_gives_a_result_that_is_right_or_flagged(budget):
+    model, log_z, *_ = normal_means()
+    with warnings.catch_warnings(action="ignore", category=pz.ReliabilityWarning):
+        evidence = estimated(model, max_evaluations=budget)
+    assert "out_of_evaluations" in codes(evidence) or abs(evidence.log_z - log_z) < 4 * evidence.se
 
 
 def test_an_infinite_z_is_refused():

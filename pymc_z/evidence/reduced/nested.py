@@ -172,7 +172,12 @@ class Nested(Estimator):
         is_typical = self.sampler.log_proposal(x[:, :dim]) >= self.sampler.log_proposal(draws).min()
         failures = of_failures(int(x[is_typical, -1].sum()), int(is_typical.sum()))
         estimate.problems += failures or of_density(integrand, outer.coordinates(draws), self.rng, _PROBES)
-        estimate.x = None if estimate.x is None else estimate.x[:, :-1]
+
+    def coordinates(self, x: Floats) -> Floats:
+        """Particles as the model's flat vector has them: the outer coordinates, and then the field's."""
+        return np.hstack(
+            [self.sampler.outer.coordinates(x[:, : self._outer_dim]), x[:, self._outer_dim : -1]]
+        )
 
     def refine(self, run: Run, estimate: Estimate, effort: Effort) -> Plan | None:
         """With a finer correction, and a proposal that also covers wherever the walks went."""

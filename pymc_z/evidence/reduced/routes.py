@@ -106,10 +106,9 @@ class Routes:
         integrand, draws = integrand_over(space, outer, unused), self._draws(outer)
         straying = fields.may_stray(density, reduction.outer, latent.parts if latent else [])
         estimator = nested(function, integrand, straying, np.vstack([start, scattered]), draws, self.rng)
-        estimate, final = drive(estimator, self.effort), estimator.sampler.outer
-        if estimate.x is not None:
-            estimate.x[:, : outer.size] = final.coordinates(estimate.x[:, : outer.size])
-        estimate.notes += _notes_on(reduction, final.collapsed)
+        estimate = drive(estimator, self.effort)
+        estimate.x = None if estimate.x is None else estimator.coordinates(estimate.x)
+        estimate.notes += _notes_on(reduction, estimator.sampler.outer.collapsed)
         return self._completed(estimate, reduction, np.concatenate([outer, inner]))
 
     def _summed_whole(self, reduction: Reduction) -> Estimate:
