@@ -19,7 +19,7 @@ from pymc_z.runtime.locking import cached_property
 from pymc_z.structure.density import Density, Part, evaluated, places_of, taken
 from pymc_z.structure.elimination import Factor, Stage, plan
 from pymc_z.structure.scopes import Scopes, scopes_of
-from pymc_z.structure.settings import at_settings
+from pymc_z.structure.settings import MOST_NUMBERS, at_settings
 from pymc_z.structure.terms import Term, reading, terms_of, total_of
 
 FEW_LEVELS = 16
@@ -142,7 +142,7 @@ def _summed_over(
     bins = Dequantisation(np.concatenate([part.levels for part in parts]))
     colours = greedy_colours(sparse.csr_array(scopes.T @ scopes))
     radices = [int(bins.levels[colours == colour].max()) for colour in range(colours.max() + 1)]
-    if (total := math.prod(radices)) > _MOST_SETTINGS or total * scopes.shape[0] > _MOST_ENTRIES:
+    if (total := math.prod(radices)) > _MOST_SETTINGS or total * scopes.shape[0] > MOST_NUMBERS:
         return None
     counts = bins.levels.astype(np.int64)
     strides = np.array([math.prod(radices[colour + 1 :]) for colour in range(len(radices))])[colours]

@@ -190,9 +190,9 @@ class _Tracer:
             if node.op.set_instead_of_inc and not free:
                 whole[tuple(index)] = -1
             return self._gathered(out, source, whole, out.size)
-        lengths, total = [whole.shape[j] for j in free], self.none(out.size)
         if free and any(entry is None or getattr(entry, "dtype", None) == "bool" for entry in index):
             return None
+        lengths, total = [whole.shape[j] for j in free], self.none(out.size)
         # For each element of whole[index], that of the source which acts on it.
         acting = [_laid_along(j, self._ids(source), whole, index) for j in free if symbols[j] is source]
         if i >= first and acting and not is_placing:

@@ -34,7 +34,7 @@ from pymc_z.structure.density import (
 )
 from pymc_z.structure.terms import Term, density_of
 
-_MOST_NUMBERS = 2**24  # in one array, over all settings
+MOST_NUMBERS = 2**24  # in one array, over all settings
 _VECTORISED = {"DimShuffle", "Softmax", "LogSoftmax", "CumOp", "ExtractDiag", "Argmax", *BATCHED}
 _NO_SLOPE_TO_MULTIPLY = "Add", "Sub", "Neg", "Switch", "Second", "Cast", "Identity"
 
@@ -74,7 +74,7 @@ class _Batch:
 
     def take(self, node: Any) -> bool:
         """Whether this node, which reads the labels, could be added."""
-        if any(is_dense(v) and self.count * math.prod(self._shape(v)) > _MOST_NUMBERS for v in node.outputs):
+        if any(is_dense(v) and self.count * math.prod(self._shape(v)) > MOST_NUMBERS for v in node.outputs):
             return False
         try:
             with quiet():
