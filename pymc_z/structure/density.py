@@ -25,6 +25,7 @@ from pymc_z.runtime.locking import cached_property
 
 TAKING = "Subtensor", "AdvancedSubtensor", "AdvancedSubtensor1"
 PLACING = "IncSubtensor", "AdvancedIncSubtensor", "AdvancedIncSubtensor1"
+CHECKING = "CheckAndRaise", "Assert", "CheckParameterValue"
 _SHAPES = "Shape", "Shape_i"
 Rule = Callable[[Any, list[Any]], Sequence[Any] | None]
 _SIZED_FROM_INPUT = dict.fromkeys(("Nonzero", "Unique", "ARange", "AllocEmpty", "Eye", "Tri"), 0)

@@ -12,6 +12,7 @@ from pymc_z import compat
 from pymc_z.graph.compiler.lowering import performer
 from pymc_z.runtime.arrays import Integers
 from pymc_z.structure.density import (
+    CHECKING,
     PLACING,
     TAKING,
     Density,
@@ -162,7 +163,7 @@ class _Tracer:
         name, source, out = op_name(node), node.inputs[i], self._ids(node.outputs[k])
         if name in TAKING + PLACING:
             return self._indexed(node, i, out)
-        if name in ("CheckAndRaise", "Assert") and i == 0:
+        if name in CHECKING and i == 0:
             return self.of(source)
         if not (name in ("Join", "MakeVector") or (name in _MOVING and i == 0)):
             return None

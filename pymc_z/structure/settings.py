@@ -20,6 +20,7 @@ from pymc_z.graph.compiler.tensor_ops import BATCHED
 from pymc_z.graph.compiler.ties import is_real
 from pymc_z.runtime.arrays import Floats
 from pymc_z.structure.density import (
+    CHECKING,
     PLACING,
     TAKING,
     UNDEFINED,
@@ -111,7 +112,7 @@ class _Batch:
         is_batched = hasattr(node.op, "core_op")
         if not is_batched and name in TAKING + PLACING:
             return self._indexed(node)
-        if not is_batched and name in ("Reshape", "SpecifyShape", "CheckAndRaise", "Assert"):
+        if not is_batched and name in ("Reshape", "SpecifyShape", *CHECKING):
             same = self._spread(first, self._shape(first)).reshape((self.count, *self._shape(out)))
             return [same] if self._free.isdisjoint(node.inputs[1:]) else None
         if not all(map(is_dense, node.inputs)):

@@ -217,6 +217,11 @@ def topics():
     pm.Categorical("y", z @ pm.Dirichlet("words", np.ones((2, 3))), observed=[0, 2, 1, 0])
 
 
+def censored():
+    unseen = pm.Normal.dist(pm.Normal("mean", shape=2)[pm.Bernoulli("z", 0.4, shape=6)])
+    pm.Censored("y", unseen, -1, 1, observed=Y.clip(-1, 1))
+
+
 def with_nothing():
     z = pm.Bernoulli("z", 0.4, shape=3)
     nothing = pm.Bernoulli("none", 0.5, shape=0).sum() + pm.Normal("empty", shape=0).sum()
@@ -224,7 +229,7 @@ def with_nothing():
 
 
 LABELLED = [independent, chain, scalar_chain, second_order, tree, star, unequal, imputed, occupancy]
-LABELLED += [invalid_scales, sometimes_invalid, left_to_right, rarely_coupled, lattice, energy]
+LABELLED += [invalid_scales, sometimes_invalid, left_to_right, rarely_coupled, lattice, energy, censored]
 LABELLED += [change_point, multivariate, covariances, bounded_counts, topics, with_nothing]
 
 
