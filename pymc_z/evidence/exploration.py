@@ -112,7 +112,7 @@ def _searched(
         x = draws_near(target, start, known[0], rng)
     # From a start far out in a funnel's mouth, even a proper density can look flat.
     require_finite_mass(integrand, x[np.argsort(-target.density.log_density(x))[: len(x) // 32 + 2]], rng)
-    trail.found = found = search_modes(target, start, x, log_share, rng, trail)
+    trail.found = found = search_modes(target, start, integrand.landmarks, x, log_share, rng, trail)
     require_finite_mass(integrand, found.x, rng)
     _require_no_pole(integrand, found.x, rng)
     return found

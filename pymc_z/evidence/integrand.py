@@ -36,5 +36,5 @@ def integrand_over(space: Space, places: Integers, target: Target) -> Integrand:
     mapped = [rv for rv in model.free_RVs if model.rvs_to_transforms[rv] or is_angle(rv, model)]
     transformed = space.coordinates(mapped) & ~space.pooled
     names = np.array(space.names, object)[places].tolist()
-    described = centre[places], scale[places], improper[places], transformed[places]
+    described = draws[:, places], centre[places], scale[places], improper[places], transformed[places]
     return Integrand(target, space.initial[places], names, *described, space.explain_failure)

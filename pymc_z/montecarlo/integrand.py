@@ -27,12 +27,14 @@ _LAYERS = (
 class Integrand:
     """For each coordinate: its variable's name, whether no prior confines it, and whether it is a logarithm.
 
-    ``centre`` and ``scale`` describe the prior, and are NaN where it has no draws.
+    ``draws``, (n, dim), are the prior's, and ``centre`` and ``scale`` describe them. All are NaN where it has
+    none.
     """
 
     target: Target
     initial: Floats
     names: list[str]
+    draws: Floats
     centre: Floats
     scale: Floats
     improper: Flags
@@ -47,6 +49,11 @@ class Integrand:
         loose = unknown & ~self.transformed
         layers = [(share, dof, np.where(loose, wider, width)) for share, dof, width, wider in _LAYERS]
         return Mixture([Component(share, dof, centre, scale * widths) for share, dof, widths in layers])
+
+    @property
+    def landmarks(self) -> Floats:
+        """Places for a scan to visit, (n, dim). A prior's draws show a spike that `start` smooths over."""
+        return np.where(np.isnan(self.draws), self.initial, self.draws)
 
     def restricted(self, free: Flags, point: Floats) -> Integrand:
         """The density as a function of the ``free`` coordinates, with the others held at ``point``."""
@@ -63,5 +70,6 @@ class Integrand:
         bins = whole.bins.of(np.flatnonzero(free))
         target = Target(Callback(size, size, evaluate), bins, whole.has_gradient)
         names = [name for name, kept in zip(self.names, free, strict=True) if kept]
-        arrays = "initial", "centre", "scale", "improper", "transformed"
-        return replace(self, target=target, names=names, **{key: getattr(self, key)[free] for key in arrays})
+        arrays = "initial", "draws", "centre", "scale", "improper", "transformed"
+        kept = {key: getattr(self, key)[..., free] for key in arrays}
+        return replace(self, target=target, names=names, **kept)

@@ -13,6 +13,7 @@ from pymc_z.runtime.batched import Batched
 _MEMORY = 8
 _ITERATIONS = 150
 _DISCRETE_ROUNDS = 4
+_SPIKE = 100  # times narrower than the scale, past which climbs stall
 
 
 class Differenced(Batched):
@@ -57,12 +58,15 @@ def _direction(gradient: Floats, history: list[tuple[Floats, Floats, Floats]], s
 def climb(
     density: Batched, starts: Floats, scale: Floats, tolerance: float = 1e-7
 ) -> tuple[Floats, Floats, Flags]:
-    """Where each start ends, its log density there, and whether no step promises ``tolerance`` more."""
-    ends = starts.copy()
+    """Where each start ends, its log density there, and whether no step promises ``tolerance`` more.
+
+    ``scale`` is that of all the starts, (dim,), or of each, (n, dim).
+    """
+    ends, scale = starts.copy(), np.broadcast_to(scale, starts.shape)
     heights, slopes = density(ends)
     settled = np.zeros(len(ends), bool)
     active = np.flatnonzero(np.isfinite(heights) & np.isfinite(slopes).all(axis=1))
-    gradient = slopes[active] * scale
+    gradient = slopes[active] * scale[active]
     size = 0.1 / np.sqrt(_dot(gradient, gradient) + 1e-300)
     history: list[tuple[Floats, Floats, Floats]] = []
     for _ in range(_ITERATIONS):
@@ -76,14 +80,14 @@ def climb(
         for attempt in range(12):
             if not pending.size:
                 break
-            trial = ends[active[pending]] + move[pending] * scale
+            trial = ends[active[pending]] + move[pending] * scale[active[pending]]
             height, slope = density(trial)
             rise = height - heights[active[pending]]
             enough = 1e-4 * _dot(move[pending], gradient[pending])[:, 0]
             good = (rise > enough) & np.isfinite(rise + slope.sum(1))
             taken, pending = pending[good], pending[~good]
             ends[active[taken]], heights[active[taken]] = trial[good], height[good]
-            reached[taken], moved[taken] = slope[good] * scale, True
+            reached[taken], moved[taken] = slope[good] * scale[active[taken]], True
             move[pending] *= 0.3 / (1 + attempt)
         change = gradient - reached
         curvature = _dot(move, change)
@@ -101,7 +105,7 @@ def climb_and_hop(
     density: Batched, starts: Floats, scale: Floats, bins: Dequantisation
 ) -> tuple[Floats, Floats, Flags]:
     """As `climb`, in turn with hops to the next bin of each discrete coordinate, if that holds more."""
-    scale = scale * ~bins.discrete
+    scale = np.broadcast_to(scale * ~bins.discrete, starts.shape)
     ends, heights, settled = climb(density, bins.middle(starts), scale)
     for _ in range(_DISCRETE_ROUNDS if bins.discrete.any() else 0):
         heights, hopped = np.where(np.isfinite(heights), heights, -np.inf), np.zeros(len(ends), bool)
@@ -114,8 +118,27 @@ def climb_and_hop(
             heights, hopped = np.where(gains, trial, heights), hopped | gains
         if not hopped.any():
             break
-        ends[hopped], heights[hopped], settled[hopped] = climb(density, ends[hopped], scale)
+        ends[hopped], heights[hopped], settled[hopped] = climb(density, ends[hopped], scale[hopped])
     return ends, heights + bins.log_volume(ends), settled
+
+
+def narrowed(density: Batched, x: Floats, scale: Floats) -> Floats:
+    """``scale`` for each of ``x``, (n, dim), cut to about the width of any far narrower spike that it is on."""
+
+    def falls(points: Floats, steps: Floats) -> Flags:
+        below, middle, above = (density.log_density(points + sign * steps) for sign in (-1, 0, 1))
+        return np.maximum(below, above) < middle - 1
+
+    scales = np.tile(scale, (len(x), 1))
+    if not len(x):
+        return scales
+    rows, steps = np.flatnonzero(falls(x, scale / _SPIKE)), scale / _SPIKE
+    for j in np.flatnonzero(scale):
+        on_spikes, step = rows, steps[j]
+        while on_spikes.size and step > 1e-15 * scale[j]:
+            on_spikes = on_spikes[falls(x[on_spikes], step * np.eye(1, scale.size, j))]
+            scales[on_spikes, j] = step = step / 10
+    return scales
 
 
 def has_a_valley(height: Callable[[Floats], Floats], first: Floats, second: Floats, depth: float) -> Flags:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pymc_z.montecarlo.dequantisation import Dequantisation
-from pymc_z.montecarlo.mode_search.ascent import climb_and_hop
+from pymc_z.montecarlo.mode_search.ascent import climb_and_hop, narrowed
 from pymc_z.montecarlo.mode_search.hidden_basins import promising_starts
 from pymc_z.montecarlo.mode_search.scans import Scanner
 from pymc_z.montecarlo.references.mixture import Component, Mixture
@@ -56,11 +56,15 @@ def _centres(peaks: list[Component]) -> Floats:
 
 @dataclass(frozen=True, eq=False)
 class ModeFinder:
-    """``scale`` is that of the climbs. On ``stepped`` axes, though continuous, the density jumps."""
+    """``scale`` is that of the climbs. On ``stepped`` axes, though continuous, the density jumps.
+
+    The lines through a mode also visit each coordinate of the ``landmarks``, (n, dim).
+    """
 
     scanner: Scanner
     scale: Floats
     stepped: Flags
+    landmarks: Floats
 
     @property
     def density(self) -> Batched:
@@ -91,7 +95,8 @@ class ModeFinder:
     @np.errstate(all="ignore")
     def _laplace(self, centre: Floats) -> Component | None:
         """The normal with the density's curvature, by differences of gradients, if that is negative."""
-        nudge, held, (mean, spreads) = 1e-4 * self.scale, self.held, self._over_lines(centre)
+        held, (mean, spreads) = self.held, self._over_lines(centre)
+        nudge = 1e-4 * np.where(held, self.scale, narrowed(self.density, centre[None], self.scale * ~held)[0])
         for _ in range(2):  # the first pass finds the mode's own width, the second differences over it
             slopes = self.density(centre + np.concatenate([np.diag(nudge), -np.diag(nudge)]))[1]
             precision = (slopes[centre.size :] - slopes[: centre.size]) / (2 * nudge[:, None])
@@ -113,9 +118,19 @@ class ModeFinder:
         within = (np.abs(ends - peak.centre) < _PLACE_SPREADS * peak.scale)[:, places].all(axis=1)
         return within & (peak.squared_distance(np.where(self.held, peak.centre, ends)) < 0.25)
 
+    def _climbed(self, starts: Floats) -> tuple[Floats, Floats, Flags]:
+        """A climb that meets a spike stalls along the other axes, so it goes on in the spike's own scale."""
+        scale = self.scale * ~self.held
+        ends, heights, settled = climb_and_hop(self.density, starts, scale, self.bins)
+        scales = narrowed(self.density, ends[again := np.flatnonzero(settled)], scale)
+        if (stalled := (scales < scale).any(axis=1)).any():
+            again, scales = again[stalled], scales[stalled]
+            ends[again], heights[again], _ = climb_and_hop(self.density, ends[again], scales, self.bins)
+        return ends, heights, settled
+
     def add_peaks(self, starts: Floats, peaks: list[Component], visits: list[int]) -> Floats:
         """Climb, count each end towards a known peak or, highest first, a new one, and give their heights."""
-        ends, heights, settled = climb_and_hop(self.density, starts, self.scale * ~self.stepped, self.bins)
+        ends, heights, settled = self._climbed(starts)
         ends = ends[settled][np.argsort(-heights[settled])]
         for k, known in enumerate(peaks):
             same = self._near(known, ends)
@@ -152,14 +167,15 @@ class ModeFinder:
         Where each coordinate has a few modes, a random start leads to a random combination of them. The
         combinations that matter are next to the best.
         """
-        known, scanned = _centres(modes.peaks), set[Component]()
+        known, scanned = np.vstack([self.landmarks, *_centres(modes.peaks)]), set[Component]()
         for _ in range(_NEIGHBOUR_ROUNDS if modes.peaks else 0):
             masses = modes.log_masses
             shares = np.exp(masses - max(log_z, float(log_sum(masses))))
-            heavy = [modes.peaks[k] for k in np.argsort(-shares)[:_SCANNED_PEAKS] if shares[k] > _HEAVY]
+            heavy = [modes.peaks[k] for k in np.argsort(-shares) if shares[k] > _HEAVY]
+            fresh = [peak for peak in heavy if peak not in scanned][:_SCANNED_PEAKS]
             has_room = shares.size <= MOST_MODES // 2
             kept = np.arange(shares.size) if has_room else np.flatnonzero(shares > _LIGHT)
-            if not (fresh := [peak for peak in heavy if peak not in scanned]) or kept.size == MOST_MODES:
+            if not fresh or kept.size == MOST_MODES:
                 break
             scanned.update(fresh)
             starts = self.scanner.neighbours(_centres(fresh), known, 2 * MOST_MODES, rng)

@@ -134,24 +134,24 @@ def finder_for(target: Target, start: Mixture, x: Floats) -> ModeFinder:
     scale = np.minimum(fit_clipped(x).scale, broad.scale)
     if not target.has_gradient:
         density = Differenced(density, 1e-6 * scale * ~target.discrete)
-    return ModeFinder(
-        Scanner(density, target.bins, broad.centre, broad.scale), scale, np.zeros(target.dim, bool)
-    )
+    scanner = Scanner(density, target.bins, broad.centre, broad.scale)
+    return ModeFinder(scanner, scale, np.zeros(target.dim, bool), x[:0])
 
 
 def search_modes(
     target: Target,
     start: Mixture,
+    landmarks: Floats,
     x: Floats,
     log_share: float,
     rng: np.random.Generator,
-    trail: Trail | None = None,
+    trail: Trail,
 ) -> ModeSearch:
     """Search from ``x``: draws of ``start`` within the support, which holds exp(``log_share``) of it."""
-    trail = trail or Trail(unsearched(x))
     trail.found = unsearched(x, log_share)
     broad, (tempered, log_z) = start.components[0], temper(target, start, x, rng, trail)
-    found, finder = unsearched(tempered, log_z + log_share), finder_for(target, start, tempered)
+    found = unsearched(tempered, log_z + log_share)
+    finder = replace(finder_for(target, start, tempered), landmarks=landmarks)
     scanner, scale = finder.scanner, finder.scale
     first_count = int(np.clip(_MOST_STARTS // target.dim, 32, 512 if target.has_gradient else 64))
     # Lines through the bulk show its fine structure, and lines through the prior what the bulk has shed.
