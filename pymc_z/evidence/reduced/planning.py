@@ -200,7 +200,9 @@ def _corrected(
         best = int(np.argmin(variances))
         if not point.size:
             record_weights("a pilot run", weights[best])
-        if variances[best] < _WANTED_NOISE / (4 if laplace.conditional.has_groups else 1):
+        # Where the fit costs far more than its correction, a finer one is nearly free.
+        share = min(4 * max(rivals[best].evaluations, 4) / laplace.evaluations, 1.0) if point.size else 1.0
+        if variances[best] < _WANTED_NOISE * (0.25 if laplace.conditional.has_groups else share):
             yield replace(trials[best], only=None if point.size else normal), float(variances[best])
             has_served = True
     if not has_served:

@@ -58,7 +58,15 @@ def _in_basin(marginal: Marginal, peak: Peak, ends: Floats) -> Flags:
     return same
 
 
+@np.errstate(invalid="ignore")
+def _is_rounding(marginal: Marginal, x: Floats, heights: Floats) -> Flags:
+    """Far out, vast terms cancel, and a climb finds peaks in what is left of them."""
+    nudge = 1e-12 * (np.abs(x) + marginal.scale) * marginal.real
+    return np.abs(marginal(x + nudge) + marginal(x - nudge) - 2 * heights) > 0.5
+
+
 def _sort_into(peaks: list[Peak], marginal: Marginal, ends: Floats, heights: Floats, widths: Floats) -> None:
+    heights = np.where(_is_rounding(marginal, ends, heights), -np.inf, heights)
     order = np.argsort(-heights)[: np.isfinite(heights).sum()]
     ends, heights, k = ends[order], heights[order], 0
     while len(ends) and k <= MOST_CLIMBS // 4:
@@ -119,7 +127,9 @@ def find_peaks(
         shares = normalised(np.array([peak.log_mass for peak in peaks]))
         visits = np.array([len(peak.ends) for peak in peaks])
         is_closed = shares[visits == 1].sum() < _HEAVY and np.sum(visits == 1) <= _MOST_ALONE * visits.sum()
-        if is_closed and visits[shares > _HEAVY].mean() >= _VISITS:
+        if (usual := visits[shares > _HEAVY].mean()) * len(starts) / used <= _VISITS / 2:
+            return None
+        if is_closed and usual >= _VISITS:
             kept = [(peak, share) for peak, share in zip(peaks, shares, strict=True) if share > _LIGHT]
             return [replace(p, shape=replace(p.shape, weight=float(share))) for p, share in kept if p.shape]
     return None
