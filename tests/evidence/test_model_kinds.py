@@ -43,6 +43,16 @@ def fallback_density(model, route="Numba loop"):
     return density
 
 
+@pytest.mark.slow
+def test_an_index_far_out_of_range_in_the_numba_loop_is_no_density():
+    with pm.Model() as model:
+        table = pt.sort(pm.Normal("x", shape=(2, 3)))
+        pm.Potential("p", table[:, pm.Poisson("k", 1, shape=2)].sum())
+    x = np.zeros((3, 8))
+    x[:, -1] = np.log([2.5, 3.5, 1e12])
+    assert list(np.isfinite(fallback_density(model).log_density(x))) == [True, False, False]
+
+
 class BlackBox(Op):
     """A log likelihood in plain Python, with no gradient."""
 

@@ -52,6 +52,7 @@ def posterior_of(evidence):
         case(variants.logistic_intercepts, 60, GROUPS),
         case(variants.coupled_groups, 40, LAPLACE),
         case(variants.one_factor, 100, CLOSED),
+        case(variants.n_mixture, 20, SUMMED),
         *(case(known, None, "", pytest.mark.slow) for known in applied.APPLIED + variants.VARIANTS),
     ],
 )
@@ -187,7 +188,29 @@ def suppressors():
     return model, logsumexp(log_p) + stats.norm.logpdf(y, 0, 0.1).sum()
 
 
-@pytest.mark.parametrize("trap", [risks_with_a_wall, shrunken_outlier, suppressors])
+def counts_past_their_prior():
+    """The data put one count far above any that the prior draws."""
+    y, n = np.append(np.full(15, 3.0), 90), np.arange(200)
+    with pm.Model() as model:
+        pm.Normal("y", pm.Poisson("n", 3, shape=y.size), 1, observed=y)
+    return model, logsumexp(stats.norm.logpdf(y[:, None], n) + stats.poisson.logpmf(n, 3), axis=1).sum()
+
+
+def spikes_beside_a_field():
+    """Half of each coefficient's prior is a million times narrower than the rest."""
+    y = np.array([1.0, 2.5])
+    with pm.Model() as model:
+        b = pm.NormalMixture("b", [0.5, 0.5], 0, [1e-6, 1], shape=2)
+        pm.Normal("y", b, 1, observed=y)
+        pm.Normal("v", pm.Normal("u", b[0], shape=20) - b[0], 1, observed=np.zeros(20))
+    each = (stats.norm.pdf(y) + stats.norm.pdf(y, 0, 2**0.5)) / 2
+    return model, np.log(each).sum() + 20 * stats.norm.logpdf(0, 0, 2**0.5)
+
+
+TRAPS = [risks_with_a_wall, shrunken_outlier, suppressors, spikes_beside_a_field]
+
+
+@pytest.mark.parametrize("trap", [*TRAPS, counts_past_their_prior])
 def test_a_reduction_that_would_lose_mass_is_right_or_set_aside(trap):
     (model, log_z), notes = trap(), []
     space, effort = Space(model, integrable=True).as_written(), Effort(0.02, 10**7)
@@ -199,10 +222,37 @@ def test_a_reduction_that_would_lose_mass_is_right_or_set_aside(trap):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("trap", [risks_with_a_wall, shrunken_outlier, suppressors])
+@pytest.mark.parametrize("trap", TRAPS)
 def test_such_a_model_comes_out_right(trap):
     model, log_z = trap()
     evidence = estimated(model)
+    assert evidence.log_z == pytest.approx(log_z, abs=4 * evidence.se)
+
+
+def test_the_draws_of_unbounded_counts_follow_the_posterior():
+    with pm.Model() as model:
+        pm.Binomial(
+            "seen", pm.Poisson("n", 6, shape=20, initval=np.full(20, 5)), 0.5, observed=np.full(20, 4)
+        )
+    evidence = estimated(model)
+    assert evidence.log_z == pytest.approx(20 * stats.poisson.logpmf(4, 3), abs=1e-6)
+    unseen = posterior_of(evidence)["n"].to_numpy() - 4  # Poisson(3), by thinning
+    assert unseen.min() == 0
+    assert unseen.mean() == pytest.approx(3, abs=4 * (3 / unseen.size) ** 0.5)
+
+
+def test_peaks_made_of_rounding_do_not_end_the_search():
+    """Far out, the Beta's log normaliser is a difference of numbers near 1e30."""
+    rng = np.random.default_rng(3)
+    y = rng.binomial(30, rng.beta(2, 12, 71))
+    with pm.Model() as model:
+        mean, size = pm.Uniform("mean"), pt.exp(pm.Exponential("log_size", 1 / 1.5))
+        pm.Binomial("y", 30, pm.Beta("rate", mean * size, (1 - mean) * size, shape=y.size), observed=y)
+    means, logs = np.linspace(0.05, 0.3, 51)[:, None], np.linspace(0.5, 9, 171)
+    log_p = stats.betabinom.logpmf(y[:, None, None], 30, means * np.exp(logs), (1 - means) * np.exp(logs))
+    log_z = logsumexp(log_p.sum(axis=0) + stats.expon.logpdf(logs, scale=1.5)) + np.log(0.005 * 0.05)
+    evidence = estimated(model)
+    assert evidence.method == "importance"
     assert evidence.log_z == pytest.approx(log_z, abs=4 * evidence.se)
 
 

@@ -145,6 +145,16 @@ def test_a_trap_with_an_answer(method, recipe, prior, truth):
     assert abs(evidence.log_z - truth) < 4 * evidence.se
 
 
+@pytest.mark.parametrize("width", [1e-5, 1e-9])
+def test_the_spikes_of_a_prior_are_found_however_narrow(width):
+    y = np.array([1.0, 1.5, 2.0, 3.0])
+    with pm.Model() as model:
+        pm.Normal("y", pm.NormalMixture("b", [0.5, 0.5], 0, [width, 1], shape=y.size), 1, observed=y)
+    evidence = pz.estimate_z(model, random_seed=0, progressbar=False)
+    truth = np.log((stats.norm.pdf(y) + stats.norm.pdf(y, 0, 2**0.5)) / 2).sum()
+    assert abs(evidence.log_z - truth) < 4 * evidence.se < 0.1
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_mass_that_rounds_onto_a_bound_is_counted_or_flagged(method):
     evidence = run_unwarned(method, rounding_to_one)

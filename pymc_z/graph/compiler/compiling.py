@@ -32,6 +32,7 @@ from pytensor.scan.op import Scan
 from pymc_z import compat
 from pymc_z.errors import InputError, one_of, quiet
 from pymc_z.graph.compiler.agreement import Original
+from pymc_z.graph.compiler.index_checks import with_indices_checked
 from pymc_z.graph.compiler.loop_costs import estimated_operations
 from pymc_z.graph.compiler.lowering import lower
 from pymc_z.runtime import limits, progress
@@ -232,6 +233,7 @@ class GraphFunction(Portable):
     def _compiled_loop(self, inputs: int, outputs: int, data: tuple[Any, ...]) -> Callable[..., None]:
         stand_ins = [variable.type() for variable in self._shared]
         graph = clone_replace(self._outputs, dict(zip(self._shared, stand_ins, strict=True)))
+        graph = with_indices_checked([self._x, *stand_ins], graph).outputs
         compile_in = partial(pytensor.function, [self._x, *stand_ins], graph, on_unused_input="ignore")
         # A user's own Op may keep state, so it is never called from two threads at once.
         if not all(type(node.op).__module__.startswith(("pytensor.", "pymc.")) for node in toposort(graph)):

@@ -70,7 +70,11 @@ def jumped(marginal: Marginal, x: Floats, landmarks: Floats, moves: int, rng: np
     axes = np.flatnonzero(marginal.real & (edges[-1] > edges[0]))
     if not axes.size:
         return x
-    widths, x, heights = np.pad(np.diff(edges, axis=0), [(1, 1), (0, 0)], constant_values=np.inf), x.copy(), marginal(x)
+    widths, x, heights = (
+        np.pad(np.diff(edges, axis=0), [(1, 1), (0, 0)], constant_values=np.inf),
+        x.copy(),
+        marginal(x),
+    )
     for _ in range(moves):
         j, new, proposal = rng.choice(axes, len(x)), rng.integers(1, len(edges), size=len(x)), x.copy()
         proposal[rows, j] = edges[new, j] - widths[new, j] * rng.random(len(x))

@@ -123,7 +123,7 @@ def climb_and_hop(
 
 
 def narrowed(density: Batched, x: Floats, scale: Floats) -> Floats:
-    """``scale`` for each of ``x``, (n, dim), cut to about the width of any far narrower spike that it is on."""
+    """``scale`` for each of ``x``, (n, dim), cut to about the width of any spike that it is on."""
 
     def falls(points: Floats, steps: Floats) -> Flags:
         below, middle, above = (density.log_density(points + sign * steps) for sign in (-1, 0, 1))
