@@ -320,13 +320,14 @@ def occupancy(sites: int = 200) -> Recipe:
 
 @Known
 def n_mixture(sites: int = 60) -> Recipe:
-    """Each site's unbounded number of animals, from three counts that miss some."""
+    """Each site's number of animals, up to 60, from three counts that miss some."""
     rng = np.random.default_rng(0)
     y = rng.binomial(rng.poisson(5, (sites, 1)), 0.6, (sites, 3))
     with pm.Model() as model:
-        animals = pm.Poisson("animals", pm.Gamma("density", 2, 0.4), shape=sites, initval=y.max(axis=1) + 1)
+        counts = pm.Poisson.dist(pm.Gamma("density", 2, 0.4))
+        animals = pm.Truncated("animals", counts, upper=60, shape=sites, initval=y.max(axis=1) + 1)
         pm.Binomial("y", animals[:, None], pm.Beta("detection", 2, 2), observed=y)
-    n, totals = np.arange(150), y.sum(axis=1)[:, None]
+    n, totals = np.arange(61), y.sum(axis=1)[:, None]
     with np.errstate(divide="ignore"):
         ways = np.log(special.comb(n, y[..., None])).sum(axis=1)
 
@@ -337,7 +338,8 @@ def n_mixture(sites: int = 60) -> Recipe:
         priors = (
             stats.gamma.logpdf(math.exp(density), 2, scale=2.5) + density + math.log(6) + 2 * (hit + miss)
         )
-        return special.logsumexp(terms, axis=1).sum() + priors
+        kept = sites * stats.poisson.logcdf(60, math.exp(density))
+        return special.logsumexp(terms, axis=1).sum() - kept + priors
 
     return model, lambda: by_grid(log_f, [1.6, 0.4])
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import toposort
 from pytensor.scan.op import Scan
@@ -18,6 +17,7 @@ from pymc_z import compat
 from pymc_z.errors import quiet
 from pymc_z.graph.compiler.compiling import GraphFunction
 from pymc_z.graph.compiler.lowering import interpret, value_of
+from pymc_z.graph.rebuilding import inlined, rebuilt
 from pymc_z.graph.space import Space
 from pymc_z.runtime.arrays import Floats, Integers
 from pymc_z.runtime.batched import Batched
@@ -27,7 +27,6 @@ TAKING = "Subtensor", "AdvancedSubtensor", "AdvancedSubtensor1"
 PLACING = "IncSubtensor", "AdvancedIncSubtensor", "AdvancedIncSubtensor1"
 CHECKING = "CheckAndRaise", "Assert", "CheckParameterValue"
 _SHAPES = "Shape", "Shape_i"
-Rule = Callable[[Any, list[Any]], Sequence[Any] | None]
 _SIZED_FROM_INPUT = dict.fromkeys(("Nonzero", "Unique", "ARange", "AllocEmpty", "Eye", "Tri"), 0)
 _SIZED_FROM_INPUT |= dict.fromkeys(("Alloc", "Repeat", "Reshape", "Split"), 1)
 _SCATTERED_POINTS, _MOST_OPERANDS = 4, 24
@@ -164,24 +163,6 @@ class Density:
         return GraphFunction(x, *graphs).bind(probe, outputs)
 
 
-def rebuilt(outputs: Sequence[Any], rule: Rule, given: dict[Any, Any] | None = None) -> list[Any]:
-    """A copy in which ``rule(node, its new inputs)`` gives each node's outputs, or None to keep its Op."""
-    copies = dict(given or {})
-    for node in toposort(outputs, blockers=list(copies)):
-        inputs = [copies.get(variable, variable) for variable in node.inputs]
-        if (results := rule(node, inputs)) is None:
-            is_changed = given or any(new is not old for new, old in zip(inputs, node.inputs, strict=True))
-            results = node.op.make_node(*inputs).outputs if is_changed else node.outputs
-        copies |= dict(zip(node.outputs, results, strict=True))
-    return [copies.get(output, output) for output in outputs]
-
-
-def _inlined(node: Any, inputs: list[Any]) -> list[Any] | None:
-    if not isinstance(op := node.op, OpFromGraph):
-        return None
-    return rebuilt(op.inner_outputs, _inlined, dict(zip(op.inner_inputs, inputs, strict=True)))
-
-
 def _in_short_sums(node: Any, inputs: list[Any]) -> list[Any] | None:
     """PyTensor's Python code cannot take the long sums that its rewrites make of variables in a loop."""
     if len(inputs) <= _MOST_OPERANDS or own_scalar_name(node) not in ("Add", "Mul", "AND", "OR"):
@@ -194,7 +175,7 @@ def _in_short_sums(node: Any, inputs: list[Any]) -> list[Any] | None:
 def read(space: Space) -> Density | None:
     """None if a shape in the graph depends on a variable's value, or if none can be read at the probe."""
     inputs, log_p = space.by_variable()
-    (log_p,) = rebuilt(rebuilt([log_p], _inlined), _in_short_sums)
+    (log_p,) = rebuilt(rebuilt([log_p], inlined), _in_short_sums)
     changing = varying([log_p], inputs)
     if any(not changing.isdisjoint(_sizing_inputs(node)) for node in downstream([log_p], inputs)):
         return None

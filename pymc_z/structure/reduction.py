@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pytensor.tensor as pt
@@ -12,7 +12,7 @@ from pymc_z.diagnostics import thresholds
 from pymc_z.graph.space import Space
 from pymc_z.runtime.arrays import Floats
 from pymc_z.runtime.locking import cached_property
-from pymc_z.structure import counts, fields, labels
+from pymc_z.structure import fields, labels
 from pymc_z.structure.curvature import has_steps
 from pymc_z.structure.density import Density, Part, places_of, work
 from pymc_z.structure.terms import reading, terms_of, total_of
@@ -21,7 +21,6 @@ from pymc_z.structure.terms import reading, terms_of, total_of
 _FEW_DIMENSIONS, _LITTLE_WORK = 12, 20_000
 _NUMBERS_FOR_A_LOG_DENSITY = 4  # for each that the model's own formulas read
 _MOST_WITH_NO_FIELD = 32
-_CHECKED_POINTS = 3
 _MOST_VARIABLES, _MOST_BLOCKS = 64, 12
 
 
@@ -37,21 +36,10 @@ def is_small(space: Space) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Reduction:
-    """``density`` has any labels ``summed`` out, with any counts that were ``bounded`` for that.
-
-    Its ``field`` can be integrated given the rest.
-    """
+    """``density`` has any labels ``summed`` out. Its ``field`` can be integrated given the rest."""
 
     density: Density
     summed: labels.Summed | None
-    bounded: counts.Bounded | None = None
-
-    def draw_into(self, x: Floats, rng: np.random.Generator) -> None:
-        """Fill in whatever was summed out of the model's flat vectors."""
-        if self.summed:
-            self.summed.draw_into(x, rng)
-        if self.bounded:
-            self.bounded.restore(x)
 
     @cached_property
     def field(self) -> fields.LatentField | None:
@@ -76,19 +64,8 @@ class Reduction:
         return work([density.log_p], density.given(density.probe)) > _NUMBERS_FOR_A_LOG_DENSITY * _LITTLE_WORK
 
 
-def reduced(density: Density, prior_draws: Floats) -> Reduction:
-    """``prior_draws`` are the model's flat vectors, with NaN for a variable that has none."""
-    first = prior_draws[:_CHECKED_POINTS]
-    points = np.vstack([density.probe, first[np.isfinite(first).all(axis=1)]])
-    if bounded := counts.bounded(density, prior_draws):
-        found = _with_labels_summed(bounded.density, points)
-        if found.summed and set(bounded.counts) <= set(found.summed.parts):
-            return replace(found, bounded=bounded)
-    return _with_labels_summed(density, points)
-
-
-def _with_labels_summed(density: Density, points: Floats) -> Reduction:
-    """A sum is used only if it agrees with the whole density at ``points``."""
+def reduced(density: Density, points: Floats) -> Reduction:
+    """A sum is used only if it agrees with the whole density at ``points``, the model's flat vectors."""
     as_given, summed = Reduction(density, None), labels.summed(density)
     # A sum over every combination would make a mixture of a field that is normal for each.
     if summed is None or (summed.is_enumerated and as_given.field and as_given.can_nest):

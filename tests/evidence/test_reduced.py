@@ -188,29 +188,21 @@ def suppressors():
     return model, logsumexp(log_p) + stats.norm.logpdf(y, 0, 0.1).sum()
 
 
-def counts_past_their_prior():
-    """The data put one count far above any that the prior draws."""
-    y, n = np.append(np.full(15, 3.0), 90), np.arange(200)
-    with pm.Model() as model:
-        pm.Normal("y", pm.Poisson("n", 3, shape=y.size), 1, observed=y)
-    return model, logsumexp(stats.norm.logpdf(y[:, None], n) + stats.poisson.logpmf(n, 3), axis=1).sum()
-
-
 def spikes_beside_a_field():
-    """Half of each coefficient's prior is a million times narrower than the rest."""
-    y = np.array([1.0, 2.5])
+    """Half of each coefficient's prior is far narrower than its likelihood, and half far wider."""
+    y = np.array([3.0, 3.5])
     with pm.Model() as model:
-        b = pm.NormalMixture("b", [0.5, 0.5], 0, [1e-6, 1], shape=2)
+        b = pm.NormalMixture("b", [0.5, 0.5], 0, [1e-6, 100], shape=2)
         pm.Normal("y", b, 1, observed=y)
         pm.Normal("v", pm.Normal("u", b[0], shape=20) - b[0], 1, observed=np.zeros(20))
-    each = (stats.norm.pdf(y) + stats.norm.pdf(y, 0, 2**0.5)) / 2
+    each = (stats.norm.pdf(y) + stats.norm.pdf(y, 0, np.hypot(1, 100))) / 2
     return model, np.log(each).sum() + 20 * stats.norm.logpdf(0, 0, 2**0.5)
 
 
 TRAPS = [risks_with_a_wall, shrunken_outlier, suppressors, spikes_beside_a_field]
 
 
-@pytest.mark.parametrize("trap", [*TRAPS, counts_past_their_prior])
+@pytest.mark.parametrize("trap", TRAPS)
 def test_a_reduction_that_would_lose_mass_is_right_or_set_aside(trap):
     (model, log_z), notes = trap(), []
     space, effort = Space(model, integrable=True).as_written(), Effort(0.02, 10**7)
@@ -227,18 +219,6 @@ def test_such_a_model_comes_out_right(trap):
     model, log_z = trap()
     evidence = estimated(model)
     assert evidence.log_z == pytest.approx(log_z, abs=4 * evidence.se)
-
-
-def test_the_draws_of_unbounded_counts_follow_the_posterior():
-    with pm.Model() as model:
-        pm.Binomial(
-            "seen", pm.Poisson("n", 6, shape=20, initval=np.full(20, 5)), 0.5, observed=np.full(20, 4)
-        )
-    evidence = estimated(model)
-    assert evidence.log_z == pytest.approx(20 * stats.poisson.logpmf(4, 3), abs=1e-6)
-    unseen = posterior_of(evidence)["n"].to_numpy() - 4  # Poisson(3), by thinning
-    assert unseen.min() == 0
-    assert unseen.mean() == pytest.approx(3, abs=4 * (3 / unseen.size) ** 0.5)
 
 
 def test_peaks_made_of_rounding_do_not_end_the_search():

@@ -5,7 +5,7 @@ import pytest
 from scipy import special, stats
 
 from pymc_z.montecarlo.adaptive import peaks
-from pymc_z.montecarlo.adaptive.marginal import Marginal, jumped, walked
+from pymc_z.montecarlo.adaptive.marginal import Marginal, walked
 from pymc_z.montecarlo.adaptive.proposal import Blend, fit_proposals
 from pymc_z.montecarlo.adaptive.rounds import Adaptation, around
 from pymc_z.montecarlo.adaptive.straightening import fit_bends, fit_skew
@@ -73,19 +73,6 @@ def test_a_walk_leaves_the_density_unchanged(name):
     assert np.mean((after != before).any(axis=1)) > 0.8
     changes = np.tanh(after - 0.5) - np.tanh(before - 0.5)
     assert np.all(np.abs(changes.mean(axis=0)) < 4 * changes.std(axis=0) / len(changes) ** 0.5)
-
-
-def test_jumps_cross_between_a_spike_and_its_slab_at_the_right_rates():
-    def spiked(x):
-        return np.logaddexp(norm(x, 0, 1e-8) + np.log(0.3), norm(x, 0, 1) + np.log(0.7)).sum(axis=1)
-
-    rng = np.random.default_rng(5)
-    landmarks = np.vstack([rng.normal(0, 1e-8, (24, 2)), rng.normal(0, 3, (24, 2))])
-    was_on_spike = rng.random((4000, 2)) < 0.3
-    before = rng.normal(0, np.where(was_on_spike, 1e-8, 1))
-    x = jumped(marginal_of(spiked, [0, 0]), before, landmarks, 20, rng)
-    assert np.mean((np.abs(x) < 1e-6) != was_on_spike) > 0.3  # 0.42 if they were independent
-    assert np.mean(np.abs(x) < 1e-6) == pytest.approx(0.3, abs=4 * (0.21 / x.size) ** 0.5)
 
 
 def searched(marginal, rng):

@@ -12,7 +12,7 @@ from pymc_z.diagnostics.validity import of_density, of_failures
 from pymc_z.evidence.block_runner import KEPT, Run
 from pymc_z.evidence.driver import Effort, Estimator, Plan
 from pymc_z.evidence.estimate import Estimate
-from pymc_z.montecarlo.adaptive.marginal import Marginal, jumped, walked
+from pymc_z.montecarlo.adaptive.marginal import Marginal, walked
 from pymc_z.montecarlo.adaptive.proposal import Blend
 from pymc_z.montecarlo.adaptive.rounds import Adaptation
 from pymc_z.montecarlo.annealing import Target
@@ -136,7 +136,7 @@ class Nested(Estimator):
         waste = _FIRST_WASTE * 2**self.refinements
         most = max(int(min(waste / effort.target_se**2, Plan.most)), fewest)
         kept = int(np.clip(_NUMBERS_KEPT // self.dim, _FEWEST_KEPT, KEPT))
-        checking = (_WALKERS * (self._moves + self._jumps + 3) + _PROBES) * sampler.evaluations
+        checking = (_WALKERS * (self._moves + 2) + _PROBES) * sampler.evaluations
         return Plan(sampler, self.dim, fewest, 0.0, pilots, None, most, kept, True, checking)
 
     @property
@@ -148,10 +148,6 @@ class Nested(Estimator):
         spare = _SPARE_OPERATIONS / self.sampler.cost / self.sampler.evaluations / _WALKERS
         return math.ceil(max(min(spare, 8 * self._outer_dim), 1 + math.sqrt(self._outer_dim)))
 
-    @property
-    def _jumps(self) -> int:
-        return math.ceil(self._moves / 4)
-
     def _resampled(self, run: Run, count: int) -> Floats:
         x = run.x[:, : self._outer_dim]
         return x[self.rng.permutation(resample(run.log_weights[: len(x)], count, self.rng))]
@@ -160,10 +156,10 @@ class Nested(Estimator):
         """By the run's own particles after a walk, and by a trace's draws."""
         if not self.adaptation:
             return 0.0
-        marginal, walkers = self.adaptation.marginal, self._resampled(run, _WALKERS)
-        walkers = walked(marginal, walkers, self._moves, self.rng)
-        walkers = jumped(marginal, walkers, self.integrand.landmarks, self._jumps, self.rng)
-        self._witnesses = [walkers] if self.draws is None else [walkers, self.draws]
+        self._witnesses = [
+            walked(self.adaptation.marginal, self._resampled(run, _WALKERS), self._moves, self.rng)
+        ]
+        self._witnesses += [] if self.draws is None else [self.draws]
         top = run.log_weights.max() + _ROUNDING
         return max(self._unseen, *(share_above(self.sampler, x, top, self.rng) for x in self._witnesses))
 

@@ -33,6 +33,7 @@ _AXES_PROBED, _SIDE = 2, 3.5  # the second is in standard deviations
 _TRIAL_DRAWS, _TRACE_DRAWS = 192, 256
 # Variances of log weights: that which a field's correction aims at, and that past which nothing is tried.
 _WANTED_NOISE, _HOPELESS = 0.45, 4.0
+_DEAREST_FIT = 1024  # evaluations; the longest corrections must still be allowed the wanted noise
 
 
 class NotSuitedError(Exception):
@@ -131,6 +132,8 @@ def _searched(
     first = peaks.highest_peak(density.marginal(marginal.scale), best)
     density = replace(density, collapsed=_near(density.collapsed, density.coordinates(first.ends)))
     marginal = density.marginal(marginal.scale)
+    if peaks.has_a_spike(marginal, first.ends[0], outer.landmarks):
+        raise NotSuitedError("A prior has a narrow spike.")
     volume = first.shape.log_volume + real.sum() * np.log(2 * np.pi) / 2 if first.shape else 0.0
     so_far.record("the search", first.heights[0] + volume, guess=True)
     affordable = _SPARE_OPERATIONS / marginal.cost / (dim + 1) / _GRADIENTS_IN_A_CLIMB
@@ -201,7 +204,8 @@ def _corrected(
         if not point.size:
             record_weights("a pilot run", weights[best])
         # Where the fit costs far more than its correction, a finer one is nearly free.
-        share = min(4 * max(rivals[best].evaluations, 4) / laplace.evaluations, 1.0) if point.size else 1.0
+        fit = min(laplace.evaluations, _DEAREST_FIT) if point.size else 1
+        share = min(4 * max(rivals[best].evaluations, 4) / fit, 1.0)
         if variances[best] < _WANTED_NOISE * (0.25 if laplace.conditional.has_groups else share):
             yield replace(trials[best], only=None if point.size else normal), float(variances[best])
             has_served = True

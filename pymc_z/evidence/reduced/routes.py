@@ -29,16 +29,11 @@ from pymc_z.runtime import limits, progress, so_far
 from pymc_z.runtime.arrays import Floats, Integers
 from pymc_z.runtime.batched import Callback
 from pymc_z.structure import fields
-from pymc_z.structure.counts import Bounded
 from pymc_z.structure.density import Density, Part, places_of, read
 from pymc_z.structure.reduction import Reduction, independent_blocks, reduced
 
-_SCATTERED_FIELDS = 6
+_SCATTERED_FIELDS, _CHECKED_POINTS = 6, 3
 _JOINT_DRAWS = 2048
-
-
-class CutShortError(Exception):
-    """A count reaches the bound that was put on it, which spoils every route from that reduction."""
 
 
 @dataclass(eq=False)
@@ -65,7 +60,7 @@ class Routes:
                 yield estimate
         except InfiniteMassError:
             raise
-        except (SamplingError, CutShortError) as error:  # the general route will meet the model's own too
+        except SamplingError as error:  # if it is the model's own, the general route will meet it too
             self.notes.append(f"The reduced model was set aside. {error}")
 
     def _kept(self, key: Hashable, build: Callable[[], Any]) -> Any:
@@ -73,7 +68,11 @@ class Routes:
             return self.space.kept(key, build)
 
     def _of(self, density: Density, is_whole: bool) -> Iterator[Estimate]:
-        reduction = self._kept(("reduced", density), lambda: reduced(density, prior_draws(self.space)))
+        def reduce() -> Reduction:
+            drawn = prior_draws(self.space)[:_CHECKED_POINTS]
+            return reduced(density, np.vstack([density.probe, drawn[np.isfinite(drawn).all(axis=1)]]))
+
+        reduction = self._kept(("reduced", density), reduce)
         if not reduction.density.parts:
             yield self._summed_whole(reduction)
         if self._kept(("can nest", density), lambda: reduction.can_nest):
@@ -152,14 +151,12 @@ class Routes:
         def whole(x: Floats, rng: np.random.Generator) -> Floats:
             flat = np.repeat(initial[None], len(x), axis=0)
             flat[:, places] = x
-            reduction.draw_into(flat, rng)
+            if summed:
+                summed.draw_into(flat, rng)
             return flat
 
         notes = [f"Summed out {_names(summed.parts)}, {summed.how}."] if summed else []
-        estimate = replace(estimate, notes=notes + estimate.notes, as_written=whole)
-        if reduction.bounded and estimate.x is not None:
-            _require_room(reduction.bounded, _whole_draws(estimate, _JOINT_DRAWS, self.rng))
-        return estimate
+        return replace(estimate, notes=notes + estimate.notes, as_written=whole)
 
     def _product(self, blocks: list[Density]) -> Estimate:
         each = replace(self, effort=self.effort.aiming_at(self.effort.target_se / math.sqrt(len(blocks))))
@@ -204,11 +201,6 @@ def _whole_draws(estimate: Estimate, count: int, rng: np.random.Generator) -> Fl
     x, log_weights, whole = estimate.x, estimate.log_weights, estimate.as_written
     assert x is not None and log_weights is not None and whole is not None  # noqa: PT018
     return whole(x[resample(log_weights[: len(x)], count, rng)], rng)
-
-
-def _require_room(bounded: Bounded, draws: Floats) -> None:
-    if counts := bounded.overflowing(draws):
-        raise CutShortError(f"The sum over {_names(counts)} stopped where there was still mass.")
 
 
 def _names(parts: list[Part]) -> str:

@@ -233,7 +233,7 @@ class GraphFunction(Portable):
     def _compiled_loop(self, inputs: int, outputs: int, data: tuple[Any, ...]) -> Callable[..., None]:
         stand_ins = [variable.type() for variable in self._shared]
         graph = clone_replace(self._outputs, dict(zip(self._shared, stand_ins, strict=True)))
-        graph = with_indices_checked([self._x, *stand_ins], graph).outputs
+        graph = with_indices_checked(graph)
         compile_in = partial(pytensor.function, [self._x, *stand_ins], graph, on_unused_input="ignore")
         # A user's own Op may keep state, so it is never called from two threads at once.
         if not all(type(node.op).__module__.startswith(("pytensor.", "pymc.")) for node in toposort(graph)):

@@ -58,27 +58,3 @@ def walked(marginal: Marginal, x: Floats, moves: int, rng: np.random.Generator) 
         taken = there > heights - rng.exponential(size=n)
         x[taken], heights[taken] = proposal[taken], there[taken]
     return x
-
-
-@np.errstate(divide="ignore", invalid="ignore")
-def jumped(marginal: Marginal, x: Floats, landmarks: Floats, moves: int, rng: np.random.Generator) -> Floats:
-    """After Metropolis moves that redraw one real coordinate from a histogram of ``landmarks``, (k, dim).
-
-    Its bins hold one landmark each, so the moves go in and out of a prior's spike however narrow it is.
-    """
-    edges, rows = np.sort(landmarks, axis=0), np.arange(len(x))
-    axes = np.flatnonzero(marginal.real & (edges[-1] > edges[0]))
-    if not axes.size:
-        return x
-    widths, x, heights = (
-        np.pad(np.diff(edges, axis=0), [(1, 1), (0, 0)], constant_values=np.inf),
-        x.copy(),
-        marginal(x),
-    )
-    for _ in range(moves):
-        j, new, proposal = rng.choice(axes, len(x)), rng.integers(1, len(edges), size=len(x)), x.copy()
-        proposal[rows, j] = edges[new, j] - widths[new, j] * rng.random(len(x))
-        old, there = np.sum(edges[:, j] < x[rows, j], axis=0), marginal(proposal)
-        taken = there + np.log(widths[new, j] / widths[old, j]) > heights - rng.exponential(size=len(x))
-        x[taken], heights[taken] = proposal[taken], there[taken]
-    return x

@@ -18,6 +18,7 @@ _NEGLIGIBLE_HEIGHT = 30.0
 _HEAVY, _LIGHT, _MOST_ALONE = 0.005, 1e-7, 0.2  # shares: of the mass, twice, and of the climbs
 _VISITS = 8  # on average to each heavy peak; one more like them is then missed once in 3,000 times
 _MOST_PEAKS, _CROSSES = 32, 32
+_CROWD, _CROWDED = 4, 0.03  # so many draws, within this share of the usual gap: by chance, once in 2,000
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +63,8 @@ def _in_basin(marginal: Marginal, peak: Peak, ends: Floats) -> Flags:
 def _is_rounding(marginal: Marginal, x: Floats, heights: Floats) -> Flags:
     """Far out, vast terms cancel, and a climb finds peaks in what is left of them."""
     nudge = 1e-12 * (np.abs(x) + marginal.scale) * marginal.real
-    return np.abs(marginal(x + nudge) + marginal(x - nudge) - 2 * heights) > 0.5
+    changes = np.array([marginal(x + nudge), marginal(x - nudge)]) - heights
+    return np.any(np.isfinite(changes) & (np.abs(changes) > 0.5), axis=0)  # an infinite one is a wall
 
 
 def _sort_into(peaks: list[Peak], marginal: Marginal, ends: Floats, heights: Floats, widths: Floats) -> None:
@@ -102,6 +104,24 @@ def _crossed(marginal: Marginal, peaks: list[Peak], rng: np.random.Generator) ->
     for _, shape in known:
         x = x[~is_within(shape, x[:, marginal.real])]
     return x[marginal(x) > max(peak.heights[0] for peak in peaks) - _NEGLIGIBLE_HEIGHT / 3][:FEWEST_CLIMBS]
+
+
+def has_a_spike(marginal: Marginal, top: Floats, landmarks: Floats) -> bool:
+    """Whether the density stands up where a coordinate's ``landmarks``, (n, dim), crowd together.
+
+    No climb or walk goes in or out of such a spike, so either it or its slab would be missed.
+    """
+    ordered, axes = np.sort(landmarks, axis=0), np.arange(marginal.dim)
+    spans = ordered[_CROWD - 1 :] - ordered[: 1 - _CROWD]
+    places, span = ordered[spans.argmin(axis=0) + 1, axes], spans.min(axis=0)
+    usual = np.ptp(ordered[2:-2], axis=0) / len(ordered)
+    for j in np.flatnonzero(marginal.real & (span < _CROWDED * usual)):
+        line = np.tile(top, (3, 1))
+        line[:, j] = places[j] + np.array([-1, 0, 1]) * min(300 * span[j], 3 * usual[j])
+        below, middle, above = marginal(line)
+        if 2 * middle > below + above + 2 * _VALLEY and min(below, above) > -np.inf:
+            return True
+    return False
 
 
 def find_peaks(
