@@ -29,12 +29,8 @@ from pymc_z.runtime.arrays import Floats
 _DRAWS_FOR_EACH, _FEWEST_DRAWS = 48, 256  # for each dimension, and in all, in a round
 _EFFECTIVE_FOR_EACH = 6
 _MOST_ROUNDS, _PATIENCE = 14, 2
-_GOOD_ENOUGH, _GOOD_FOR_EACH, _WORTHWHILE_GAIN, _POOR = (
-    0.3,
-    0.02,
-    0.1,
-    1.0,
-)  # in the variance of the log weights
+# In the variance of the log weights.
+_GOOD_ENOUGH, _GOOD_FOR_EACH, _WORTHWHILE_GAIN, _POOR = 0.3, 0.02, 0.1, 1.0
 _WIDE_SHARE, _PEAKS_SHARE = 0.18, 0.04
 _FEW_DIMENSIONS = 12
 _MOST_DRAWS, _OPERATIONS_IN_A_ROUND = 4096, 2e9
@@ -129,7 +125,7 @@ class Adaptation:
         largest = int(
             np.clip(_OPERATIONS_IN_A_ROUND / self.marginal.cost, 2 * first_size, max(_MOST_DRAWS, first_size))
         )
-        least, idle = math.inf, 0
+        least, highest, idle = math.inf, -math.inf, 0
         for turn in range(1, _MOST_ROUNDS + 1):
             progress.stage(f"Fitting a proposal, round {turn}")
             log_q = proposal.log_density(x := proposal.draw(size, self.rng))
@@ -140,7 +136,10 @@ class Adaptation:
             record_weights("a pilot run", log_weights)
             variance = log_weight_variance(log_weights) - noise
             is_lost = effective_size(log_weights) < 8  # its variance then says nothing
-            idle = 0 if is_lost or variance < least - _WORTHWHILE_GAIN else idle + 1
+            # A few heavy weights make the variance too noisy to show slow progress. The median is steady.
+            median = float(np.median(log_weights))
+            gains = variance < least - _WORTHWHILE_GAIN or median > highest + 2 * _WORTHWHILE_GAIN
+            idle, highest = 0 if is_lost or gains else idle + 1, max(highest, median)
             walkers = []
             if variance > _POOR:  # weights show only where the proposal reaches, and walks go on from there
                 x, weights = self._pooled()
