@@ -1,5 +1,6 @@
 """Annealed importance sampling (Neal, 2001) of a density on real space."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,7 +29,7 @@ from pymc_z.results import traces
 from pymc_z.runtime import limits
 from pymc_z.runtime.arrays import Floats
 
-_SPARE_OPERATIONS, _MOST_SPARE_PARTICLES = 3e9, 2**18
+_SPARE_OPERATIONS, _MOST_SPARE_PARTICLES = 2.2e9, 2**18
 
 
 @dataclass(eq=False)
@@ -64,7 +65,9 @@ class Annealing(OnIntegrand):
         return replace(self._plan(effort), spent=self.pilots.evaluations, pilots=rounds, expected=rounds[-1])
 
     def _plan(self, effort: Effort) -> Plan:
-        fewest = max(pilot.FEWEST_PARTICLES, _nearly_free(self._annealer) * effort.generous)
+        # An error far below what the search for missed mass can vouch for is of no use.
+        useful = math.expm1(pilot.log_weight_variance(self.pilots.rounds[-1])) / (RESOLUTION / 2) ** 2
+        fewest = max(pilot.FEWEST_PARTICLES, int(min(_nearly_free(self._annealer), useful)) * effort.generous)
         return Plan(self._annealer, self.integrand.target.dim, fewest)
 
     def missed_share(self, run: Run) -> float:

@@ -221,6 +221,16 @@ def test_such_a_model_comes_out_right(trap):
     assert evidence.log_z == pytest.approx(log_z, abs=4 * evidence.se)
 
 
+@pytest.mark.parametrize("size", [20, 100])
+def test_a_field_with_heavy_tails_is_set_aside(size):
+    """Draws from a normal, or a lattice, come out low by a few of their own errors."""
+    with pm.Model() as model:
+        pm.StudentT("x", nu=3, shape=size)
+    space, notes = Space(model, integrable=True).as_written(), []
+    assert not list(Routes(space, Effort(0.02, 10**7), None, np.random.default_rng(0), notes).estimates())
+    assert "heavy tails" in notes[0]
+
+
 def test_peaks_made_of_rounding_do_not_end_the_search():
     """Far out, the Beta's log normaliser is a difference of numbers near 1e30."""
     rng = np.random.default_rng(3)

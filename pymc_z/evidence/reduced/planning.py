@@ -16,7 +16,14 @@ from pymc_z.montecarlo.adaptive.rounds import Adaptation, around
 from pymc_z.montecarlo.annealing import Target
 from pymc_z.montecarlo.integrand import Integrand
 from pymc_z.montecarlo.laplace import sparsity
-from pymc_z.montecarlo.laplace.collapsed import Collapsed, NoField, OverField, groups_add_up, has_one_mode
+from pymc_z.montecarlo.laplace.collapsed import (
+    Collapsed,
+    NoField,
+    OverField,
+    groups_add_up,
+    has_one_mode,
+    share_out_of_reach,
+)
 from pymc_z.montecarlo.laplace.conditional import ROUGH, SMOOTH, Conditional, Laplace, Normal
 from pymc_z.montecarlo.laplace.corrections import ever_finer, plain
 from pymc_z.montecarlo.pilot import log_weight_variance
@@ -33,6 +40,7 @@ _AXES_PROBED, _SIDE = 2, 3.5  # the second is in standard deviations
 _TRIAL_DRAWS, _TRACE_DRAWS = 192, 256
 # Variances of log weights: that which a field's correction aims at, and that past which nothing is tried.
 _WANTED_NOISE, _HOPELESS = 0.45, 4.0
+_MOST_OUT_OF_REACH = 0.004  # of Z; the weights cannot show that it is missing
 _DEAREST_FIT = 1024  # evaluations; the longest corrections must still be allowed the wanted noise
 
 
@@ -178,10 +186,12 @@ def _sound_fit(laplace: Laplace, points: Floats, scattered: Floats, rng: np.rand
         raise NotSuitedError("The latent variables have no mode that Newton's method could reach.")
     if laplace.conditional.has_groups and not groups_add_up(laplace, fits[0], rng):
         raise NotSuitedError("The groups' terms do not add up to the density.")
-    if not (
-        laplace.conditional.is_normal or all(has_one_mode(laplace, fit, scattered, rng) for fit in usable)
-    ):
+    if laplace.conditional.is_normal:
+        return fits[0]
+    if not all(has_one_mode(laplace, fit, scattered, rng) for fit in usable):
         raise NotSuitedError("The latent variables have several modes.")
+    if share_out_of_reach(laplace, fits[0], rng) > _MOST_OUT_OF_REACH:
+        raise NotSuitedError("The latent variables have heavy tails.")
     return fits[0]
 
 

@@ -19,6 +19,7 @@ from pymc_z.runtime.simd.lanes import WIDTH
 
 _ROUNDING = 1e-9
 _FAR = np.geomspace(10, 1e5, 6)  # in standard deviations
+_REACH, _REACH_OF_A_LATTICE, _MOST_AXES = 10.0, 20.0, 256  # the first two are in standard deviations
 _SHALLOW = 0.5  # in log density
 _FAR_BELOW = 1e3  # in log density, for each coordinate; from lower starts a climb would not end
 
@@ -131,6 +132,26 @@ def groups_add_up(laplace: Laplace, normal: Normal, rng: np.random.Generator) ->
     )
     whole = conditional.at(inputs, normal.mode + moves * chosen[conditional.groups]).total - at_mode.total
     return bool(np.allclose(each, whole, rtol=0, atol=_ROUNDING * (1e3 + abs(at_mode.total[0]))))
+
+
+@np.errstate(all="ignore")
+def share_out_of_reach(laplace: Laplace, normal: Normal, rng: np.random.Generator) -> float:
+    """Of the mass about this one fit's mode, roughly that in tails too long for any correction to draw from.
+
+    Along each axis, the density is taken to fall on as a power of the distance.
+    """
+    conditional, dim = laplace.conditional, laplace.layout.dim
+    reach, total = _REACH_OF_A_LATTICE if conditional.has_groups else _REACH, 0.0
+    axes = rng.permutation(dim)[:_MOST_AXES]
+    for cut in even_slices(axes.size, max(laplace.block // 4, 1)):
+        steps = normal.factor.colour(reach * (np.arange(dim)[:, None] == axes[cut]))
+        fields = normal.mode + np.hstack([steps, -steps, 2 * steps, -2 * steps])
+        with limits.paid(count := fields.shape[1], conditional.cost):
+            heights = conditional.at(np.repeat(normal.inputs, count, axis=1), fields).total
+        near, far = (heights - normal.heights.total).reshape(2, -1)
+        powers = np.maximum((near - far) / np.log(2), 1.5)
+        total += np.nansum(np.exp(near) * reach / (powers - 1)) / np.sqrt(2 * np.pi)
+    return float(total * dim / axes.size)
 
 
 @np.errstate(all="ignore")
