@@ -41,9 +41,13 @@ _LINEAR = {
 }
 _PRODUCTS = {"Mul", "Dot", "BatchedDot", "StructuredDot"}
 _SOLVES = {"Solve", "SolveTriangular", "CholeskySolve"}
-_LINKS = {"Exp", "Exp2", "Sigmoid", "Softplus", "Erfc", "Softmax"}
+_LINKS = {"Exp", "Exp2", "Sigmoid", "Softplus", "Erfc", "Softmax", "GammaInc", "GammaIncC", "BetaInc"}
 _LOGARITHMS = {"Log", "Log1p", "Log2", "Log10"}
-_SMOOTH = {"Expm1", "Log1mexp", "Erf", "Erfcx", "Tanh", "GammaLn", "LogSoftmax", "Clip", "Maximum", "Minimum"}
+_SMOOTH = {
+    *("Expm1", "Log1mexp", "Erf", "Erfcx", "Tanh", "ArcTan", "ArcSinh", "Sinh", "GammaLn", "LogSoftmax"),
+    *("Clip", "Maximum", "Minimum"),
+}
+_ARITHMETIC = {"Add", "Sub", "Neg", "Mul", "TrueDiv", "Sqr", "Pow", "Exp", "Log", "Log1p"}
 _COMPARISONS = {"LT", "LE", "GT", "GE", "EQ", "NEQ"}
 _LOGIC = {"AND", "OR", "Invert"}
 _ROUNDINGS = {"Floor", "Ceil", "Trunc", "RoundHalfToEven", "RoundHalfAwayFromZero", "IntDiv", "Mod"}
@@ -64,7 +68,9 @@ def form_in(density: Density, parts: Sequence[Part]) -> Form:
 def _follow(nodes: Sequence[Any], facts: dict[Any, _Fact], density: Density | None) -> None:
     for node in nodes:
         known = [facts.get(variable, _FIXED) for variable in node.inputs]
-        if any(form for form, _ in known) and (form := _form_of(node, known, density)):
+        if not any(form for form, _ in known):
+            continue
+        if form := Form.SMOOTH if _is_a_normal_tail(node, facts) else _form_of(node, known, density):
             facts |= dict.fromkeys(node.outputs, (form, frozenset().union(*(own for _, own in known))))
 
 
@@ -124,8 +130,6 @@ def _form_of(node: Any, known: list[_Fact], density: Density | None) -> Form:
     if name == "Switch":
         is_single = density is not None and np.size(density.value(node.inputs[0])) == 1
         return _of_switch(forms, [fixed(k) if first and not forms[k] else 0.0 for k in (1, 2)], is_single)
-    if name == "Mul" and _is_a_normal_tail(node, forms):
-        return Form.POSITIVE
     if top == Form.WILD:
         return top
     if name in ("IsNan", "IsInf"):
@@ -150,8 +154,8 @@ def _form_of(node: Any, known: list[_Fact], density: Density | None) -> Form:
         return _power(first, {"Sqr": 2, "Sqrt": 0.5, "Reciprocal": -1}[name])
     if name == "Pow":
         return _curved(top, Form.POSITIVE) if forms[1] else _power(first, fixed(1))
-    if name == "Abs":
-        return first if first == Form.POSITIVE else Form.WILD
+    if name in ("Abs", "Sign") and first == Form.POSITIVE:
+        return first if name == "Abs" else Form.CONSTANT
     if name in _LOGARITHMS:
         return Form.HEAVY if first in (Form.QUADRATIC, Form.BENT) else _curved(first, Form.SMOOTH)
     if name in _LINKS | _SMOOTH:
@@ -170,7 +174,7 @@ def _is_guard(form: Form, bound: Any) -> bool:
 def _of_switch(forms: list[Form], constants: list[Any], is_single: bool) -> Form:
     """A wall hides no peak, whatever its shape, and a single one is PyMC's check on some parameters.
 
-    Two formulas are taken to meet, as those for a normal's log CDF do.
+    Two formulas are taken to meet.
     """
     condition, *branches = forms
     is_wall = any(value is not None and not np.isfinite(value).any() for value in constants)
@@ -179,12 +183,22 @@ def _of_switch(forms: list[Form], constants: list[Any], is_single: bool) -> Form
     return _sum([Form.SMOOTH, *branches]) if is_wall or (all(forms) and condition < Form.WILD) else Form.WILD
 
 
-def _is_a_normal_tail(node: Any, forms: list[Form]) -> bool:
-    """PyMC writes erfc(z) as exp(-z²) erfcx(z)."""
-    factors = {
-        _name(v.owner) if v.owner else "": form for v, form in zip(node.inputs, forms, strict=True) if form
-    }
-    return factors.keys() == {"Exp", "Erfcx"} and sum(map(bool, forms)) == 2 and factors["Erfcx"] < Form.BENT
+def _is_a_normal_tail(node: Any, facts: dict[Any, _Fact]) -> bool:
+    """The log of a normal's CDF is a switch between formulas, each stable somewhere, which alone look wild."""
+    if _name(node) != "Switch" or facts.get(node.inputs[0], _FIXED)[0] != Form.STEP:
+        return False
+    pending, sources = list(node.inputs[1:]), set()
+    while pending:
+        variable = pending.pop()
+        if (form := facts.get(variable, _FIXED)[0]) <= Form.AFFINE:
+            continue
+        if (name := _name(variable.owner)) in _ARITHMETIC:
+            pending += variable.owner.inputs
+        elif form in (Form.POSITIVE, Form.SMOOTH):
+            sources.add(name)
+        else:
+            return False
+    return not sources.isdisjoint({"Erfc", "Erfcx"})
 
 
 def _of_scan(op: Scan, known: list[_Fact]) -> Form:

@@ -16,10 +16,12 @@ from pymc_z.graph.flat_graphs import gradient_if_any
 from pymc_z.graph.layout import as_type_of, flatten, lay_out
 from pymc_z.montecarlo.laplace.conditional import Conditional
 from pymc_z.runtime.arrays import Flags, Integers
+from pymc_z.runtime.locking import cached_property
 from pymc_z.structure.curvature import Form, form_in
 from pymc_z.structure.density import Density, Part, joined, varying
 from pymc_z.structure.scopes import scopes_of
 from pymc_z.structure.terms import Term, reading, terms_of
+from pymc_z.structure.walks import Walks, walks_in
 
 MOST_OUTER = 64
 """Dimensions that importance sampling can be fitted to."""
@@ -27,6 +29,7 @@ _SPARE_OUTER = 4  # coordinates that are worth leaving outside, for a field that
 _FEWEST_INEXACT = 8  # a smaller field is not worth Newton's method
 _LARGEST_GROUP, _GROUPS_FOR_EACH_OUTER, _FEWEST_GROUPS = 4, 3, 32
 _MOST_VARIABLES = 64
+_ROUNDING_OF_A_WALK = 1e-8
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +62,11 @@ class LatentField:
     @property
     def outer(self) -> list[Part]:
         return [part for part in self.density.parts if part not in self.parts]
+
+    @cached_property
+    def walks(self) -> Walks:
+        """The field's own coordinates are their positions."""
+        return Walks.none(_size(self.parts)) if self.groups else walks_in(self.density, self.parts)
 
 
 def may_stray(density: Density, outer: Sequence[Part], field: Sequence[Part]) -> Flags:
@@ -127,12 +135,13 @@ def conditional_of(field: LatentField) -> Conditional | None:
     slots = lay_out([*inputs, *known], [np.shape(values(variable)) for variable in (*inputs, *known)])
     x, own = (pt.tensor(shape=(size,), dtype="float64") for size in (slots[-1].span.stop, dim))
     stand_ins = {slot.variable: as_type_of(slot.variable, slot.cut_from(x)) for slot in slots[len(inputs) :]}
-    outputs = joined(inputs, clone_replace(outputs, stand_ins), own)
+    outputs = joined(inputs, clone_replace(outputs, stand_ins), field.walks.graph_of_steps(own))
     gradient, has_gradient = gradient_if_any(outputs[0], own)
     if not has_gradient:
         return None
     graphs = joined([own], [outputs[0], flatten([gradient, *outputs[1:]])], x)
     probe = np.concatenate([np.ravel(values(slot.variable)) for slot in slots], dtype=float)
+    probe[:dim] = field.walks.positions(probe[None, :dim])[0]
     function = GraphFunction(x, *graphs).bind(probe, dim + (groups.count if groups else 0))
     context = None
     if field.outer:
@@ -141,7 +150,7 @@ def conditional_of(field: LatentField) -> Conditional | None:
         alone = sum((term.graph.sum() for term in terms if term not in inner), pt.zeros(()))
         context = density.compiled(alone, flatten([*known, pt.zeros(1)]), field.outer, probe.size - dim + 1)
     labels = groups.of_coordinates if groups else np.zeros(dim, np.int64)
-    return Conditional(context, function, labels, field.is_normal)
+    return Conditional(context, function, labels, field.is_normal, _ROUNDING_OF_A_WALK * field.walks.exist)
 
 
 def _frontier(outputs: list[Any], inner: list[Any], outer: list[Any]) -> list[Any]:

@@ -64,15 +64,23 @@ class Reduction:
         return work([density.log_p], density.given(density.probe)) > _NUMBERS_FOR_A_LOG_DENSITY * _LITTLE_WORK
 
 
-def reduced(density: Density, points: Floats) -> Reduction:
-    """A sum is used only if it agrees with the whole density at ``points``, the model's flat vectors."""
+def reductions(density: Density, points: Floats) -> list[Reduction]:
+    """Those to try, in order.
+
+    A sum is used only if it agrees with the whole density at ``points``, the model's flat vectors. It makes
+    a mixture of a field that is normal given the labels, so if that leaves no fewer outer coordinates, the
+    labels are first left in.
+    """
     as_given, summed = Reduction(density, None), labels.summed(density)
-    # A sum over every combination would make a mixture of a field that is normal for each.
     if summed is None or (summed.is_enumerated and as_given.field and as_given.can_nest):
-        return as_given
+        return [as_given]
     rng = np.random.default_rng(0)
-    agrees = all(summed.gap_at(x, rng) < thresholds.LOG_DENSITY_ROUNDING for x in points)
-    return Reduction(summed.density, summed) if agrees else as_given
+    if not all(summed.gap_at(x, rng) < thresholds.LOG_DENSITY_ROUNDING for x in points):
+        return [as_given]
+    smaller = Reduction(summed.density, summed)
+    left = places_of(smaller.outer).size
+    is_no_gain = places_of(summed.parts).size <= left and places_of(as_given.outer).size <= left
+    return [as_given, smaller] if is_no_gain and as_given.field else [smaller]
 
 
 def independent_blocks(density: Density) -> list[Density]:

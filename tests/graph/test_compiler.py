@@ -76,6 +76,21 @@ def test_elementary_functions_are_good_to_a_few_last_places(name):
     np.testing.assert_allclose(actual, expected, rtol=8 * EPSILON, atol=2 * TINY)
 
 
+@pytest.mark.parametrize("name", ["gammaln", "psi", "erf", "erfc", "erfcx"])
+def test_special_functions_agree_with_scipy(name):
+    rng, whole = np.random.default_rng(0), np.arange(30.0)
+    sizes = [whole, whole + 0.5, 10 ** rng.uniform(-300, 300, 5000), rng.uniform(0, 26, 20_000), [np.inf]]
+    x = np.concatenate([*sizes, *map(np.negative, sizes), [np.nan]])
+    symbolic, expected = getattr(pt, name), getattr(special, name)(x)
+    actual = in_lanes(lambda x: symbolic(x[0]), 1)(x[:, None], 1)[:, 0]
+    of_gamma, is_finite = name in ("gammaln", "psi"), np.isfinite(expected)
+    np.testing.assert_array_equal(actual[~is_finite], expected[~is_finite])
+    # SciPy's own error functions lose a last place for each unit of x².
+    places = 64 if of_gamma else 16 + np.clip(x[is_finite], -27, 27) ** 2
+    errors, sizes = np.abs(actual[is_finite] - expected[is_finite]), np.abs(expected[is_finite]) + of_gamma
+    assert np.all(errors <= places * EPSILON * sizes + 2 * TINY)
+
+
 @pytest.mark.parametrize(("which", "expected"), [(0, np.sin), (1, np.cos)])
 def test_sine_and_cosine_of_a_turn(which, expected):
     turns = np.linspace(-0.5, 0.5, 10_001)
@@ -98,8 +113,7 @@ SCALAR = {
     "whole power": (lambda a, b: a**-3, lambda a, b: a**-3.0),
     "round": (lambda a, b: pt.round(a, "half_to_even"), lambda a, b: np.round(a)),
     "logic": (lambda a, b: (a > 0) ^ ~(pt.isnan(b) | (b < 1)), lambda a, b: (a > 0) ^ (b >= 1)),
-    "gammaln": (lambda a, b: pt.gammaln(a), lambda a, b: special.gammaln(a)),
-    "erfc": (lambda a, b: pt.erfc(a), lambda a, b: special.erfc(a)),
+    "bessel": (lambda a, b: pt.i0(a), lambda a, b: special.i0(a)),
     "gammainc": (pt.gammainc, special.gammainc),
 }
 

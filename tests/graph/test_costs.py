@@ -41,7 +41,7 @@ def test_ten_times_the_size(cost, graph, n, least, most):
 
 
 def test_a_function_that_is_called_lane_by_lane_costs_more():
-    assert on_lanes(rows(1000, pt.gammaln)) > 10 * on_lanes(rows(1000)) > 30 * on_lanes(rows(1000, pt.square))
+    assert on_lanes(rows(1000, pt.i0)) > 10 * on_lanes(rows(1000)) > 30 * on_lanes(rows(1000, pt.square))
 
 
 def test_the_routes_are_in_order():

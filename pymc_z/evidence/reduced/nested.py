@@ -31,6 +31,7 @@ _FIRST_WASTE = 8  # particles for each effective one; past that, a run does more
 _MOST_REFINEMENTS = 3
 _DIMENSIONS_FOR_A_WALKER = 12
 _ROUNDING = 0.01
+_FAR_IN_THE_PRIOR = 30.0  # in log density, below the lowest of the posterior's draws
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,6 +171,9 @@ class Nested(Estimator):
         draws, x = self._resampled(run, _WALKERS), run.x
         # Far out, where overflow is common, a failure loses nothing.
         is_typical = self.sampler.log_proposal(x[:, :dim]) >= self.sampler.log_proposal(draws).min()
+        if (suspects := np.flatnonzero(is_typical & (x[:, -1] > 0))).size:
+            terms = outer.collapsed.outer_terms(outer.coordinates(np.vstack([x[suspects, :dim], draws])))
+            is_typical[suspects] = ~(terms[: suspects.size] < terms[suspects.size :].min() - _FAR_IN_THE_PRIOR)
         failures = of_failures(int(x[is_typical, -1].sum()), int(is_typical.sum()))
         estimate.problems += failures or of_density(integrand, outer.coordinates(draws), self.rng, _PROBES)
 

@@ -100,7 +100,8 @@ def _over_field(
             return conditional.at(np.repeat(inputs, field.shape[1], axis=1), field).slopes
 
     each = [partial(slopes, conditional.inputs(point[:, None])) for point in points]
-    links = sparsity.pattern(each, [fields[0] + rng.uniform(0, 0.1, conditional.dim) for _ in points], rng)
+    jittered = [fields[0] + rng.uniform(0, 0.1, conditional.dim) for _ in points]
+    links = sparsity.pattern(each, jittered, rng, conditional.rounding)
     tolerance = ROUGH if conditional.has_groups else SMOOTH  # a group's quadrature hardly feels its centre
     widths = np.maximum(np.abs(fields[0]), 1.0)
     laplace = Laplace(conditional, sparsity.layout_for(links), fields[0], widths, tolerance)

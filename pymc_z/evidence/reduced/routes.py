@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,8 @@ from pymc_z.runtime.arrays import Floats, Integers
 from pymc_z.runtime.batched import Callback
 from pymc_z.structure import fields
 from pymc_z.structure.density import Density, Part, places_of, read
-from pymc_z.structure.reduction import Reduction, independent_blocks, reduced
+from pymc_z.structure.reduction import Reduction, independent_blocks, reductions
+from pymc_z.structure.walks import Walks
 
 _SCATTERED_FIELDS, _CHECKED_POINTS = 6, 3
 _JOINT_DRAWS = 2048
@@ -68,14 +70,15 @@ class Routes:
             return self.space.kept(key, build)
 
     def _of(self, density: Density, is_whole: bool) -> Iterator[Estimate]:
-        def reduce() -> Reduction:
+        def reduce() -> list[Reduction]:
             drawn = prior_draws(self.space)[:_CHECKED_POINTS]
-            return reduced(density, np.vstack([density.probe, drawn[np.isfinite(drawn).all(axis=1)]]))
+            return reductions(density, np.vstack([density.probe, drawn[np.isfinite(drawn).all(axis=1)]]))
 
-        reduction = self._kept(("reduced", density), reduce)
-        if not reduction.density.parts:
-            yield self._summed_whole(reduction)
-        if self._kept(("can nest", density), lambda: reduction.can_nest):
+        for reduction in self._kept(("reduced", density), reduce):
+            if not reduction.density.parts:
+                yield self._summed_whole(reduction)
+            if not self._kept(("can nest", reduction), partial(getattr, reduction, "can_nest")):
+                continue
             try:
                 yield (estimate := self._nested(reduction))
                 causes = " ".join(problem.cause for problem in estimate.problems)
@@ -98,16 +101,18 @@ class Routes:
                 return fields.conditional_of(latent)
             return density.compiled(density.log_p, pt.zeros(1), density.parts, 1).counted()
 
-        if (function := self._kept(("nested", density), build)) is None:
+        if (function := self._kept(("nested", reduction), build)) is None:
             raise NotSuitedError("The density has no gradient.")
         start, scattered = space.initial[inner], prior_draws(space)[:_SCATTERED_FIELDS, inner]
         scattered = np.where(np.isnan(scattered), start + self.rng.normal(0, 10, scattered.shape), scattered)
         unused = Target(Callback(outer.size, 0, lambda x: (x, x)), space.bins().of(outer), False)
         integrand, draws = integrand_over(space, outer, unused), self._draws(outer)
         straying = fields.may_stray(density, reduction.outer, latent.parts if latent else [])
-        estimator = nested(function, integrand, straying, np.vstack([start, scattered]), draws, self.rng)
-        estimate = drive(estimator, self.effort)
-        estimate.x = None if estimate.x is None else estimator.coordinates(estimate.x)
+        starts, walks = np.vstack([start, scattered]), latent.walks if latent else Walks.none(0)
+        estimator = nested(function, integrand, straying, walks.positions(starts), draws, self.rng)
+        if (estimate := drive(estimator, self.effort)).x is not None:
+            estimate.x = x = estimator.coordinates(estimate.x)
+            x[:, outer.size :] = walks.steps(x[:, outer.size :])
         estimate.notes += _notes_on(reduction, estimator.sampler.outer.collapsed)
         return self._completed(estimate, reduction, np.concatenate([outer, inner]))
 

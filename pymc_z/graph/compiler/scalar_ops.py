@@ -10,7 +10,7 @@ import numpy as np
 from pymc.distributions.dist_math import I0e, I1e
 from pytensor.graph.traversal import toposort
 
-from pymc_z.runtime.simd import functions
+from pymc_z.runtime.simd import functions, special
 from pymc_z.runtime.simd.jit import c_function, special_function
 from pymc_z.runtime.simd.lanes import Lanes
 from pymc_z.runtime.simd.program import Formula, UnsupportedError
@@ -36,6 +36,7 @@ def _divmod(a: Lanes, b: Lanes) -> tuple[Lanes, Lanes]:
     return quotient.unless(b.equals(0.0), a / b), (rest + b).where(opposed, rest)
 
 
+_SPECIAL = "GammaLn", "Psi", "Erf", "Erfc", "Erfcx"
 _INVERTED = "Sin", "Cos", "Tan", "Tan2", "Sinh", "Cosh", "Tanh"
 _FORMULAS: dict[str, Formula] = {
     "Add": _variadic(operator.add),
@@ -80,6 +81,7 @@ _FORMULAS: dict[str, Formula] = {
     "Softplus": functions.softplus,
     "Sigmoid": functions.sigmoid,
     "Tanh": functions.tanh,
+    **{name: getattr(special, name.lower()) for name in _SPECIAL},
     **{name: c_function(name.lower()) for name in ("Sin", "Cos", "Tan", "Sinh", "Cosh", "Exp2", "Pow")},
     **{f"Arc{name}": c_function(f"a{name.lower()}") for name in _INVERTED},
 }
@@ -88,6 +90,7 @@ _FORMULAS |= {"ScalarMaximum": _FORMULAS["Maximum"], "ScalarMinimum": _FORMULAS[
 # Slower, but they round as NumPy and SciPy do.
 _EXACT: dict[str, Formula] = {
     **{name: c_function(name.lower()) for name in ("Exp", "Expm1", "Log", "Log1p", "Log2", "Log10", "Tanh")},
+    **{name: special_function(name.lower(), 1) for name in _SPECIAL},
     "Sigmoid": lambda x: 1.0 / (1.0 + c_function("exp")(-x)),
 }
 

@@ -25,7 +25,7 @@ _FAR_BELOW = 1e3  # in log density, for each coordinate; from lower starts a cli
 
 
 class Collapsed(Protocol):
-    """Both take the outer coordinates, (n, outer)."""
+    """The methods take the outer coordinates, (n, outer)."""
 
     @property
     def evaluations(self) -> int:
@@ -36,6 +36,9 @@ class Collapsed(Protocol):
         """Of each of those."""
 
     def approximated(self, outer: Floats) -> Floats: ...
+
+    def outer_terms(self, outer: Floats) -> Floats:
+        """Those beside a field that it has no part in, such as the priors of its scales."""
 
     def weighed(self, outer: Floats, rng: np.random.Generator) -> tuple[Floats, Floats]:
         """Fields, (n, dim), and the logarithms of weights whose mean is the density of ``outer``.
@@ -55,6 +58,9 @@ class NoField:
 
     def approximated(self, outer: Floats) -> Floats:
         return self.density(outer)[0]
+
+    def outer_terms(self, outer: Floats) -> Floats:
+        return np.zeros(len(outer))
 
     def weighed(self, outer: Floats, rng: np.random.Generator) -> tuple[Floats, Floats]:
         return outer[:, :0], self.approximated(outer)
@@ -93,6 +99,9 @@ class OverField:
         with limits.paid(len(outer) * evaluations, laplace.cost / laplace.evaluations):
             return np.concatenate(list(in_parallel(heights, even_slices(len(outer), laplace.block))))
 
+    def outer_terms(self, outer: Floats) -> Floats:
+        return self.laplace.conditional.outer_terms(outer.T)
+
     @cached_property
     def _rule(self) -> ByGroup | None:
         laplace = self.laplace
@@ -109,7 +118,7 @@ class OverField:
             field, weights = self.correction(self.laplace.conditional, normal, cut.stop - cut.start, own)
             # That Newton's start has no density says nothing of other fields.
             if (failed := np.broadcast_to(~np.isfinite(normal.log_mass), weights.shape)).any():
-                ruled_out = self.laplace.conditional.rules_out(outer[cut][failed].T)
+                ruled_out = self.outer_terms(outer[cut][failed]) == -np.inf
                 weights[failed] = np.where(ruled_out, -np.inf, np.nan)
             fields[cut], log_weights[cut] = field.T, weights
 
@@ -162,7 +171,8 @@ def has_one_mode(laplace: Laplace, normal: Normal, starts: Floats, rng: np.rando
     def heights(fields: Floats) -> tuple[Floats, Floats]:
         with limits.paid(len(fields), conditional.cost):
             found = conditional.at(np.repeat(normal.inputs, len(fields), axis=1), fields.T)
-        return found.total, found.slopes
+        # Far out, rounding can make a normaliser 0, as that of a truncated count.
+        return np.where(found.total < np.inf, found.total, np.nan), found.slopes
 
     # Under heavy tails the data have a mode of their own, which may lie far outside the prior on either side.
     far = normal.factor.colour(rng.standard_normal((dim, _FAR.size)) * _FAR).T

@@ -38,13 +38,15 @@ class Conditional:
     Its value is the sum of the terms that do, and its vector ends with one spare number.
 
     ``density`` takes the field and then that vector. It gives the gradient and then, if the field falls into
-    independent ``groups``, their terms. If ``is_normal``, it is quadratic in the field.
+    independent ``groups``, their terms. If ``is_normal``, it is quadratic in the field. Where its sums
+    cancel, a slope's changes below the share ``rounding`` of its usual ones mean nothing.
     """
 
     context: Batched | None
     density: Batched
     groups: Integers
     is_normal: bool
+    rounding: float = 0.0
 
     @property
     def dim(self) -> int:
@@ -63,11 +65,9 @@ class Conditional:
         context = self.context.on_columns(outer)[1][:-1] if self.context else outer[:0]
         return np.concatenate([np.empty((self.dim, outer.shape[1])), context])
 
-    def rules_out(self, outer: Floats) -> Flags:
-        """Where no field at all could have any density."""
-        return (
-            self.context.on_columns(outer)[0] == -np.inf if self.context else np.zeros(outer.shape[1], bool)
-        )
+    def outer_terms(self, outer: Floats) -> Floats:
+        """The sum of those that the field has no part in, from (outer, n)."""
+        return self.context.on_columns(outer)[0] if self.context else np.zeros(outer.shape[1])
 
     def at(self, inputs: Floats, field: Floats) -> Heights:
         inputs[: self.dim] = field

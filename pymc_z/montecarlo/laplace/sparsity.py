@@ -25,22 +25,32 @@ Slopes = Callable[[Floats], Floats]
 """From points to gradients, both (dim, n)."""
 
 
-def pattern(slopes: Sequence[Slopes], points: Sequence[Floats], rng: np.random.Generator) -> sparse.csr_array:
+@np.errstate(invalid="ignore")
+def pattern(
+    slopes: Sequence[Slopes], points: Sequence[Floats], rng: np.random.Generator, rounding: float = 0.0
+) -> sparse.csr_array:
     """The pairs of coordinates for which moving one changes the other's slope, under any of ``slopes``.
 
     Coordinates are moved in groups (Griewank and Mitev, 2002), so this takes about 10 √dim gradients.
+    A slope's change counts if it is over the share ``rounding`` of its change when all the coordinates move.
     """
     dim = points[0].size
     width = dim if dim <= _ONE_AT_A_TIME else math.isqrt(dim) + 1
 
+    def least_change(own: Slopes, point: Floats) -> Floats:
+        moved = own(point[:, None] + _NUDGE * np.hstack([np.zeros((dim, 1)), rng.normal(size=(dim, 7))]))
+        return rounding * np.nan_to_num(np.ptp(moved, axis=1, keepdims=True), posinf=0.0)
+
+    leasts = [least_change(*pair) if rounding else 0.0 for pair in zip(slopes, points, strict=True)]
+
     def felt(groups: Integers) -> Flags:
         """(dim, width): whether each slope changes as each group moves."""
         found = np.zeros((dim, width), bool)
-        for own, point in zip(slopes, points, strict=True):
+        for own, point, least in zip(slopes, points, leasts, strict=True):
             nudges, before = _NUDGE * rng.uniform(0.5, 1, (dim, 1)), own(point[:, None])
             for cut in even_slices(width, max(_NUMBERS_AT_ONCE // dim, 8)):
                 after = own(point[:, None] + nudges * (groups[:, None] == np.arange(width)[cut]))
-                found[:, cut] |= (after != before) & np.isfinite(before)
+                found[:, cut] |= ~(np.abs(after - before) <= least) & np.isfinite(before)
         return found
 
     places = np.arange(dim)

@@ -19,7 +19,7 @@ _ROUNDER = 1.5 * 2.0**52
 _EXPM1_SERIES = [1 / math.factorial(n) for n in range(1, 14)]
 
 
-def _defined_once(formula: Callable[[Lanes], Lanes]) -> Callable[[Lanes], Lanes]:
+def defined_once(formula: Callable[[Lanes], Lanes]) -> Callable[[Lanes], Lanes]:
     """Emit a formula as one inlined function for each module, which keeps the IR short."""
 
     @wraps(formula)
@@ -61,7 +61,7 @@ def _power_of_two(k: Lanes) -> Lanes:
     return k.from_bits(k.builder.shl((k + (_ROUNDER + 1023)).bits(), k.integer(52)))
 
 
-@_defined_once
+@defined_once
 def exp(x: Lanes) -> Lanes:
     x = x.unless(x > 710.0, 710.0).unless(x < -746.0, -746.0)
     k = (x * math.log2(math.e) + _ROUNDER) - _ROUNDER
@@ -72,7 +72,7 @@ def exp(x: Lanes) -> Lanes:
     return series * _power_of_two(half) * _power_of_two(k - half)
 
 
-@_defined_once
+@defined_once
 def log(x: Lanes) -> Lanes:
     b, subnormal = x.builder, x < 2.0**-1022
     scaled = x.unless(subnormal, x * 2.0**54)
@@ -88,19 +88,19 @@ def log(x: Lanes) -> Lanes:
     return result.where(x < math.inf, x).unless(x < 0.0, math.nan).unless(x.equals(0.0), -math.inf)
 
 
-@_defined_once
+@defined_once
 def log1p(x: Lanes) -> Lanes:
     u = 1.0 + x
     rounding = (x - (u - 1.0)) / u
     return log(u) + rounding.where(abs(rounding) < 1.0, 0.0)
 
 
-@_defined_once
+@defined_once
 def expm1(x: Lanes) -> Lanes:
     return (x * polynomial(x, _EXPM1_SERIES)).where(abs(x) < 0.34, exp(x) - 1.0)
 
 
-@_defined_once
+@defined_once
 def softplus(x: Lanes) -> Lanes:
     # With e in [0, 1], log(1 + e) = 2 atanh(e / (2 + e)) needs no splitting of the exponent.
     e = exp(-abs(x))
@@ -108,27 +108,32 @@ def softplus(x: Lanes) -> Lanes:
     return x.where(x > 0.0, 0.0) + s * polynomial(s * s, [2 / (2 * n + 1) for n in range(16)])
 
 
-@_defined_once
+@defined_once
 def sigmoid(x: Lanes) -> Lanes:
     e = exp(-abs(x))
     return e.unless(x >= 0.0, 1.0) / (1.0 + e)
 
 
-@_defined_once
+@defined_once
 def log1mexp(x: Lanes) -> Lanes:
     return log1p(-exp(x)).where(x < -math.log(2), log(-expm1(x)))
 
 
-@_defined_once
+@defined_once
 def tanh(x: Lanes) -> Lanes:
     e = expm1(-2.0 * abs(x))
     return (e / (e + 2.0)).intrinsic("copysign", x)
 
 
+def sin_cos_of_half_turn(x: Lanes) -> tuple[Lanes, Lanes]:
+    """sin and cos of πx, for x in [-½, ½]."""
+    angle = x * math.pi
+    square = angle * angle
+    sine = angle * polynomial(square, [(-1) ** n / math.factorial(2 * n + 1) for n in range(11)])
+    return sine, polynomial(square, [(-1) ** n / math.factorial(2 * n) for n in range(11)])
+
+
 def sin_cos_of_turn(turns: Lanes) -> tuple[Lanes, Lanes]:
     """sin and cos of 2π ``turns``, for ``turns`` in [-½, ½], by doubling half the angle."""
-    half = turns * math.pi
-    square = half * half
-    sine = half * polynomial(square, [(-1) ** n / math.factorial(2 * n + 1) for n in range(11)])
-    cosine = polynomial(square, [(-1) ** n / math.factorial(2 * n) for n in range(11)])
+    sine, cosine = sin_cos_of_half_turn(turns)
     return 2.0 * sine * cosine, (cosine - sine) * (cosine + sine)
