@@ -146,6 +146,8 @@ def _form_of(node: Any, known: list[_Fact], density: Density | None) -> Form:
         return Form.WILD if any(forms[1 if name in TAKING else 2 :]) else _sum(forms)
     if name in _PRODUCTS:
         return reduce(_product, known)[0]
+    if name in ("Prod", "CumProd") and first in (Form.POSITIVE, Form.SMOOTH):
+        return first
     if name == "TrueDiv":
         return _product(known[0], (_power(forms[1], -1), known[1][1]))[0]
     if name in _SOLVES:
@@ -184,7 +186,7 @@ def _of_switch(forms: list[Form], constants: list[Any], is_single: bool) -> Form
 
 
 def _is_a_normal_tail(node: Any, facts: dict[Any, _Fact]) -> bool:
-    """The log of a normal's CDF is a switch between formulas, each stable somewhere, which alone look wild."""
+    """A normal's log CDF is a switch between formulas, each stable somewhere, which alone look wild."""
     if _name(node) != "Switch" or facts.get(node.inputs[0], _FIXED)[0] != Form.STEP:
         return False
     pending, sources = list(node.inputs[1:]), set()

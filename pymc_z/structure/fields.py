@@ -92,7 +92,7 @@ def _grown(candidates: Sequence[Part], is_allowed: Callable[[list[Part]], bool])
     return chosen
 
 
-def latent_field(density: Density) -> LatentField | None:
+def latent_field(density: Density, may_group: bool = True) -> LatentField | None:
     """The largest set of variables in which the density is normal or, if that leaves many out, tame."""
     real = sorted((p for p in density.parts if p.is_real and p.size), key=lambda p: (-p.size, p.transformed))
     normal = _grown(real, lambda parts: form_in(density, parts) == Form.QUADRATIC)
@@ -101,7 +101,7 @@ def latent_field(density: Density) -> LatentField | None:
     tame = _grown(candidates, lambda parts: Form.AFFINE < form_in(density, parts) <= Form.HEAVY)
     if _size(tame) < max(_size(normal) + _SPARE_OUTER + 1, _FEWEST_INEXACT):
         return LatentField(density, normal, True) if normal else None
-    return _by_groups(density, tame) or LatentField(density, tame, False)
+    return (may_group and _by_groups(density, tame)) or LatentField(density, tame, False)
 
 
 def _by_groups(density: Density, field: list[Part]) -> LatentField | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytensor.tensor as pt
@@ -40,10 +40,11 @@ class Reduction:
 
     density: Density
     summed: labels.Summed | None
+    may_group: bool = True
 
     @cached_property
     def field(self) -> fields.LatentField | None:
-        return fields.latent_field(self.density)
+        return fields.latent_field(self.density, self.may_group)
 
     @property
     def outer(self) -> list[Part]:
@@ -65,11 +66,21 @@ class Reduction:
 
 
 def reductions(density: Density, points: Floats) -> list[Reduction]:
-    """Those to try, in order.
+    """Those to try, in order. Each is checked at ``points``, the model's flat vectors.
 
-    A sum is used only if it agrees with the whole density at ``points``, the model's flat vectors. It makes
-    a mixture of a field that is normal given the labels, so if that leaves no fewer outer coordinates, the
-    labels are first left in.
+    Groups may leave a centred hierarchy outside, whose funnel has no peak. The whole field then takes it in.
+    """
+    found = []
+    for reduction in _by_labels(density, points):
+        has_groups = reduction.field and reduction.field.groups
+        found += [reduction, replace(reduction, may_group=False)] if has_groups else [reduction]
+    return found
+
+
+def _by_labels(density: Density, points: Floats) -> list[Reduction]:
+    """A sum over labels makes a mixture of a field that is normal given them.
+
+    If that leaves no fewer outer coordinates, they are first left in.
     """
     as_given, summed = Reduction(density, None), labels.summed(density)
     if summed is None or (summed.is_enumerated and as_given.field and as_given.can_nest):

@@ -82,13 +82,16 @@ def test_special_functions_agree_with_scipy(name):
     sizes = [whole, whole + 0.5, 10 ** rng.uniform(-300, 300, 5000), rng.uniform(0, 26, 20_000), [np.inf]]
     x = np.concatenate([*sizes, *map(np.negative, sizes), [np.nan]])
     symbolic, expected = getattr(pt, name), getattr(special, name)(x)
+    if name == "psi":  # SciPy's loses digits beside its poles
+        near = (x < 0) & (x > -1e15) & np.isfinite(expected)
+        expected[near] = special.psi(1 - x[near]) - np.pi / np.tan(np.pi * (x - np.rint(x))[near])
     actual = in_lanes(lambda x: symbolic(x[0]), 1)(x[:, None], 1)[:, 0]
     of_gamma, is_finite = name in ("gammaln", "psi"), np.isfinite(expected)
     np.testing.assert_array_equal(actual[~is_finite], expected[~is_finite])
-    # SciPy's own error functions lose a last place for each unit of x².
+    # SciPy's own error functions lose a last place for each unit of x², and give no subnormal numbers.
     places = 64 if of_gamma else 16 + np.clip(x[is_finite], -27, 27) ** 2
     errors, sizes = np.abs(actual[is_finite] - expected[is_finite]), np.abs(expected[is_finite]) + of_gamma
-    assert np.all(errors <= places * EPSILON * sizes + 2 * TINY)
+    assert np.all(errors <= places * EPSILON * sizes + np.finfo(float).tiny)
 
 
 @pytest.mark.parametrize(("which", "expected"), [(0, np.sin), (1, np.cos)])
@@ -161,6 +164,15 @@ TENSOR = {
     "varying rows": (lambda m: m[whole(m[0])],) * 2,
     "varying columns": (lambda m: m[:, whole(m[:2])],) * 2,
     "varying pairs": (lambda m: m[np.arange(3), whole(m[:, 0])],) * 2,
+    "varying table": (lambda m: m[whole(m[0])[:, None], whole(m[1])],) * 2,
+    "varying table, scattered": (
+        lambda m: m[whole(m[0]), whole(m[1])].inc(m[2]),
+        lambda m: added_at(m, (whole(m[0]), whole(m[1])), m[2]),
+    ),
+    "a product's gradient": (
+        lambda m: pt.grad((kept := pt.maximum(m, -0.5) + 0.5).prod(axis=0).sum(), kept),
+        lambda m: np.roll(kept := np.maximum(m, -0.5) + 0.5, 1, 0) * np.roll(kept, 2, 0),
+    ),
     "varying scatter": (lambda m: m[whole(m[0])].inc(m[1]), lambda m: added_at(m, whole(m[0]), m[1])),
     "cumulative": (lambda m: m.cumsum(1) * m.cumprod(0) + m.cumsum()[5],) * 2,
     "join": (lambda m: pt.concatenate([m, np.ones((3, 1)), m], 1), lambda m: np.c_[m, np.ones(3), m]),

@@ -173,7 +173,9 @@ class Nested(Estimator):
         is_typical = self.sampler.log_proposal(x[:, :dim]) >= self.sampler.log_proposal(draws).min()
         if (suspects := np.flatnonzero(is_typical & (x[:, -1] > 0))).size:
             terms = outer.collapsed.outer_terms(outer.coordinates(np.vstack([x[suspects, :dim], draws])))
-            is_typical[suspects] = ~(terms[: suspects.size] < terms[suspects.size :].min() - _FAR_IN_THE_PRIOR)
+            is_typical[suspects] = ~(
+                terms[: suspects.size] < terms[suspects.size :].min() - _FAR_IN_THE_PRIOR
+            )
         failures = of_failures(int(x[is_typical, -1].sum()), int(is_typical.sum()))
         estimate.problems += failures or of_density(integrand, outer.coordinates(draws), self.rng, _PROBES)
 

@@ -41,6 +41,7 @@ _INVERTED = "Sin", "Cos", "Tan", "Tan2", "Sinh", "Cosh", "Tanh"
 _FORMULAS: dict[str, Formula] = {
     "Add": _variadic(operator.add),
     "Mul": _variadic(operator.mul),
+    "MulWithoutZeros": lambda a, b: (a * b).unless(a.equals(0.0), b).unless(b.equals(0.0), a),
     "Sub": operator.sub,
     "TrueDiv": operator.truediv,
     "IntDiv": lambda a, b: _divmod(a, b)[0],

@@ -11,6 +11,7 @@ from pymc_z import compat
 from pymc_z.graph.compiler.scalar_ops import scalar_formula, wrapped
 from pymc_z.graph.compiler.ties import is_real
 from pymc_z.runtime.simd import functions, linalg
+from pymc_z.runtime.simd.lanes import Lanes
 from pymc_z.runtime.simd.program import Array, Program, UnsupportedError, without_repeats
 
 Rule = Callable[..., Any]
@@ -21,6 +22,7 @@ TAKES = "Subtensor", "AdvancedSubtensor", "AdvancedSubtensor1"
 
 _LARGEST_BANDED = 128  # solved as a full matrix, which beyond this costs more than the Numba loop
 _IDENTITIES = {"Add": 0.0, "Mul": 1.0, "AND": 1.0, "OR": 0.0, "Maximum": -math.inf, "Minimum": math.inf}
+_IDENTITIES |= {"MulWithoutZeros": 0.0}  # in a product's gradient
 
 
 def _rule(*names: str) -> Callable[[Rule], Rule]:
@@ -166,14 +168,26 @@ def _place(program: Program, node: Any, x: Any, y: Any, *values: Any) -> Array:
     return _in_its_type(program, node, result)
 
 
+def _flat_index(row: Lanes, rows: Lanes, column: Lanes, columns: Lanes) -> Lanes:
+    """NaN, which picks nothing, if either is out of range."""
+    row, column = (
+        z.unless(z < 0.0, z + n).unless(z >= n, math.nan).unless(z < -n, math.nan)
+        for z, n in ((row, rows), (column, columns))
+    )
+    return row * columns + column
+
+
 def _candidates(program: Program, node: Any, x: Array, index: tuple[Any, ...]) -> tuple[Array, Array]:
     """For an index that varies between particles: every element it could pick, and whether it does."""
-    varying = [i for i, entry in enumerate(index) if isinstance(entry, Array)]
-    if len(varying) > 1 or any(getattr(v, "dtype", None) == "bool" for v in node.inputs[1:]):
-        raise UnsupportedError("a mask, or several indices, that vary between particles")
-    at = varying[0]
+    at, *others = [i for i, entry in enumerate(index) if isinstance(entry, Array)]
+    if others[:1] not in ([], [at + 1]) or any(getattr(v, "dtype", None) == "bool" for v in node.inputs[1:]):
+        raise UnsupportedError("a mask, or indices far apart, that vary between particles")
     choice, axis = index[at], sum(entry is not None for entry in index[:at])
     length = x.shape[axis]
+    if others:  # as in a table of transitions; the two axes become one
+        both = program.map(_flat_index, choice, length, index[at + 1], x.shape[axis + 1])
+        merged = x.view(np.reshape, (*x.shape[:axis], -1, *x.shape[axis + 2 :]))
+        return _candidates(program, node, merged, (*index[:at], both, *index[at + 2 :]))
 
     def picking(entry: Any) -> tuple[Any, ...]:
         return (*index[:at], entry, *index[at + 1 :])
