@@ -118,6 +118,11 @@ class ModeFinder:
         within = (np.abs(ends - peak.centre) < _PLACE_SPREADS * peak.scale)[:, places].all(axis=1)
         return within & (peak.squared_distance(np.where(self.held, peak.centre, ends)) < 0.25)
 
+    def _is_like(self, peak: Component, others: set[Component]) -> bool:
+        """Whether only held coordinates part it from one of them, as with a change point a day later."""
+        ends = np.where(self.held, peak.centre, np.reshape([o.centre for o in others], (-1, self.held.size)))
+        return bool(self.held.any() and np.any(peak.squared_distance(ends) < self.held.size))
+
     def _climbed(self, starts: Floats) -> tuple[Floats, Floats, Flags]:
         """A climb that meets a spike stalls along the other axes, so it goes on in the spike's own scale."""
         scale = self.scale * ~self.held
@@ -172,6 +177,7 @@ class ModeFinder:
             masses = modes.log_masses
             shares = np.exp(masses - max(log_z, float(log_sum(masses))))
             heavy = [modes.peaks[k] for k in np.argsort(-shares) if shares[k] > _HEAVY]
+            heavy[_SCANNED_PEAKS:] = [p for p in heavy[_SCANNED_PEAKS:] if not self._is_like(p, scanned)]
             fresh = [peak for peak in heavy if peak not in scanned][:_SCANNED_PEAKS]
             has_room = shares.size <= MOST_MODES // 2
             kept = np.arange(shares.size) if has_room else np.flatnonzero(shares > _LIGHT)
