@@ -20,7 +20,7 @@ from pymc_z.structure.terms import reading, terms_of, total_of
 # Within both, the general route takes about a second, and its search is the more thorough.
 _FEW_DIMENSIONS, _LITTLE_WORK = 12, 20_000
 _NUMBERS_FOR_A_LOG_DENSITY = 4  # for each that the model's own formulas read
-_MOST_WITH_NO_FIELD = 32
+_MOST_WITH_NO_FIELD, _FEWEST_IN_A_FUNNEL = 32, 4
 _MOST_VARIABLES, _MOST_BLOCKS = 64, 12
 
 
@@ -72,8 +72,10 @@ def reductions(density: Density, points: Floats) -> list[Reduction]:
     """
     found = []
     for reduction in _by_labels(density, points):
-        has_groups = reduction.field and reduction.field.groups
-        found += [reduction, replace(reduction, may_group=False)] if has_groups else [reduction]
+        found.append(reduction)
+        if reduction.field and reduction.field.groups:
+            whole = replace(reduction, may_group=False)
+            found += [whole] * any(p.size >= _FEWEST_IN_A_FUNNEL for p in {*reduction.outer} - {*whole.outer})
     return found
 
 

@@ -137,3 +137,19 @@ def test_a_centred_hierarchy_above_the_groups_comes_out_right():
     evidence = estimated(model)
     assert LAPLACE in " ".join(evidence.notes)
     assert evidence.log_z == pytest.approx(log_z, abs=4 * evidence.se)
+
+
+def test_links_that_show_only_where_the_mass_is_are_found():
+    """At the initial point the memory is so short that most of the Hessian rounds to 0."""
+    rng, lags = np.random.default_rng(0), np.subtract.outer(*[np.arange(60)] * 2)
+    y = rng.normal(np.tril(0.95 ** np.abs(lags)) @ rng.normal(size=60), 0.3)
+    with pm.Model() as model:
+        weights = pt.exp(-np.abs(lags) * pt.exp(-pm.Normal("log_memory", -3, 4))) * (lags >= 0)
+        pm.Normal("y", weights @ pm.Normal("z", shape=60), 0.3, observed=y)
+    grid = np.linspace(-2, 16, 361)
+    each = (np.tril(np.exp(-np.abs(lags) * np.exp(-u))) for u in grid)
+    log_p = [stats.multivariate_normal.logpdf(y, cov=own @ own.T + 0.09 * np.eye(60)) for own in each]
+    evidence = estimated(model)
+    assert CLOSED in evidence.notes[0]
+    log_z = logsumexp(log_p + stats.norm.logpdf(grid, -3, 4)) + np.log(0.05)
+    assert evidence.log_z == pytest.approx(log_z, abs=4 * evidence.se)

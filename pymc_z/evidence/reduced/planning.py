@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -26,6 +25,7 @@ from pymc_z.montecarlo.laplace.collapsed import (
 )
 from pymc_z.montecarlo.laplace.conditional import ROUGH, SMOOTH, Conditional, Laplace, Normal
 from pymc_z.montecarlo.laplace.corrections import ever_finer, plain
+from pymc_z.montecarlo.laplace.links import links_at, with_more_links
 from pymc_z.montecarlo.pilot import log_weight_variance
 from pymc_z.montecarlo.references.mixture import Mixture
 from pymc_z.montecarlo.weights import log_mean, record_weights, spread_sample
@@ -38,6 +38,7 @@ _SPARE_OPERATIONS, _GRADIENTS_IN_A_CLIMB = 1e9, 30
 _ONE_FAR_IN, _FURTHEST = 4, 4.5  # the second is the logarithm of a multiple of the prior's scale
 _AXES_PROBED, _SIDE = 2, 3.5  # the second is in standard deviations
 _TRIAL_DRAWS, _TRACE_DRAWS = 192, 256
+_MOST_PATTERNS, _LINKS_CHECKED = 5, 64
 # Variances of log weights: that which a field's correction aims at, and that past which nothing is tried.
 _WANTED_NOISE, _HOPELESS = 0.45, 4.0
 _MOST_OUT_OF_REACH = 0.004  # of Z; the weights cannot show that it is missing
@@ -46,6 +47,10 @@ _DEAREST_FIT = 1024  # evaluations; the longest corrections must still be allowe
 
 class NotSuitedError(Exception):
     """The density has turned out not to be as this route needs. The text says how."""
+
+
+class _MoreLinksError(Exception):
+    """All that was planned rests on a Hessian with too few entries. The argument has more."""
 
 
 def nested(
@@ -66,6 +71,30 @@ def nested(
     collapsed: Collapsed = (
         NoField(inner) if isinstance(inner, Batched) else _over_field(inner, outer, fields, rng)
     )
+    for _ in range(_MOST_PATTERNS):
+        try:
+            return _planned(collapsed, outer, straying, fields, draws, rng)
+        except _MoreLinksError as error:
+            (collapsed,) = error.args
+    raise NotSuitedError("The latent variables kept showing new links.")
+
+
+def _require_all_links(density: Outer, points: Floats, rng: np.random.Generator) -> None:
+    if isinstance(collapsed := density.collapsed, OverField) and (
+        fuller := with_more_links(collapsed.laplace, density.coordinates(points), rng)
+    ):
+        laplace = replace(fuller, tolerance=_tolerance(fuller.conditional))
+        raise _MoreLinksError(OverField(laplace, plain(laplace.layout.dim)))
+
+
+def _planned(
+    collapsed: Collapsed,
+    outer: Integrand,
+    straying: Flags,
+    fields: Floats,
+    draws: Floats | None,
+    rng: np.random.Generator,
+) -> Nested:
     density, dim = Outer(collapsed, outer.target.bins), outer.target.dim + fields.shape[1]
     if not outer.target.dim:
         finer = _corrected(collapsed, np.zeros((1, 0)), fields[1:], rng)
@@ -74,6 +103,7 @@ def nested(
     draws = None if draws is None else density.points(spread_sample(draws, _TRACE_DRAWS))
     density, marginal, found = _searched(density, outer, straying, draws, rng)
     top = _about(max(found, key=lambda peak: peak.log_mass), outer)
+    _require_all_links(density, np.repeat(top, 4, axis=0), rng)
     finer = _corrected(density.collapsed, density.coordinates(top), fields[1:], rng)
     collapsed, noise = next(finer)
     density = replace(density, collapsed=collapsed)
@@ -81,6 +111,7 @@ def nested(
     adaptation = Adaptation(marginal, lambda x: density.weighed(x, rng)[1], first, len(found) > 1, rng)
     start = Blend(np.ones(1), [first]) if draws is None else adaptation.fitted_to(draws, np.ones(len(draws)))
     proposal = adaptation.run(start, noise)
+    _require_all_links(density, proposal.draw(_LINKS_CHECKED, rng), rng)
     if min(map(log_weight_variance, adaptation.log_weights[-2:])) > _HOPELESS:
         raise NotSuitedError("No proposal that was fitted came near the posterior.")
     return Nested(NestedSampler(density, proposal), dim, outer, adaptation, (c for c, _ in finer), draws, rng)
@@ -89,23 +120,19 @@ def nested(
 def _over_field(
     conditional: Conditional, outer: Integrand, fields: Floats, rng: np.random.Generator
 ) -> Collapsed:
-    """The Hessian's pattern is read at two points, with every indicator on at one."""
+    """The Hessian's pattern is first read at two points, with every indicator on at one."""
     discrete, points = outer.target.discrete, [outer.initial + rng.uniform(0, 0.1, outer.initial.size)]
     points += [np.where(discrete, 30.0, outer.initial + rng.uniform(0.5, 1, discrete.size))] * bool(
         discrete.size
     )
-
-    def slopes(inputs: Floats, field: Floats) -> Floats:
-        with limits.paid(field.shape[1], conditional.cost):
-            return conditional.at(np.repeat(inputs, field.shape[1], axis=1), field).slopes
-
-    each = [partial(slopes, conditional.inputs(point[:, None])) for point in points]
-    jittered = [fields[0] + rng.uniform(0, 0.1, conditional.dim) for _ in points]
-    links = sparsity.pattern(each, jittered, rng, conditional.rounding)
-    tolerance = ROUGH if conditional.has_groups else SMOOTH  # a group's quadrature hardly feels its centre
+    links = links_at(conditional, points, fields[0], rng)
     widths = np.maximum(np.abs(fields[0]), 1.0)
-    laplace = Laplace(conditional, sparsity.layout_for(links), fields[0], widths, tolerance)
+    laplace = Laplace(conditional, sparsity.layout_for(links), fields[0], widths, _tolerance(conditional))
     return _near(OverField(laplace, plain(conditional.dim)), outer.initial[None])
+
+
+def _tolerance(conditional: Conditional) -> float:
+    return ROUGH if conditional.has_groups else SMOOTH  # a group's quadrature hardly feels its centre
 
 
 def _near(collapsed: Collapsed, point: Floats) -> Collapsed:
@@ -132,6 +159,7 @@ def _searched(
     drawn = drawn[: _SURVEY_FOR_EACH * dim]
     survey = np.vstack([density.points(outer.initial[None]), scattered[: len(drawn)]])
     survey = survey if draws is None else np.vstack([survey, draws[:: len(draws) // 8 + 1]])
+    _require_all_links(density, survey, rng)
     values = marginal(survey)
     so_far.record("the search", log_mean(values[1 : 1 + len(drawn)] - broad.log_density(drawn)), guess=True)
     if not np.isfinite(values).any():
@@ -149,6 +177,7 @@ def _searched(
     starts = np.vstack(
         [survey[np.argsort(-values)[1:3]], _varied(scattered, outer, straying, first.ends[0], rng)[2:]]
     )
+    _require_all_links(density, starts[:_LINKS_CHECKED], rng)
     if (found := peaks.find_peaks(marginal, first, starts, int(affordable), rng)) is None:
         raise NotSuitedError("Its climbs kept ending at new peaks.")
     return density, marginal, found

@@ -1,7 +1,4 @@
-"""Find where a Hessian is not zero, and plan to measure and factorise only that.
-
-An entry that is missed makes a reference poorer. It cannot bias the weights.
-"""
+"""Find where a Hessian is not zero, and plan to measure and factorise only that."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -93,13 +90,15 @@ class Probes(NamedTuple):
 class Layout:
     """A Cholesky factor's entries, by columns, with the diagonal first in each.
 
-    Column k is that of coordinate ``order[k]``, and ``rows`` counts in the same way.
+    Column k is that of coordinate ``order[k]``, and ``rows`` counts in the same way. ``links`` is the
+    Hessian's own `pattern`.
     """
 
     order: Integers
     starts: Integers
     rows: Integers
     probes: Probes
+    links: sparse.csr_array
 
     @property
     def dim(self) -> int:
@@ -160,7 +159,7 @@ def layout_for(links: sparse.csr_array) -> Layout:
     members, member_starts = _by_colour(colours)
     by_colour, entry_starts = _by_colour(colours[moved])
     lists = (side[by_colour].astype(np.int64) for side in (entries, read, moved))
-    return Layout(order, starts, rows, Probes._make([members, member_starts, *lists, entry_starts]))
+    return Layout(order, starts, rows, Probes._make([members, member_starts, *lists, entry_starts]), links)
 
 
 def _by_colour(colours: Integers) -> tuple[Integers, Integers]:
