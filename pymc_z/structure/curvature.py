@@ -47,7 +47,6 @@ _SMOOTH = {
     *("Expm1", "Log1mexp", "Erf", "Erfcx", "Tanh", "ArcTan", "ArcSinh", "Sinh", "GammaLn", "LogSoftmax"),
     *("Clip", "Maximum", "Minimum"),
 }
-_ARITHMETIC = {"Add", "Sub", "Neg", "Mul", "TrueDiv", "Sqr", "Pow", "Exp", "Log", "Log1p"}
 _COMPARISONS = {"LT", "LE", "GT", "GE", "EQ", "NEQ"}
 _LOGIC = {"AND", "OR", "Invert"}
 _ROUNDINGS = {"Floor", "Ceil", "Trunc", "RoundHalfToEven", "RoundHalfAwayFromZero", "IntDiv", "Mod"}
@@ -68,9 +67,7 @@ def form_in(density: Density, parts: Sequence[Part]) -> Form:
 def _follow(nodes: Sequence[Any], facts: dict[Any, _Fact], density: Density | None) -> None:
     for node in nodes:
         known = [facts.get(variable, _FIXED) for variable in node.inputs]
-        if not any(form for form, _ in known):
-            continue
-        if form := Form.SMOOTH if _is_a_normal_tail(node, facts) else _form_of(node, known, density):
+        if any(form for form, _ in known) and (form := _form_of(node, known, density)):
             facts |= dict.fromkeys(node.outputs, (form, frozenset().union(*(own for _, own in known))))
 
 
@@ -129,7 +126,12 @@ def _form_of(node: Any, known: list[_Fact], density: Density | None) -> Form:
         return forms[1]
     if name == "Switch":
         is_single = density is not None and np.size(density.value(node.inputs[0])) == 1
-        return _of_switch(forms, [fixed(k) if first and not forms[k] else 0.0 for k in (1, 2)], is_single)
+        form = _of_switch(forms, [fixed(k) if first and not forms[k] else 0.0 for k in (1, 2)], is_single)
+        # In log erfc(z) = log erfcx(z) - z², the square makes no peak.
+        is_tail = first == Form.STEP and form == Form.BENT and any(map(_reads_erfcx, node.inputs[1:]))
+        return Form.SMOOTH if is_tail else form
+    if name == "Mul" and _is_a_normal_tail(node, forms):
+        return Form.POSITIVE
     if top == Form.WILD:
         return top
     if name in ("IsNan", "IsInf"):
@@ -156,8 +158,10 @@ def _form_of(node: Any, known: list[_Fact], density: Density | None) -> Form:
         return _power(first, {"Sqr": 2, "Sqrt": 0.5, "Reciprocal": -1}[name])
     if name == "Pow":
         return _curved(top, Form.POSITIVE) if forms[1] else _power(first, fixed(1))
-    if name in ("Abs", "Sign") and first == Form.POSITIVE:
-        return first if name == "Abs" else Form.CONSTANT
+    if name == "Abs" and first == Form.POSITIVE:
+        return first
+    if name == "Sign" and first == Form.POSITIVE and density and np.all(density.value(node.inputs[0]) > 0):
+        return Form.CONSTANT
     if name in _LOGARITHMS:
         return Form.HEAVY if first in (Form.QUADRATIC, Form.BENT) else _curved(first, Form.SMOOTH)
     if name in _LINKS | _SMOOTH:
@@ -176,7 +180,7 @@ def _is_guard(form: Form, bound: Any) -> bool:
 def _of_switch(forms: list[Form], constants: list[Any], is_single: bool) -> Form:
     """A wall hides no peak, whatever its shape, and a single one is PyMC's check on some parameters.
 
-    Two formulas are taken to meet.
+    Two formulas are taken to meet, as those for a normal's log CDF do.
     """
     condition, *branches = forms
     is_wall = any(value is not None and not np.isfinite(value).any() for value in constants)
@@ -185,22 +189,18 @@ def _of_switch(forms: list[Form], constants: list[Any], is_single: bool) -> Form
     return _sum([Form.SMOOTH, *branches]) if is_wall or (all(forms) and condition < Form.WILD) else Form.WILD
 
 
-def _is_a_normal_tail(node: Any, facts: dict[Any, _Fact]) -> bool:
-    """A normal's log CDF is a switch between formulas, each stable somewhere, which alone look wild."""
-    if _name(node) != "Switch" or facts.get(node.inputs[0], _FIXED)[0] != Form.STEP:
-        return False
-    pending, sources = list(node.inputs[1:]), set()
-    while pending:
-        variable = pending.pop()
-        if (form := facts.get(variable, _FIXED)[0]) <= Form.AFFINE:
-            continue
-        if (name := _name(variable.owner)) in _ARITHMETIC:
-            pending += variable.owner.inputs
-        elif form in (Form.POSITIVE, Form.SMOOTH):
-            sources.add(name)
-        else:
-            return False
-    return not sources.isdisjoint({"Erfc", "Erfcx"})
+def _is_a_normal_tail(node: Any, forms: list[Form]) -> bool:
+    """PyMC writes erfc(z) as exp(-z²) erfcx(z)."""
+    factors = {
+        _name(v.owner) if v.owner else "": form for v, form in zip(node.inputs, forms, strict=True) if form
+    }
+    return factors.keys() == {"Exp", "Erfcx"} and sum(map(bool, forms)) == 2 and factors["Erfcx"] < Form.BENT
+
+
+def _reads_erfcx(variable: Any) -> bool:
+    name = _name(variable.owner) if variable.owner else ""
+    is_on_the_way = name in ("Add", "Sub", "Mul", "TrueDiv", "Log")
+    return name == "Erfcx" or (is_on_the_way and any(map(_reads_erfcx, variable.owner.inputs)))
 
 
 def _of_scan(op: Scan, known: list[_Fact]) -> Form:

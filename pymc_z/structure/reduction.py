@@ -15,6 +15,7 @@ from pymc_z.runtime.locking import cached_property
 from pymc_z.structure import fields, labels
 from pymc_z.structure.curvature import has_steps
 from pymc_z.structure.density import Density, Part, places_of, work
+from pymc_z.structure.scopes import scopes_of
 from pymc_z.structure.terms import reading, terms_of, total_of
 
 # Within both, the general route takes about a second, and its search is the more thorough.
@@ -82,7 +83,8 @@ def reductions(density: Density, points: Floats) -> list[Reduction]:
 def _by_labels(density: Density, points: Floats) -> list[Reduction]:
     """A sum over labels makes a mixture of a field that is normal given them.
 
-    If that leaves no fewer outer coordinates, they are first left in.
+    So they are first left in where each belongs to its own part of the field, as do those that choose a
+    coefficient's scale. Labels that share a part can swap names, which makes peaks that no walk joins.
     """
     as_given, summed = Reduction(density, None), labels.summed(density)
     if summed is None or (summed.is_enumerated and as_given.field and as_given.can_nest):
@@ -91,9 +93,17 @@ def _by_labels(density: Density, points: Floats) -> list[Reduction]:
     if not all(summed.gap_at(x, rng) < thresholds.LOG_DENSITY_ROUNDING for x in points):
         return [as_given]
     smaller = Reduction(summed.density, summed)
-    left = places_of(smaller.outer).size
-    is_no_gain = places_of(summed.parts).size <= left and places_of(as_given.outer).size <= left
-    return [as_given, smaller] if is_no_gain and as_given.field else [smaller]
+    is_no_gain = as_given.field and places_of(as_given.outer).size <= places_of(smaller.outer).size
+    return [as_given, smaller] if is_no_gain and _share_nothing(as_given, summed.parts) else [smaller]
+
+
+def _share_nothing(reduction: Reduction, parts: list[Part]) -> bool:
+    """Whether the terms of no two of these labels read one coordinate of the field."""
+    density, count = reduction.density, places_of(parts).size
+    field = [part for part in density.parts if part not in reduction.outer]
+    if (scopes := scopes_of(density, reading(terms_of(density), parts), parts + field)) is None:
+        return False
+    return np.unique(connected_components(scopes.T @ scopes, directed=False)[1][:count]).size == count
 
 
 def independent_blocks(density: Density) -> list[Density]:

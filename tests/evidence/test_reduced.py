@@ -276,9 +276,9 @@ FORMS = {
     "heavy tails": (Form.HEAVY, lambda x, s: pm.logp(pm.StudentT.dist(4, x), INDEX)),
     "ordinal": (Form.BENT, lambda x, s: pm.logp(pm.OrderedLogistic.dist(x, [-1.0, 1.0]), INDEX % 3)),
     "stopping ratio": (Form.BENT, lambda x, s: pt.log(pt.prod(1 - pt.sigmoid(x[:, None] - INDEX), axis=1))),
-    "wave beside a normal's tail": (
+    "bump beside a normal's tail": (
         Form.WILD,
-        lambda x, s: pt.switch(x > 0, pt.log(pt.erfcx(x)) + pt.cos(9 * x), -x),
+        lambda x, s: pt.switch(x > 0, pt.log(pt.erfcx(x) + pt.exp(9 - 400 * (x - 5) ** 2)), -x),
     ),
     "sum of zero": (Form.QUADRATIC, lambda x, s: pm.logp(pm.ZeroSumNormal.dist(shape=10), x - x.mean())),
     "mixture": (Form.WILD, lambda x, s: pt.logaddexp(-(x**2), -1e8 * x**2 + 9)),

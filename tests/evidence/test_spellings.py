@@ -6,7 +6,7 @@ import pytensor.tensor as pt
 import pytest
 from scipy import stats
 from scipy.special import expit, logsumexp
-from test_reduced import CLOSED, GROUPS, LAPLACE, estimated, groups_log_z, posterior_of
+from test_reduced import CLOSED, LAPLACE, estimated, groups_log_z, posterior_of
 
 from pymc_z.graph.space import Space
 from pymc_z.montecarlo.laplace import sparsity
@@ -91,7 +91,7 @@ def test_random_intercepts_under_other_likelihoods(name):
     grids = np.linspace(-1, 2, 76), np.linspace(0.1, 1.6, 51), np.linspace(-4.5, 4.5, 181)
     log_z = groups_log_z(lambda x: log_likelihood(x, y[:, None]).reshape(40, 6, -1).sum(axis=1), *grids)
     evidence = estimated(model)
-    assert GROUPS in evidence.notes[0]
+    assert LAPLACE in evidence.notes[0]
     assert evidence.log_z == pytest.approx(log_z, abs=4 * evidence.se)
 
 
@@ -153,3 +153,12 @@ def test_links_that_show_only_where_the_mass_is_are_found():
     assert CLOSED in evidence.notes[0]
     log_z = logsumexp(log_p + stats.norm.logpdf(grid, -3, 4)) + np.log(0.05)
     assert evidence.log_z == pytest.approx(log_z, abs=4 * evidence.se)
+
+
+def test_labels_that_can_swap_names_are_summed_at_once():
+    """Even where they are fewer than the coordinates of the means, which are normal given them."""
+    with pm.Model() as model:
+        means = pm.Normal("mean", 0, 5, shape=(3, 10))[pm.Categorical("label", np.ones(3) / 3, shape=18)]
+        pm.Normal("y", means, 1, observed=np.zeros((18, 10)))
+    density = read(Space(model, integrable=True).as_written())
+    assert all(own.summed for own in reductions(density, density.probe[None]))
