@@ -104,8 +104,12 @@ class OverField:
 
     @cached_property
     def _rule(self) -> ByGroup | None:
+        """Its error falls exponentially with its points, and adds up over the groups."""
         laplace = self.laplace
-        return by_group(laplace, fewest_points(laplace), 1.0) if laplace.conditional.has_groups else None
+        if not laplace.conditional.has_groups:
+            return None
+        digits = round(np.log10(laplace.conditional.groups.max() + 1))
+        return by_group(laplace, fewest_points(laplace) * max(digits - 2, 1), 1.0)
 
     def weighed(self, outer: Floats, rng: np.random.Generator) -> tuple[Floats, Floats]:
         cuts = even_slices(len(outer), max(self.laplace.block, 64 if self.only else 0))
