@@ -6,10 +6,11 @@ import pytensor.tensor as pt
 import pytest
 from scipy import stats
 from scipy.special import expit, logsumexp
-from test_reduced import CLOSED, LAPLACE, estimated, groups_log_z, posterior_of
+from test_reduced import CLOSED, GROUPS, LAPLACE, estimated, groups_log_z, posterior_of
 
 from pymc_z.graph.space import Space
 from pymc_z.montecarlo.laplace import sparsity
+from pymc_z.montecarlo.laplace.links import links_at
 from pymc_z.structure import fields
 from pymc_z.structure.density import read
 from pymc_z.structure.reduction import reductions
@@ -34,13 +35,7 @@ def test_a_walk_written_by_its_steps_needs_three_gradients_for_a_hessian(name):
     field = fields.latent_field(read(Space(model, integrable=True).as_written()))
     conditional, steps = fields.conditional_of(field), rng.normal(0, 0.1, (2, 300))
     np.testing.assert_allclose(field.walks.steps(field.walks.positions(steps)), steps, atol=1e-13)
-    inputs = conditional.inputs(np.full((1, 1), -4.0))
-    links = sparsity.pattern(
-        [lambda x: conditional.at(np.repeat(inputs, x.shape[1], axis=1), x).slopes],
-        field.walks.positions(steps[:1]),
-        rng,
-        conditional.rounding,
-    )
+    links = links_at(conditional, [np.array([-4.0])], field.walks.positions(steps)[0], rng)
     assert sparsity.layout_for(links).probes.colours == gradients
 
 
@@ -91,7 +86,8 @@ def test_random_intercepts_under_other_likelihoods(name):
     grids = np.linspace(-1, 2, 76), np.linspace(0.1, 1.6, 51), np.linspace(-4.5, 4.5, 181)
     log_z = groups_log_z(lambda x: log_likelihood(x, y[:, None]).reshape(40, 6, -1).sum(axis=1), *grids)
     evidence = estimated(model)
-    assert LAPLACE in evidence.notes[0]
+    is_one_field = name == "hurdle" and pm.__version__.startswith("5.")  # its groups are not recognised there
+    assert (LAPLACE if is_one_field else GROUPS) in evidence.notes[0]
     assert evidence.log_z == pytest.approx(log_z, abs=4 * evidence.se)
 
 

@@ -116,6 +116,7 @@ SCALAR = {
     "whole power": (lambda a, b: a**-3, lambda a, b: a**-3.0),
     "round": (lambda a, b: pt.round(a, "half_to_even"), lambda a, b: np.round(a)),
     "logic": (lambda a, b: (a > 0) ^ ~(pt.isnan(b) | (b < 1)), lambda a, b: (a > 0) ^ (b >= 1)),
+    "erfc": (lambda a, b: pt.erfc(a), lambda a, b: special.erfc(a)),
     "bessel": (lambda a, b: pt.i0(a), lambda a, b: special.i0(a)),
     "gammainc": (pt.gammainc, special.gammainc),
 }

@@ -120,8 +120,10 @@ class ModeFinder:
 
     def _is_like(self, peak: Component, others: set[Component]) -> bool:
         """Whether only held coordinates part it from one of them, as with a change point a day later."""
-        ends = np.where(self.held, peak.centre, np.reshape([o.centre for o in others], (-1, self.held.size)))
-        return bool(self.held.any() and np.any(peak.squared_distance(ends) < self.held.size))
+        if not (others and self.held.any()):
+            return False
+        ends = np.where(self.held, peak.centre, _centres(list(others)))
+        return bool(np.any(peak.squared_distance(ends) < self.held.size))
 
     def _climbed(self, starts: Floats) -> tuple[Floats, Floats, Flags]:
         """A climb that meets a spike stalls along the other axes, so it goes on in the spike's own scale."""
