@@ -7,9 +7,15 @@ from pymc_z.api.estimate_z import estimate_z
 from pymc_z.api.estimators import ais, bridge, exact, importance, smc
 from pymc_z.api.loading import load
 from pymc_z.chains.api import sample_chains
+from pymc_z.comparison.averaging import average
 from pymc_z.comparison.bayes_factors import bayes_factor, compare
+from pymc_z.comparison.hypothesis.api import hypothesis
+from pymc_z.comparison.inclusion.api import inclusion
+from pymc_z.comparison.inclusion.plots import plot_inclusion
 from pymc_z.comparison.plots import plot_compare
 from pymc_z.comparison.pooling import pool
+from pymc_z.comparison.sweep.api import sequential, sweep
+from pymc_z.comparison.sweep.plots import plot_sweep
 from pymc_z.diagnostics.problem import Problem
 from pymc_z.errors import PymcZError, ReliabilityWarning
 from pymc_z.evidence.rowwise.estimate_rows import estimate_rows
@@ -67,6 +73,7 @@ __all__ = [
     "ScoreMatching",
     "SlicedScoreMatching",
     "ais",
+    "average",
     "bayes_factor",
     "bridge",
     "compare",
@@ -75,18 +82,24 @@ __all__ = [
     "estimate_z",
     "exact",
     "fit",
+    "hypothesis",
     "importance",
+    "inclusion",
     "load",
     "normalised_model",
     "objectives",
     "plot_annealing",
     "plot_compare",
     "plot_energy",
+    "plot_inclusion",
     "plot_loss",
     "plot_rate_distortion",
+    "plot_sweep",
     "pool",
     "rate_distortion",
     "sample_chains",
     "sample_posterior",
+    "sequential",
     "smc",
+    "sweep",
 ]

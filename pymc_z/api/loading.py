@@ -15,13 +15,20 @@ from pymc_z.fitting.fitted import Fitted
 from pymc_z.fitting.starts import theta_of
 from pymc_z.graph.space import model_in_use
 from pymc_z.results import storage
+from pymc_z.results.bayes_factor import BayesFactor
 from pymc_z.results.evidence import Evidence
 from pymc_z.results.fit import Fit, restored
+from pymc_z.results.inclusion import Inclusion
+from pymc_z.results.sweep import Sweep
 from pymc_z.runtime.locking import serialised
+
+_KINDS: dict[str, Any] = {kind.__name__: kind for kind in (BayesFactor, Inclusion, Sweep)}
 
 
 @serialised
-def load(path: str | PathLike[str], *, model: pm.Model | None = None) -> Evidence | Fit:
+def load(
+    path: str | PathLike[str], *, model: pm.Model | None = None
+) -> Evidence | Fit | BayesFactor | Inclusion | Sweep:
     """Read a result saved by ``to_netcdf``, under either PyMC 5 or 6.
 
     An energy is code, and is not stored. So a `Fit` needs the ``model`` that was fitted for whatever
@@ -33,9 +40,11 @@ def load(path: str | PathLike[str], *, model: pm.Model | None = None) -> Evidenc
     >>> pz.load("pooled.nc").log_z
     """
     kind, values, groups = storage.read(path)
-    if kind not in ("Evidence", "Fit"):
+    if kind not in ("Evidence", "Fit", *_KINDS):
         raise InputError(f"{path} holds a {kind}, which this release cannot read. Upgrade pymc_z.")
     try:
+        if kind in _KINDS:
+            return _KINDS[kind].restored(values, groups)
         if kind == "Evidence":
             return Evidence(**values, idata=compat.make_trace(groups) if groups else None)
         fit = restored(values, groups)

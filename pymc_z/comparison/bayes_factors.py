@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,8 +11,8 @@ import pandas as pd
 from pymc_z import compat
 from pymc_z.diagnostics.problem import Problem, warn_unreliable
 from pymc_z.errors import InputError, positive_number, quoted
-from pymc_z.results.evidence import Evidence, improper_dimensions, problems_of, with_error
-from pymc_z.results.judged import Judged
+from pymc_z.results.bayes_factor import BayesFactor
+from pymc_z.results.evidence import Evidence, improper_dimensions, problems_of
 from pymc_z.results.same_data import Match, match, potentials_in
 from pymc_z.runtime.locking import serialised
 
@@ -44,21 +43,8 @@ _PARTLY_CHECKED = (
 )
 
 
-@dataclass(frozen=True, repr=False)
-class BayesFactor(Judged):
-    """``log_bf`` = log Z_a - log Z_b, with its standard error and the verdict on both."""
-
-    log_bf: float
-    se: float
-    problems: tuple[Problem, ...]
-    notes: tuple[str, ...] = ()
-
-    def _summary(self) -> list[str]:
-        return [f"log Bayes factor = {with_error(self.log_bf, self.se)}"]
-
-
 @serialised
-def bayes_factor(a: Evidence, b: Evidence) -> BayesFactor:
+def bayes_factor(a: Evidence, b: Evidence, *, names: tuple[str, str] | None = None) -> BayesFactor:
     """The ratio Z_a / Z_b, as ``log_bf`` and ``se``. A positive ``log_bf`` favours ``a``.
 
     The errors add in quadrature, as those of independent runs do.
@@ -67,9 +53,10 @@ def bayes_factor(a: Evidence, b: Evidence) -> BayesFactor:
     --------
     >>> pz.bayes_factor(pz.estimate_z(by_county), pz.estimate_z(pooled)).log_bf
     """
-    problems, notes = _check({"a": a, "b": b})
+    names = names or ("a", "b")
+    problems, notes = _check(dict(zip(names, (a, b), strict=True)))
     se = 0.0 if a is b else math.hypot(a.se, b.se)
-    return BayesFactor(a.log_z - b.log_z, se, problems, notes)
+    return BayesFactor(a.log_z - b.log_z, se, problems, notes, names, (a.method, b.method))
 
 
 @serialised

@@ -1,0 +1,5 @@
+"""To be written."""
+
+
+def average() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""To be written."""
+
+
+def hypothesis() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""To be written."""
+
+
+def inclusion() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""To be written."""
+
+
+def plot_sweep() -> None:
+    raise NotImplementedError

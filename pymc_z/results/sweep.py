@@ -1,0 +1,11 @@
+"""To be written."""
+
+from typing import Any
+
+import xarray as xr
+
+
+class Sweep:
+    @classmethod
+    def restored(cls, values: dict[str, Any], groups: dict[str, xr.Dataset]) -> "Sweep":
+        raise NotImplementedError
