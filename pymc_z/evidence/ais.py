@@ -54,8 +54,9 @@ class OnIntegrand(Estimator):
         return particles
 
     def complete(self, run: Run, estimate: Estimate) -> None:
-        x, weights = estimate.x, self.particles(run)[1]
-        draws = self.found.x if x is None else x[resample(weights[: len(x)], 2048, self.rng)]
+        x, weights, draws = estimate.x, estimate.log_weights, self.found.x
+        if x is not None and weights is not None:
+            draws = x[resample(weights[: len(x)], 2048, self.rng)]
         estimate.problems += of_density(self.integrand, draws, self.rng)
 
 

@@ -22,8 +22,8 @@ from pymc_z.runtime.executors import Workers
 KEPT = 8192  # particles of a run; of the rest, only the weights
 _NUMBERS_IN_A_BLOCK = 2**21
 _BLOCKS_IN_A_ROUND, _SMALLEST_SHARE = 16, 512
-# Below this batch, a sampler's particles are each a whole run, such as an island.
-_FEWEST_IN_A_BATCH, _BLOCKS_OF_ISLANDS = 64, 512
+# Below this batch, a sampler's particles are each so dear that a few make a block, as islands do.
+_FEWEST_IN_A_BATCH, _BLOCKS_OF_DEAR_PARTICLES = 64, 512
 _BLOCKS_FOR_MANY_WORKERS = 64
 _GROWTH_TO_RECORD = 1.5
 
@@ -101,12 +101,12 @@ class Run:
         self._digest, self._recorded = "", 0
         if runner.checkpoint:
             # A change in the reference, the moves or the arithmetic shows in the bits of a few particles.
-            x, log_weights, *_ = self._work((0, 1 if self._is_of_islands else 16))
+            x, log_weights, *_ = self._work((0, 1 if self._has_dear_particles else 16))
             rest = f"{seed} {runner.checkpoint.model}".encode()
             self._digest = hashlib.sha1(x.tobytes() + log_weights.tobytes() + rest).hexdigest()
 
     @property
-    def _is_of_islands(self) -> bool:
+    def _has_dear_particles(self) -> bool:
         return self.sampler.batch < _FEWEST_IN_A_BATCH
 
     @property
@@ -159,8 +159,8 @@ class Run:
             record_weights(self._source, self.log_weights, self.method)
 
     def _share(self, particles: int) -> int:
-        if self._is_of_islands:
-            return -(-particles // _BLOCKS_OF_ISLANDS)
+        if self._has_dear_particles:
+            return -(-particles // _BLOCKS_OF_DEAR_PARTICLES)
         return max(-(-particles // (64 * _BLOCKS_IN_A_ROUND)) * 64, _SMALLEST_SHARE)
 
     def _extend_to(self, wanted: int) -> None:

@@ -1,6 +1,5 @@
 """log Z of a discrete field by each method, and the choice among them."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -10,7 +9,7 @@ from pymc_z.evidence.block_runner import Run
 from pymc_z.evidence.driver import Effort, Estimator, Plan, drive
 from pymc_z.evidence.estimate import Estimate
 from pymc_z.evidence.exact.enumeration import is_quick_to_sum, summed
-from pymc_z.evidence.field_annealing import FieldAnnealing, FieldImportance
+from pymc_z.evidence.field_annealing import FieldAnnealing, FieldImportance, OnField
 from pymc_z.evidence.field_islands import STEPS_FOR_PHASES, FieldIslands, evaluations_needed
 from pymc_z.montecarlo.discrete import ladder, pilot
 from pymc_z.montecarlo.discrete.field import Field, States
@@ -21,8 +20,6 @@ _MOST_NUMBERS_DRAWN = 2**24
 _SHARE_FOR_A_CLIMB = 1 / 16  # of the budget; a run takes tens of times its pilot
 _SHALLOW_TROUGH, _SLOW_STEPS = 1e-3, 1024
 _UNSEEN = 8  # annealing needs several times what a trial shows, as its rare weights are yet to be seen
-
-_Estimator = Callable[[Field, States | None, np.random.Generator], Estimator]
 
 
 def best_estimate(
@@ -40,7 +37,7 @@ def weighted(
 
 
 def _driven(
-    estimator: _Estimator, field: Field, effort: Effort, rng: np.random.Generator, draws: States | None
+    estimator: type[OnField], field: Field, effort: Effort, rng: np.random.Generator, draws: States | None
 ) -> Estimate:
     """With sweeps by the energy's local terms, unless a state shows that it has others."""
     try:
@@ -52,7 +49,7 @@ def _driven(
 
 
 def _of_core(
-    estimator: _Estimator, field: Field, effort: Effort, rng: np.random.Generator, draws: States | None
+    estimator: type[OnField], field: Field, effort: Effort, rng: np.random.Generator, draws: States | None
 ) -> Estimate:
     """On what is left once all but the core has been summed out."""
     core = field.core()
@@ -72,11 +69,11 @@ def _of_core(
     return estimate
 
 
-class FieldChoice(Estimator):
+class FieldChoice(OnField):
     """Annealing, unless it would be slow or low at a first-order transition: then islands."""
 
     def __init__(self, field: Field, draws: States | None, rng: np.random.Generator) -> None:
-        self.field, self.draws, self.rng = field, draws, rng
+        super().__init__(field, draws, rng)
         self._annealing, self._islands = FieldAnnealing(field, draws, rng), FieldIslands(field, draws, rng)
         self._has_looked = False
         self._climbed: ladder.Ladder | None = None
@@ -86,8 +83,7 @@ class FieldChoice(Estimator):
         self._chosen, self.method, self.remedy = estimator, estimator.method, estimator.remedy
 
     def plan(self, effort: Effort) -> Plan:
-        budget = effort.target_se, effort.left(self.field.cost)
-        for pilots in pilot.trials(self.field, self.draws, *budget, self.rng):
+        for pilots in self.trials(effort):
             self._pilots = pilots
             climbed = self._transition(effort) if self._may_have_a_transition() else None
             if climbed and self._favours(climbed, effort):

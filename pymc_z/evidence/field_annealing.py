@@ -1,6 +1,7 @@
 """Annealed and plain importance sampling of a discrete field, with Gibbs sweeps for moves."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -32,12 +33,23 @@ _REVERSE_RUNS = 256
 
 
 @dataclass(eq=False)
-class FieldAnnealing(Estimator):
-    """``draws`` of the field, if any, join the search for phases and start the reverse run."""
+class OnField(Estimator):
+    """An estimator of a discrete field. Its ``draws``, if any, join the search for phases."""
 
     field: Field
     draws: States | None
     rng: np.random.Generator
+
+    def trials(self, effort: Effort) -> Iterator[pilot.Pilots]:
+        return pilot.trials(self.field, self.draws, effort.target_se, effort.left(self.field.cost), self.rng)
+
+    def complete(self, run: Run, estimate: Estimate) -> None:
+        estimate.problems += of_states(self.field.met_nan)
+
+
+class FieldAnnealing(OnField):
+    """The ``draws`` also start the reverse run."""
+
     method = "ais"
     remedy = (
         "Raise max_evaluations. If the energy has hard constraints, write them as large finite penalties."
@@ -61,7 +73,7 @@ class FieldAnnealing(Estimator):
     def complete(self, run: Run, estimate: Estimate) -> None:
         if estimate.x is not None:
             self._reverse(run.x, run.log_weights, estimate)
-        estimate.problems += of_states(self.field.met_nan)
+        super().complete(run, estimate)
         estimate.groups["annealing"] = _path(self._pilots.annealer, self.rng)
 
     def refine(self, run: Run, estimate: Estimate, effort: Effort) -> Plan | None:
@@ -89,13 +101,9 @@ class FieldAnnealing(Estimator):
             estimate.problems += of_gap(gap - strays, se, cause, self.remedy)
 
 
-@dataclass(eq=False)
-class FieldImportance(Estimator):
+class FieldImportance(OnField):
     """From a mixture of independent units, fitted to a short annealing run."""
 
-    field: Field
-    draws: States | None
-    rng: np.random.Generator
     method = "importance"
     remedy = USE_ANNEALING
 
@@ -113,9 +121,6 @@ class FieldImportance(Estimator):
     def missed_share(self, run: Run) -> float:
         by_annealing = pilot.missed_share(self._sampler, run.log_weights, self._annealed, self.rng)
         return max(by_annealing, self._pilots.missed(self._sampler, run.log_weights, self.rng))
-
-    def complete(self, run: Run, estimate: Estimate) -> None:
-        estimate.problems += of_states(self.field.met_nan)
 
 
 def _path(annealer: Tempered, rng: np.random.Generator) -> xr.Dataset:

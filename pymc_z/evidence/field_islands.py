@@ -1,16 +1,13 @@
 """SMC of a discrete field, by islands that climb through its energy levels."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-import numpy as np
-
-from pymc_z.diagnostics.validity import of_states
 from pymc_z.evidence.block_runner import Run
-from pymc_z.evidence.driver import Effort, Estimator, Plan
+from pymc_z.evidence.driver import Effort, Plan
 from pymc_z.evidence.estimate import Estimate
+from pymc_z.evidence.field_annealing import OnField
 from pymc_z.montecarlo.discrete import ladder, pilot
-from pymc_z.montecarlo.discrete.field import Field, States
 from pymc_z.runtime import limits
 
 STEPS_FOR_PHASES = 64  # of an annealing run, which then weighs the phases well enough to check a run by
@@ -26,19 +23,14 @@ def evaluations_needed(climbed: ladder.Ladder, effort: Effort) -> float:
     return _islands_for(effort) * climbed.islands(_VARIANCE, math.inf).evaluations
 
 
-@dataclass(eq=False)
-class FieldIslands(Estimator):
+class FieldIslands(OnField):
     """A short annealing run from the phases, which owes nothing to the islands, shows what they miss."""
 
-    field: Field
-    draws: States | None
-    rng: np.random.Generator
     method = "smc"
     remedy = "Raise max_evaluations, or use pz.ais, which starts inside each phase that it finds."
 
     def plan(self, effort: Effort) -> Plan:
-        budget = effort.target_se, effort.left(self.field.cost)
-        for pilots in pilot.trials(self.field, self.draws, *budget, self.rng):
+        for pilots in self.trials(effort):
             if pilots.steps >= STEPS_FOR_PHASES:
                 break
         climbed = ladder.climb(self.field, pilots.walks, effort.left(self.field.cost) / 4, self.rng)
@@ -75,9 +67,6 @@ class FieldIslands(Estimator):
 
     def missed_share(self, run: Run) -> float:
         return self._pilots.missed(self._islands, run.log_weights, self.rng)
-
-    def complete(self, run: Run, estimate: Estimate) -> None:
-        estimate.problems += of_states(self.field.met_nan)
 
     def refine(self, run: Run, estimate: Estimate, effort: Effort) -> Plan | None:
         """A more patient pilot, and four times the moves. A phase that is missed twice is out of reach."""

@@ -21,11 +21,11 @@ from pymc_z.montecarlo import pilot
 from pymc_z.montecarlo.integrand import Integrand
 from pymc_z.montecarlo.mode_search.search import ModeSearch
 from pymc_z.montecarlo.quadrature.adaptive import can_integrate
+from pymc_z.montecarlo.smc.fitting import MOST_DIMENSIONS
 from pymc_z.runtime import limits
 from pymc_z.runtime.arrays import Floats
 from pymc_z.runtime.batched import OnDevice
 
-MOST_DIMENSIONS = 128  # past this, a population's fits at every stage cost more than they save
 _TRIAL_EVALUATIONS = 400_000
 _EASY_VARIANCE = 0.5  # of the log weights, on the short path that those evaluations buy
 

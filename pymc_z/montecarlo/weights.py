@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pymc_z.runtime import so_far
-from pymc_z.runtime.arrays import Floats, Integers
+from pymc_z.runtime.arrays import Floats, Integers, kernel
 
 _FEWEST_FOR_AN_ERROR, _FEWEST_FOR_AN_ESTIMATE = 100, 10  # effective draws
 
@@ -52,6 +52,26 @@ def resample(log_weights: Floats, count: int, rng: np.random.Generator) -> Integ
     """Systematic resampling. Copies stay adjacent, so that a chain's ESS sees them as repeats."""
     edges = np.cumsum(normalised(log_weights))
     return np.searchsorted(edges, (np.arange(count) + rng.random()) / count * edges[-1])
+
+
+@kernel
+def resample_rows(weights: Floats, offsets: Floats, count: int) -> Integers:
+    """Systematic resampling in each row, (rows, count), as indices of all the weights.
+
+    A row's first place goes to the particle at ``offsets`` of its total, and the rest follow in a circle.
+    """
+    rows, size = weights.shape
+    parents = np.empty((rows, count), np.int64)
+    for row in range(rows):
+        edges, parent = np.cumsum(weights[row]), 0
+        for k in range(count):
+            mark = (offsets[row] + k / count) % 1.0 * edges[-1]
+            if parent and edges[parent - 1] > mark:
+                parent = 0
+            while edges[parent] <= mark and parent < size - 1:
+                parent += 1
+            parents[row, k] = row * size + parent
+    return parents
 
 
 def spread_sample(x: NDArray[Any], count: int) -> NDArray[Any]:

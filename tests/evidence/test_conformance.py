@@ -210,6 +210,7 @@ def test_centring_a_hierarchy_changes_nothing(method, y, seed):
 QUICK = "double_well", "unequal_modes", "distant_modes", "ball", "eight_schools", "coal"
 
 
+@pytest.mark.parametrize("method", ["ais", "smc"])
 @pytest.mark.parametrize(
     "recipe",
     [
@@ -217,21 +218,9 @@ QUICK = "double_well", "unequal_modes", "distant_modes", "ball", "eight_schools"
         for recipe in known_models.MODELS
     ],
 )
-def test_annealing_a_hard_model(recipe):
+def test_a_hard_model(recipe, method):
     model, truth = built(recipe)
-    assert_right(estimate("ais", model, seed=1), truth)
-
-
-@pytest.mark.parametrize(
-    "recipe",
-    [
-        recipe if recipe.__name__ in QUICK else pytest.param(recipe, marks=pytest.mark.slow)
-        for recipe in known_models.MODELS
-    ],
-)
-def test_resampling_a_hard_model(recipe):
-    model, truth = built(recipe)
-    assert_right(estimate("smc", model, seed=1), truth)
+    assert_right(estimate(method, model, seed=1), truth)
 
 
 @pytest.mark.slow

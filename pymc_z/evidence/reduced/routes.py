@@ -18,7 +18,8 @@ from pymc_z.evidence.estimate import Estimate
 from pymc_z.evidence.exploration import InfiniteMassError, explore, require_finite_mass
 from pymc_z.evidence.integrand import integrand_of, integrand_over, unconfined
 from pymc_z.evidence.reduced.planning import NotSuitedError, nested
-from pymc_z.evidence.selection import MOST_DIMENSIONS, cheapest, first_sound
+from pymc_z.evidence.selection import cheapest, first_sound
+from pymc_z.montecarlo.smc.fitting import MOST_DIMENSIONS
 from pymc_z.graph.flat_graphs import gradient_if_any
 from pymc_z.graph.layout import flatten
 from pymc_z.graph.priors.prior_draws import prior_draws

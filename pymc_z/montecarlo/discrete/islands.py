@@ -13,9 +13,9 @@ import numpy as np
 from pymc_z.montecarlo.discrete.chains import scattered
 from pymc_z.montecarlo.discrete.field import Field, States
 from pymc_z.montecarlo.discrete.windows import Window, move
-from pymc_z.montecarlo.weights import log_sum
+from pymc_z.montecarlo.weights import log_sum, resample_rows
 from pymc_z.runtime import limits
-from pymc_z.runtime.arrays import Floats, Integers, kernel
+from pymc_z.runtime.arrays import Floats, Integers
 from pymc_z.runtime.blocks import in_parallel
 from pymc_z.runtime.locking import cached_property
 from pymc_z.runtime.random import streams
@@ -39,20 +39,6 @@ def possible_states(
         found += (alive := reached > -np.inf)
         x[:, alive], heights[alive] = drawn[:, alive], reached[alive]
     return x, heights, found / tries
-
-
-@kernel
-def _offspring(weights: Floats, offsets: Floats) -> Integers:
-    """Systematic resampling in each row. The first place goes to the particle at ``offsets`` of the total."""
-    n, parents = weights.shape[1], np.empty(weights.size, np.int64)
-    for row in range(len(weights)):
-        edges = np.cumsum(weights[row])
-        for k in range(n):
-            mark, parent = (offsets[row] + k / n) % 1.0 * edges[-1], 0
-            while edges[parent] <= mark and parent < n - 1:
-                parent += 1
-            parents[row * n + k] = row * n + parent
-    return parents
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,7 +138,7 @@ class Islands:
             weights, offsets = np.exp(gains.reshape(-1, PARTICLES) - totals), rng.random(live.size)
             if held:
                 offsets *= np.where(held.last > rung, weights[:, 0], 1.0)
-            parents = _offspring(weights, offsets)
+            parents = resample_rows(weights, offsets, PARTICLES).ravel()
             x, heights, log_mass = (
                 x.take(parents, axis=1),
                 heights[parents],

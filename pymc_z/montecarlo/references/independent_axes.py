@@ -11,7 +11,6 @@ import numpy as np
 from pymc_z.runtime import limits
 from pymc_z.runtime.arrays import Floats
 
-MOST_DIMENSIONS = 128
 _HESSIANS, _ROUNDS = 48, 60
 _STEP = 1e-5  # of the scale on which the gradient changes
 _RIDGE, _LONGEST_UPDATE, _CONVERGED = 1e-3, 0.5, 1e-4

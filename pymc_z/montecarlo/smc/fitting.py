@@ -1,16 +1,18 @@
 """Fit a reference to a pilot's particles, and keep the kind that unseen particles favour."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import numpy as np
 
 from pymc_z.montecarlo.annealing import Target
+from pymc_z.montecarlo.mode_search.modes import Modes
 from pymc_z.montecarlo.mode_search.search import ModeSearch
 from pymc_z.montecarlo.pilot import covering_reference
 from pymc_z.montecarlo.references.box import Box, InBox
-from pymc_z.montecarlo.references.independent_axes import MOST_DIMENSIONS, unmixing
+from pymc_z.montecarlo.references.independent_axes import unmixing
 from pymc_z.montecarlo.references.marginals import fit_marginals
 from pymc_z.montecarlo.references.mixture import Mixture, Reference
 from pymc_z.montecarlo.references.mixture_fit import fit_clipped
@@ -19,6 +21,7 @@ from pymc_z.montecarlo.smc.population import Tempered, joined, log_ratios
 from pymc_z.montecarlo.weights import log_sum, resample, spread_sample
 from pymc_z.runtime.arrays import Floats
 
+MOST_DIMENSIONS = 128  # past this, a population's fits at every stage cost more than they save
 _SNAPSHOTS, _WALKS = 4, 12
 _MOST_FITTED = 2048
 _LUCK = 0.2  # in log Z, by which the modes may outweigh a pilot that has lost none
@@ -53,26 +56,44 @@ class Cloud:
     def fitted(
         self, found: ModeSearch, box: Box, rng: np.random.Generator, missed: Floats | None = None
     ) -> tuple[Tempered, float]:
-        """With the fall in KL divergence from the pilot's own reference. ``missed`` are more to cover.
+        """With the fall in KL divergence from the pilot's own reference. ``missed`` are more to cover."""
+        pilot, target = self.pilot, self.pilot.path.target
+        log_z = float(np.fmax(pilot.log_z - pilot.bias, found.log_z))
+        seen, score = self._seen(found.modes, missed, rng), self._score(found.modes, log_z)
+        known = replace(found, x=spread_sample(seen, _MOST_FITTED), log_z=log_z)
+        mixture, metric = covering_reference(target, known, rng)
+        best = Tempered(target, mixture, metric if len(metric.components) > 1 and not found.crowded else None)
+        perfect = score(pilot.path.reference) + float(self.log_ratios.mean()) - pilot.log_z
+        left = perfect - score(mixture)
+        if left > _LONG_PATH and missed is None and not found.crowded:
+            single = Mixture([replace(fit_clipped(known.x), dof=_SINGLE_DOF)])
+            best = Tempered(target, single) if score(single) > score(mixture) - _DEARER * left else best
+        for product in fit_marginals(seen), *_unmixed_product(target, box, seen):
+            margin = _PRODUCT_MARGIN + _DEARER * max(perfect - score(product), 0.0)
+            if score(product) > score(best.reference) + margin:
+                best = Tempered(target, product)
+        return best, score(best.reference) - score(pilot.path.reference)
 
-        Those that were least covered count over again, so that fit after fit creeps out along a tail.
-        """
-        pilot, (count, times, _) = self.pilot, self.x.shape
-        # Relatives lie side by side, so the last particles have few among the first.
-        seen, unseen = (np.concatenate(part) for part in np.split(self.x, [count * 7 // 8]))
+    @property
+    def _fitted_count(self) -> int:
+        """The rest judge the fits. Relatives lie side by side, so the last have few among the first."""
+        return len(self.x) * 7 // 8
+
+    def _seen(self, modes: Modes, missed: Floats | None, rng: np.random.Generator) -> Floats:
+        """The points to fit. The least covered count over again, so that fits creep out along a tail."""
+        seen = np.concatenate(self.x[: self._fitted_count])
         worst = np.argsort(-self.log_ratios.ravel()[: len(seen)])[: len(seen) // 64]
-        again = [np.repeat(seen[worst], 4, axis=0)] if len(pilot.stages) <= 2 else []
-        seen = np.vstack([seen, *again, *([] if missed is None else [np.repeat(missed, times, axis=0)])])
-        # The search's modes count by their own mass, as the pilot may have lost some.
-        target, modes, log_z = (
-            pilot.path.target,
-            found.modes,
-            float(np.fmax(pilot.log_z - pilot.bias, found.log_z)),
-        )
-        log_mass = float(log_sum(modes.log_weights))
-        weights = np.exp(modes.log_weights - max(log_z, log_mass))
-        if lost := int(len(seen) * math.expm1(np.clip(log_mass - pilot.log_z - _LUCK, 0, 2))):
-            seen = np.vstack([seen, modes.x[resample(modes.log_weights, lost, rng)]])
+        again = [np.repeat(seen[worst], 4, axis=0)] if len(self.pilot.stages) <= 2 else []
+        again += [] if missed is None else [np.repeat(missed, self.x.shape[1], axis=0)]
+        seen, excess = np.vstack([seen, *again]), float(log_sum(modes.log_weights)) - self.pilot.log_z
+        if lost := int(len(seen) * math.expm1(np.clip(excess - _LUCK, 0, 2))):
+            return np.vstack([seen, modes.x[resample(modes.log_weights, lost, rng)]])
+        return seen
+
+    def _score(self, modes: Modes, log_z: float) -> Callable[[Reference], float]:
+        """The mean log density of unseen points. The search's modes count too, as a pilot may lose some."""
+        unseen = np.concatenate(self.x[self._fitted_count :])
+        weights = np.exp(modes.log_weights - max(log_z, float(log_sum(modes.log_weights))))
         judges = np.vstack([unseen, modes.x[weights > 0]])
         weights = np.append(np.full(len(unseen), 1 / len(unseen)), weights[weights > 0])
 
@@ -80,20 +101,7 @@ class Cloud:
         def score(reference: Reference) -> float:
             return float(np.average(np.maximum(reference.log_density(judges), -1e100), weights=weights))
 
-        known = replace(found, x=spread_sample(seen, _MOST_FITTED), log_z=log_z)
-        mixture, metric = covering_reference(target, known, rng)
-        best = Tempered(target, mixture, metric if len(metric.components) > 1 and not found.crowded else None)
-        products = [fit_marginals(seen), *_unmixed_product(target, box, seen)]
-        perfect = score(pilot.path.reference) + float(self.log_ratios.mean()) - pilot.log_z
-        left = perfect - score(mixture)
-        if left > _LONG_PATH and missed is None and not found.crowded:
-            single = Mixture([replace(fit_clipped(known.x), dof=_SINGLE_DOF)])
-            best = Tempered(target, single) if score(single) > score(mixture) - _DEARER * left else best
-        for product in products:
-            margin = _PRODUCT_MARGIN + _DEARER * max(perfect - score(product), 0.0)
-            if score(product) > score(best.reference) + margin:
-                best = Tempered(target, product)
-        return best, score(best.reference) - score(pilot.path.reference)
+        return score
 
 
 def _unmixed_product(target: Target, box: Box, x: Floats) -> list[Reference]:

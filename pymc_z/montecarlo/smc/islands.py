@@ -14,7 +14,7 @@ from pymc_z.montecarlo.mcmc.hamiltonian import State
 from pymc_z.montecarlo.smc.moves import Move
 from pymc_z.montecarlo.smc.pilot import Pilot
 from pymc_z.montecarlo.smc.population import Tempered, log_ratios
-from pymc_z.montecarlo.weights import log_sum
+from pymc_z.montecarlo.weights import log_sum, resample_rows
 from pymc_z.runtime import limits
 from pymc_z.runtime.arrays import Floats, Integers
 from pymc_z.runtime.batched import NO_ALARMS
@@ -123,13 +123,8 @@ def _shares(log_weights: Floats) -> Floats:
 
 
 def _ancestors(log_weights: Floats, count: int, rng: np.random.Generator) -> Integers:
-    """Systematic resampling on each island, (islands, count), as indices of all the particles."""
-    islands, size = log_weights.shape
-    edges = np.cumsum(_shares(log_weights), axis=1)
-    edges, first = edges / edges[:, -1:], np.arange(islands)[:, None]
-    points = (np.arange(count) + 1 - rng.random((islands, 1))) / count
-    picks = np.searchsorted((edges + 2 * first).ravel(), points + 2 * first)
-    return np.minimum(picks, (first + 1) * size - 1)
+    """(islands, count), as indices of all the particles. Small offsets keep relatives side by side."""
+    return resample_rows(_shares(log_weights), rng.random(len(log_weights)) / count, count)
 
 
 def _resample(log_weights: Floats, arrays: list[Floats], rng: np.random.Generator) -> float:
