@@ -29,7 +29,7 @@ from pymc_z.montecarlo.weights import spread_sample
 from pymc_z.runtime import limits, progress, so_far
 from pymc_z.runtime.arrays import Floats
 
-_MOST_AXES = 200
+_MOST_AXES, _LEAST_REACH = 200, 1e-6
 _POOLING_SHARE, _SEARCH_SHARE = 0.25, 0.7  # of what the limits leave
 _LEAST_FOR_POOLING = 16 * PARTICLES  # evaluations; no tempering ends in fewer
 
@@ -141,7 +141,8 @@ def require_finite_mass(integrand: Integrand, x: Floats, rng: np.random.Generato
     if not loose.size:
         return
     density, dim = integrand.target.density, integrand.target.dim
-    spread = _spread(x) * integrand.improper
+    # Copies of one draw have no spread, and so short a line would never leave it.
+    spread = np.maximum(_spread(x), _LEAST_REACH * (1 + np.abs(x[0]))) * integrand.improper
     axes = loose[:: -(-loose.size // _MOST_AXES)]
     lines = [(sign * np.eye(1, dim, j)[0], 1) for j in axes for sign in (1, -1)]
     rays = [(rng.standard_normal(dim), loose.size) for _ in range(16 if loose.size > 1 else 0)]

@@ -71,7 +71,7 @@ def _estimates(
             if choice.is_worth_using(trainer):
                 yield drive(FromFlow(integrand, found, rng, trainer, pilots), effort)
             notes = ["A flow was trained, and set aside for annealing."]
-        is_easy = pilot.log_weight_variance(pilots.rounds[-1]) < _EASY_VARIANCE
+        is_easy = pilot.log_weight_variance(pilots.rounds[-1]) < _EASY_VARIANCE and not pilots.missing
         if is_easy or effort.left(pilots.annealer.cost) < 4 * trial:
             annealed = drive(annealing := Annealing(integrand, found, rng, pilots, draws), effort)
             yield replace(annealed, notes=annealed.notes + notes)

@@ -25,7 +25,7 @@ from pymc_z.montecarlo.references.mixture import Reference
 from pymc_z.montecarlo.smc.fitting import Cloud
 from pymc_z.montecarlo.smc.islands import DRAWS, Islands
 from pymc_z.montecarlo.smc.pilot import Pilot, population_for, run_pilot
-from pymc_z.montecarlo.smc.population import Tempered
+from pymc_z.montecarlo.smc.population import Tempered, log_ratios
 from pymc_z.montecarlo.weights import log_mean, resample, spread_sample
 from pymc_z.runtime import progress
 from pymc_z.runtime.arrays import Floats
@@ -35,9 +35,10 @@ _SIZE = 32
 _MOST_AT_A_STAGE, _TYPICAL_STAGES = 512, 40
 _REFITS, _REFINEMENTS = 3, 2
 _WORTHWHILE_GAIN = 0.1  # in KL divergence, which goes about as the square of the stages
+_LOW = 1.0  # in log Z
 _BY_CHANCE = 10.0  # particles' worth of mass that may outweigh all of a good reference's draws
 _DIRECT_SHARE = 0.15  # of the reference's draws that are effective, past which no move pays
-_JUDGES = 512
+_JUDGES, _FURTHER = 512, 32
 
 
 @dataclass(eq=False)
@@ -62,14 +63,26 @@ class Resampling(OnIntegrand):
             if (pilot := self._piloted(path, effort)) is None:
                 raise SamplingError(f"No draw of the reference has any density. {self.remedy}")
             cloud, stages = Cloud.of(pilot, rng), len(pilot.stages)
-            is_short = stages <= 2 and cloud.beyond > _BY_CHANCE / len(pilot.x)
-            self._is_close = pilot.direct_share > _DIRECT_SHARE and not is_short
+            is_short = stages <= 2 and cloud.beyond(pilot.top) > _BY_CHANCE / len(pilot.x)
             if self.reference or not refits or (stages == 1 and not is_short):
                 break
             path, gain = cloud.fitted(found, box, rng)
-            if not is_short and gain < _WORTHWHILE_GAIN * (1 + stages**2):
+            # A reference fitted to a pilot that came out low is too narrow where that one did not reach.
+            was_low = pilot.log_z > self._pilots[-2:][0].log_z + _LOW
+            if not (is_short or was_low) and gain < _WORTHWHILE_GAIN * (1 + stages**2):
                 break
+        self._direct = self._direct_draws(cloud, is_short, effort)
         return self._plan(effort, sum(pilot.evaluations for pilot in self._pilots))
+
+    def _direct_draws(self, cloud: Cloud, is_short: bool, effort: Effort) -> int:
+        """The fewest draws of the reference that do without moves; 0 if none do. More may reach further."""
+        pilot, path = cloud.pilot, cloud.pilot.path
+        if pilot.direct_share <= _DIRECT_SHARE or not is_short:
+            return len(pilot.x) * (pilot.direct_share > _DIRECT_SHARE)
+        if path.target.is_opaque or (count := _FURTHER * len(pilot.x)) > effort.left(path.cost) / 16:
+            return 0
+        top = log_ratios(path.evaluated(path.reference.draw(count, self.rng), self.rng)).max()
+        return count * (cloud.beyond(top) <= _BY_CHANCE / len(pilot.x))
 
     def _scout(self, effort: Effort) -> Pilot | None:
         """The search of an opaque density has been one already."""
@@ -87,9 +100,10 @@ class Resampling(OnIntegrand):
     def _plan(self, effort: Effort, spent: float) -> Plan:
         """A longer path wastes less than more islands do, so the fewest should about reach the target."""
         pilot = self._pilots[-1]
-        size = _SIZE * 2**self._refinements
-        if self._is_close and not self._refinements:
+        size, least = _SIZE * 2**self._refinements, _ISLANDS
+        if self._direct and not self._refinements:
             size, repeats, variance = _SIZE // 2, 0, 1 / pilot.direct_share - 1
+            least = max(least, self._direct // size)
         else:
             once, variance = Islands.following(pilot, 1, size), pilot.variance
             room = effort.left(once.cost) / 2 / _ISLANDS / once.evaluations
@@ -100,7 +114,7 @@ class Resampling(OnIntegrand):
         # Unasked, it runs for as long as its pilots took, up to the precision that the checks can vouch for.
         spare = min(spent, effort.left(islands.cost) / 4) / islands.evaluations
         is_generous = effort.generous and not pilot.path.target.is_opaque
-        fewest = max(_ISLANDS, int(min(spare, variance / size / RESOLUTION**2)) * is_generous)
+        fewest = max(least, int(min(spare, variance / size / RESOLUTION**2)) * is_generous)
         checking = 5 * _JUDGES * islands.evaluations / size + _ISLANDS * islands.evaluations / 8
         dim = DRAWS * (self.integrand.target.dim + 1)
         plan = Plan(islands, dim, fewest, spent, kept=_KEPT_ISLANDS, rough=True, checking=checking)
@@ -167,7 +181,8 @@ class Resampling(OnIntegrand):
 def _note_on(islands: Islands, count: int) -> str:
     kinds = list(dict.fromkeys(move.name for move in islands.moves))
     moves = f"these moves: {', '.join(kinds)}" if kinds else "no moves, as the reference was close"
-    is_product = isinstance(islands.path.reference, Marginals | InBox)
+    fitted = islands.path.reference
+    is_product = isinstance(fitted.reference if isinstance(fitted, InBox) else fitted, Marginals)
     reference = " The reference is a product of fitted marginals." if is_product else ""
     return f"{count:,} islands of {islands.size} particles took {moves}.{reference}"
 

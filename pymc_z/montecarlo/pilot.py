@@ -39,11 +39,15 @@ _DEFENSIVE_SHARE = 0.05
 
 @dataclass(frozen=True, eq=False)
 class Pilots:
-    """What to run, the log weights of every pilot round, and the evaluations that those cost."""
+    """What to run, the log weights of every pilot round, and the evaluations that those cost.
+
+    They were ``missing`` mass if the search had draws that the last of them could not have reached.
+    """
 
     annealer: Annealer
     rounds: list[Floats]
     evaluations: int
+    missing: bool = False
 
 
 def covering_reference(
@@ -161,6 +165,7 @@ def run_pilots(
         return _without_moves(annealer, room, rng)
     rounds, spent, chances = [], 0, _CHANCES if refitting else 0
     before: Annealer | None = None
+    missing = False
     for turn in range(1, _MOST_ROUNDS + 1):
         steps = annealer.steps.size
         progress.stage(f"Pilot round {turn}, {steps} temperatures")
@@ -192,7 +197,7 @@ def run_pilots(
         else:
             before = None
         annealer = respaced(annealer, profile, count)
-    return Pilots(annealer, rounds, spent)
+    return Pilots(annealer, rounds, spent, missing)
 
 
 def _without_moves(annealer: Annealer, room: float, rng: np.random.Generator) -> Pilots:

@@ -33,6 +33,28 @@ def test_a_landscape(recipe):
     assert_right(pz.estimate_z(model, allow_improper=True, **QUIET), truth)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 2, 3])
+@pytest.mark.parametrize("recipe", [landscapes.planet, landscapes.sheared_bananas])
+def test_the_far_ends_of_a_ridge_are_reached_on_any_seed(recipe, seed):
+    model, truth = known_models.build(recipe)
+    assert_right(pz.estimate_z(model, random_seed=seed, progressbar=False), truth)
+
+
+@pytest.mark.parametrize("name", ["eggboxes.11", pytest.param("ridges.11", marks=pytest.mark.slow)])
+def test_smooth_ripples_need_no_list_of_their_peaks(name):
+    model, truth = generated_models.build(name)
+    for seed in range(4):
+        assert_right(pz.estimate_z(model, random_seed=seed, progressbar=False), truth)
+
+
+def test_a_ridge_that_wraps_round_a_box_of_angles():
+    """Only the sum of the angles counts, and it is uniform on the circle."""
+    with pm.Model():
+        pm.Potential("likelihood", 30 * pt.cos(pm.Uniform("angles", 0, 2 * np.pi, shape=3).sum() - 1))
+        assert_right(pz.smc(**QUIET), 30 + math.log(special.i0e(30)))
+
+
 @pytest.mark.parametrize("recipe", [landscapes.eggbox, landscapes.rotated_eggbox])
 def test_estimate_z_resamples_where_modes_are_too_many_to_list_and_says_so(recipe):
     model, truth = known_models.build(partial(recipe, 4))

@@ -14,11 +14,12 @@ from scipy import special, stats
 from verdicts import flagged
 
 import pymc_z as pz
-from pymc_z.evidence.exploration import explore
+from pymc_z.evidence.exploration import explore, require_finite_mass
 from pymc_z.evidence.integrand import integrand_of
 from pymc_z.graph.space import Space
 from pymc_z.montecarlo.mcmc.walks import far_walk
 from pymc_z.montecarlo.mode_search import rugged
+from pymc_z.montecarlo.mode_search.modes import Modes
 from pymc_z.montecarlo.references.mixture import Component
 
 QUIET = {"random_seed": 0, "progressbar": False}
@@ -37,6 +38,26 @@ def unwarned(method, model, **options):
 
 def integrand_for(model):
     return integrand_of(Space(model, integrable=True))
+
+
+@pytest.mark.parametrize("place", [[2.0, 0.0], [1.2, 1.6]])
+def test_copies_of_one_draw_do_not_make_a_thin_ring_look_infinite(place):
+    with pm.Model() as model:
+        pz.Energy("x", energy=lambda x: 3 * pt.log1p(((x @ x - 4) / 1e-3) ** 2), shape=2)
+    with pm.Model() as flat:
+        pz.Energy("x", energy=lambda x: pt.log1p(x @ x) / 2, shape=2)
+    copies, rng = np.tile(place, (64, 1)), np.random.default_rng(0)
+    require_finite_mass(integrand_for(model), copies, rng)
+    with pytest.raises(pz.PymcZError, match="no finite Z"):
+        require_finite_mass(integrand_for(flat), copies, rng)
+
+
+def test_evened_modes_keep_their_masses_and_lose_a_lone_heavy_draw():
+    peak, labels = Component(1.0, 5.0, np.zeros(1), np.ones(1)), np.repeat([0, 1, 2], 100)
+    log_weights = np.where(labels == 2, -np.inf, 0.0)
+    log_weights[0] = math.log(901)
+    evened = Modes([peak] * 3, np.ones(3, int), np.zeros((300, 1)), labels, log_weights).evened()
+    np.testing.assert_allclose(np.exp(evened.log_weights), np.repeat([10, 1, 0], 100))
 
 
 def test_an_interval_among_many_is_found_by_trying_them_all():

@@ -13,7 +13,7 @@ from pymc_z.montecarlo.mode_search.ascent import has_a_valley
 from pymc_z.montecarlo.optimisers import Adam
 from pymc_z.montecarlo.references.mixture import Component, Mixture
 from pymc_z.montecarlo.smc import tempering
-from pymc_z.montecarlo.weights import effective_size
+from pymc_z.montecarlo.weights import effective_size, resample_rows
 from pymc_z.runtime.batched import Callback
 
 SIZE, PRECISION = 4096, 1e4
@@ -83,3 +83,8 @@ def test_adam_follows_its_recurrence():
 def test_a_valley_parts_two_peaks_but_not_a_slope_from_its_peak():
     first, second = np.array([[0.0], [0.0], [-2.0]]), np.array([[2 * np.pi], [3.0], [2.0]])
     assert has_a_valley(lambda x: np.cos(x[:, 0]), first, second, 1.0).tolist() == [True, False, False]
+
+
+def test_each_row_is_resampled_in_proportion_and_starts_at_its_offset():
+    weights = np.array([[0.0, 3, 1, 0], [2, 0, 1, 1]])
+    assert resample_rows(weights, np.array([0.1, 0.6]), 4).tolist() == [[1, 1, 1, 2], [6, 7, 4, 4]]

@@ -19,13 +19,13 @@ from pymc_z.evidence.exploration import InfiniteMassError, explore, require_fini
 from pymc_z.evidence.integrand import integrand_of, integrand_over, unconfined
 from pymc_z.evidence.reduced.planning import NotSuitedError, nested
 from pymc_z.evidence.selection import cheapest, first_sound
-from pymc_z.montecarlo.smc.fitting import MOST_DIMENSIONS
 from pymc_z.graph.flat_graphs import gradient_if_any
 from pymc_z.graph.layout import flatten
 from pymc_z.graph.priors.prior_draws import prior_draws
 from pymc_z.graph.space import Space
 from pymc_z.montecarlo.annealing import Target
 from pymc_z.montecarlo.laplace.collapsed import Collapsed, OverField
+from pymc_z.montecarlo.smc.fitting import MOST_DIMENSIONS
 from pymc_z.montecarlo.weights import resample
 from pymc_z.runtime import limits, progress, so_far
 from pymc_z.runtime.arrays import Floats, Integers

@@ -17,7 +17,7 @@ _ALIKE = 0.01  # in height; mirror images and copies are alike
 _SKEW = 200  # between the climbs that two modes drew, past which basins are known to differ widely
 _LIGHTER = 2.0  # in log mass: modes so much lighter than one that matters are still kept
 _CLIMBS, _SCREENED = 64, 2**15
-_LEAST_DROUGHT, _MOST_ROUNDS, _OPERATIONS = 4, 128, 2e10
+_LEAST_DROUGHT, _LONG_DROUGHT, _MOST_ROUNDS, _OPERATIONS = 4, 32, 128, 2e10
 
 
 def may_hide_more(finder: ModeFinder, modes: Modes, heavy: Integers) -> bool:
@@ -41,7 +41,7 @@ def searched_among(
     """With whether it has ended, for modes of this mass.
 
     Basins' sizes span many powers of ten. So a find takes up all the rounds, and only one in the first round
-    leaves a drought that is long enough to trust.
+    leaves a drought that is long enough to trust. A dear density has too few rounds even for that.
     """
     progress.stage("Searching among the modes")
     peaks, visits = list(modes.peaks), modes.visits.tolist()
@@ -56,7 +56,7 @@ def searched_among(
         masses = weighed(finder.density, peaks[known:], np.array(visits[known:]), rng).log_masses
         kept += (known + np.flatnonzero(masses > least_log_mass - _LIGHTER)).tolist()
         if np.any(masses > least_log_mass):
-            wanted = done * rounds
+            wanted = done * max(rounds, _LONG_DROUGHT)
     if len(kept) == len(modes.peaks):  # though light ones may have filled the list
         return modes, True
     return weighed(finder.density, [peaks[k] for k in kept], np.array(visits)[kept], rng), done >= wanted

@@ -45,6 +45,13 @@ class Modes:
         caps = np.quantile(by_peak, 0.98, axis=1, method="higher")
         return replace(self, log_weights=np.minimum(self.log_weights, caps[self.labels]))
 
+    def evened(self) -> "Modes":
+        """As `trimmed`, but each mode keeps its mass."""
+        trimmed = self.trimmed()
+        with np.errstate(invalid="ignore"):
+            lost = np.nan_to_num(self.log_masses - trimmed.log_masses, posinf=0.0)
+        return replace(self, log_weights=trimmed.log_weights + lost[self.labels])
+
 
 def no_modes(dim: int) -> Modes:
     return Modes([], np.zeros(0, int), np.zeros((0, dim)), np.zeros(0, int), np.zeros(0))
@@ -118,6 +125,12 @@ class ModeFinder:
         within = (np.abs(ends - peak.centre) < _PLACE_SPREADS * peak.scale)[:, places].all(axis=1)
         return within & (peak.squared_distance(np.where(self.held, peak.centre, ends)) < 0.25)
 
+    def _aimed_at(self, peak: Component, known: list[Component]) -> int | None:
+        """The known peak that Newton's step leads to, as a climb in poor scales can stop short of one."""
+        slope = self.density(peak.centre[None])[1] * ~self.held
+        aim = peak.colour(peak.whiten_slope(slope))
+        return next((k for k, other in enumerate(known) if self._near(other, aim)[0]), None)
+
     def _is_like(self, peak: Component, others: set[Component]) -> bool:
         """Whether only held coordinates part it from one of them, as with a change point a day later."""
         if not (others and self.held.any()):
@@ -150,7 +163,9 @@ class ModeFinder:
             at_the_end = replace(peak or Component(1.0, 1.0, ends[0], 0.01 * self.scale), centre=ends[0])
             same = self._near(peak or at_the_end, ends) | self._near(at_the_end, ends)
             ends = ends[~same]
-            if peak:
+            if peak and (twin := self._aimed_at(peak, peaks)) is not None:
+                visits[twin] += int(same.sum())
+            elif peak:
                 peaks.append(peak)
                 visits.append(int(same.sum()))
         return heights[settled]

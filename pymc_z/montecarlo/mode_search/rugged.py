@@ -14,11 +14,12 @@ from scipy.spatial import KDTree
 from pymc_z.montecarlo.mode_search.ascent import climb, climb_and_hop, has_a_valley
 from pymc_z.montecarlo.mode_search.scans import NEARBY_POINTS, Scanner
 from pymc_z.montecarlo.references.mixture import Mixture
+from pymc_z.montecarlo.weights import spread_sample
 from pymc_z.runtime import progress
 from pymc_z.runtime.arrays import Flags, Floats
 
 _CLIMBERS, _POINTS, _ROUNDS = 128, 128, 4
-_FEWEST_CLIMBERS, _MOST_CLIMBERS = 16, 1024
+_FEWEST_CLIMBERS, _MOST_CLIMBERS, _WITNESSES = 16, 1024, 16
 _HITS = 4  # the points that all the climbers together should lay on each peak
 _BLURRED_SOUGHT, _MOST_BLURRED = 0.001, 0.02  # shares of a prior
 _COARSE_POINTS, _COARSE_BLUR = 256, 0.25
@@ -89,6 +90,20 @@ def _is_coarse(scanner: Scanner, x: Floats, axes: Flags, rng: np.random.Generato
     return scanner.unresolved(x[:2], axes, _COARSE_POINTS, rng) < _COARSE_BLUR
 
 
+@np.errstate(invalid="ignore")
+def _is_curved(scanner: Scanner, x: Floats, step: Floats) -> Flags:
+    """Whether each of ``x`` is clear of any kink or jump, as a climb is that a long ridge has only slowed.
+
+    A step 8 times as long has 64 times the second difference on a curve, 8 times at a kink, and the same at
+    a jump.
+    """
+    middle = scanner.heights(x)
+    wide, narrow = (
+        np.abs(scanner.heights(x + step / k) + scanner.heights(x - step / k) - 2 * middle) for k in (4, 32)
+    )
+    return (wide > 32 * narrow) & (wide < 128 * narrow)
+
+
 def enumerated(scanner: Scanner, x: Floats) -> tuple[Floats, bool]:
     """The best discrete states beside a few of ``x``, and whether all joint states could be tried.
 
@@ -108,6 +123,7 @@ def enumerated(scanner: Scanner, x: Floats) -> tuple[Floats, bool]:
 def scanned(
     scanner: Scanner,
     start: Mixture,
+    tempered: Floats,
     axes: Flags,
     scale: Floats,
     rng: np.random.Generator,
@@ -117,7 +133,8 @@ def scanned(
 ) -> Scanned:
     """Search along ``axes`` from draws of ``start``. ``scale`` is that of the local climbs.
 
-    If their joint values were ``all_tried``, it only allows for the other coordinates, and so costs less.
+    Peaks need no list where they lie well apart and the top is reached often, as from ``tempered`` draws.
+    If the axes' joint values were ``all_tried``, it only allows for the other coordinates, and so costs less.
     Lines cover a sliver of a ``vast`` space: one with several rugged axes, whose values were not all tried.
     """
     count, left = int(axes.sum()), scanner.density.affordable(_SCAN_OPERATIONS, _MOST_SCANNED)
@@ -128,9 +145,10 @@ def scanned(
         ends, spent = _climbed(scanner, start.draw(climbers, rng), axes, scale, points, rng)
         fine = np.minimum(scale, np.where(axes, scanner.scale / points, np.inf))  # or climbs stall
         polished, heights, settled = climb_and_hop(scanner.density, ends, fine, scanner.bins)
-        smooth = np.mean(settled) > 0.5
+        curved = settled | _is_curved(scanner, polished, fine * axes * ~scanner.bins.discrete)
+        smooth = np.mean(curved[np.argsort(-heights)[: climbers // 4]]) > 0.5  # the lowest may be anywhere
         ends, heights = (polished, heights) if smooth else (ends, scanner.heights(ends))
-        ends, heights = ends[np.isfinite(heights)], heights[np.isfinite(heights)]
+        ends, heights, settled = (part[np.isfinite(heights)] for part in (ends, heights, settled))
         highest.append(ends[np.argsort(-heights)[:_CLIMBERS]])
         alone = _alone(scanner, ends, axes)
         if smooth and not (axes & scanner.bins.discrete).any():  # among counts, heights tie by chance
@@ -140,12 +158,18 @@ def scanned(
         exhausted, left = is_exhausted(heights, alone, count), left - spent
         is_sliver = vast and not _stands_out(heights)
         is_listed = not is_sliver and (exhausted or is_dominated(heights, alone))
-        may_combine = smooth and count > 1 and not scanner.bins.discrete.any() and _top_recurs(heights)
-        is_lattice = bool(may_combine and not is_listed and _is_coarse(scanner, highest[-1], axes, rng))
-        if is_lattice or (exhausted and blurred < _BLURRED_SOUGHT and not is_sliver) or left < 4 * spent:
-            finished = all_tried or is_lattice or (is_listed and blurred < _MOST_BLURRED)
+        is_resolved, can_sample = blurred < _BLURRED_SOUGHT, False
+        if smooth and (is_resolved or not is_listed) and not scanner.bins.discrete.any():
+            reached = climb(scanner.density, spread_sample(tempered, _WITNESSES), scale)[1]
+            can_sample = _top_recurs(np.append(heights, reached))
+            can_sample = can_sample and _is_coarse(scanner, highest[-1], axes, rng)
+        if can_sample or (exhausted and is_resolved and not is_sliver) or left < 4 * spent:
+            finished = all_tried or can_sample or (is_listed and blurred < _MOST_BLURRED)
             stepped = axes & ~scanner.bins.discrete & ~smooth
-            return Scanned(np.concatenate(highest), fine, stepped, finished, is_lattice)
+            rivals = alone & settled & (heights > heights.max(initial=-np.inf) - _FAR_BELOW)
+            is_lattice = can_sample and not is_listed and bool(rivals.sum() >= _OFTEN)
+            climbing = scale if can_sample and not is_lattice else fine
+            return Scanned(np.concatenate(highest), climbing, stepped, finished, is_lattice)
         climbers, points = (2 * climbers, 2 * points) if climbers < _MOST_CLIMBERS else (climbers, 4 * points)
 
 

@@ -18,7 +18,7 @@ from pymc_z.montecarlo.mode_search.among_modes import may_hide_more, searched_am
 from pymc_z.montecarlo.mode_search.ascent import Differenced
 from pymc_z.montecarlo.mode_search.modes import MOST_MODES, ModeFinder, Modes, no_modes, weighed
 from pymc_z.montecarlo.mode_search.scans import Scanner
-from pymc_z.montecarlo.references.mixture import Component, Mixture
+from pymc_z.montecarlo.references.mixture import Component, Mixture, Reference
 from pymc_z.montecarlo.references.mixture_fit import fit_clipped
 from pymc_z.montecarlo.smc.pilot import population_for, run_pilot
 from pymc_z.montecarlo.smc.population import Tempered
@@ -184,7 +184,7 @@ def search_modes(
         seen = np.concatenate([tempered, found.modes.x])
         reach = np.quantile(np.abs(seen - broad.centre), 0.98, axis=0)
         axes, scanner = np.ones_like(axes), replace(scanner, scale=np.maximum(broad.scale, reach / 2))
-    scan = rugged.scanned(scanner, start, axes, scale, rng, all_tried=all_tried, vast=vast)
+    scan = rugged.scanned(scanner, start, tempered, axes, scale, rng, all_tried=all_tried, vast=vast)
     leads = np.vstack([leads, scan.ends, *(peak.centre for peak in found.modes.peaks)])
     finder = replace(finder, scale=scan.scale, stepped=scan.stepped)
     found = _with_modes(found, finder, start, leads, first_count, rng)[0]
@@ -250,7 +250,7 @@ def _led_by(found: ModeSearch, rng: np.random.Generator) -> ModeSearch:
     return replace(found, x=modes.x[picks], log_z=log_z)
 
 
-def missing_peaks(reference: Mixture, target: Target, modes: Modes, log_z: float) -> list[Component]:
+def missing_peaks(reference: Reference, target: Target, modes: Modes, log_z: float) -> list[Component]:
     """Components, weighted by their share of Z, for the modes that ``reference`` would seldom reach."""
     if not modes.peaks:
         return []

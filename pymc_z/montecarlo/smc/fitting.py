@@ -9,7 +9,7 @@ import numpy as np
 
 from pymc_z.montecarlo.annealing import Target
 from pymc_z.montecarlo.mode_search.modes import Modes
-from pymc_z.montecarlo.mode_search.search import ModeSearch
+from pymc_z.montecarlo.mode_search.search import ModeSearch, missing_peaks, unsearched
 from pymc_z.montecarlo.pilot import covering_reference
 from pymc_z.montecarlo.references.box import Box, InBox
 from pymc_z.montecarlo.references.independent_axes import unmixing
@@ -26,6 +26,7 @@ _SNAPSHOTS, _WALKS = 4, 12
 _MOST_FITTED = 2048
 _LUCK = 0.2  # in log Z, by which the modes may outweigh a pilot that has lost none
 _PRODUCT_MARGIN = 0.5  # in nats; a mixture also holds the search's peaks, so it wins a tie
+_STRAIGHT_TAILS = 0.05  # in nats, for what a mean log density hardly shows
 # A path's length follows the KL divergence left. A reference whose moves cost more must cut a share of that.
 _DEARER, _LONG_PATH, _SINGLE_DOF = 0.5, 10.0, 6.0
 
@@ -48,10 +49,9 @@ class Cloud:
         state, shape = joined(states), (len(states), len(pilot.x))
         return cls(pilot, state.x.reshape(-1, *shape).T, log_ratios(state).reshape(shape).T)
 
-    @property
-    def beyond(self) -> float:
-        """The share that outweighs every draw of the reference, as in a funnel's neck."""
-        return float(np.mean(self.log_ratios > self.pilot.top))
+    def beyond(self, top: float) -> float:
+        """The share whose log p/q passes that of the heaviest draw of q, as in a funnel's neck."""
+        return float(np.mean(self.log_ratios > top))
 
     def fitted(
         self, found: ModeSearch, box: Box, rng: np.random.Generator, missed: Floats | None = None
@@ -59,15 +59,20 @@ class Cloud:
         """With the fall in KL divergence from the pilot's own reference. ``missed`` are more to cover."""
         pilot, target = self.pilot, self.pilot.path.target
         log_z = float(np.fmax(pilot.log_z - pilot.bias, found.log_z))
-        seen, score = self._seen(found.modes, missed, rng), self._score(found.modes, log_z)
+        modes = found.modes.evened()  # or a fit would close in on copies of one heavy draw
+        seen, score = self._seen(modes, missed, rng), self._score(modes, log_z)
         known = replace(found, x=spread_sample(seen, _MOST_FITTED), log_z=log_z)
         mixture, metric = covering_reference(target, known, rng)
         best = Tempered(target, mixture, metric if len(metric.components) > 1 and not found.crowded else None)
         perfect = score(pilot.path.reference) + float(self.log_ratios.mean()) - pilot.log_z
         left = perfect - score(mixture)
         if left > _LONG_PATH and missed is None and not found.crowded:
-            single = Mixture([replace(fit_clipped(known.x), dof=_SINGLE_DOF)])
+            single = _single(target, known)
             best = Tempered(target, single) if score(single) > score(mixture) - _DEARER * left else best
+        if box.sides.any() and left <= _LONG_PATH and not found.crowded:
+            inside = replace(best, reference=_mixture_in(box, target, known, rng))
+            margin = math.log(inside.cost / best.cost) - _STRAIGHT_TAILS
+            best = inside if score(inside.reference) > score(mixture) + margin else best
         for product in fit_marginals(seen), *_unmixed_product(target, box, seen):
             margin = _PRODUCT_MARGIN + _DEARER * max(perfect - score(product), 0.0)
             if score(product) > score(best.reference) + margin:
@@ -102,6 +107,23 @@ class Cloud:
             return float(np.average(np.maximum(reference.log_density(judges), -1e100), weights=weights))
 
         return score
+
+
+def _single(target: Target, found: ModeSearch) -> Mixture:
+    """One Student-t. Where the search found several modes, they keep their own components."""
+    single = Mixture([replace(fit_clipped(found.x), dof=_SINGLE_DOF)])
+    peaks = missing_peaks(single, target, found.modes, found.log_z)
+    return Mixture([*single.components, *peaks]) if len(peaks) > 1 else single
+
+
+def _mixture_in(box: Box, target: Target, found: ModeSearch, rng: np.random.Generator) -> Reference:
+    """A ridge that meets a uniform prior's wall just ends there. In logits it bends, and goes on for ever."""
+    fitted = covering_reference(target, unsearched(box.inside(found.x)), rng)[0]
+    peaks = [
+        replace(peak, centre=box.inside(peak.centre), scale=peak.scale * np.exp(box.log_slopes(peak.centre)))
+        for peak in missing_peaks(InBox(fitted, box), target, found.modes, found.log_z)
+    ]
+    return InBox(Mixture([*fitted.components, *peaks]), box)
 
 
 def _unmixed_product(target: Target, box: Box, x: Floats) -> list[Reference]:
