@@ -87,6 +87,11 @@ def labelled(tensor: Any, dims: Sequence[str]) -> Any:
     return xtensor_from_tensor(tensor, dims=dims)
 
 
+def bambi_parameters(model: Any) -> dict[str, Any]:
+    """A `bambi.Model`'s component for each parameter of its likelihood."""
+    return model.parameters if hasattr(model, "parameters") else model.components
+
+
 def view_of(model: pm.Model, **replaced: Any) -> pm.Model:
     """A model with the same variables, in which these attributes are replaced. ``model`` is not touched."""
     view = object.__new__(type(model))

@@ -134,7 +134,8 @@ def sample_chains(
             posterior = unflatten(values, slots)
         warn_unreliable(starts.problems, "The chains may not give each mode its share of the mass.")
         warn_unreliable(of_compiled_code(), "These draws are not reliable.")
-    groups = {"posterior": traces.dataset(posterior, model), "sample_stats": traces.dataset(stats, None)}
+    draws_kept = traces.dataset(posterior, model, whole=var_names is not None)
+    groups = {"posterior": draws_kept, "sample_stats": traces.dataset(stats, None)}
     return compat.make_trace(groups | traces.data_groups(model))
 
 

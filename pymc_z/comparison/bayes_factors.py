@@ -2,16 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from pymc_z import compat
+from pymc_z.comparison.bambi_priors import of_automatic_priors, of_flat_terms
 from pymc_z.diagnostics.problem import Problem, warn_unreliable
 from pymc_z.errors import InputError, positive_number, quoted
-from pymc_z.results.bayes_factor import BayesFactor
+from pymc_z.results.bayes_factor import BayesFactor, bf_of, told_apart
 from pymc_z.results.evidence import Evidence, improper_dimensions, problems_of
 from pymc_z.results.same_data import Match, match, potentials_in
 from pymc_z.runtime.locking import serialised
@@ -44,19 +46,37 @@ _PARTLY_CHECKED = (
 
 
 @serialised
-def bayes_factor(a: Evidence, b: Evidence, *, names: tuple[str, str] | None = None) -> BayesFactor:
-    """The ratio Z_a / Z_b, as ``log_bf`` and ``se``. A positive ``log_bf`` favours ``a``.
+def bayes_factor(a: Evidence, b: Evidence, *, names: Sequence[Any] | None = None) -> BayesFactor:
+    """The ratio Z_a / Z_b: how many times as probable the data are under ``a`` as under ``b``.
 
-    The errors add in quadrature, as those of independent runs do.
+    The errors add in quadrature, as those of independent runs do. It warns as `compare` does.
+
+    Parameters
+    ----------
+    a, b
+        The two models' results.
+    names
+        What to call them in print and in `BayesFactor.report`; by default, "a" and "b".
 
     Examples
     --------
-    >>> pz.bayes_factor(pz.estimate_z(by_county), pz.estimate_z(pooled)).log_bf
+    >>> factor = pz.bayes_factor(pz.estimate_z(by_county), pz.estimate_z(pooled), names=("county", "pooled"))
+    >>> factor.bf, factor.log_bf, factor.se
+    >>> print(factor.report())
     """
-    names = names or ("a", "b")
-    problems, notes = _check(dict(zip(names, (a, b), strict=True)))
+    pair = _two_names(("a", "b") if names is None else names)
+    problems, notes = _check(dict(zip(told_apart(pair), (a, b), strict=True)))
     se = 0.0 if a is b else math.hypot(a.se, b.se)
-    return BayesFactor(a.log_z - b.log_z, se, problems, notes, names, (a.method, b.method))
+    return BayesFactor(a.log_z - b.log_z, se, problems, notes, pair, (a.method, b.method))
+
+
+def _two_names(names: Any) -> tuple[str, str]:
+    in_order = isinstance(names, Iterable) and not isinstance(names, str | bytes | set | frozenset)
+    if not in_order or len(given := list(names)) != 2:
+        raise InputError(
+            f'names must be two names in order, such as names=("effect", "null"); got {names!r}.'
+        )
+    return str(given[0]), str(given[1])
 
 
 @serialised
@@ -65,8 +85,8 @@ def compare(
 ) -> pd.DataFrame:
     """Rank models by their posterior probability, p(M | data) ∝ p(M) Z_M.
 
-    It warns if an estimate is unreliable, if the models differ in their data or their improper priors, or
-    if their data could not be checked.
+    It warns if an estimate is unreliable; if the models differ in their data, their improper priors or
+    Bambi's automatic priors; or if their data could not be checked.
 
     Parameters
     ----------
@@ -79,7 +99,8 @@ def compare(
     -------
     pandas.DataFrame
         Indexed by name, best first, with ``log_z``, ``se``, ``log_bf`` (against the first row),
-        ``log_bf_se``, ``probability`` and ``reliable``. Its ``attrs`` hold the ``problems`` and ``notes``.
+        ``log_bf_se``, ``probability``, ``reliable`` and ``bf``, the Bayes factor itself. Its ``attrs`` hold
+        the ``problems`` and ``notes``. No row is reliable if the models cannot be compared.
 
     Examples
     --------
@@ -91,15 +112,33 @@ def compare(
         )
     log_priors = _log_priors(list(evidences), prior_probabilities)
     problems, notes = _check(evidences)
-    columns = {key: [getattr(e, key) for e in evidences.values()] for key in ("log_z", "se", "reliable")}
-    table = pd.DataFrame(columns, index=pd.Index(list(evidences), name="model", tupleize_cols=False))
+    results = list(evidences.values())
+    comparable = len(problems) == sum(len(problems_of(e)) for e in results)  # all are the estimates' own
+    log_z, se, reliable = zip(*((e.log_z, e.se, e.reliable and comparable) for e in results), strict=True)
+    return model_table(list(evidences), log_z, se, reliable, log_priors, problems=problems, notes=notes)
+
+
+def model_table(
+    names: Sequence[Any],
+    log_z: ArrayLike,
+    se: ArrayLike,
+    reliable: ArrayLike,
+    log_priors: ArrayLike = 0.0,
+    *,
+    problems: Iterable[Problem] = (),
+    notes: Iterable[str] = (),
+) -> pd.DataFrame:
+    """The table of `compare`, from a value for each model or one for all. The errors are independent."""
+    index = pd.Index(list(names), name="model", tupleize_cols=False)
+    table = pd.DataFrame({"log_z": log_z, "se": se, "reliable": reliable}, index=index)
     scores = table["log_z"] + log_priors
     odds = np.exp(scores - scores.max())  # pandas passes over the NaN of an estimate that failed
     table = table.assign(probability=odds / odds.sum()).iloc[np.argsort(-scores.to_numpy(), kind="stable")]
     errors = np.where(np.arange(len(table)) > 0, np.hypot(table["se"], table["se"].iloc[0]), 0.0)
-    table = table.assign(log_bf=table["log_z"] - table["log_z"].iloc[0], log_bf_se=errors)
-    table = table[["log_z", "se", "log_bf", "log_bf_se", "probability", "reliable"]]
-    table.attrs = {"problems": problems, "notes": notes}
+    log_bf = table["log_z"] - table["log_z"].iloc[0]
+    table = table.assign(log_bf=log_bf, log_bf_se=errors, bf=bf_of(log_bf.to_numpy()))
+    table = table[["log_z", "se", "log_bf", "log_bf_se", "probability", "reliable", "bf"]]
+    table.attrs = {"problems": tuple(problems), "notes": tuple(notes)}
     return table
 
 
@@ -132,6 +171,9 @@ def _check(evidences: Mapping[Any, Evidence]) -> tuple[tuple[Problem, ...], tupl
         )
         remedy = "Give a proper prior to whatever is not in every model."
         problems.append(Problem("improper_prior", cause, remedy))
+    else:
+        problems += of_flat_terms(evidences)
+    problems += of_automatic_priors(evidences)
     warn_unreliable(problems)
     return tuple(problems), tuple(notes)
 

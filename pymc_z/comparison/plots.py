@@ -33,7 +33,7 @@ def plot_compare(comparison: pd.DataFrame | Mapping[Any, Evidence], *, ax: Any =
         ax.barh(place, row.log_bf, height=0.5, color=colour, alpha=0.2)
         ax.errorbar(row.log_bf, place, xerr=1.96 * row.log_bf_se, color=colour, marker=marker, capsize=4)
     ax.axvline(0, color="0.5", linewidth=0.8)
-    ax.set_yticks(range(len(table)), [str(name) for name in table.index], parse_math=False)
+    ax.set_yticks(range(len(table)), [str(name) for name in table.index], parse_math=False, usetex=False)
     verdicts = [f"{row.probability:.3g}{'' if row.reliable else ', not reliable'}" for row in rows]
     right = ax.secondary_yaxis("right")
     right.set_yticks(range(len(table)), verdicts)

@@ -96,6 +96,9 @@ OVERSHOOTING_ROWS = 0.1  # share of the fitted rows; fewer may lie on an overfit
 RARE_NOISE = 1e-3  # chance of noise as long as a step, below which the step's curvature is checked
 WORST_CURVATURE = 2.0  # σ² ∇²E past which a step ends further from the peak than it began
 
+# Comparing
+PRIOR_SIDE_EFFECT = 0.02  # by which a chosen prior may move an automatic one: the default se, in log Z
+
 # Pooling
 FALSE_SPREAD = 1e-4  # chance that right runs fail the one χ² test of their spread, on which the pool rests
 

@@ -11,10 +11,12 @@ from pytensor.graph.traversal import ancestors
 
 from pymc_z.graph.closures import is_users_distribution
 from pymc_z.graph.compiler.lowering import drawn
+from pymc_z.graph.formulas import formula_of
 from pymc_z.graph.priors.potentials import numbers_in
 from pymc_z.graph.priors.wrappers import components, is_distribution
 from pymc_z.graph.space import Space
 from pymc_z.results import data_digests, traces
+from pymc_z.results.evidence import BAMBI_PRIORS
 
 
 def data_record(space: Space, likelihoods: list[Any]) -> dict[str, xr.Dataset]:
@@ -25,6 +27,8 @@ def data_record(space: Space, likelihoods: list[Any]) -> dict[str, xr.Dataset]:
         if rv.name in groups.get("observed_data", ()):
             record = space.kept(("predictors", rv), partial(_rows, space, rv))
             groups["observed_data"][rv.name].attrs |= record
+    if (formula := formula_of(model)) and "observed_data" in groups:
+        groups["observed_data"].attrs[BAMBI_PRIORS] = json.dumps(formula.priors)
     if likelihoods:
         numbers = {potential.name: numbers_in(model, potential) for potential in likelihoods}
         groups[data_digests.POTENTIALS] = data_digests.potentials_group(numbers)

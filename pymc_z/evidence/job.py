@@ -32,6 +32,7 @@ from pymc_z.graph.copies import RowsRV
 from pymc_z.graph.digests import digest
 from pymc_z.graph.discrete import Units, has_discrete_energies_alone, units_of
 from pymc_z.graph.energy_ops import observed_energies
+from pymc_z.graph.formulas import formula_of
 from pymc_z.graph.priors.audit import Audit, audit, with_whole_data
 from pymc_z.graph.priors.repairs import repaired
 from pymc_z.graph.space import Space, model_in_use
@@ -270,6 +271,7 @@ def job_for(
     evaluator.workers.executor = executor
     whole = with_whole_data(given)
     notes = [] if whole is given else ["Each pm.Minibatch was replaced by the whole of its data."]
+    notes += formula.notes if (formula := formula_of(given)) else []
     repair = repaired(whole)
     whole, notes = repair.model, notes + repair.notes
     with threads(cores), limits.limited(max_seconds, max_evaluations), ExitStack() as stack:

@@ -16,6 +16,7 @@ from pymc_z.errors import InputError, quoted
 from pymc_z.graph.compiler.compiling import GraphFunction
 from pymc_z.graph.compiler.lowering import interpret
 from pymc_z.graph.flat_graphs import is_random
+from pymc_z.graph.formulas import formula_of
 from pymc_z.graph.layout import flatten
 from pymc_z.graph.space import Space
 from pymc_z.graph.transforms import is_angle
@@ -44,7 +45,7 @@ def normal_of(approximation: Any, space: Space) -> BlockNormal:
     """At its parameters' present values, over PyMC's transformed values as ``space.slots`` lays them out."""
     groups = _groups(approximation)
     # Matched by name, as the space's model may be a copy with each minibatch made whole.
-    slots = {space.model.rvs_to_values[slot.variable].name: slot for slot in space.slots}
+    slots = {_value_name(slot.variable, space.model, groups[0].model): slot for slot in space.slots}
     theirs = {name: tuple(shape) for group in groups for name, _, shape, _ in group.ordering.values()}
     if theirs != (ours := {name: slot.shape for name, slot in slots.items()}):
         raise InputError(
@@ -62,6 +63,13 @@ def normal_of(approximation: Any, space: Space) -> BlockNormal:
             parts = filter(np.any, (angles[places], ~angles[places]))
             blocks += [NormalBlock(places[part], mean[part], factor[part]) for part in parts]
     return BlockNormal(blocks)
+
+
+def _value_name(rv: Any, model: pm.Model, fitted: pm.Model) -> str:
+    """In the model that was ``fitted``. Bambi's own calls its centred intercept by the plain name."""
+    name, formula = model.rvs_to_values[rv].name, formula_of(model)
+    renamed = formula.centred if formula and not formula_of(fitted) else {}
+    return next((old + name.removeprefix(new) for old, new in renamed.items() if new == rv.name), name)
 
 
 def _parameters(group: Any) -> list[Any]:

@@ -21,6 +21,7 @@ from pymc_z.graph.compiler.lowering import drawn, interpret
 from pymc_z.graph.compiler.ties import is_real
 from pymc_z.graph.energy_ops import observed_energies, unknown_normaliser
 from pymc_z.graph.flat_graphs import FlatGraphs, is_random, transformed_values
+from pymc_z.graph.from_bambi.twins import is_bambi_model, is_built_by_bambi, twin_of
 from pymc_z.graph.labelled.models import ordinary_model
 from pymc_z.graph.layout import Slot, lay_out, unflatten
 from pymc_z.graph.priors.wrappers import is_mistyped, is_wrapper, op_name
@@ -34,14 +35,31 @@ from pymc_z.runtime.batched import Batched
 
 
 def model_in_use(model: Any) -> pm.Model:
+    """The model to work on: the user's own, or the twin of one from Bambi or `pymc.dims`."""
+    if not is_bambi_model(model):
+        model = _pymc_model(model)
+    is_bambis = is_bambi_model(model) or is_built_by_bambi(model)
+    return ordinary_model(twin_of(model) if is_bambis else compat.mended(model))
+
+
+def models_of_a_step(model: Any) -> tuple[pm.Model, pm.Model]:
+    """The model to work on, and the one that `pm.sample` is given. Their points have the same names."""
+    if is_bambi_model(model) and not model.built:
+        raise InputError(
+            "A step method moves the variables of a built model. Call the Bambi model's build() first."
+        )
+    sampled = model.backend.model if is_bambi_model(model) else _pymc_model(model)
+    return ordinary_model(compat.mended(sampled)), sampled
+
+
+def _pymc_model(model: Any) -> pm.Model:
     if model is None and pm.Model.get_context(error_if_none=False) is None:
         raise InputError("No model was given: pass model=, or call this inside `with model:`.")
     if model is not None and not hasattr(model, "free_RVs"):
         raise InputError(
-            f"model must be a pm.Model; got {type(model).__name__}. Pass a trace as idata=. For a Bambi "
-            "model, call its build() and pass its backend.model."
+            f"model must be a pm.Model or a bambi.Model; got {type(model).__name__}. Pass a trace as idata=."
         )
-    return ordinary_model(compat.mended(pm.modelcontext(model)))
+    return pm.modelcontext(model)
 
 
 def _require_usable_variables(model: pm.Model) -> None:

@@ -17,6 +17,9 @@ from pymc_z.runtime.arrays import Floats
 IMPROPER_DIMENSIONS = "improper_prior_dimensions"
 """The attribute of ``observed_data`` that counts the dimensions whose prior was left improper."""
 
+BAMBI_PRIORS = "bambi_priors"
+"""The attribute of ``observed_data`` that says, as JSON, which priors Bambi chose."""
+
 SEEDS, FINGERPRINT = "seeds", "fingerprint"
 """Attributes by which `pool` tells that runs are independent, and of one density."""
 

@@ -35,4 +35,6 @@ class Judged:
     def _repr_html_(self) -> str:
         headline, *rest = map(escape, self._lines())
         items = "".join(f"<li>{line}</li>" for line in rest)
-        return f"<p><strong>{headline}</strong></p>" + (items and f"<ul>{items}</ul>")
+        body = f"<p><strong>{headline}</strong></p>" + (items and f"<ul>{items}</ul>")
+        # Or a notebook would set whatever lies between two "$" as mathematics.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'

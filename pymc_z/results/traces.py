@@ -11,6 +11,8 @@ from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constant
 
 from pymc_z import compat
 from pymc_z.errors import InputError, quoted
+from pymc_z.graph.formulas import formula_of
+from pymc_z.results import bambi_traces
 
 GENERALISED = "generalised"
 """The attribute that marks a posterior as one in which a loss stood in for the likelihood."""
@@ -19,9 +21,16 @@ _ATTRIBUTES = {"inference_library": "pymc_z", "inference_library_version": versi
 
 
 def dataset(
-    arrays: Mapping[str, Any], model: pm.Model | None, leading: Sequence[str] = ("chain", "draw")
+    arrays: Mapping[str, Any],
+    model: pm.Model | None,
+    leading: Sequence[str] = ("chain", "draw"),
+    *,
+    whole: bool = False,
 ) -> xr.Dataset:
-    """The arrays, uncopied, under the model's dims and coords."""
+    """The arrays, uncopied, under the model's dims and coords.
+
+    Draws of a Bambi model are laid out as its own are and, unless ``whole``, lack what those lack.
+    """
     of_model: Any = coords_and_dims_for_inferencedata(model) if model else ({}, {})
     labels, dims = of_model
     for dim, given in labels.items():
@@ -41,7 +50,8 @@ def dataset(
         for axis, length in zip(axes, shape, strict=True):
             coords[axis] = labels.get(axis, np.arange(length))
         variables[name] = axes, array
-    return xr.Dataset(variables, coords, attrs=dict(_ATTRIBUTES))
+    group = xr.Dataset(variables, coords, attrs=dict(_ATTRIBUTES))
+    return bambi_traces.written(group, model, whole) if "draw" in leading and formula_of(model) else group
 
 
 def data_groups(model: pm.Model) -> dict[str, xr.Dataset]:
@@ -71,6 +81,8 @@ def posterior_draws(
             "normalising constant is no marginal likelihood. Leave idata= out, or sample by method='exact' "
             "or 'exchange'."
         )
+    if formula_of(model):
+        posterior = bambi_traces.read(posterior, model)
     if missing := [name for name in shapes if name not in posterior]:
         raise InputError(
             f"The trace has no draws of {quoted(missing)}. Pass the trace of this model, sampled without "

@@ -9,7 +9,7 @@ from pymc.util import get_random_generator, get_value_vars_from_user_vars
 
 from pymc_z.errors import InputError, SamplingError, quoted
 from pymc_z.graph.discrete import Units, has_few_values, units_of
-from pymc_z.graph.space import Space, model_in_use
+from pymc_z.graph.space import Space, models_of_a_step
 from pymc_z.montecarlo.discrete import chains as gibbs
 from pymc_z.montecarlo.discrete.field import States
 from pymc_z.runtime import progress
@@ -50,7 +50,7 @@ class Gibbs(CompiledStep):
     def __init__(
         self, vars: Any = None, *, model: pm.Model | None = None, rng: Any = None, blocked: bool = True
     ) -> None:
-        self._model, model = model_in_use(model), pm.modelcontext(model)
+        self._model, model = models_of_a_step(model)
         if vars is None:
             space = Space(self._model, integrable=False)
             vars = [model[rv.name] for rv in self._model.free_RVs if has_few_values(rv, space)]

@@ -12,7 +12,7 @@ from pymc.util import get_random_generator
 from pymc_z.errors import InputError, SamplingError, positive_number
 from pymc_z.graph.minibatches import MinibatchDifference
 from pymc_z.graph.priors.audit import with_whole_data
-from pymc_z.graph.space import Space, model_in_use
+from pymc_z.graph.space import Space, models_of_a_step
 from pymc_z.montecarlo.mcmc.chains import EXPLOSIVE_FALL
 from pymc_z.montecarlo.mcmc.ensemble import Ensemble
 from pymc_z.runtime.arrays import Floats
@@ -79,7 +79,7 @@ class SGLD(CompiledStep):
         rng: Any = None,
         blocked: bool = True,
     ) -> None:
-        self._model, model = model_in_use(model), pm.modelcontext(model)
+        self._model, model = models_of_a_step(model)
         self._step_size = None if step_size is None else positive_number("step_size", step_size, 1e-4)
         if not isinstance(decay, Real) or not 0 <= decay <= 1:
             raise InputError(f"decay must be a number from 0 to 1, such as 0.55; got {decay!r}.")

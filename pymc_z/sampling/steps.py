@@ -7,7 +7,7 @@ import pymc as pm
 from pymc.util import get_random_generator, get_value_vars_from_user_vars
 
 from pymc_z.errors import InputError, positive_number, probability, quoted
-from pymc_z.graph.space import Space, model_in_use
+from pymc_z.graph.space import Space, models_of_a_step
 from pymc_z.montecarlo.mcmc.chains import Record
 from pymc_z.montecarlo.mcmc.ensemble import Block, Ensemble
 from pymc_z.runtime.batched import Batched
@@ -49,7 +49,7 @@ class _Langevin(CompiledStep):
         rng: Any = None,
         blocked: bool = True,
     ) -> None:
-        self._model, model = model_in_use(model), pm.modelcontext(model)
+        self._model, model = models_of_a_step(model)
         self._step_size = None if step_size is None else positive_number("step_size", step_size, 0.01)
         self._target_accept = None if target_accept is None else probability("target_accept", target_accept)
         self.vars = continuous_variables(type(self).__name__, vars, model)
