@@ -26,7 +26,9 @@ def of_automatic_priors(evidences: Mapping[Any, Evidence]) -> list[Problem]:
     """The first pair of models in which Bambi gave one variable two priors."""
     for (a, mine), (b, theirs) in _pairs(evidences):
         tolerance = thresholds.PRIOR_SIDE_EFFECT if mine["variables"] == theirs["variables"] else 1e-6
-        shared = {n: (p, theirs["automatic"][n]) for n, p in mine["automatic"].items() if n in theirs["automatic"]}
+        shared = {
+            n: (p, theirs["automatic"][n]) for n, p in mine["automatic"].items() if n in theirs["automatic"]
+        }
         if not (names := [name for name, priors in shared.items() if _differ(*priors, tolerance)]):
             continue
         one, other = map(_text, shared[names[0]])

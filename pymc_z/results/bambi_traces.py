@@ -15,13 +15,11 @@ def written(posterior: xr.Dataset, model: pm.Model, whole: bool) -> xr.Dataset:
     formula = formula_of(model) or Formula()
     if not formula.priors["known"]:
         return posterior
-    if not whole:
-        # What `read` could not work out again stays, as where a term has been fixed.
-        sources = formula.offsets | {formula.centred[name]: [name, *own] for name, own in formula.means.items()}
-        hidden = [name for name in formula.hidden if all(own in posterior for own in sources.get(name, ()))]
-        posterior = posterior.drop_vars(hidden, errors="ignore")
-        used = {dim for array in posterior.values() for dim in array.dims}
-        posterior = posterior.drop_dims(set(posterior.dims) - used)
+    # What `read` could not work out again stays, as where a term has been fixed.
+    sources = formula.offsets | {formula.centred[name]: [name, *own] for name, own in formula.means.items()}
+    hidden = [name for name in formula.hidden if all(own in posterior for own in sources.get(name, ()))]
+    shown = [name for name in posterior if whole or name not in hidden]
+    posterior = posterior[sorted(shown, key=lambda name: name not in formula.means)]
     dims = [dim for dim in model.coords if dim in posterior.dims]
     order = sorted(dims, key=lambda dim: dim.endswith("__factor_dim"))
     return posterior.transpose("chain", "draw", ..., *order).assign_attrs({_INTERFACE: "bambi"})

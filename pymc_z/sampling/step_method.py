@@ -8,7 +8,7 @@ from pymc.step_methods.compound import BlockedStep, StepMethodState
 from pymc.step_methods.state import dataclass_state
 from pymc.util import get_random_generator
 
-from pymc_z.graph.space import Space
+from pymc_z.graph.space import Space, models_of_a_step
 from pymc_z.runtime.arrays import Flags, Floats
 
 Point = dict[str, Any]
@@ -25,6 +25,11 @@ class CompiledStep(BlockedStep):
 
     default_blocked = True
     _state_class = _State
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Any:
+        if options.get("model") is not None:  # PyMC reads it here, and knows no Bambi model
+            options["model"] = models_of_a_step(options["model"])[1]
+        return super().__new__(cls, *arguments, **options)
 
     @abstractmethod
     def _compile(self) -> tuple[Space, Any]:

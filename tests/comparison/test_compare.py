@@ -37,7 +37,8 @@ def narrow():
 def test_the_table():
     table, odds = pz.compare(RESULTS), np.exp([0, -1, -3])
     assert list(table.index) == ["best", "fair", "poor"]
-    assert list(table) == ["log_z", "se", "log_bf", "log_bf_se", "probability", "reliable"]
+    assert list(table) == ["log_z", "se", "log_bf", "log_bf_se", "probability", "reliable", "bf"]
+    np.testing.assert_allclose(table["bf"], odds)
     expected = [[-1000, -1001, -1003], [0.03, 0, 0.04], [0, -1, -3], [0, 0.03, 0.05], odds / odds.sum()]
     np.testing.assert_allclose(table.iloc[:, :5].T, expected)
     assert table["reliable"].all()
@@ -100,6 +101,7 @@ def test_different_data_are_warned_of(narrow, other):
     with flagged("different_data"):
         table = pz.compare({"a": narrow, "b": other})
     assert codes(table.attrs["problems"]) == {"different_data"}
+    assert not table["reliable"].any()
     with flagged("different_data"):
         assert not pz.bayes_factor(narrow, other).reliable
 
@@ -164,7 +166,7 @@ def test_reprs_give_the_verdict_and_its_causes():
     ]
     assert (
         repr(pz.bayes_factor(RESULTS["best"], RESULTS["poor"]))
-        == "log Bayes factor = 3.000 ± 0.050, reliable"
+        == 'Bayes factor = 20.1 for "a" over "b", reliable\n  log Bayes factor = 3.000 ± 0.050'
     )
 
 

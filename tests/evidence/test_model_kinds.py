@@ -248,8 +248,6 @@ def test_bambi():
         return stats.halfnorm.logpdf(sd) + stats.multivariate_normal.logpdf(Y, cov=covariance)
 
     assert_log_z(pz.estimate_z(formula.backend.model, **QUIET), log_integral(log_density, 0, 8))
-    with pytest.raises(pz.PymcZError, match=r"backend\.model"):
-        pz.estimate_z(formula)
 
 
 def test_an_indicator_whose_better_value_tempering_loses():
