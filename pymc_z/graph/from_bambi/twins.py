@@ -75,8 +75,9 @@ def _owner(model: pm.Model) -> Any:
 
 def _twin(source: pm.Model, spec: Any) -> pm.Model:
     twin = model_from(without_initvals(fgraph_from_model, source)[0], source)
-    for role in "free_RVs", "deterministics":  # the copy has them in the graph's order
-        getattr(twin, role)[:] = [twin[variable.name] for variable in getattr(source, role)]
+    places = {name: place for place, name in enumerate(source.named_vars)}
+    for variables in twin.free_RVs, twin.deterministics:  # the copy has them in the graph's order
+        variables.sort(key=lambda variable: places[variable.name])
     formula = read_formula(source, spec)
     for name, centred in formula.centred.items():
         _rename(twin, name, centred)
