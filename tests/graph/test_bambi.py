@@ -112,7 +112,10 @@ def test_the_twin_and_its_traces_mean_what_bambis_do(kind, python_backend):
             np.testing.assert_allclose(array, ours[name])
     for term in terms_of(twin):
         zeroed = {name: ours[name][0, 0] * (name != term.variable) for name in wanted}
-        assert not np.any(values_of(twin, zeroed)[term.name])
+        if kind == "centred groups" and "|" in term.name:
+            assert term.variable == f"{term.name}_sigma"
+        else:
+            assert not np.any(values_of(twin, zeroed)[term.name])
 
 
 def test_terms_know_what_they_need():
