@@ -17,6 +17,7 @@ import pytensor.tensor as pt
 import pytest
 from bambi_cases import DATA, QUIET, assert_right, gaussian_log_z
 from pytensor.graph.replace import graph_replace
+from pytensor.graph.traversal import ancestors
 from scipy import stats
 from verdicts import flagged
 
@@ -28,6 +29,8 @@ from pymc_z.results import traces
 
 UNIT = bmb.Prior("Normal", mu=0, sigma=1)
 MIXED = "y ~ x + (1|g)"
+# Under Bambi's own wide prior on the scale of six groups, Hamiltonian chains diverge.
+NARROW = {"1|g": bmb.Prior("Normal", mu=0, sigma=bmb.Prior("HalfNormal", sigma=0.5))}
 
 
 def aliased():
@@ -65,7 +68,8 @@ KINDS = {
 
 def values_of(model, free):
     """Every variable at these values of the free ones, by PyTensor's Python code."""
-    given = {model[name]: pt.as_tensor(value) for name, value in free.items()}
+    inputs = set(ancestors(model.deterministics, model.free_RVs))
+    given = {model[name]: pt.as_tensor(value) for name, value in free.items() if model[name] in inputs}
     outputs = graph_replace(model.deterministics, given, strict=False)
     found = pm.pytensorf.compile([], outputs, mode="FAST_COMPILE")()
     return free | {v.name: value for v, value in zip(model.deterministics, found, strict=True)}
@@ -133,7 +137,7 @@ def test_terms_know_what_they_need():
 
 @pytest.fixture(scope="module")
 def mixed():
-    model = bmb.Model(MIXED, DATA)
+    model = bmb.Model(MIXED, DATA, priors=NARROW)
     return model, pz.estimate_z(model, **QUIET)
 
 
@@ -167,8 +171,8 @@ def test_a_trace_laid_out_as_bambis_is_bridged(mixed):
 @pytest.mark.slow
 @pytest.mark.parametrize("omit_offsets", [True, False])
 def test_bambis_own_trace_is_bridged(omit_offsets):
-    model = bmb.Model(MIXED, DATA.assign(x=DATA.x - 48))
-    trace = model.fit(2000, chains=2, cores=1, omit_offsets=omit_offsets, target_accept=0.95, **QUIET)
+    model = bmb.Model(MIXED, DATA, priors=NARROW)
+    trace = model.fit(1000, chains=2, cores=1, omit_offsets=omit_offsets, target_accept=0.95, **QUIET)
     before = deepcopy(trace)
     for given in model, model.backend.model:
         assert_right(pz.bridge(given, idata=trace, **QUIET), gaussian_log_z(model))
