@@ -21,6 +21,7 @@ from pymc_z.evidence.selection import best_estimate
 from pymc_z.evidence.stopped import unchecked
 from pymc_z.graph.discrete import first_counts, has_discrete_energies_alone, is_discrete_energy, units_of
 from pymc_z.graph.priors.audit import Audit, Factor, improper_prior, varying_mass
+from pymc_z.graph.priors.potentials import given_in_prior
 from pymc_z.graph.priors.prior_draws import prior_draws
 from pymc_z.graph.space import Space
 from pymc_z.montecarlo.integrand import Integrand
@@ -69,8 +70,10 @@ def correction_for(
     # Together the masses take a small part of the error allowed.
     each = effort.aiming_at(effort.target_se / 3 / math.sqrt(max(len(audit.factors), 1)))
     for factor in audit.factors:
+        # A hypothesis's mass enters its Bayes factor in full, so it gets whatever precision is nearly free.
+        own = replace(each, generous=any(given_in_prior(term) is not None for term in factor.terms))
         try:
-            mass = _within_limits(partial(_mass, space, factor, each, rng), _MOST_SPENT / len(audit.factors))
+            mass = _within_limits(partial(_mass, space, factor, own, rng), _MOST_SPENT / len(audit.factors))
         except InfiniteMassError as error:
             if not allow_improper:
                 raise improper_prior(factor.label) from error

@@ -22,7 +22,7 @@ from pymc_z.graph.energy_ops import is_marked, potential_name
 from pymc_z.graph.minibatches import minibatch_nodes
 from pymc_z.graph.priors import prior_kinds
 from pymc_z.graph.priors.parameter_ranges import out_of_range
-from pymc_z.graph.priors.potentials import declares_data, holds_an_array, is_constraint
+from pymc_z.graph.priors.potentials import declares_data, given_in_prior, holds_an_array, is_constraint
 from pymc_z.graph.priors.wrappers import cuts_between_integers, parts
 from pymc_z.graph.space import Space
 
@@ -76,7 +76,7 @@ def audit(space: Space, prior: Any, allow_improper: bool) -> Audit:
         _require_a_density(rv, space)
     _require_free_energies(model)
     terms = _named_terms(model, prior) + _energies_under_data(model) + _cut_by_parents(space)
-    joint = _joint_factors(model, terms)
+    joint = _joint_factors(model, terms + [p for p in model.potentials if given_in_prior(p) is not None])
     covered = {rv for factor in joint for rv in factor.variables}
     result.notes = _notes_on_potentials(model, covered)
     # Values of the random variables with no accidental ties among them.
@@ -282,7 +282,10 @@ def _energies_under_data(model: pm.Model) -> list[Any]:
 def _joint_factors(model: pm.Model, terms: Sequence[Any]) -> list[Factor]:
     """Each term is normalised together with its free ancestors, and with any term that shares one."""
     terms = list(dict.fromkeys(terms))
-    lineages = [set(_free_ancestors(model, term)) for term in terms]
+    lineages = [
+        {rv for rv in _free_ancestors(model, term) if rv.name not in (given_in_prior(term) or ())}
+        for term in terms
+    ]
     shared = np.array([[bool(a & b) for a in lineages] for b in lineages]).reshape(len(terms), len(terms))
     count, labels = connected_components(shared, directed=False)
     factors = []

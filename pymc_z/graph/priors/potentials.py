@@ -1,5 +1,6 @@
 """What a `pm.Potential` seems to be: a constraint, or a likelihood whose data PyMC cannot see."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,16 @@ from pymc_z.graph.space import Space
 from pymc_z.runtime.arrays import Floats
 
 _WIDTHS = np.geomspace(0.03, 30, 16)  # in many dimensions, a wide sample misses what a narrow one meets
+
+
+def mark_as_prior(potential: Any, given: Iterable[str] = ()) -> None:
+    """As if ``prior=`` named it. Its mass must be the same at all values of the variables that are ``given``."""
+    potential.tag.prior_given = frozenset(given)
+
+
+def given_in_prior(potential: Any) -> frozenset[str] | None:
+    """None unless it is marked."""
+    return getattr(potential.tag, "prior_given", None)
 
 
 def is_constraint(space: Space, potential: Any) -> bool:

@@ -1,0 +1,128 @@
+"""The model that a statement stands for. Its evidence is that of the data under the statement."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+
+from pymc_z.comparison.hypothesis import joint_priors, propriety
+from pymc_z.comparison.hypothesis.elimination import Plan, plan
+from pymc_z.comparison.hypothesis.reading import Reading, read
+from pymc_z.comparison.hypothesis.relations import Relation
+from pymc_z.comparison.hypothesis.truncation import Truncation
+from pymc_z.errors import InputError, quoted
+from pymc_z.graph import fixing
+from pymc_z.graph.priors.audit import with_whole_data
+from pymc_z.graph.priors.potentials import given_in_prior
+from pymc_z.graph.priors.repairs import repaired
+from pymc_z.graph.probes import probes, space_of
+from pymc_z.graph.rewriting import variables_read
+from pymc_z.graph.space import model_in_use
+from pymc_z.runtime import limits
+
+
+@dataclass(frozen=True)
+class Restricted:
+    """``model`` has its own copy of each `pm.Data`. What was fixed or bounded is a deterministic in it.
+
+    ``prior`` is what to pass as ``prior=``: the caller's names that are left, and the statement's potentials.
+    The latter count as part of the prior even if they are not named.
+    """
+
+    model: pm.Model
+    prior: list[str]
+    notes: list[str]
+
+
+@limits.compiling()
+def restricted(model: Any, statement: str, prior: Any = None, *, data_may_change: bool = True) -> Restricted:
+    """``prior`` is the caller's ``prior=``, which says whether a flat variable has a proper prior after all."""
+    model = _prepared(model)
+    return _restricted(model, read(statement, model), statement, prior, data_may_change)
+
+
+@limits.compiling()
+def fixed(model: Any, values: Mapping[str, Any], prior: Any = None) -> pm.Model:
+    """With these free variables at these values, which broadcast. An element that is NaN stays free.
+
+    A scale that is fixed at 0 takes its random effects with it.
+    """
+    model = _prepared(model)
+    variables, example = {rv.name: rv for rv in model.free_RVs}, space_of(model).example
+    if unknown := [name for name in values if name not in variables]:
+        raise InputError(f"{quoted(unknown)} is not among the model's free variables: {quoted(variables)}.")
+    arrays = {
+        variables[name]: np.broadcast_to(np.asarray(value, float), np.shape(example[variables[name]]))
+        for name, value in values.items()
+    }
+    return _restricted(model, Reading(arrays), f"{quoted(values)} fixed", prior, True).model
+
+
+def _prepared(model: Any) -> pm.Model:
+    return repaired(with_whole_data(model_in_use(model))).model
+
+
+def _restricted(
+    model: pm.Model, reading: Reading, text: str, prior: Any, data_may_change: bool
+) -> Restricted:
+    improper, relations, notes = propriety.improper_names(model, prior), reading.relations, reading.notes
+    values = {}
+    for rv, given in reading.fixed.items():
+        if fixing.can_fix(rv, model, where := ~np.isnan(given)):
+            values[rv] = given
+        else:
+            sides = rv.flatten()[np.flatnonzero(where)].astype("float64"), pt.as_tensor(given[where])
+            relations.append(Relation(*sides, "=", text, is_count=np.dtype(rv.dtype).kind != "f"))
+    sides = [side for relation in relations for side in (relation.left, relation.right)]
+    result = fixing.fix(model, values, sides, [rv for rv in model.free_RVs if rv.name in improper])
+    model, relations = result.rewriting.model, [r.mapped(result.rewriting.of) for r in relations]
+    if result.removed:
+        notes.append(f"{text!r} also removes {quoted(result.removed)}.")
+    if relations:
+        model = _truncated(model, relations, text, improper, data_may_change)
+    names = [
+        getattr(entry, "name", entry)
+        for entry in (prior if isinstance(prior, list | tuple | set) else [prior])
+    ]
+    terms = [v for v in model.free_RVs + model.potentials if v.name in names or given_in_prior(v) is not None]
+    return Restricted(model, [term.name for term in terms], notes)
+
+
+def _truncated(
+    model: pm.Model, relations: list[Relation], text: str, improper: Collection[str], data_may_change: bool
+) -> pm.Model:
+    while True:
+        points = probes(model, data_may_change)
+        found = plan(model, relations, points, [rv for rv in model.free_RVs if rv.name in improper])
+        blocking = dict.fromkeys(at.variable for row in found.walls for at in row.slopes)
+        joint = [rv for rv in blocking if rv.name not in improper and joint_priors.can_separate(rv, model)]
+        if not joint:
+            break
+        model, relations = joint_priors.separated(model, joint, relations)
+    _require_solved(found, model, improper)
+    truncation = Truncation(model, found, points[0])
+    propriety.hold_improper(truncation, improper, text)
+    if any(step.rows[0].kind == "=" for step in found.steps):
+        propriety.require_finite_density(truncation, text)
+    return truncation.model
+
+
+def _require_solved(found: Plan, model: pm.Model, improper: Collection[str]) -> None:
+    """An inequality can be a wall, but an equality of real numbers has no volume."""
+    unsolved = [(row.text, [at.variable for at in row.slopes]) for row in found.walls if row.kind == "="]
+    unsolved += [
+        (r.text, variables_read(model, [r.left, r.right]))
+        for r in found.opaque
+        if r.kind == "=" and not r.is_count
+    ]
+    for text, variables in unsolved:
+        if names := list(dict.fromkeys(rv.name for rv in variables if rv.name in improper)):
+            raise propriety.undefined(text, names)
+        raise InputError(
+            f"{text!r} could not be solved for any of {quoted(dict.fromkeys(rv.name for rv in variables))}. An "
+            "equality must be linear in one variable, perhaps behind a link such as exp, with a slope of one "
+            "sign. Make the statement of those variables themselves, or test a small interval instead."
+        )
