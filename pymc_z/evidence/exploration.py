@@ -38,6 +38,10 @@ class InfiniteMassError(SamplingError):
     """The density's integral diverges."""
 
 
+class NoDensityError(SamplingError):
+    """No point was found at which the density is positive."""
+
+
 def fitted_space(space: Space) -> Space:
     """The same model with its hierarchies pooled as the data suggest, by one rough run that is then kept."""
     if not space.pooled.any() or not (space.model.observed_RVs or space.model.potentials):
@@ -105,7 +109,7 @@ def _searched(
         known = known[target.density.log_density(known) > -np.inf]
         if not len(known):
             integrand.explain_failure()
-            raise SamplingError(
+            raise NoDensityError(
                 "The model has no finite density at any start that was tried. Check it for NaN and infinity, "
                 "as model.debug() does. If its support is small, give its variables an initval inside it."
             )

@@ -8,10 +8,12 @@ import pymc as pm
 from pymc_z import compat
 from pymc_z.comparison.hypothesis.restriction import Restricted, restricted
 from pymc_z.diagnostics.problem import Problem, warn_unreliable
-from pymc_z.errors import InputError, ReliabilityWarning, SamplingError, positive_number, quiet
+from pymc_z.errors import InputError, ReliabilityWarning, positive_number, quiet
+from pymc_z.evidence.exploration import NoDensityError
 from pymc_z.evidence.methods import best_evidence
 from pymc_z.graph.energy_ops import is_marked
 from pymc_z.graph.space import model_in_use
+from pymc_z.results import traces
 from pymc_z.results.bayes_factor import BayesFactor
 from pymc_z.results.evidence import Evidence, improper_dimensions, problems_of
 from pymc_z.runtime import limits
@@ -38,34 +40,87 @@ def hypothesis(
     cores: int | None = None,
     progressbar: bool = True,
 ) -> BayesFactor:
-    """DOC"""
-    model, rng = model_in_use(model), generator(random_seed)
+    """The Bayes factor of a statement about a model's variables, over another or over the model as written.
+
+    Each statement H stands for a model with the same likelihood and a restricted prior, whose evidence is
+    ∫ p(y | θ) p(θ | H) dθ. That is estimated as by `estimate_z`, so it stays right where no posterior draw
+    comes near H.
+
+    ==========================  ==================================================================
+    ``delta = 0``, ``b = 0``    fixes a variable or some of its elements, as `pm.do` does
+    ``tau = 0``                 also removes the random effects that a scale had
+    ``mu[north] = mu[south]``   conditions the prior on the difference being 0
+    ``-0.1 < delta < 0.1``      truncates the prior, and renormalises it
+    ``a > 0 & b > 2 * a``       joins claims; the operators are ``+ - * /`` and ``= < <= > >=``
+    ==========================  ==================================================================
+
+    Parameters
+    ----------
+    statement
+        It may name free variables, deterministics and `pm.Data`, in backticks if need be, and index them by
+        label or position. A claim about an array holds for each element. It is parsed, and never run.
+    against
+        The statement in the denominator. By default, the model as written.
+    idata
+        A trace of the model as written, for that side's evidence.
+    model
+        A PyMC or Bambi model. By default, the one in context.
+    target_se
+        The standard error to reach in the log Bayes factor. By default each side has that of `estimate_z`,
+        which for a small model comes to a few tenths of a percent.
+    max_evaluations, max_seconds
+        Limits on the whole call, which the two sides share.
+    prior, allow_improper, random_seed, cores, progressbar
+        As in `estimate_z`. An improper prior must be one that the statement leaves alone.
+
+    Examples
+    --------
+    >>> pz.hypothesis("delta > 0", against="delta = 0", model=model).report()
+    >>> pz.hypothesis("mu[low] < mu[medium] < mu[high]", model=model).bf
+    """
+    model, seeds = model_in_use(model), generator(random_seed).spawn(2)
+    if not model.observed_RVs and all(map(is_marked, model.potentials)):
+        raise InputError("The model has no data to weigh a statement by. Give it an observed variable.")
     each = None if target_se is None else positive_number("target_se", target_se, 0.01) / math.sqrt(2)
-    options = {
-        "allow_improper": allow_improper,
-        "cores": cores,
-        "progressbar": progressbar,
-        "target_se": each,
-    }
+    options = {"target_se": each, "allow_improper": allow_improper, "cores": cores, "progressbar": progressbar}
     with threads(cores), limits.limited(max_seconds, max_evaluations), quiet(ReliabilityWarning):
-        sides = [restricted(model, statement, prior, data_may_change=False)]
-        sides += [
-            Restricted(model, prior, [])
-            if against is None
-            else restricted(model, against, prior, data_may_change=False)
-        ]
-        names, evidences = (statement, FULL_MODEL if against is None else against), []
-        for k, (side, seed) in enumerate(zip(sides, rng.spawn(2))):
-            with limits.share(1 / (2 - k)):
-                evidences.append(
-                    best_evidence(
-                        side.model,
-                        idata=idata if side.model is model else None,
-                        prior=None if prior is None else side.prior,
-                        random_seed=seed,
-                        **options,
-                    )
-                )
-    a, b = evidences
-    print("   ", repr(a).replace("\n", " "), "\n   ", repr(b).replace("\n", " "))
-    return BayesFactor(a.log_z - b.log_z, math.hypot(a.se, b.se), a.problems + b.problems, (), names)
+        first, notes = restricted(model, statement, prior, data_may_change=False), []
+        second = None if against is None else restricted(model, against, prior, data_may_change=False)
+        if second and idata is not None:  # it adds nothing, but a wrong one should not pass in silence
+            traces.posterior_draws(idata, model, {})
+            notes.append("The trace was not used, as neither side is the model as written.")
+        # The model as written is mostly the easier, and what it leaves of its half goes to the statement.
+        with limits.share(0.5):
+            if second is None:
+                b = best_evidence(model, idata=idata, prior=prior, random_seed=seeds[1], **options)
+            else:
+                b = _evidence(second, str(against), prior, random_seed=seeds[1], **options)
+        a = _evidence(first, statement, prior, random_seed=seeds[0], **options)
+    names = statement, FULL_MODEL if against is None else against
+    notes = list(dict.fromkeys([*first.notes, *(second.notes if second else ()), *notes]))
+    warn_unreliable(problems := _problems(names, a, b))
+    log_bf, se = a.log_z - b.log_z, math.hypot(a.se, b.se)
+    return BayesFactor(log_bf, se, problems, tuple(notes), names, (a.method, b.method))
+
+
+def _evidence(side: Restricted, statement: str, prior: Any, **options: Any) -> Evidence:
+    """With no ``prior``, a constraint of the user's own is still reported as ambiguous."""
+    try:
+        return best_evidence(side.model, prior=None if prior is None else side.prior, **options)
+    except NoDensityError as error:
+        raise InputError(
+            f"No point was found at which {statement!r} holds and the model has any density. Either the prior "
+            "gives it no probability, or it makes the data impossible, and its Bayes factor is 0."
+        ) from error
+
+
+def _problems(names: tuple[str, str], a: Evidence, b: Evidence) -> tuple[Problem, ...]:
+    problems = [
+        problem.within(f"The estimate for {name!r} is not reliable.")
+        for name, evidence in zip(names, (a, b), strict=True)
+        for problem in problems_of(evidence)
+    ]
+    if improper_dimensions(a) != improper_dimensions(b):
+        cause = "The two sides do not share their improper priors, so their ratio holds an arbitrary constant."
+        problems.append(Problem("improper_prior", cause, "Give a proper prior to what the statement is about."))
+    return tuple(problems)
