@@ -1,32 +1,22 @@
 """`estimate_z`, the front door: for ordinary models, and for those with an observed energy."""
 
 from concurrent.futures import Executor
-from functools import partial
 from os import PathLike
 from typing import Any
 
-import numpy as np
 import pymc as pm
 
 from pymc_z import compat
-from pymc_z.diagnostics import thresholds
 from pymc_z.errors import InputError, one_of
 from pymc_z.evidence import methods
-from pymc_z.evidence.job import job_for
 from pymc_z.graph.compiler.compiling import chosen_backend
-from pymc_z.graph.copies import without_energies
 from pymc_z.graph.energy_ops import observed_energies
 from pymc_z.graph.space import model_in_use
 from pymc_z.normalising.model import is_summed
-from pymc_z.posterior.estimated import estimated_evidence
+from pymc_z.posterior.by_ratios import evidence_by_ratios
 from pymc_z.results import traces
 from pymc_z.results.evidence import Evidence
-from pymc_z.runtime import limits, progress
-from pymc_z.runtime.blocks import threads
 from pymc_z.runtime.locking import serialised
-from pymc_z.runtime.random import generator
-
-_AIMED_SE = 0.035
 
 
 @serialised
@@ -134,12 +124,5 @@ def estimate_z(
         raise InputError(f"{name}= needs a Z that can be summed, as with normaliser='exact'. Leave it out.")
     if idata is not None:  # it adds nothing, but a wrong one should not pass in silence
         traces.posterior_draws(idata, model, {})
-    rng = generator(random_seed)
-    aimed, accepted = (_AIMED_SE, thresholds.ACCEPTED_SE) if target_se is None else (target_se, target_se)
-    own_limits = options.pop("max_seconds"), options["max_evaluations"]
-    open_job: Any = partial(job_for, target_se=aimed, random_seed=rng, progressbar=progressbar, **options)
-    with threads(cores), limits.limited(*own_limits), progress.showing(progressbar):
-        with open_job(without_energies(model)):
-            pass  # bad arguments and improper priors are refused before the long work
-        with np.errstate(all="ignore"):
-            return estimated_evidence(model, open_job, normaliser == "auto", accepted, rng)
+    is_unasked = normaliser == "auto"
+    return evidence_by_ratios(model, is_unasked, target_se, random_seed, progressbar=progressbar, **options)

@@ -11,6 +11,10 @@ IMPRECISION = 1.5  # times target_se: a run sized from a pilot can miss its targ
 DISAGREEMENT = 5.0  # standard errors; a call makes several comparisons, of errors that are only estimates
 NEGLIGIBLE_GAP = 0.01  # in log Z, which no Bayes factor would feel
 
+# Sweeps
+ARRIVAL = 3.0  # standard errors between carried draws and an estimate; a false alarm costs only time
+CARRIED_SE = 0.05  # of a value between estimates, by default; as for a bridge
+
 # Coverage
 MISSED_MASS = 0.015, 0.04  # twice se, held between these: chance gives less, and more is never an error bar
 

@@ -46,7 +46,7 @@ def best_evidence(
     """By the method that suits the model. Any observed energy must have a Z that can be summed."""
     asked = TARGET_SE if target_se is None else target_se
     with job_for(model, target_se=asked, method="estimate_z", **options) as job:
-        return job.finished_or_not(lambda: _best(job, idata, reference, target_se is None))
+        return job.finished_or_not(lambda: best_for(job, idata, reference, target_se is None))
 
 
 def weighted_evidence(
@@ -107,7 +107,8 @@ def _against_series(job: Job, estimate: Estimate) -> Estimate:
     return estimate if head is None else checked(estimate, by_series(head)[1])
 
 
-def _best(job: Job, idata: compat.Trace, reference: Any, any_precision: bool) -> Estimate:
+def best_for(job: Job, idata: compat.Trace, reference: Any, any_precision: bool) -> Estimate:
+    """The plain integral that `best_evidence` reports, with its particles."""
     if job.is_discrete and reference is None:
         field, states = job.units.field, job.states(idata)
         return discrete.best_estimate(field, job.remaining_effort(), job.rng, states)

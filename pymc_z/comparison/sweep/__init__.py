@@ -1,1 +1,1 @@
-"""To be written."""
+"""Evidence over the values of one number, and over the rows seen."""

@@ -1,0 +1,182 @@
+"""log Z at each of some values: by full estimates at a few, the anchors, and by draws carried between them.
+
+Draws set out from one anchor and must arrive at the other's log Z. Where they do not, or cannot be carried
+at a small cost, a new anchor splits the stretch. At worst, every value has an estimate of its own.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pymc_z.comparison.sweep.anchors import Anchor, Row, Subject
+from pymc_z.diagnostics import thresholds
+from pymc_z.diagnostics.agreement import of_gap
+from pymc_z.diagnostics.problem import Problem
+from pymc_z.diagnostics.statistics import pareto_k
+from pymc_z.diagnostics.validity import of_compiled_code
+from pymc_z.errors import SamplingError
+from pymc_z.evidence.exploration import InfiniteMassError
+from pymc_z.montecarlo.carrying import ISLANDS, Carrier, StuckError, Tally, log_ratios
+from pymc_z.montecarlo.weights import effective_size, log_mean, normalised, standard_error
+from pymc_z.results.evidence import Evidence
+from pymc_z.runtime import progress
+from pymc_z.runtime.arrays import Floats
+
+_SHARE_OF_TIME = 0.4  # of what is left, for an anchor that others may follow
+_FOR_EACH_ROW = 0.5  # of an anchor's cost: the most that carrying may spend
+_FOR_PRECISION = 0.75  # of an anchor's cost: what it spends to go from the accepted error to the target
+
+
+@dataclass(eq=False)
+class Curve:
+    """``values`` ascend. ``evidence`` is that of a reliable anchor, if there is one."""
+
+    subject: Subject
+    values: Floats
+    rows: dict[int, Row] = field(default_factory=dict)
+    evidence: Evidence | None = None
+    error: SamplingError | None = None
+    _anchors: dict[int, Anchor] = field(default_factory=dict)
+    _wasted: float = 0.0  # in anchors, on draws that did not arrive
+
+    def fill(self) -> None:
+        """A limit or Ctrl-C leaves some ``rows`` out."""
+        settings, stretches = self.subject.settings, [(0, len(self.values) - 1)]
+        try:
+            while stretches and not settings.must_stop:
+                low, high = stretches.pop()
+                self._anchors = {i: anchor for i, anchor in self._anchors.items() if i >= low}
+                stretches += self._left_of(low, high)
+        except KeyboardInterrupt:
+            settings.interrupted = True
+        self._anchors.clear()
+
+    def _left_of(self, low: int, high: int) -> list[tuple[int, int]]:
+        """Work on a stretch of values, and give the parts that remain, the next one last."""
+        first, last, middle = self._anchor(low), self._anchor(high), (low + high) // 2
+        if high - low < 2:
+            return []
+        if not first.family:
+            return [(low + 1, high)]
+        if not last.family:
+            return [(low, high - 1)]
+        is_worth_trying = self._wasted < _FOR_EACH_ROW * len(self.values) and not self.subject.settings.must_stop
+        return [] if is_worth_trying and self._carried(low, high) else [(middle, high), (low, middle)]
+
+    def _anchor(self, index: int) -> Anchor:
+        if index not in self._anchors:
+            if self.subject.settings.must_stop:
+                return Anchor(Row())
+            try:
+                anchor = self.subject.anchor(self.values[index], _SHARE_OF_TIME, len(self.values) > 2)
+            except SamplingError as error:
+                self.error, anchor = self.error or error, Anchor(_failed(error))
+            self._anchors[index], self.rows[index] = anchor, anchor.row
+            if evidence := anchor.evidence:
+                self.evidence = self.evidence if self.evidence and self.evidence.reliable else evidence
+        return self._anchors[index]
+
+    def _carried(self, low: int, high: int) -> bool:
+        settings, indices = self.subject.settings, list(range(low, high + 1))
+        start, end = self._anchors[low], self._anchors[high]
+        cost, carrier = (start.cost + end.cost) / 2, None
+        try:
+            with settings.part(1.0, counted=False), np.errstate(all="ignore"):
+                if not _is_within(end, start):
+                    start, end, indices = end, start, indices[::-1]
+                assert start.family and start.draws  # noqa: PT018
+                values, budget = self.values[indices], max(_FOR_EACH_ROW * (len(indices) - 2), 1) * cost
+                carrier = Carrier(start.family, start.draws, values, _is_tame, budget, settings.rng)
+                tallies = self._tallies(carrier, start, end, cost)
+                log_z, se, _ = _pinned(tallies, start.plain, end.plain)
+                if _scouts_find_more(start, end, values, log_z, se, settings.rng) or of_compiled_code():
+                    raise StuckError
+        except (StuckError, SamplingError):
+            self._wasted += carrier.spent / cost if carrier else 1.0
+            return False
+        for index, tally, plain in zip(indices, tallies, map(Row, log_z, se), strict=True):
+            if index in (low, high):  # the carried draws are the more numerous
+                self.rows[index].moments = tally.moments()
+            elif not settings.must_stop:
+                self.rows[index] = self._normalised(index, plain, tally, start, end)
+        return True
+
+    def _tallies(self, carrier: Carrier, start: Anchor, end: Anchor, cost: float) -> list[Tally]:
+        """By as many passes as the errors need."""
+        settings = self.subject.settings
+        aimed = max(settings.aimed_se, start.plain.se, end.plain.se)
+        accepted = max(thresholds.CARRIED_SE, aimed) if settings.target_se is None else aimed
+        progress.stage("Carrying draws between estimates", len(carrier.values))
+        tallies, passes = carrier.first_pass(min(settings.aimed_se**-2, 2048)), 1
+        budget, carrier.budget = carrier.budget, math.inf
+        while True:
+            _, se, surprise = _pinned(tallies, start.plain, end.plain)
+            is_even = min(effective_size(np.log(t.shares.sum(axis=0))) for t in tallies) >= ISLANDS / 2
+            is_sound, with_one_more = is_even and se.max() <= accepted, carrier.spent * (1 + 1 / passes)
+            if not surprise <= thresholds.ARRIVAL:
+                raise StuckError
+            if is_sound and (se.max() <= aimed or with_one_more > _FOR_PRECISION * cost):
+                return tallies
+            if not is_sound and not max(with_one_more, carrier.spent * (se.max() / accepted) ** 2) <= budget:
+                raise StuckError
+            progress.stage("Carrying more draws")
+            tallies, passes = list(map(Tally.__add__, tallies, carrier.another_pass())), passes + 1
+
+    def _normalised(self, index: int, plain: Row, tally: Tally, start: Anchor, end: Anchor) -> Row:
+        correction = start.correction
+        if start.has_varying_mass or end.has_varying_mass:
+            try:
+                correction = self.subject.correction(self.values[index], _SHARE_OF_TIME)
+            except SamplingError as error:
+                return _failed(error)
+        se = math.hypot(plain.se, correction.se)
+        return Row(plain.log_z + correction.value, se, correction.problems, tally.moments())
+
+
+def _failed(error: SamplingError) -> Row:
+    return Row(problems=[Problem("no_estimate", f"There is no estimate. {error}")], is_infinite=isinstance(error, InfiniteMassError))
+
+
+def _is_tame(log_weights: Floats) -> bool:
+    is_harmless = normalised(log_weights).max() <= thresholds.HARMLESS_WEIGHT
+    return bool(is_harmless or not pareto_k(log_weights) > thresholds.DOUBTFUL_TAIL)
+
+
+def _is_within(inner: Anchor, outer: Anchor) -> bool:
+    """Whether KL(inner ‖ outer) is the lesser. Weights have the lighter tails from the wider density."""
+
+    def divergence(one: Anchor, other: Anchor) -> float:
+        assert one.family and one.draws and other.draws  # noqa: PT018
+        weights = normalised(one.draws.log_weights)
+        losses = one.draws.heights - one.family.heights(one.draws.x, other.draws.value)
+        return float(weights[weights > 0] @ losses[weights > 0]) + other.plain.log_z - one.plain.log_z
+
+    return not divergence(inner, outer) > divergence(outer, inner)
+
+
+def _pinned(tallies: list[Tally], start: Row, end: Row) -> tuple[Floats, Floats, float]:
+    """log Z and its error at each value, given both anchors; and the gap on arrival, in its own errors.
+
+    The gap is shared out among the values by their errors' covariance with it, which is least squares.
+    """
+    ratios, pulls = log_ratios(tallies)
+    covariances = start.se**2 + pulls @ pulls[-1]
+    gap, variance = end.log_z - start.log_z - ratios[-1], covariances[-1] + end.se**2
+    variances = start.se**2 + np.sum(pulls**2, axis=1) - covariances**2 / variance
+    se = np.sqrt(np.maximum(variances, (start.se**-2 + end.se**-2) ** -1))
+    return start.log_z + ratios + gap * covariances / variance, se, abs(gap) / math.sqrt(variance)
+
+
+def _scouts_find_more(
+    start: Anchor, end: Anchor, values: Floats, log_z: Floats, se: Floats, rng: np.random.Generator
+) -> bool:
+    """A mode may have mass only between the anchors, where neither's draws would show it."""
+    return any(
+        of_gap(log_mean(weights) - log_z[i], math.hypot(se[i], standard_error(weights)), "", "")
+        for anchor in (start, end)
+        if anchor.family
+        for i, weights in enumerate(anchor.family.scouted(values[1:-1], rng), 1)
+    )
