@@ -1,7 +1,7 @@
 """Sweeps against closed forms: what 20 values cost beside one estimate, and whether their errors are honest.
 
-    python sweeps.py                      # the cost of each case, warm and with compiling
-    python sweeps.py --seeds 10           # coverage
+python sweeps.py                      # the cost of each case, warm and with compiling
+python sweeps.py --seeds 10           # coverage
 """
 
 import argparse
@@ -68,7 +68,9 @@ def t_test_model(y, effect=True):
 
 def t_test(values=None):
     values = np.linspace(0.1, 2, 20) if values is None else values
-    return Case(t_test_model(SLEEP), values, lambda v: {"log_z": t_test_log_z(SLEEP, v)}, {"allow_improper": True})
+    return Case(
+        t_test_model(SLEEP), values, lambda v: {"log_z": t_test_log_z(SLEEP, v)}, {"allow_improper": True}
+    )
 
 
 def vast_t_test():
@@ -202,7 +204,14 @@ def wells(centres, log_heights, values, prior):
     def truth(v):
         def mass(centre):
             density = prior(None, v).pdf
-            return integrate.quad(lambda x: stats.norm.pdf(x, centre, 0.2) * density(x), centre - 3, centre + 3, points=[centre, 0, v], epsabs=0, limit=200)[0]
+            return integrate.quad(
+                lambda x: stats.norm.pdf(x, centre, 0.2) * density(x),
+                centre - 3,
+                centre + 3,
+                points=[centre, 0, v],
+                epsabs=0,
+                limit=200,
+            )[0]
 
         return {"log_z": logsumexp(log_heights, b=list(map(mass, centres))) - np.log(4 * np.pi)}
 
@@ -224,11 +233,13 @@ def passing_mode():
     def prior(module, v):
         return pm.StudentT("x", 3, mu=v, sigma=0.3) if module else stats.t(3, v, 0.3)
 
-    return wells([0, 40], [0, 12], np.linspace(-19, 19, 20) + 1, prior)
+    return wells([0, 40], [0, 17], np.linspace(-19, 19, 20) + 1, prior)
 
 
 TIMED = [t_test, vast_t_test, regression, mixed, mixed_non_centred, mixed_scale, lattice]
-CASES = {case.__name__: case for case in [*TIMED, non_centred, uniform, truncated, ordered, bimodal, passing_mode]}
+CASES = {
+    case.__name__: case for case in [*TIMED, non_centred, uniform, truncated, ordered, bimodal, passing_mode]
+}
 
 
 def timed(call, *arguments, **options):
@@ -268,12 +279,16 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", pz.ReliabilityWarning)
     if arguments.seeds:
-        print("| Case | Column | Reliable rows | Estimates | Largest `se` | 95% coverage | RMS z | Worst z | Seconds |")
+        print(
+            "| Case | Column | Reliable rows | Estimates | Largest `se` | 95% coverage | RMS z | Worst z | Seconds |"
+        )
         for name in arguments.cases or CASES:
             coverage(name, arguments.seeds)
     else:
         for case in uniform(), lattice(6):  # Numba loads its kernels
             pz.estimate_z(case.model, cores=1, progressbar=False)
-        print("| Case | Estimates | Largest `se` | One, warm | Sweep | Ratio | One, with compiling | Sweep | Ratio |")
+        print(
+            "| Case | Estimates | Largest `se` | One, warm | Sweep | Ratio | One, with compiling | Sweep | Ratio |"
+        )
         for name in arguments.cases or [case.__name__ for case in TIMED]:
             cost(name)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -25,10 +25,13 @@ from pymc_z.graph.compiler.compiling import GraphFunction
 from pymc_z.graph.compiler.lowering import interpret
 from pymc_z.graph.compiler.ties import is_real
 from pymc_z.graph.copies import model_from, without_initvals
+from pymc_z.graph.flat_graphs import gradient_if_any
 from pymc_z.graph.formulas import formula_of
 from pymc_z.graph.layout import flatten
 from pymc_z.graph.priors.wrappers import with_siblings
 from pymc_z.graph.space import Space
+from pymc_z.montecarlo.annealing import Target
+from pymc_z.montecarlo.dequantisation import Dequantisation
 from pymc_z.runtime.batched import Batched
 
 _MOST_NAMES_SHOWN = 30
@@ -165,37 +168,53 @@ class Swept:
             found = [t for t, own in each if self.is_read_by([own, graphs.jacobians.get(t, own)])]
             return [t for t in terms if any(other in found for other in with_siblings(t, model))]
 
-        return space.graph(("swept terms", self), find)
+        return space.graph(("terms", self), find)
 
     def heights(self, space: Space, value: float) -> Batched:
         """The sum of those `terms`, as a function of the flat vector with the value after it."""
         model, graphs, terms = space.model, space.graphs, self.terms(space)
 
-        def outputs() -> tuple[Any, Any]:
+        def build() -> GraphFunction:
             log_p = graphs.guarded(model, terms, graphs.log_density(model, terms)) if terms else pt.zeros(())
-            return log_p, pt.zeros(1)
+            return self._of_the_value(space, log_p, pt.zeros(1))
 
-        return self._function(space, ("swept heights", self), outputs, 1, value).counted()
+        return _bound(self._kept(space, "heights", build), space, value, 1).counted()
+
+    def target(self, space: Space, value: float) -> Target:
+        """As `heights`, for the whole density. Its slope along the value reads 0."""
+        model, graphs = space.model, space.graphs
+
+        def build() -> tuple[GraphFunction, bool]:
+            gradient, exists = gradient_if_any(log_p := graphs.log_density(model, None), graphs.x)
+            slopes = flatten([gradient, pt.zeros(1)])
+            return self._of_the_value(space, graphs.guarded(model, None, log_p), slopes), exists
+
+        function, has_gradient = self._kept(space, "target", build)
+        bins = Dequantisation(np.append(space.bins().levels, 0.0))
+        return Target(_bound(function, space, value, space.dim + 1), bins, has_gradient)
 
     def natural(self, space: Space, variables: Sequence[Any], value: float) -> Batched:
         """As `heights`, for a vector of these variables or deterministics."""
 
-        def outputs() -> tuple[Any, Any]:
-            return pt.zeros(()), flatten(space.graphs.of_x(space.model.replace_rvs_by_values(variables)))
+        def build() -> GraphFunction:
+            graphs = space.graphs.of_x(space.model.replace_rvs_by_values(variables))
+            return self._of_the_value(space, pt.zeros(()), flatten(graphs))
 
         size = sum(np.size(own) for own in interpret(variables, space.example))
-        return self._function(space, ("swept natural", self, *variables), outputs, size, value)
+        return _bound(self._kept(space, tuple(variables), build), space, value, size)
 
-    def _function(
-        self, space: Space, key: Any, outputs: Callable[[], tuple[Any, Any]], size: int, value: float
-    ) -> Batched:
-        def build() -> GraphFunction:
-            x = pt.tensor("x", shape=(space.dim + 1,), dtype="float64")
-            given = {space.graphs.x: x[:-1]}
-            for data, shape in zip(self.data, shapes, strict=True):
-                given[data] = data.type.filter_variable(pt.full(shape, x[-1], data.dtype))
-            return GraphFunction(x, *clone_replace(list(outputs()), given))
+    def _kept(self, space: Space, key: Hashable, build: Callable[[], Any]) -> Any:
+        return space.graph((key, self, *(data.get_value(borrow=True).shape for data in self.data)), build)
 
-        shapes = tuple(data.get_value(borrow=True).shape for data in self.data)
-        probe = space.initial + np.random.default_rng(0).uniform(0, 0.1, space.dim) * ~space.discrete
-        return space.graph((key, shapes), build).bind(np.append(probe, value), size, space.pooling_inputs())
+    def _of_the_value(self, space: Space, scalar: Any, vector: Any) -> GraphFunction:
+        x = pt.tensor("x", shape=(space.dim + 1,), dtype="float64")
+        given = {space.graphs.x: x[:-1]}
+        for data in self.data:
+            filled = pt.full(data.get_value(borrow=True).shape, x[-1], data.dtype)
+            given[data] = data.type.filter_variable(filled)
+        return GraphFunction(x, *clone_replace([scalar, vector], given))
+
+
+def _bound(function: GraphFunction, space: Space, value: float, outputs: int) -> Batched:
+    probe = space.initial + np.random.default_rng(0).uniform(0, 0.1, space.dim) * ~space.discrete
+    return function.bind(np.append(probe, value), outputs, space.pooling_inputs())

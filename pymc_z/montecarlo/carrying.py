@@ -26,7 +26,7 @@ _MOST_HALVINGS = 30
 _DRAWS_TO_FIT = 2048
 _MEMORY = 0.3, 0.7  # correlations of one kept state with the next, between which the thinning stays
 _MOST_THINNING = 64
-_OPERATIONS_FOR_A_STOP, _FOR_EACH_NUMBER = 1e8, 50  # Python's and NumPy's own
+_FOR_EACH_STOP, _FOR_EACH_NUMBER = 6e7, 50  # operations, Python's and NumPy's own
 
 
 class StuckError(Exception):
@@ -241,7 +241,9 @@ class Carrier:
             if last.overlap(here) < _WORTH_A_STOP:
                 break
             trial = trial if min(near, far) < trial < max(near, far) else (near + far) / 2
-            if self._serves(here, there := self._at(here, self._sign * math.exp(trial) if self._sign else trial)):
+            if self._serves(
+                here, there := self._at(here, self._sign * math.exp(trial) if self._sign else trial)
+            ):
                 near, last = trial, there
             else:
                 far = trial
@@ -253,7 +255,10 @@ class Carrier:
 
     def _adapt_thinning(self, here: Population, there: Population) -> None:
         """By how well the last chains forgot the one thing that matters: their weights at the next stop."""
-        if here is self.start or not (usable := np.isfinite(gains := there.log_weights - here.log_weights)).any():
+        if (
+            here is self.start
+            or not (usable := np.isfinite(gains := there.log_weights - here.log_weights)).any()
+        ):
             return
         gains = np.where(usable, gains - gains[usable].mean(), 0.0).reshape(-1, ISLANDS * _CHAINS)
         memory = np.mean(gains[1:] * gains[:-1]) / (np.mean(gains**2) + 1e-300)
@@ -261,7 +266,6 @@ class Carrier:
         self._thinning = int(np.clip(self._thinning * change, 1, _MOST_THINNING))
 
     def _stop_for(self, here: Population) -> _Stop:
-        self._pay(_OPERATIONS_FOR_A_STOP)
         draws = here.x[resample(here.log_weights, min(_DRAWS_TO_FIT, len(here.x)), self.rng)]
         return _Stop(here.value, self.family.kernel(draws, here.value, self.rng), self._thinning)
 
@@ -273,5 +277,5 @@ class Carrier:
         if not np.isfinite(here.log_weights).any():
             raise StuckError
         moved = here.moved(self.family, stop.kernel, stop.thinning, self.rng)
-        self._pay(len(moved.x) * stop.thinning * stop.kernel.cost + moved.x.size * _FOR_EACH_NUMBER)
+        self._pay(len(moved.x) * stop.thinning * stop.kernel.cost + moved.x.size * _FOR_EACH_NUMBER + _FOR_EACH_STOP)
         return moved

@@ -73,11 +73,17 @@ class Sweep(Judged):
         return f"at {len(index)} values of {self.name} from {index.min():.4g} to {index.max():.4g}"
 
     def _at(self, value: float) -> str:
-        return f"after {value} row{'s' * (value != 1)}" if self.is_sequential else f"at {self.name} = {value:.4g}"
+        return (
+            f"after {value} row{'s' * (value != 1)}"
+            if self.is_sequential
+            else f"at {self.name} = {value:.4g}"
+        )
 
     def _shown(self) -> pd.DataFrame:
         table = self.table
-        pairs = {"log Z": ("log_z", "se")} | ({} if self.against is None else {"log BF": ("log_bf", "log_bf_se")})
+        pairs = {"log Z": ("log_z", "se")} | (
+            {} if self.against is None else {"log BF": ("log_bf", "log_bf_se")}
+        )
         for name in self.variables[:_MOST_VARIABLES_SHOWN]:
             pairs |= {f"{name} {kind}": (f"{name}_{kind}", f"{name}_{kind}_se") for kind in ("mean", "var")}
         columns = {label: list(map(with_error, table[a], table[b])) for label, (a, b) in pairs.items()}
@@ -110,12 +116,16 @@ class Sweep(Judged):
 
         def point(value: float) -> str:
             found = table.loc[value, column]
-            return f"{with_error(found, table.loc[value, errors]) if self.against is None else bf_text(found)}"
+            return (
+                f"{with_error(found, table.loc[value, errors]) if self.against is None else bf_text(found)}"
+            )
 
         if len(table):
             least, most, last = table[column].idxmin(), table[column].idxmax(), table.index.max()
             found = f"ranges from {point(least)} {self._at(least)} to {point(most)} {self._at(most)}"
-            found += f", and is {point(last)} {self._at(last)}" * (self.is_sequential and last not in (least, most))
+            found += f", and is {point(last)} {self._at(last)}" * (
+                self.is_sequential and last not in (least, most)
+            )
             how = "sequential Monte Carlo between estimates at " if self.estimates < len(self.table) else ""
             how = f"{how}{self.estimates} of them" if how else "an estimate at each"
             text = (
@@ -135,13 +145,20 @@ class Sweep(Judged):
         signs = set(np.sign(table["log_bf"]) * (table["log_bf"].abs() > 2 * table["log_bf_se"]))
         if {-1, 1} <= signs:
             return f": which of the two the data favour depends on {self.name}"
-        return "" if 0 in signs else f": the data favour {'the model' if 1 in signs else self.against} throughout"
+        return (
+            ""
+            if 0 in signs
+            else f": the data favour {'the model' if 1 in signs else self.against} throughout"
+        )
 
     def to_netcdf(self, path: str | PathLike[str]) -> None:
         """Save it to one netCDF file, for `load`. A failed write leaves an older file whole."""
         values = {item.name: getattr(self, item.name) for item in fields(self) if item.name != "table"}
         # By number, as a column's name is the user's own text.
-        arrays = {"value": ("row", self.table.index), "cells": (("row", "column"), self.table.to_numpy(float))}
+        arrays = {
+            "value": ("row", self.table.index),
+            "cells": (("row", "column"), self.table.to_numpy(float)),
+        }
         storage.write(path, "Sweep", values | {"columns": list(self.table)}, {"table": xr.Dataset(arrays)})
 
     @classmethod

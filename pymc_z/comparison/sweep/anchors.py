@@ -145,7 +145,9 @@ class Subject:
         with limits.lifted(), np.errstate(all="ignore"):
             if shared := population_of(job, found[0], swept, value, self.names):
                 (anchor.family, anchor.draws), anchor.plain = shared, Row(found[0].log_z, found[0].se)
-        masses = {term.name for factor in job.audit.factors for term in factor.terms} | {*job.audit.log_masses}
+        masses = {term.name for factor in job.audit.factors for term in factor.terms} | {
+            *job.audit.log_masses
+        }
         anchor.has_varying_mass = bool(masses) and any(t.name in masses for t in swept.terms(job.prior_space))
         return anchor
 
@@ -168,5 +170,9 @@ class Subject:
             row.moments = Tally.of(np.zeros(draws.shape[:2]), draws).moments()
 
     def correction(self, value: float, share: float) -> Correction:
-        with self.swept.at(value), self.settings.part(share), self.settings.job(self.model, self.prior) as job:
+        with (
+            self.swept.at(value),
+            self.settings.part(share),
+            self.settings.job(self.model, self.prior) as job,
+        ):
             return job.correction

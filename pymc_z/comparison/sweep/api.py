@@ -87,8 +87,13 @@ def sweep(
     >>> pz.plot_sweep(result)
     """
     if not isinstance(name := getattr(name, "name", name), str):
-        raise InputError(f'name must be that of a pm.Data or of a prior\'s parameter, such as "x.sigma"; got {name!r}.')
-    index, names = pd.Index(_distinct("values", values, "np.geomspace(0.1, 10, 20)"), name=name), _names(var_names)
+        raise InputError(
+            f'name must be that of a pm.Data or of a prior\'s parameter, such as "x.sigma"; got {name!r}.'
+        )
+    index, names = (
+        pd.Index(_distinct("values", values, "np.geomspace(0.1, 10, 20)"), name=name),
+        _names(var_names),
+    )
     settings = _settings(target_se, max_seconds, allow_improper, random_seed, cores, progressbar)
     given = model_in_use(model)
     pair = _Pair.of(with_data_called(given, name) or given, against, prior)
@@ -99,7 +104,9 @@ def sweep(
         raise unknown_name(given, name)
     swept.require_to_hold(index.to_numpy())
     if not any(swept.changes(own, names if own is pair.model else ()) for own in pair.models):
-        raise InputError(f"Nothing in the density depends on {name!r}. Use it in a distribution or a potential.")
+        raise InputError(
+            f"Nothing in the density depends on {name!r}. Use it in a distribution or a potential."
+        )
     notes = [f"{name!r} is an integer, so each value had an estimate of its own."] * (not swept.is_real)
     return _warned(_swept(pair, swept, index, names, settings, notes))
 
@@ -155,7 +162,9 @@ def sequential(
         pair = replace(pair, other=other)
     pair = replace(pair, model=cut)
     swept, may_skip = Swept.of(pair.models, ROWS_SEEN), sizes is None and bool(allow_improper)
-    return _warned(replace(_swept(pair, swept, index, names, settings, rows.notes, may_skip), is_sequential=True))
+    return _warned(
+        replace(_swept(pair, swept, index, names, settings, rows.notes, may_skip), is_sequential=True)
+    )
 
 
 @dataclass(frozen=True)
@@ -183,7 +192,9 @@ class _Pair:
         other, names = model_in_use(against), _names(prior, "prior")
         own = [name for name in names if name in model.named_vars or name not in other.named_vars]
         others = [term.name for term in other.potentials + other.free_RVs if term.name in names]
-        return cls(model, *((None, other, None) if prior is None else (own, other, others)), "the other model")
+        return cls(
+            model, *((None, other, None) if prior is None else (own, other, others)), "the other model"
+        )
 
     @property
     def models(self) -> list[pm.Model]:
@@ -208,8 +219,15 @@ def _swept(
         others = rows_of(other, index)
     curve = filled(Subject(pair.model, pair.prior, swept, names, settings), values)
     rows, pairs_own = rows_of(curve, index), of_the_pair(curve, other) if others else ((), ())
-    if may_skip and (skipped := int(np.argmin([a.is_infinite or b.is_infinite for a, b in zip(rows, others or rows, strict=True)]))):
-        notes = [*notes, f"Z is infinite with {index[skipped - 1]} of the rows or fewer, as a prior is improper."]
+    if may_skip and (
+        skipped := int(
+            np.argmin([a.is_infinite or b.is_infinite for a, b in zip(rows, others or rows, strict=True)])
+        )
+    ):
+        notes = [
+            *notes,
+            f"Z is infinite with {index[skipped - 1]} of the rows or fewer, as a prior is improper.",
+        ]
         index, rows, others = index[skipped:], rows[skipped:], others and others[skipped:]
     table = table_of(rows, others, scalars, index)
     table["reliable"] &= not pairs_own[0]
@@ -219,7 +237,11 @@ def _swept(
         against=pair.label,
         variables=tuple(scalars),
         estimates=sum(row.is_anchor for row in rows),
-        problems=(*problems_in(rows, index), *problems_in(others or [], index, f", for {pair.label}"), *pairs_own[0]),
+        problems=(
+            *problems_in(rows, index),
+            *problems_in(others or [], index, f", for {pair.label}"),
+            *pairs_own[0],
+        ),
         notes=(*notes, *pair.notes, *pairs_own[1]),
     )
 
@@ -242,7 +264,9 @@ def _settings(
 
 def _names(given: Any, argument: str = "var_names") -> list[str]:
     is_one = isinstance(given, str) or hasattr(given, "owner") or not isinstance(given, Iterable)
-    names = [getattr(entry, "name", entry) for entry in (() if given is None else [given] if is_one else given)]
+    names = [
+        getattr(entry, "name", entry) for entry in (() if given is None else [given] if is_one else given)
+    ]
     if not all(isinstance(name, str) for name in names):
         raise InputError(f"{argument} must be names of the model's variables; got {given!r}.")
     return list(dict.fromkeys(map(str, names)))
@@ -250,13 +274,21 @@ def _names(given: Any, argument: str = "var_names") -> list[str]:
 
 def _distinct(argument: str, given: Any, example: str) -> Floats:
     """In the order given."""
-    is_lazy = isinstance(given, Iterable) and not hasattr(given, "__array__") and not isinstance(given, str | bytes | Mapping)
+    is_lazy = (
+        isinstance(given, Iterable)
+        and not hasattr(given, "__array__")
+        and not isinstance(given, str | bytes | Mapping)
+    )
     numbers = np.atleast_1d(np.asarray(list(given) if is_lazy else given, dtype=object))
     are_numbers = all(isinstance(v, Real) and not isinstance(v, bool) and math.isfinite(v) for v in numbers)
     if not (numbers.size and are_numbers):
-        raise InputError(f"{argument} must be a flat list of finite numbers, such as {example}; got {given!r:.200}.")
+        raise InputError(
+            f"{argument} must be a flat list of finite numbers, such as {example}; got {given!r:.200}."
+        )
     if len(distinct := pd.unique(numbers.astype(float))) > _MOST_VALUES:
-        raise InputError(f"{argument} has {len(distinct):,} numbers, and the most is {_MOST_VALUES:,}. Pass fewer.")
+        raise InputError(
+            f"{argument} has {len(distinct):,} numbers, and the most is {_MOST_VALUES:,}. Pass fewer."
+        )
     return distinct
 
 
@@ -266,7 +298,9 @@ def _sizes(given: Any, count: int) -> Any:
         return np.arange(1, steps + 1) * count // steps
     sizes = _distinct("sizes", given, "[10, 20, 50]")
     if (wrong := sizes[(sizes < 1) | (sizes > count) | (sizes % 1 != 0)]).size:
-        raise InputError(f"sizes must be whole numbers from 1 to {count}, the number of rows; got {wrong[0]:g}.")
+        raise InputError(
+            f"sizes must be whole numbers from 1 to {count}, the number of rows; got {wrong[0]:g}."
+        )
     return sizes.astype(np.int64)
 
 

@@ -20,7 +20,7 @@ from pymc_z.diagnostics.validity import of_compiled_code
 from pymc_z.errors import SamplingError
 from pymc_z.evidence.exploration import InfiniteMassError
 from pymc_z.montecarlo.carrying import ISLANDS, Carrier, StuckError, Tally, log_ratios
-from pymc_z.montecarlo.weights import effective_size, log_mean, normalised, standard_error
+from pymc_z.montecarlo.weights import log_mean, normalised, standard_error
 from pymc_z.results.evidence import Evidence
 from pymc_z.runtime import progress
 from pymc_z.runtime.arrays import Floats
@@ -63,7 +63,9 @@ class Curve:
             return [(low + 1, high)]
         if not last.family:
             return [(low, high - 1)]
-        is_worth_trying = self._wasted < _FOR_EACH_ROW * len(self.values) and not self.subject.settings.must_stop
+        is_worth_trying = (
+            self._wasted < _FOR_EACH_ROW * len(self.values) and not self.subject.settings.must_stop
+        )
         return [] if is_worth_trying and self._carried(low, high) else [(middle, high), (low, middle)]
 
     def _anchor(self, index: int) -> Anchor:
@@ -111,16 +113,18 @@ class Curve:
         accepted = max(thresholds.CARRIED_SE, aimed) if settings.target_se is None else aimed
         progress.stage("Carrying draws between estimates", len(carrier.values))
         tallies, passes = carrier.first_pass(min(settings.aimed_se**-2, 2048)), 1
-        budget, carrier.budget = carrier.budget, math.inf
+        budget, carrier.budget, most = carrier.budget, math.inf, math.inf
         while True:
             _, se, surprise = _pinned(tallies, start.plain, end.plain)
-            is_even = min(effective_size(np.log(t.shares.sum(axis=0))) for t in tallies) >= ISLANDS / 2
-            is_sound, with_one_more = is_even and se.max() <= accepted, carrier.spent * (1 + 1 / passes)
+            spread = max(np.sum(ISLANDS * tally.shares.sum(axis=0) ** 2) - 1 for tally in tallies)
+            shortfall = max((se.max() / accepted) ** 2, spread / thresholds.ISLANDS_SPREAD)
+            # An error that does not fall as it should is that of the anchor's draws, or of rare heavy ones.
+            most, each = min(most, 2 * shortfall * passes + 1), carrier.spent / passes
             if not surprise <= thresholds.ARRIVAL:
                 raise StuckError
-            if is_sound and (se.max() <= aimed or with_one_more > _FOR_PRECISION * cost):
+            if shortfall <= 1 and (se.max() <= aimed or carrier.spent + each > _FOR_PRECISION * cost):
                 return tallies
-            if not is_sound and not max(with_one_more, carrier.spent * (se.max() / accepted) ** 2) <= budget:
+            if not (shortfall <= 1 or max(shortfall * passes, passes + 1) <= min(most, budget / each)):
                 raise StuckError
             progress.stage("Carrying more draws")
             tallies, passes = list(map(Tally.__add__, tallies, carrier.another_pass())), passes + 1
@@ -137,7 +141,10 @@ class Curve:
 
 
 def _failed(error: SamplingError) -> Row:
-    return Row(problems=[Problem("no_estimate", f"There is no estimate. {error}")], is_infinite=isinstance(error, InfiniteMassError))
+    return Row(
+        problems=[Problem("no_estimate", f"There is no estimate. {error}")],
+        is_infinite=isinstance(error, InfiniteMassError),
+    )
 
 
 def _is_tame(log_weights: Floats) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,49 +13,69 @@ from pymc_z.evidence.job import Job
 from pymc_z.graph.discrete import units_of
 from pymc_z.graph.space import Space
 from pymc_z.graph.swept import Swept
-from pymc_z.montecarlo.annealing import Target, stationary_moves
+from pymc_z.montecarlo.annealing import Annealer, Target, stationary_moves
 from pymc_z.montecarlo.carrying import ISLANDS, Population
 from pymc_z.montecarlo.discrete import chains
-from pymc_z.montecarlo.discrete.field import Field
+from pymc_z.montecarlo.discrete.field import Alphabet, Field
 from pymc_z.montecarlo.discrete.probing import by_local_terms
+from pymc_z.montecarlo.integrand import Integrand
 from pymc_z.montecarlo.mcmc.step_size import LONGEST_TYPICAL_STEP, adapted
 from pymc_z.montecarlo.references.centring import fit_pooling
-from pymc_z.montecarlo.references.mixture import Component, Mixture, move_cost
+from pymc_z.montecarlo.references.mixture import Component, Mixture
 from pymc_z.montecarlo.references.mixture_fit import fit_clipped, fit_mixture
 from pymc_z.montecarlo.weights import resample, spread_sample
 from pymc_z.runtime.arrays import Floats
 from pymc_z.runtime.locking import cached_property
 
 _FEWEST_DRAWS, _MOST_NUMBERS = 4 * ISLANDS, 2**23
-_TRIAL_DRAWS, _MOST_TRIALS, _MOST_LEAPFROGS = 128, 12, 16
+_TRIAL_DRAWS, _MOST_TRIALS = 128, 12
+_NO_WIDTH = 1e-100
 _MOST_FOR_A_COVARIANCE, _MOST_FOR_A_MIXTURE = 256, 24  # dimensions
 _SHORT_STEP = 0.4  # of the usual one; a single shape then fits the draws poorly
 _SWEEPS_IN_A_MOVE = 2  # as keeping a state costs about as much as a sweep
-_SCOUTS, _MOST_FOR_SCOUTS, _LOWEST_HEIGHT = 8192, 12, -1e9  # below that, a difference is mostly rounding
+_MOST_SCOUTS, _FOR_SCOUTS, _MOST_FOR_SCOUTS = 8192, 5e7, 12  # draws, operations and dimensions
+_LOWEST_HEIGHT = -1e9  # below it, a difference of heights is mostly rounding
+
+
+def _with_value(x: Any, value: float) -> Floats:
+    return np.column_stack([x, np.full(len(x), value)])
 
 
 @dataclass(frozen=True, eq=False)
 class _Hamiltonian:
+    """The ``target``'s last coordinate is the ``value``, along which the ``metric`` has no width."""
+
     target: Target
+    value: float
     metric: Mixture
     step: float
 
-    @property
-    def cost(self) -> float:
-        leapfrogs = min(1.4 / self.step + 1, _MOST_LEAPFROGS) if self.target.has_gradient else 1
-        return (1 + leapfrogs + self.target.discrete.sum()) * (self.target.density.cost + move_cost(self.metric))
+    @classmethod
+    def tuned(
+        cls, target: Target, value: float, shapes: Sequence[Component], x: Floats, rng: np.random.Generator
+    ) -> _Hamiltonian:
+        def pinned(shape: Component) -> Component:
+            centre, scale = np.append(shape.centre, value), np.append(shape.scale, _NO_WIDTH)
+            basis = _with_value(shape.basis, 0.0) if shape.stretch.size else shape.basis
+            return replace(shape, centre=centre, scale=scale, basis=basis)
 
-    def __call__(self, x: Floats, moves: int, rng: np.random.Generator) -> Floats:
-        return stationary_moves(self.target, self.metric, x, np.full(moves, self.step), rng, _MOST_LEAPFROGS).x
-
-    def tuned(self, x: Floats, rng: np.random.Generator) -> _Hamiltonian:
-        x, step, wanted = spread_sample(x, _TRIAL_DRAWS), self.step, self.target.target_accept
+        metric, step = Mixture(list(map(pinned, shapes))), target.first_step
+        x = _with_value(spread_sample(x, _TRIAL_DRAWS), value)
         for _ in range(_MOST_TRIALS):
-            trial = stationary_moves(self.target, self.metric, x, np.array([step]), rng, 4)
-            step, before = min(adapted(step, trial.acceptance.mean(), wanted), LONGEST_TYPICAL_STEP), step
+            acceptance = stationary_moves(target, metric, x, np.array([step]), rng, 4).acceptance.mean()
+            step, before = min(adapted(step, acceptance, target.target_accept), LONGEST_TYPICAL_STEP), step
             if abs(step / before - 1) < 0.1:
                 break
-        return replace(self, step=float(step))
+        return cls(target, value, metric, float(step))
+
+    @property
+    def cost(self) -> float:
+        move = Annealer(self.target, self.metric, self.metric, np.ones(2), np.array([self.step]))
+        return move.evaluations * move.cost
+
+    def __call__(self, x: Floats, moves: int, rng: np.random.Generator) -> Floats:
+        steps = np.full(moves, self.step)
+        return stationary_moves(self.target, self.metric, _with_value(x, self.value), steps, rng).x[:, :-1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,19 +100,12 @@ class ModelFamily:
     value: float
     names: Sequence[str]
 
-    def _at(self, value: float, build: Callable[[Space], Any]) -> Any:
-        with self.swept.at(value):
-            return build(self.space.recipe()())
-
-    def _with_value(self, x: Any, value: float) -> Floats:
-        return np.column_stack([x, np.full(len(x), value)])
-
     @cached_property
     def _natural(self) -> Any:
         return self.swept.natural(self.space, [self.space.model[name] for name in self.names], self.value)
 
     def features(self, x: Any, value: float) -> Floats:
-        return self._natural(self._with_value(x, value))[1] if self.names else np.zeros((len(x), 0))
+        return self._natural(_with_value(x, value))[1] if self.names else np.zeros((len(x), 0))
 
     def scouted(self, values: Floats, rng: np.random.Generator) -> list[Floats]:
         """For each value, log weights with mean Z, of draws that owe nothing to any posterior; or none."""
@@ -101,10 +114,13 @@ class ModelFamily:
 
 @dataclass(eq=False)
 class Continuous(ModelFamily):
-    """``broad`` is where the search for modes began."""
+    """``integrand`` is the estimate's own, unless that was of a reduced model."""
 
-    broad: Mixture | None = None
-    _step: float = 0.0
+    integrand: Integrand | None = None
+
+    @cached_property
+    def _target(self) -> Target:
+        return self.swept.target(self.space, self.value)
 
     @cached_property
     def _heights(self) -> Any:
@@ -115,25 +131,25 @@ class Continuous(ModelFamily):
         return self._heights.cost
 
     def heights(self, x: Floats, value: float) -> Floats:
-        return self._heights.log_density(self._with_value(x, value))
+        return self._heights.log_density(_with_value(x, value))
 
     def kernel(self, x: Floats, value: float, rng: np.random.Generator) -> _Hamiltonian:
-        target = self._at(value, Space.target)
-        diagonal = Component(1.0, 5.0, x.mean(axis=0), x.std(axis=0) + 1e-150)
-        shape = fit_clipped(x) if target.dim <= _MOST_FOR_A_COVARIANCE else diagonal
-        kernel = _Hamiltonian(target, Mixture([shape]), self._step or target.first_step).tuned(x, rng)
-        self._step = kernel.step
-        if kernel.step < _SHORT_STEP * target.first_step and target.dim <= _MOST_FOR_A_MIXTURE:
-            x = spread_sample(x, 8 * _TRIAL_DRAWS)
-            return _Hamiltonian(target, fit_mixture(x, np.ones(len(x)), rng), target.first_step).tuned(x, rng)
-        return kernel
+        target, dim = self._target, self.space.dim
+        diagonal = Component(1.0, 5.0, x.mean(axis=0), x.std(axis=0) + _NO_WIDTH)
+        shapes = [fit_clipped(x) if dim <= _MOST_FOR_A_COVARIANCE else diagonal]
+        kernel = _Hamiltonian.tuned(target, value, shapes, x, rng)
+        if kernel.step >= _SHORT_STEP * target.first_step or dim > _MOST_FOR_A_MIXTURE:
+            return kernel
+        x = spread_sample(x, 8 * _TRIAL_DRAWS)
+        return _Hamiltonian.tuned(target, value, fit_mixture(x, np.ones(len(x)), rng).components, x, rng)
 
     def scouted(self, values: Floats, rng: np.random.Generator) -> list[Floats]:
-        if self.broad is None or self.space.dim > _MOST_FOR_SCOUTS:
+        """From where the search for modes began."""
+        if self.integrand is None or self.space.dim > _MOST_FOR_SCOUTS:
             return []
-        x, density = self.broad.draw(_SCOUTS, rng), self._at(self.value, Space.target).density
-        own = self.heights(x, self.value)
-        rest = np.where(own > _LOWEST_HEIGHT, density.log_density(x) - own - self.broad.log_density(x), -np.inf)
+        density, broad = self.integrand.target.density, self.integrand.start()
+        own = self.heights(x := broad.draw(int(min(_FOR_SCOUTS / density.cost, _MOST_SCOUTS)) + 2, rng), self.value)
+        rest = np.where(own > _LOWEST_HEIGHT, density.log_density(x) - own - broad.log_density(x), -np.inf)
         return [rest + self.heights(x, value) for value in values]
 
 
@@ -141,11 +157,13 @@ class Continuous(ModelFamily):
 class Discrete(ModelFamily):
     """Its draws are levels."""
 
+    alphabet: Alphabet
     _fields: dict[float, Field] = field(default_factory=dict)
 
     def _field(self, value: float) -> Field:
         if value not in self._fields:
-            self._fields[value] = self._at(value, units_of).field
+            with self.swept.at(value):
+                self._fields[value] = units_of(self.space.recipe()()).field
         return self._fields[value]
 
     @property
@@ -157,11 +175,7 @@ class Discrete(ModelFamily):
         return self._field(value).log_density(np.ascontiguousarray(x.T))
 
     def features(self, x: Any, value: float) -> Floats:
-        return super().features(self._alphabet.values(x) if self.names else x, value)
-
-    @cached_property
-    def _alphabet(self) -> Any:
-        return self._at(self.value, units_of).alphabet
+        return super().features(self.alphabet.values(x) if self.names else x, value)
 
     def kernel(self, x: Any, value: float, rng: np.random.Generator) -> _Gibbs:
         return _Gibbs(by_local_terms(self._field(value)))
@@ -177,12 +191,12 @@ def population_of(
     x, log_weights = estimate.x[:count], estimate.log_weights[:count]
     family: Continuous | Discrete
     if job.is_discrete:
-        family = Discrete(job.plain_space, swept, value, names)
+        family = Discrete(job.plain_space, swept, value, names, job.units.alphabet)
     elif estimate.as_written:
         space, x = _pooled(job, estimate.as_written(x, job.rng), log_weights)
         family = Continuous(space, swept, value, names)
     else:
-        family = Continuous(job.space, swept, value, names, job.integrand.start())
+        family = Continuous(job.space, swept, value, names, job.integrand)
     population = Population.of(family, x, log_weights, value)
     return (family, population) if np.isfinite(population.log_weights).any() else None
 

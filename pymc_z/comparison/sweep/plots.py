@@ -10,7 +10,13 @@ from pymc_z.results.bayes_factor import bf_text
 from pymc_z.results.plots import DOUBTED, TRUSTED
 from pymc_z.results.sweep import Sweep
 
-_ROUND_FACTORS = [(1, 1.1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 7, 8, 9), (1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1, 3), (1,)]
+_ROUND_FACTORS = [
+    (1, 1.1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 7, 8, 9),
+    (1, 1.5, 2, 3, 5, 7),
+    (1, 2, 5),
+    (1, 3),
+    (1,),
+]
 _MOST_TICKS = 9
 
 
@@ -27,7 +33,9 @@ def plot_sweep(result: Sweep, *, column: str | None = None, ax: Any = None) -> A
     from matplotlib import pyplot as plt
 
     if not isinstance(result, Sweep):
-        raise InputError(f"plot_sweep needs the result of pz.sweep or pz.sequential; got {type(result).__name__}.")
+        raise InputError(
+            f"plot_sweep needs the result of pz.sweep or pz.sequential; got {type(result).__name__}."
+        )
     labels = {"log_z": "log Z"} | ({} if result.against is None else {"log_bf": "log Bayes factor"})
     default = list(labels)[-1]
     for name in result.variables:
@@ -75,7 +83,9 @@ def _add_factors(ax: Any) -> None:
     decades = np.arange(first, last + 1, max((last - first) // _MOST_TICKS + 1, 1)) * np.log(10)
     for factors in _ROUND_FACTORS:
         ticks = np.add.outer(decades, np.log(factors)).ravel()
-        if len(ticks := ticks[(low <= ticks) & (ticks <= high)]) <= _MOST_TICKS and (len(decades) < 6 or len(factors) == 1):
+        if len(ticks := ticks[(low <= ticks) & (ticks <= high)]) <= _MOST_TICKS and (
+            len(decades) < 6 or len(factors) == 1
+        ):
             break
     ticks = ticks if len(ticks) > 1 else np.linspace(low, high, 5)[1:-1]
     right = ax.secondary_yaxis("right")

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pymc as pm
 
 from pymc_z.comparison.bayes_factors import bayes_factor
 from pymc_z.comparison.sweep.anchors import Row, Subject
@@ -88,9 +89,13 @@ def table_of(rows: list[Row], others: list[Row] | None, scalars: list[str], inde
         columns["bf"] = bf_of(columns["log_bf"])
     unknown = np.full((len(scalars), 4), np.nan)
     moments = np.array([unknown if row.moments is None else row.moments for row in rows])
-    for label, (mean, mean_se, variance, variance_se) in zip(scalars, moments.transpose(1, 2, 0), strict=True):
+    for label, (mean, mean_se, variance, variance_se) in zip(
+        scalars, moments.transpose(1, 2, 0), strict=True
+    ):
         # Where every draw was the same, as on a frozen lattice, a rare state may yet have been missed.
-        if (is_still := variance <= (1e-13 * mean) ** 2).any() and (varies := ~is_still & (variance > 0)).any():
+        if (is_still := variance <= (1e-13 * mean) ** 2).any() and (
+            varies := ~is_still & (variance > 0)
+        ).any():
             mean_se[is_still], variance_se[is_still] = mean_se[varies].min(), variance_se[varies].min()
         own = {"mean": mean, "mean_se": mean_se, "var": variance, "var_se": variance_se}
         columns |= {f"{label}_{kind}": column for kind, column in own.items()}
@@ -117,7 +122,9 @@ def problems_in(rows: list[Row], index: pd.Index, whose: str = "") -> list[Probl
 def of_the_pair(curve: Curve, other: Curve) -> tuple[Sequence[Problem], Sequence[str]]:
     """The problems and notes of `bayes_factor` that are not those of either estimate."""
     assert curve.evidence and other.evidence  # noqa: PT018
-    a, b = (replace(e, log_z=0.0, se=0.0, reliable=True, problems=()) for e in (curve.evidence, other.evidence))
+    a, b = (
+        replace(e, log_z=0.0, se=0.0, reliable=True, problems=()) for e in (curve.evidence, other.evidence)
+    )
     with quiet(ReliabilityWarning):
         factor = bayes_factor(a, b, names=("the model", "against"))
     return factor.problems, factor.notes
