@@ -113,3 +113,9 @@ FAR_FROM_FIT = 3.0  # standard deviations; further, the draws at the fit no long
 RIVAL_MODE = 5.0  # log mass below the fit's, about 1%; generous, as the loss is only roughly the likelihood
 SHALLOW_VALLEY = 0.5  # in log density, the fall over one standard deviation; chains cross any less
 MODES_APART = 3.0  # a valley this deep in log density, or a shallow one over as many standard deviations
+
+# Sums over models
+LEAST_EFFICIENCY = 0.02  # ESS over draws; with less, a proposal is too unlike the posterior to show its faults
+ROUGH_ERRORS = 3.0  # of its own errors, by which an estimate that failed a check may be too low
+UNSEEN_MODE = 3.0  # in log Z, beyond the gap that was seen, once one model has shown a second mode
+SEARCH_ROUNDS_APART = 4.0  # standard errors between two rounds, in the worst of up to 64 terms

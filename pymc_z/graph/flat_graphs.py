@@ -98,6 +98,7 @@ class FlatGraphs:
         self.precision, self.observation = (pytensor.shared(np.zeros(size), shape=(size,)) for _ in range(2))
         self._values: dict[Any, Any] = {}
         self.jacobians: dict[Any, Any] = {}
+        self.log_widths: dict[Any, Any] = {}
         own = dict(zip(self._priors, self.pooled, strict=True))
         for i, (slot, transform) in enumerate(zip(slots, maps, strict=True)):  # parents come first
             piece = inputs[i].reshape(slot.shape) if inputs else slot.cut_from(self.x)
@@ -107,7 +108,8 @@ class FlatGraphs:
                 data = own[slot].cut_from(self.precision), own[slot].cut_from(self.observation)
                 location, scale = self.of_x(self._priors[slot])
                 centre, width = centre_and_width(location, scale, *data)
-                piece, self.jacobians[slot.variable] = centre + width * piece, pt.log(width).sum()
+                piece, self.log_widths[slot.variable] = centre + width * piece, pt.log(width)
+                self.jacobians[slot.variable] = self.log_widths[slot.variable].sum()
             value = model.rvs_to_values[slot.variable]
             self._values[value] = as_type_of(value, piece)
 
