@@ -122,3 +122,4 @@ LEAST_EFFICIENCY = 0.02  # ESS over draws; with less, a proposal is too unlike t
 ROUGH_ERRORS = 3.0  # of its own errors, by which an estimate that failed a check may be too low
 UNSEEN_MODE = 3.0  # in log Z, beyond the gap that was seen, once one model has shown a second mode
 SEARCH_ROUNDS_APART = 4.0  # standard errors between two rounds, in the worst of up to 64 terms
+FAR_FROM_ABSENT = 8.0  # posterior sds, or 32 in log density, which no prior's width makes up for

@@ -14,9 +14,10 @@ from pymc_z.graph.compiler.lowering import drawn
 from pymc_z.graph.formulas import formula_of
 from pymc_z.graph.priors.potentials import numbers_in
 from pymc_z.graph.priors.wrappers import components, is_distribution
+from pymc_z.graph.roles import roles
 from pymc_z.graph.space import Space
 from pymc_z.results import data_digests, traces
-from pymc_z.results.evidence import BAMBI_PRIORS
+from pymc_z.results.evidence import BAMBI_PRIORS, ROLES
 
 
 def data_record(space: Space, likelihoods: list[Any]) -> dict[str, xr.Dataset]:
@@ -29,6 +30,8 @@ def data_record(space: Space, likelihoods: list[Any]) -> dict[str, xr.Dataset]:
             groups["observed_data"][rv.name].attrs |= record
     if (formula := formula_of(model)) and "observed_data" in groups:
         groups["observed_data"].attrs[BAMBI_PRIORS] = json.dumps(formula.priors)
+    if "observed_data" in groups:
+        groups["observed_data"].attrs[ROLES] = space.graph("roles", lambda: json.dumps(roles(model)))
     if likelihoods:
         numbers = {potential.name: numbers_in(model, potential) for potential in likelihoods}
         groups[data_digests.POTENTIALS] = data_digests.potentials_group(numbers)

@@ -20,6 +20,9 @@ IMPROPER_DIMENSIONS = "improper_prior_dimensions"
 BAMBI_PRIORS = "bambi_priors"
 """The attribute of ``observed_data`` that says, as JSON, which priors Bambi chose."""
 
+ROLES = "variables"
+"""The attribute of ``observed_data`` that says, as JSON, what `average` must know of the variables."""
+
 SEEDS, FINGERPRINT = "seeds", "fingerprint"
 """Attributes by which `pool` tells that runs are independent, and of one density."""
 

@@ -67,9 +67,6 @@ class ModelSpace:
         own, masks = np.eye(self.size, dtype=bool), masks[:, None]
         return np.where(masks.mT, masks & ~(own | self.needs.T), masks | own | self.needs)
 
-    def label(self, mask: Flags) -> str:
-        return " + ".join(name for name, is_in in zip(self.names, mask, strict=True) if is_in) or "(none)"
-
 
 @dataclass(frozen=True, eq=False)
 class Sample:

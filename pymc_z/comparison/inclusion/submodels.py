@@ -30,7 +30,7 @@ from pymc_z.runtime.arrays import Flags, Floats, Integers
 MOST_THOROUGH = 64
 """The calls of `estimate_z`, a second or more each, that are made unless ``max_seconds`` is given."""
 _LOOSEST_SE = 0.1
-_CHECKED_LEVEL = 2
+_COMPARISONS, _CHECKED_LEVEL = 2, 2  # the full model and the best, or the best that passed their checks
 _LAST_CHANCE = 3  # the level past which more draws do not mend a proposal
 _SPARE_DRAWS = 2**20
 _EFFECTIVE_FOR_A_DRAW = 4
@@ -67,7 +67,7 @@ class Submodels:
         self._masks, self.rows = np.zeros((0, self.space.size), bool), np.zeros(0, _ROW)
         self._evidences: dict[int, Evidence] = {}
         self._numbers: dict[int, int] = {}
-        self._shortfall, self._has_other_modes = 0.0, False
+        self._shortfall, self._has_other_modes, self._compared = 0.0, False, 0
         unnormalised = {*audit.log_masses, *(rv.name for own in audit.factors for rv in own.variables)}
         self.flat = MaskedSpace(self.masked, job.space, unnormalised)
         joint = [term for factor in audit.factors if not factor.parents for term in factor.terms]
@@ -82,7 +82,6 @@ class Submodels:
             )
         full = np.ones((1, self.space.size), bool)
         evidence = self._estimate_z(full[0], self.target_se / math.sqrt(2))
-        self.notes += evidence.notes[:0]
         draws = self._flat_draws(full[0], evidence)
         self._quick = None if density is None else Quick(self.flat, density, draws)
         self._check(int(self.numbers(full)[0]), evidence)
@@ -137,8 +136,9 @@ class Submodels:
             raise SamplingError(f"There are no posterior draws to go on from. {' '.join(evidence.problems)}")
         self.masked.choose(mask)
         space = self.job.space.recipe()()
-        arrays = {slot.name: posterior[compat.name_in_trace(slot.name)].to_numpy() for slot in space.natural}
-        return space.from_natural({name: np.concatenate(own) for name, own in arrays.items()}, self.rng)
+        # In the model's order, and by position, as a trace may have changed a name.
+        arrays = (np.concatenate(own.to_numpy()) for own in posterior.values())
+        return space.from_natural({s.name: own for s, own in zip(space.natural, arrays, strict=True)}, self.rng)
 
     def _check(self, number: int, evidence: Evidence) -> None:
         """Set the quick estimate against this one, and keep the better."""
@@ -155,7 +155,7 @@ class Submodels:
             )
         if np.isfinite(row["first"]):
             self._shortfall = max(self._shortfall, evidence.log_z - row["first"])
-        row["checked"] = True
+        row["checked"], self._compared = True, self._compared + bool(row["sound"])
         if disagrees or not row["sound"] or evidence.se < row["se"]:
             self._use(number)
 
@@ -231,7 +231,7 @@ class Submodels:
             [worst.argmax()] * bool(matters.any()),
             np.flatnonzero(coarse & (rows["se"] > wanted)),
         ]
-        if not any(self.rows["checked"] & self.rows["sound"] & (self.rows["ess"] > 0) & ~self.rows["thorough"]):
+        if self._compared < _COMPARISONS:
             candidates.append(trusted[np.argsort(-sums.log_weights[trusted])[:1]])
         for i in (int(i) for own in candidates for i in own if unchecked[i] and may_go_on):
             target_se = self.target_se / math.sqrt(2) if np.isneginf(rows["log_z"][i]) else wanted[i]
