@@ -21,7 +21,10 @@ QUIET = {"progressbar": False, "cores": 1}
 
 def predictors(rows, terms, correlation, rng):
     return rng.multivariate_normal(
-        np.zeros(terms), correlation ** np.abs(np.subtract.outer(*[range(terms)] * 2)), rows, method="cholesky"
+        np.zeros(terms),
+        correlation ** np.abs(np.subtract.outer(*[range(terms)] * 2)),
+        rows,
+        method="cholesky",
     )
 
 
@@ -43,7 +46,9 @@ def conjugate_log_z(x, y, scale=1.0):
         swept, added = rest - gram[:, 1:, :1] * gram[:, :1, 1:] / pivot, log_det + np.log(pivot.ravel())
         gram, log_det = (np.concatenate([rest, swept]), np.append(log_det, added)) if j else (swept, added)
     shape = SHAPE + len(y) / 2
-    constant = SHAPE * math.log(RATE) + math.lgamma(shape) - math.lgamma(SHAPE) - len(y) / 2 * math.log(2 * math.pi)
+    constant = (
+        SHAPE * math.log(RATE) + math.lgamma(shape) - math.lgamma(SHAPE) - len(y) / 2 * math.log(2 * math.pi)
+    )
     return constant - log_det / 2 - shape * np.log(RATE + gram.ravel() / 2)
 
 
@@ -114,13 +119,16 @@ def cost():
     for name, (build, terms) in cases.items():
         sampling = timed(lambda build=build: sample(build()))[1]
         result, seconds = timed(lambda build=build, terms=terms: include(build(), terms))
-        yield name, {
-            "pm.sample s": sampling,
-            "inclusion s": seconds,
-            "ratio": seconds / sampling,
-            "largest se": result.table["log_bf_se"].max(),
-            "reliable": result.reliable,
-        }
+        yield (
+            name,
+            {
+                "pm.sample s": sampling,
+                "inclusion s": seconds,
+                "ratio": seconds / sampling,
+                "largest se": result.table["log_bf_se"].max(),
+                "reliable": result.reliable,
+            },
+        )
 
 
 def errors():
@@ -129,14 +137,17 @@ def errors():
         model, truth = conjugate(x, y, 3.0), log_bayes_factors(conjugate_log_z(x, y, 3.0))
         result, seconds = timed(lambda model=model: pz.inclusion(["b"], model=model, random_seed=1, **QUIET))
         gaps = result.table["log_bf"] - truth
-        yield f"{terms} terms, by {result.method}", {
-            "seconds": seconds,
-            "models": len(result.models),
-            "largest log BF": truth.max(),
-            "largest error": gaps.abs().max(),
-            "rms error / se": np.sqrt(np.mean((gaps / result.table["log_bf_se"]) ** 2)),
-            "reliable": result.reliable,
-        }
+        yield (
+            f"{terms} terms, by {result.method}",
+            {
+                "seconds": seconds,
+                "models": len(result.models),
+                "largest log BF": truth.max(),
+                "largest error": gaps.abs().max(),
+                "rms error / se": np.sqrt(np.mean((gaps / result.table["log_bf_se"]) ** 2)),
+                "reliable": result.reliable,
+            },
+        )
 
 
 def simulated(runs, seed=0, rows=30, terms=6):
@@ -166,7 +177,10 @@ def by_bin(probabilities, truths, edges=(0, 0.01, 0.05, 0.2, 0.5, 1)):
         inside = (probabilities > low) & (probabilities <= high)
         chances = np.sum(probabilities * inside, axis=1)
         found, expected, sd = np.sum(truths & inside), chances.sum(), np.sqrt(np.sum(chances * (1 - chances)))
-        yield f"probability {low} to {high}", {"models": inside.sum(), "expected true": expected, "true": found, "sd": sd}
+        yield (
+            f"probability {low} to {high}",
+            {"models": inside.sum(), "expected true": expected, "true": found, "sd": sd},
+        )
 
 
 def calibration(runs=60):
@@ -174,12 +188,19 @@ def calibration(runs=60):
     yield from by_bin(probabilities, truths)
     # The mass of the models ahead of the true one, with a uniform part of its own, is uniform.
     own = probabilities[truths]
-    ranks = np.sum(probabilities * (probabilities > own[:, None]), axis=1) + own * np.random.default_rng(0).random(runs)
-    print(f"Kolmogorov-Smirnov p of the true model's rank, in {runs} runs: {stats.kstest(ranks, 'uniform').pvalue:.2f}")
+    ranks = np.sum(probabilities * (probabilities > own[:, None]), axis=1) + own * np.random.default_rng(
+        0
+    ).random(runs)
+    print(
+        f"Kolmogorov-Smirnov p of the true model's rank, in {runs} runs: {stats.kstest(ranks, 'uniform').pvalue:.2f}"
+    )
 
 
 if __name__ == "__main__":
     logging.getLogger("pymc").setLevel(logging.ERROR)
     for part in cost, errors, calibration:
         if part.__name__ in (sys.argv[1:] or [part.__name__]):
-            print(pd.DataFrame.from_dict(dict(part()), orient="index").to_string(float_format="{:.3g}".format), "\n")
+            print(
+                pd.DataFrame.from_dict(dict(part()), orient="index").to_string(float_format="{:.3g}".format),
+                "\n",
+            )

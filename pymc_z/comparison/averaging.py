@@ -144,7 +144,12 @@ def _variables(sources: list[_Source]) -> list[str]:
 
 
 def _mixed(
-    name: str, sources: list[_Source], ranked: list[_Source], models: Any, picks: Any, absent: Mapping[str, Any]
+    name: str,
+    sources: list[_Source],
+    ranked: list[_Source],
+    models: Any,
+    picks: Any,
+    absent: Mapping[str, Any],
 ) -> xr.DataArray:
     owners = [source for source in ranked if name in source.posterior]
     largest = max((source.posterior[name] for source in owners), key=lambda own: own[0, 0].size)
@@ -152,7 +157,9 @@ def _mixed(
     labels = {dim: largest.get_index(dim) for dim in dims}
     for source in owners:
         own = source.posterior[name]
-        if set(own.dims) != set(largest.dims) or not all(_can_join(own.get_index(d), labels[d]) for d in dims):
+        if set(own.dims) != set(largest.dims) or not all(
+            _can_join(own.get_index(d), labels[d]) for d in dims
+        ):
             raise InputError(
                 f"{name!r} has the shape {own.shape[2:]} in {source.name!r} and {largest.shape[2:]} in another "
                 "model, and its elements cannot be matched. Give it the same dims in each, with labels."
@@ -191,7 +198,9 @@ def _of_zero(name: str, sources: list[_Source], used: list[_Source]) -> list[Pro
     owners = [source for source in sources if name in source.posterior]
     for source in (own for own in used if not own.has(name) and own.constant(name) is None):
         is_bounded = any(name in owner.roles.get("bounded", ()) for owner in owners)
-        larger = [owner.posterior[name] for owner in owners if all(map(owner.has, map(str, source.posterior)))]
+        larger = [
+            owner.posterior[name] for owner in owners if all(map(owner.has, map(str, source.posterior)))
+        ]
         is_far = larger and all(
             (abs(own.mean(_SAMPLE)) > thresholds.FAR_FROM_ABSENT * own.std(_SAMPLE)).all() for own in larger
         )
@@ -214,7 +223,9 @@ def _data(ranked: list[_Source], variables: list[str]) -> dict[str, xr.Dataset]:
             own = source.groups[group].drop_vars(variables, errors="ignore").drop_attrs()
             whole = groups.setdefault(group, own)
             for name, array in own.items():
-                fits = all(array.get_index(d).equals(whole.get_index(d)) for d in array.dims if d in whole.dims)
+                fits = all(
+                    array.get_index(d).equals(whole.get_index(d)) for d in array.dims if d in whole.dims
+                )
                 if name not in whole and fits:
                     whole[name] = array
     return {name: group for name, group in groups.items() if group}

@@ -116,7 +116,11 @@ class Masked:
             assert place is not None
             has_location, scale = not isinstance(node.op, ZeroSumNormalRV), inputs[place]
             unit = pt.eye(scale.shape[-1]) if node.op.ndim_supp and has_location else 1.0
-            inputs = [*inputs[:place], pt.switch(is_on, scale, unit).astype(scale.dtype), *inputs[place + 1 :]]
+            inputs = [
+                *inputs[:place],
+                pt.switch(is_on, scale, unit).astype(scale.dtype),
+                *inputs[place + 1 :],
+            ]
         outputs = list(node.op.make_node(*inputs).outputs)
         value = self._raw[old] = outputs[old.index]
         if old in self._collapsing:
@@ -172,8 +176,10 @@ class MaskedSpace:
             (log_p,) = graphs.of_x(model.logp([rv], sum=False))
             if is_whole:
                 log_p = log_p.sum() + graphs.jacobians.get(rv, 0.0)
-            elif log_p.ndim == rv.ndim and slot.shape == index.shape and (rv in graphs.log_widths) == (
-                rv in graphs.jacobians
+            elif (
+                log_p.ndim == rv.ndim
+                and slot.shape == index.shape
+                and (rv in graphs.log_widths) == (rv in graphs.jacobians)
             ):
                 log_p = log_p + graphs.log_widths.get(rv, 0.0)
             else:
@@ -214,4 +220,6 @@ class MaskedSpace:
         """A function whose vector holds what these variables of the source stand for, and its layout."""
         values = self.space.model.replace_rvs_by_values([self.masked.values[slot.name] for slot in slots])
         layout = lay_out([slot.variable for slot in slots], [slot.shape for slot in slots])
-        return self._bound(pt.zeros(()), flatten(self.space.graphs.of_x(values)), layout[-1].span.stop), layout
+        return self._bound(
+            pt.zeros(()), flatten(self.space.graphs.of_x(values)), layout[-1].span.stop
+        ), layout

@@ -29,7 +29,9 @@ def roles(model: pm.Model) -> dict[str, Any]:
     products = [node.outputs[0] for node in toposort(ends) if node.op == pt.mul]
     scaled = [product for product in products if len(set(_factors(product, free))) > 1]
     direct = set(ancestors(ends, blockers=[*free, *scaled]))
-    bounded = [rv for rv in model.free_RVs if rv in direct and (model.rvs_to_transforms[rv] or not is_real(rv))]
+    bounded = [
+        rv for rv in model.free_RVs if rv in direct and (model.rvs_to_transforms[rv] or not is_real(rv))
+    ]
     return {
         "deterministics": {d.name: [rv.name for rv in _factors(d, free)] for d in model.deterministics},
         "free": [rv.name for rv in model.free_RVs],

@@ -122,7 +122,9 @@ def weighted_draws(
     z *= (scales * np.sqrt(dofs / rng.chisquare(dofs)))[..., None]
     distance = np.einsum("ijk,ijk->ij", z, z)
     log_q = [
-        math.log(share / scale**k) + log_t_constant(dof, k) - (dof + k) / 2 * np.log1p(distance / dof / scale**2)
+        math.log(share / scale**k)
+        + log_t_constant(dof, k)
+        - (dof + k) / 2 * np.log1p(distance / dof / scale**2)
         for share, dof, scale in parts
     ]
     log_p = density.log_density(frames.at(z).reshape(-1, density.inputs)).reshape(rows, count)

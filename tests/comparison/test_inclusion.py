@@ -161,7 +161,9 @@ def test_elements_with_a_hierarchical_scale(form):
         pm.Normal("y", pm.math.dot(X, b), observed=Y - 2.5 * X[:, 0])
         result = pz.inclusion("b", **QUIET)
     y = Y - 2.5 * X[:, 0]
-    assert_right(result, each_model(3, lambda m: over_half_normal(lambda tau: normal_log_z(y, tau * X[:, m]))))
+    assert_right(
+        result, each_model(3, lambda m: over_half_normal(lambda tau: normal_log_z(y, tau * X[:, m])))
+    )
 
 
 @pytest.mark.parametrize("centred", [True, pytest.param(False, marks=pytest.mark.slow)])
@@ -233,7 +235,9 @@ def test_a_prior_whose_mass_changes_with_the_terms():
         pm.Potential("positive", pm.math.switch(b >= 0, 0, -np.inf))
         pm.Normal("y", pm.Normal("a") * X[:, 2] + b * X[:, 1], observed=y)
         result = pz.inclusion(["b"], prior=["positive"], **QUIET)
-    log_z = [over_half_normal(lambda b, on=on: normal_log_z(y - on * b * X[:, 1], X[:, [2]])) for on in (0, 1)]
+    log_z = [
+        over_half_normal(lambda b, on=on: normal_log_z(y - on * b * X[:, 1], X[:, [2]])) for on in (0, 1)
+    ]
     assert_right(result, np.array(log_z))
 
 

@@ -129,7 +129,12 @@ def inclusion(
 
 
 def _result(
-    source: Space, submodels: Submodels, sample: Sample, aimed: float, problems: list[Problem], notes: list[str]
+    source: Space,
+    submodels: Submodels,
+    sample: Sample,
+    aimed: float,
+    problems: list[Problem],
+    notes: list[str],
 ) -> Inclusion:
     space, numbers = submodels.space, submodels.numbers(sample.masks)
     rows, slack = submodels.rows[numbers], submodels.slack(submodels.rows[numbers])
@@ -150,7 +155,13 @@ def _result(
     table = pd.DataFrame(columns, pd.Index(space.names, name="term"))
     log_priors, errors = space.log_prior(sample.masks), np.hypot(np.hypot(rows["se"], slack), of_mass)
     models = model_table(
-        range(len(rows)), rows["log_z"], errors, submodels.reliable(numbers), log_priors, problems=problems, notes=notes
+        range(len(rows)),
+        rows["log_z"],
+        errors,
+        submodels.reliable(numbers),
+        log_priors,
+        problems=problems,
+        notes=notes,
     )
     models["probability"] *= np.exp(log_sum(log_priors + rows["log_z"]) - sums.log_total)
     masks = sample.masks[models.index.to_numpy(int)]
@@ -168,7 +179,9 @@ def _averaged(source: Space, submodels: Submodels, sums: Sums) -> compat.Trace:
     x = np.concatenate(submodels.draws(submodels.numbers(masks), counts))
     order = rng.permutation(len(x))
     masks = np.repeat(masks, counts, axis=0)[order]
-    kept = [s for s in source.deterministics() if s.size <= _LARGEST_DETERMINISTIC or s.name in flat.masked.index]
+    kept = [
+        s for s in source.deterministics() if s.size <= _LARGEST_DETERMINISTIC or s.name in flat.masked.index
+    ]
     function, slots = flat.natural(source.natural + kept)
     values = function(flat.inputs(x[order], masks))[1].reshape(CHAINS, DRAWS, -1)
     groups = {"posterior": traces.dataset(unflatten(values, slots), source.model)}

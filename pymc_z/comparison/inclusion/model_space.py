@@ -41,7 +41,9 @@ class ModelSpace:
             self._log_total += float(log_sum(log_weights))
             self.count *= len(masks)
             for j in np.flatnonzero(linked):
-                self.prior_log_odds[j] = log_sum(log_weights[masks[:, j]]) - log_sum(log_weights[~masks[:, j]])
+                self.prior_log_odds[j] = log_sum(log_weights[masks[:, j]]) - log_sum(
+                    log_weights[~masks[:, j]]
+                )
 
     def enumerated(self, terms: Flags | None = None) -> Flags:
         """All the models; or all those of only these ``terms``."""

@@ -92,7 +92,9 @@ class Quick:
                 whole[rows] = part
         return found
 
-    def draws(self, masks: Flags, levels: Integers, counts: Integers, rng: np.random.Generator) -> list[Floats]:
+    def draws(
+        self, masks: Flags, levels: Integers, counts: Integers, rng: np.random.Generator
+    ) -> list[Floats]:
         """So many flat vectors from each model's posterior."""
 
         def picked(rows: Integers, frames: Any, z: Floats, log_weights: Floats, rng: Any) -> list[Floats]:

@@ -117,7 +117,9 @@ class _Search:
         q = sum(share * own.probability(new, allowed) for share, own in zip(shares, components, strict=True))
         before = len(self.masks), 0
         self.add(new)
-        sample = Sample(self.masks, np.pad(np.log(counts / (draws * q)), before), np.pad(counts, before), draws)
+        sample = Sample(
+            self.masks, np.pad(np.log(counts / (draws * q)), before), np.pad(counts, before), draws
+        )
         return Sums(space, sample, self.log_z)
 
 

@@ -138,7 +138,9 @@ class Submodels:
         space = self.job.space.recipe()()
         # In the model's order, and by position, as a trace may have changed a name.
         arrays = (np.concatenate(own.to_numpy()) for own in posterior.values())
-        return space.from_natural({s.name: own for s, own in zip(space.natural, arrays, strict=True)}, self.rng)
+        return space.from_natural(
+            {s.name: own for s, own in zip(space.natural, arrays, strict=True)}, self.rng
+        )
 
     def _check(self, number: int, evidence: Evidence) -> None:
         """Set the quick estimate against this one, and keep the better."""
@@ -195,7 +197,10 @@ class Submodels:
             )
             remedy = "" if stop else "List fewer terms, or pass max_seconds= to allow more."
             problems["rough_models"] = Problem("rough_models", cause, remedy, missed.max(), self.target_se)
-        return [*problems.values(), *([of_limit("before the models' estimates were checked")] if stop else [])]
+        return [
+            *problems.values(),
+            *([of_limit("before the models' estimates were checked")] if stop else []),
+        ]
 
     def _mend_cheaply(self, numbers: Integers) -> None:
         """A short run fails its checks now and then by chance, which would mark a model that is easy."""

@@ -43,7 +43,9 @@ class TermReader:
             raise InputError(f"terms is empty. List some of {_some(self._formula or self._slots)}.")
         self._require_few(len(terms))
         for a, b in itertools.combinations(terms, 2):
-            if a.name == b.name or any(np.any(own & b.elements.get(v, False)) for v, own in a.elements.items()):
+            if a.name == b.name or any(
+                np.any(own & b.elements.get(v, False)) for v, own in a.elements.items()
+            ):
                 raise InputError(f"The terms {a.name!r} and {b.name!r} overlap. List each element once.")
         self._require_proper(terms)
         return terms
@@ -71,7 +73,9 @@ class TermReader:
         loose = [rv for rv in model.free_RVs if is_real(rv) and not model.rvs_to_transforms[rv]]
         vectors = [rv for rv in model.free_RVs if rv.ndim]
         nodes = toposort(model.observed_RVs + model.potentials)
-        by_group = {node.inputs[0] for node in nodes if type(node.op).__name__.startswith("AdvancedSubtensor")}
+        by_group = {
+            node.inputs[0] for node in nodes if type(node.op).__name__.startswith("AdvancedSubtensor")
+        }
         if len(vectors) == 1 and vectors[0] in set(loose) - by_group and len(loose) <= 2:
             return [vectors[0].name]
         example = [rv.name for rv in (loose or model.free_RVs)[-2:]]
@@ -82,7 +86,9 @@ class TermReader:
 
     def _each(self, given: Any) -> list[Term]:
         is_one = isinstance(given, str) or hasattr(given, "owner") or not isinstance(given, Iterable)
-        entries = [given] if is_one else sorted(given, key=str) if isinstance(given, set | frozenset) else given
+        entries = (
+            [given] if is_one else sorted(given, key=str) if isinstance(given, set | frozenset) else given
+        )
         names = [getattr(entry, "name", entry) for entry in entries]
         if wrong := [name for name in names if not isinstance(name, str)]:
             raise InputError(f'terms must be names, such as ["b"] or ["b[age]", "c"]; got {wrong[0]!r}.')
