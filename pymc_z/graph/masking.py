@@ -1,9 +1,11 @@
 """One model for all those in which some terms are 0, and its density with the choice among them as an input.
 
-An element that is switched off is 0 in everything that depends on it, as after `pm.do`. It keeps its own
-prior, which then integrates to 1. A variable whose scale is switched off equals its location.
+An element that is switched off is 0 in everything that depends on it, as after `pm.do`. It stays a free
+variable, whose prior integrates to 1. Under a joint normal prior, the other elements are conditioned on its
+0. A variable whose scale is switched off equals its location.
 """
 
+import math
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
@@ -18,18 +20,21 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import ancestors
 
+from pymc_z.errors import InputError
+from pymc_z.graph import elements
+from pymc_z.graph.closures import is_users_distribution
 from pymc_z.graph.compiler.compiling import GraphFunction
 from pymc_z.graph.compiler.lowering import interpret
 from pymc_z.graph.compiler.precision import in_double_precision
 from pymc_z.graph.flat_graphs import gradient_if_any, never_raising
-from pymc_z.graph.layout import Slot, flatten, lay_out
+from pymc_z.graph.layout import Slot, as_type_of, flatten, lay_out
 from pymc_z.graph.rebuilding import rebuilt
+from pymc_z.graph.rewriting import replaced
 from pymc_z.graph.space import Space
 from pymc_z.runtime import limits
 from pymc_z.runtime.arrays import Flags, Floats
 from pymc_z.runtime.batched import Batched
 
-_LOCATION_SCALE = pm.Normal | pm.StudentT | pm.Cauchy | pm.Laplace | pm.Logistic | pm.Gumbel
 _OFF_ZERO = 0.137  # moves the initial point off the zeros that would pass for a term's doing
 
 
@@ -44,7 +49,7 @@ class Term:
 
 def _scale_place(rv: Any) -> int | None:
     """Among the inputs of its node. The location, if it has one, comes just before."""
-    if isinstance(rv.owner.op, _LOCATION_SCALE | pm.MvNormal | pm.MvStudentT):
+    if isinstance(rv.owner.op, (*elements.LOCATION_SCALE, pm.LogNormal, pm.MvNormal, pm.MvStudentT)):
         return len(rv.owner.inputs) - 1
     return 2 if isinstance(rv.owner.op, ZeroSumNormalRV) else None
 
@@ -66,39 +71,69 @@ def _collapsing(rv: Any, terms: Sequence[Term], example: dict[Any, Any]) -> Flag
     return found
 
 
+def _location(op: Any, inputs: list[Any]) -> Any:
+    if isinstance(op, ZeroSumNormalRV):
+        return 0
+    return pt.exp(inputs[-2]) if isinstance(op, pm.LogNormal) else inputs[-2]
+
+
+def _is_joint(rv: Any, model: pm.Model, zeroed: Flags) -> bool:
+    """Whether some elements can go out while others stay, whose prior then changes."""
+    op, by_element = rv.owner.op, zeroed.reshape(-1, zeroed.shape[-1])
+    if rv not in model.free_RVs or np.all(by_element == by_element[0]) or elements.are_independent(rv, model):
+        return False
+    if is_users_distribution(op) and not op.ndim_supp and not model.rvs_to_transforms[rv]:
+        return False
+    is_normal = isinstance(op, pm.MvNormal) and not model.rvs_to_transforms[rv]
+    if is_normal or (isinstance(op, ZeroSumNormalRV) and op.ndim_supp == 1):
+        return True
+    raise InputError(
+        f"The elements of {rv.name!r} have a joint prior that is not normal, so it is not known what the others' "
+        f"prior is when one is 0. Make it one term, as in terms={{{rv.name!r}: {rv.name!r}}}, or give its "
+        "elements priors of their own."
+    )
+
+
+def _given_zeros(mean: Any, covariance: Any, is_on: Any) -> list[Any]:
+    """A normal's parameters given that the elements which are off are 0. Those become standard normal."""
+    on = is_on.astype(covariance.dtype)
+    off, unit = 1 - on, pt.eye(on.shape[-1], dtype=on.dtype)
+    rows = off[..., None] * covariance
+    gain = pt.linalg.solve(rows * off[..., None, :] + unit * on[..., None], rows, b_ndim=2)
+    left = covariance - pt.matrix_transpose(rows) @ gain
+    mean = on * (mean - (gain * mean[..., None]).sum(axis=-2))
+    return [mean, left * on[..., None] * on[..., None, :] + unit * off[..., None]]
+
+
 class Masked:
     """``model`` is a copy with no dims or deterministics, whose ``switches`` choose a submodel.
 
-    A switch is on if all the terms in its row of ``patterns`` are in. ``index`` gives the switch of each
-    element of a variable, by name. ``values`` holds, by name, what each variable then stands for.
+    A switch is on if all the terms in its row of ``patterns`` are in. By name, ``index`` gives the switch of
+    each element of a variable, and ``values`` what each variable of the source then stands for. Those that
+    are ``joint`` are conditioned.
     """
 
     def __init__(self, source: pm.Model, terms: Sequence[Term], example: dict[Any, Any]) -> None:
         example = {v: x + _OFF_ZERO if v.dtype.startswith("float") else x for v, x in example.items()}
-        self._collapsing = {rv: _collapsing(rv, terms, example) for rv in source.free_RVs}
-        self._collapsing = {rv: flags for rv, flags in self._collapsing.items() if flags.any()}
-        self._zeroed: dict[Any, Flags] = {}
+        collapsing = {rv: _collapsing(rv, terms, example) for rv in source.free_RVs}
+        collapsing, zeroed = {rv: own for rv, own in collapsing.items() if own.any()}, dict[Any, Flags]()
         for j, term in enumerate(terms):
             for variable, flags in term.elements.items():
-                self._zeroed.setdefault(variable, np.zeros((*flags.shape, len(terms)), bool))[..., j] = flags
-        either = {v: self._zeroed.get(v, False) | self._collapsing.get(v, False) for v in self._affected}
-        rows = [np.reshape(own, (-1, len(terms))) for own in self._all_flags(either)]
+                zeroed.setdefault(variable, np.zeros((*flags.shape, len(terms)), bool))[..., j] = flags
+        self.joint = {v.name for v, flags in zeroed.items() if _is_joint(v, source, flags)}
+        either = {v: zeroed.get(v, False) | collapsing.get(v, False) for v in zeroed | collapsing}
+        kinds = either, zeroed, collapsing
+        rows = [np.reshape(flags, (-1, len(terms))) for kind in kinds for flags in kind.values()]
         self.patterns: Flags = np.unique(np.concatenate(rows), axis=0)
         self.switches = pytensor.shared(np.ones(len(self.patterns)), shape=(len(self.patterns),))
-        self.index = {variable.name: self._index(flags) for variable, flags in either.items()}
-        self._raw: dict[Any, Any] = {}
-        self._free = set(source.basic_RVs)
+        self.index, self._zeroed, self._collapsing = (
+            {variable.name: self._index(flags) for variable, flags in kind.items()} for kind in kinds
+        )
+        self._raw: dict[Any, Any] = dict.fromkeys([*source.basic_RVs, *zeroed])
         named = [*source.basic_RVs, *source.potentials, *source.deterministics]
-        values = dict(zip(named, rebuilt(named, self._rule), strict=True))
-        self.values = {old.name: new for old, new in values.items()}
-        self.model = self._copy(source, values)
-
-    @property
-    def _affected(self) -> list[Any]:
-        return list(self._zeroed | self._collapsing)
-
-    def _all_flags(self, either: dict[Any, Any]) -> list[Flags]:
-        return [*either.values(), *self._zeroed.values(), *self._collapsing.values()]
+        values = zip(named, rebuilt(named, self._rule), strict=True)
+        self.values = {old.name: new for old, new in values}
+        self.model = self._copy(source)
 
     def _index(self, flags: Any) -> Any:
         return np.argmax((flags[..., None, :] == self.patterns).all(axis=-1), axis=-1)
@@ -109,44 +144,43 @@ class Masked:
         return (self.switches[int(own[0])] if own.size == 1 else self.switches[pt.constant(index)]) > 0
 
     def _rule(self, node: Any, inputs: list[Any]) -> list[Any] | None:
-        if (old := next((v for v in node.outputs if v in self._free or v in self._zeroed), None)) is None:
+        if (old := next((v for v in node.outputs if v in self._raw), None)) is None:
             return None
-        if old in self._collapsing:
-            is_on, place = self.is_on(self._index(self._collapsing[old])), _scale_place(old)
-            assert place is not None
-            has_location, scale = not isinstance(node.op, ZeroSumNormalRV), inputs[place]
-            unit = pt.eye(scale.shape[-1]) if node.op.ndim_supp and has_location else 1.0
-            inputs = [
-                *inputs[:place],
-                pt.switch(is_on, scale, unit).astype(scale.dtype),
-                *inputs[place + 1 :],
-            ]
-        outputs = list(node.op.make_node(*inputs).outputs)
+        name, op, own = old.name, node.op, list(inputs)
+        if name in self._collapsing and (place := _scale_place(old)):
+            scale = inputs[place]
+            unit = pt.eye(scale.shape[-1]) if isinstance(op, pm.MvNormal | pm.MvStudentT) else 1
+            own[place] = pt.switch(self.is_on(self._collapsing[name]), scale, unit).astype(scale.dtype)
+        if name in self.joint and isinstance(op, pm.MvNormal):
+            own[-2:] = _given_zeros(own[-2], own[-1], self.is_on(self.index[name]))
+        outputs = list(op.make_node(*own).outputs)
         value = self._raw[old] = outputs[old.index]
-        if old in self._collapsing:
-            value = pt.switch(is_on, value, inputs[place - 1] if has_location else 0)
-        if old in self._zeroed:
-            value = pt.switch(self.is_on(self._index(self._zeroed[old])), value, 0)
-        outputs[old.index] = old.type.filter_variable(value.astype(old.dtype))
+        if name in self.joint and isinstance(op, ZeroSumNormalRV):
+            on = self.is_on(self._zeroed[name])
+            value = value - (value * on).sum(-1, keepdims=True) / pt.maximum(on.sum(-1, keepdims=True), 1)
+        if name in self._collapsing:
+            value = pt.switch(self.is_on(self._collapsing[name]), value, _location(op, inputs))
+        if name in self._zeroed:
+            value = pt.switch(self.is_on(self._zeroed[name]), value, 0)
+        outputs[old.index] = as_type_of(old, value)
         return outputs
 
-    def _copy(self, source: pm.Model, values: dict[Any, Any]) -> pm.Model:
+    def _copy(self, source: pm.Model) -> pm.Model:
+        """It shares the source's data, value variables and transforms, and changes none of them."""
         model = pm.Model(model=None, check_bounds=source.check_bounds)
+        copies = {rv: self._raw[rv] for rv in source.basic_RVs}
+        copies |= {old: self.values[old.name].copy() for old in source.potentials}
+        for old, new in copies.items():
+            new.name, new.tag = old.name, copy(old.tag)
         for role in "data_vars", "free_RVs", "observed_RVs", "potentials":
             for old in getattr(source, role):
-                new = self._raw[old] if old in self._free else values.get(old, old)
-                if new is not old:
-                    new = new if old in self._free or new.owner.op == old.owner.op else new.copy()
-                    new.name, new.tag = old.name, copy(old.tag)
-                getattr(model, role).append(new)
-                model.add_named_variable(new)
-                if old in self._free:
-                    transform, value = source.rvs_to_transforms[old], source.rvs_to_values[old]
-                    model.rvs_to_transforms[new], model.rvs_to_values[new] = transform, value
-                    model.values_to_rvs[value] = new
-                if role == "free_RVs":
-                    initval = source.rvs_to_initial_values[old]
-                    model.rvs_to_initial_values[new] = None if isinstance(initval, Variable) else initval
+                getattr(model, role).append(copies.get(old, old))
+                model.add_named_variable(copies.get(old, old))
+        for old in source.basic_RVs:
+            transform, value = source.rvs_to_transforms[old], source.rvs_to_values[old]
+            model.create_value_var(copies[old], transform=transform, default_transform=None, value_var=value)
+        for old, initval in source.rvs_to_initial_values.items():
+            model.rvs_to_initial_values[copies[old]] = None if isinstance(initval, Variable) else initval
         return model
 
     def switched(self, masks: Flags) -> Floats:
@@ -168,24 +202,26 @@ class MaskedSpace:
         self.masked, self.space = masked, space
         self._terms: dict[Any, Any] = {}
         self._switch_of = np.full(space.dim, -1)
-        model, graphs = space.model, space.graphs
         for slot in space.slots:
-            if (index := masked.index.get(slot.name)) is None or slot.name in unnormalised:
+            index = masked.index.get(slot.name)
+            if index is None or slot.name in unnormalised or (log_p := self._log_prior(slot, index)) is None:
                 continue
-            rv, is_whole = slot.variable, np.unique(index).size == 1
-            (log_p,) = graphs.of_x(model.logp([rv], sum=False))
-            if is_whole:
-                log_p = log_p.sum() + graphs.jacobians.get(rv, 0.0)
-            elif (
-                log_p.ndim == rv.ndim
-                and slot.shape == index.shape
-                and (rv in graphs.log_widths) == (rv in graphs.jacobians)
-            ):
-                log_p = log_p + graphs.log_widths.get(rv, 0.0)
-            else:
-                continue
-            self._terms[rv] = pt.switch(masked.is_on(index), log_p, 0).sum()
-            self._switch_of[slot.span] = index.ravel()[0] if is_whole else index.ravel()
+            self._terms[slot.variable] = log_p.sum()
+            self._switch_of[slot.span] = np.resize(index, slot.size)
+
+    def _log_prior(self, slot: Slot, index: Any) -> Any:
+        """Of the coordinates of a variable's elements that are on, if that can be told from the rest."""
+        model, graphs, rv, is_on = self.space.model, self.space.graphs, slot.variable, self.masked.is_on(index)
+        (log_p,), value = model.logp([rv], sum=False), model.rvs_to_values[rv]
+        log_widths = graphs.log_widths.get(rv, 0.0)
+        if not is_on.ndim:
+            return pt.switch(is_on, graphs.of_x([log_p])[0].sum() + graphs.jacobians.get(rv, 0.0), 0)
+        if slot.name in self.masked.joint and isinstance(rv.owner.op, pm.MvNormal):
+            (log_p,) = replaced([log_p], {value: as_type_of(value, value * is_on)})
+            return graphs.of_x([log_p])[0].sum() + pt.switch(is_on, log_widths, math.log(2 * math.pi) / 2).sum()
+        if elements.are_independent(rv, model) and (rv in graphs.log_widths or rv not in graphs.jacobians):
+            return pt.switch(is_on, graphs.of_x([log_p])[0] + log_widths, 0)
+        return None
 
     def free(self, masks: Flags) -> Flags:
         """The coordinates to integrate over, (models, dim)."""

@@ -185,6 +185,37 @@ def test_a_scale_takes_its_random_effects(centred):
         assert ((draws["u"] == draws["mean"]) == (draws["tau"] == 0)).all()
 
 
+@pytest.mark.parametrize("prior", ["correlated", pytest.param("zero-sum", marks=pytest.mark.slow)])
+def test_a_joint_normal_prior_is_conditioned(prior):
+    y, mean = Y - 2.7 * X[:, 0], np.array([0.3, 0.0, -0.2]) * (prior == "correlated")
+    covariance = 40 * np.linalg.inv(X.T @ X) if prior == "correlated" else np.eye(3) - 1 / 3
+    with pm.Model():
+        tau = pm.HalfNormal("tau")
+        if prior == "correlated":
+            b = pm.MvNormal("b", mean, tau**2 * covariance)
+        else:
+            b = pm.ZeroSumNormal("b", tau, shape=3)
+        pm.Normal("y", pm.math.dot(X, b), observed=y)
+        result = pz.inclusion("b", **QUIET)
+
+    def log_z(mask):
+        gain = covariance[:, ~mask] @ np.linalg.pinv(covariance[np.ix_(~mask, ~mask)], rcond=1e-10)
+        rest, left = y - X @ (mean - gain @ mean[~mask]), X @ (covariance - gain @ covariance[~mask]) @ X.T
+        return over_half_normal(lambda tau: stats.multivariate_normal(cov=np.eye(40) + tau**2 * left).logpdf(rest))
+
+    assert_right(result, each_model(3, log_z))
+
+
+def test_terms_that_cannot_be_0_alone():
+    with pm.Model():
+        b = pm.MvStudentT("b", 4, mu=np.zeros(3), scale=np.eye(3))
+        pm.Normal("y", pm.math.dot(X, b), pm.HalfNormal("sigma"), observed=Y)
+        with pytest.raises(InputError, match="Make it one term"):
+            pz.inclusion("b", **QUIET)
+        with pytest.raises(InputError, match="no evidence with 'sigma' at 0"):
+            pz.inclusion("sigma", **QUIET)
+
+
 def test_a_shared_improper_prior():
     """The paired t test on Cushny and Peebles's data, with the priors of R's BayesFactor."""
     differences = [1.2, 2.4, 1.3, 1.3, 0.0, 1.0, 1.8, 0.8, 4.6, 1.4]
@@ -196,7 +227,20 @@ def test_a_shared_improper_prior():
         with pytest.raises(InputError, match="proper prior"):
             pz.inclusion("log_variance", allow_improper=True, **QUIET)
         row = pz.inclusion("effect", allow_improper=True, **QUIET).table.loc["effect"]
-    assert abs(row["log_bf"] - math.log(17.259)) < ERRORS * row["log_bf_se"]
+    assert abs(row["log_bf"] - math.log(17.259)) < ERRORS * row["log_bf_se"] + 0.0005 / 17.259  # its rounding
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("statement", ["b[1] = 0", "tau = 0", "c[0] = 0"])
+def test_it_agrees_with_hypothesis(statement):
+    with pm.Model():
+        b = pm.Normal("b", 0, pm.HalfNormal("tau"), shape=2)
+        c = pm.MvNormal("c", np.zeros(2), [[1, 0.8], [0.8, 1]])
+        mean = pm.math.dot(X[:, :2], b) + c[0] * X[:, 2] + c[1]
+        pm.Normal("y", mean, observed=Y - 2.7 * X[:, 0])
+        row = pz.inclusion(statement.split()[0], **QUIET).table.iloc[0]
+        null = pz.hypothesis(statement, **QUIET)
+    assert abs(row["log_bf"] + null.log_bf) < ERRORS * math.hypot(row["log_bf_se"], null.se)
 
 
 def test_a_second_mode_is_not_missed():
@@ -278,7 +322,6 @@ def test_a_limit_leaves_a_flagged_result_or_an_error():
         (["b", "b[dose]"], {}, "overlap"),
         ([3], {}, "must be names"),
         (["many"], {}, "up to 64 terms"),
-        (["sigma"], {}, "'sigma'"),
         (["b"], {"prior_probability": 1}, "between 0 and 1"),
         (["b"], {"prior_probability": {"a": 0.1}}, "the terms are"),
         (["b"], {"target_se": 0}, "target_se"),

@@ -18,8 +18,9 @@ from pymc_z.diagnostics import thresholds
 from pymc_z.diagnostics.agreement import of_gap
 from pymc_z.diagnostics.limits import of_limit
 from pymc_z.diagnostics.problem import Problem
-from pymc_z.errors import InputError, ReliabilityWarning, SamplingError, quiet
+from pymc_z.errors import InputError, ReliabilityWarning, SamplingError, quiet, quoted
 from pymc_z.evidence import methods
+from pymc_z.evidence.driver import TARGET_SE
 from pymc_z.evidence.job import Job
 from pymc_z.graph.masking import Masked, MaskedSpace
 from pymc_z.results.evidence import Evidence, problems_of
@@ -27,11 +28,13 @@ from pymc_z.results.inclusion import label_of
 from pymc_z.runtime import limits, progress
 from pymc_z.runtime.arrays import Flags, Floats, Integers
 
-MOST_THOROUGH = 64
-"""The calls of `estimate_z`, a second or more each, that are made unless ``max_seconds`` is given."""
+MOST_THOROUGH = 256
+"""The calls of `estimate_z`, about a second each, that are made unless ``max_seconds`` is given."""
 _LOOSEST_SE = 0.1
+_SHARE_FOR_FULL = 0.5  # of the limits
 _COMPARISONS, _CHECKED_LEVEL = 2, 2  # the full model and the best, or the best that passed their checks
 _LAST_CHANCE = 3  # the level past which more draws do not mend a proposal
+_FEWEST_TO_ADAPT = 4  # effective draws
 _SPARE_DRAWS = 2**20
 _EFFECTIVE_FOR_A_DRAW = 4
 
@@ -43,7 +46,7 @@ _ROW = np.dtype(
         ("sound", bool),
         ("level", np.int64),
         ("first", float),  # the most that the first estimate, by its own error, allows log Z to be
-        ("checked", bool),  # whether estimate_z has been run
+        ("asked", float),  # the target_se of its estimate_z; infinite if it has had none
         ("thorough", bool),  # whether its result is the one in use
     ]
 )
@@ -81,17 +84,19 @@ class Submodels:
                 f"{int(math.log2(MOST_THOROUGH))} terms, or pass max_seconds= to allow more."
             )
         full = np.ones((1, self.space.size), bool)
-        evidence = self._estimate_z(full[0], self.target_se / math.sqrt(2))
+        asked = max(self.target_se, TARGET_SE) / math.sqrt(2)
+        with limits.share(_SHARE_FOR_FULL):
+            evidence = self._estimate_z(full[0], asked)
         draws = self._flat_draws(full[0], evidence)
         self._quick = None if density is None else Quick(self.flat, density, draws)
-        self._check(int(self.numbers(full)[0]), evidence)
+        self._check(int(self.numbers(full)[0]), evidence, asked)
 
     def numbers(self, masks: Flags) -> Integers:
         """The row of each of these distinct models. Those that are new get their first estimate."""
         codes = codes_of(masks).tolist()
         if new := [i for i, code in enumerate(codes) if code not in self._numbers]:
             rows = np.zeros(len(new), _ROW)
-            rows["log_z"], rows["se"] = -np.inf, 1.0
+            rows["log_z"], rows["se"], rows["asked"] = -np.inf, 1.0, np.inf
             if self._quick:
                 rows = self._quickly(masks[new], rows)
             rows["first"] = rows["log_z"] + thresholds.ROUGH_ERRORS * rows["se"]
@@ -126,9 +131,13 @@ class Submodels:
                     self.masked.model, target_se=target_se, random_seed=self.rng, **self.options
                 )
         except SamplingError as error:
-            out = [name for name, is_in in zip(self.space.names, mask, strict=True) if not is_in]
-            context = f"In the model without {', '.join(map(repr, out))}, which is 0 there: " * bool(out)
-            raise type(error)(f"{context}{error}") from error
+            if mask.all():
+                raise
+            out = quoted(name for name, is_in in zip(self.space.names, mask, strict=True) if not is_in)
+            raise InputError(
+                f"The model has no evidence with {out} at 0. List only terms that can be 0, such as "
+                f"coefficients and the scales of normal random effects. {error}"
+            ) from error
 
     def _flat_draws(self, mask: Flags, evidence: Evidence) -> Floats:
         if (posterior := compat.trace_groups(evidence.idata).get("posterior")) is None:
@@ -138,17 +147,17 @@ class Submodels:
         space = self.job.space.recipe()()
         # In the model's order, and by position, as a trace may have changed a name.
         arrays = (np.concatenate(own.to_numpy()) for own in posterior.values())
-        return space.from_natural(
-            {s.name: own for s, own in zip(space.natural, arrays, strict=True)}, self.rng
-        )
+        draws = {slot.name: own for slot, own in zip(space.natural, arrays, strict=True)}
+        return space.from_natural(draws, self.rng)
 
-    def _check(self, number: int, evidence: Evidence) -> None:
+    def _check(self, number: int, evidence: Evidence, asked: float) -> None:
         """Set the quick estimate against this one, and keep the better."""
-        if self.rows["sound"][number] and self.rows["level"][number] < _CHECKED_LEVEL:
+        is_quick = self.rows["sound"][number] and not self.rows["thorough"][number]
+        if is_quick and self.rows["level"][number] < _CHECKED_LEVEL:
             self._raise(np.array([number]), _CHECKED_LEVEL)
         row, self._evidences[number] = self.rows[number], evidence
-        gap = evidence.log_z - row["log_z"]
-        disagrees = row["sound"] and of_gap(abs(gap), math.hypot(evidence.se, row["se"]), "", "")
+        gap, is_quick = evidence.log_z - row["log_z"], is_quick and row["sound"]
+        disagrees = is_quick and of_gap(abs(gap), math.hypot(evidence.se, row["se"]), "", "")
         if disagrees and evidence.reliable and not self._has_other_modes:
             self._has_other_modes = True
             self.notes.append(
@@ -157,8 +166,8 @@ class Submodels:
             )
         if np.isfinite(row["first"]):
             self._shortfall = max(self._shortfall, evidence.log_z - row["first"])
-        row["checked"], self._compared = True, self._compared + bool(row["sound"])
-        if disagrees or not row["sound"] or evidence.se < row["se"]:
+        row["asked"], self._compared = asked, self._compared + bool(is_quick)
+        if disagrees or not is_quick or evidence.se < row["se"]:
             self._use(number)
 
     def _use(self, number: int) -> None:
@@ -206,47 +215,45 @@ class Submodels:
         """A short run fails its checks now and then by chance, which would mark a model that is easy."""
         for level in range(1, min(_CHECKED_LEVEL, self._top_level) + 1):
             rows = self.rows[numbers]
-            failed = numbers[~rows["sound"] & (rows["level"] < level) & (rows["ess"] > 4)]
+            failed = numbers[~rows["sound"] & (rows["level"] < level) & (rows["ess"] > _FEWEST_TO_ADAPT)]
             if 0 < failed.size * draws_at(level) <= max(_SPARE_DRAWS, numbers.size * draws_at(0)):
                 self._raise(failed, level)
 
     def _improve(self, sample: Sample, numbers: Integers) -> bool:
         """Take the cheapest step that is needed, if any is."""
         rows = self.rows[numbers]
-        sums, rough, may_go_on = Sums(self.space, sample, rows["log_z"]), self.is_rough(rows), self._may_go_on
-        share, growth = sums.shares.max(axis=(0, 1)), np.expm1(self.slack(rows))
+        sums, growth = Sums(self.space, sample, rows["log_z"]), np.expm1(self.slack(rows))
+        unknown, rough = np.isneginf(rows["log_z"]), self.is_rough(rows)
+        share = np.where(unknown, 1.0, sums.shares.max(axis=(0, 1)))
         # If each model's variance is in inverse proportion to its share, a sum's is half the target's.
         wanted = self.target_se / np.sqrt(2 * np.clip(share * (1 + growth), 1e-300, 1))
-        missed = sums.shares @ growth
+        missed, allowed = sums.shares @ growth, self.target_se / 2
         worst = sums.shares[np.unravel_index(missed.argmax(), missed.shape)] * growth
-        matters = (missed.max() > self.target_se / 2) & (share * growth > self.target_se / 2 / len(rows))
-        coarse = ~rough & ~rows["thorough"] & (rows["se"] > wanted / 2)
-        hopeful = ~rows["sound"] & (rows["level"] < _LAST_CHANCE) & (rows["ess"] > 4 * (rows["level"] > 1))
-        more = (coarse | (matters & hopeful & ~rows["thorough"])) & (rows["level"] < self._top_level)
+        matters = (missed.max() > allowed) & (share * growth > allowed / len(rows))
+        hopeful = matters & (rows["level"] < _LAST_CHANCE) & (rows["ess"] > _FEWEST_TO_ADAPT)
+        coarse = ~rough & (rows["se"] > wanted / 2)
+        more = (coarse | hopeful) & ~rows["thorough"] & (rows["level"] < self._top_level)
         if more.any() and not self._has_other_modes:
-            needed = np.ceil(np.log(np.where(coarse, 2 * rows["se"] / wanted, 2)) / np.log(2))
-            self._raise(numbers[more], (rows["level"] + np.clip(needed, 1, 2).astype(int))[more])
+            steps = np.where(coarse & (rows["se"] > wanted), 2, 1)
+            self._raise(numbers[more], (rows["level"] + steps)[more])
             return True
-        if (redone := rows["checked"] & rough).any():
-            self._use(int(numbers[redone][0]))
+        for number in numbers[rough & np.isfinite(rows["asked"])]:
+            self._use(int(number))
             return True
-        unchecked, trusted = ~rows["checked"], np.flatnonzero(~rough & ~rows["thorough"])
+        trusted = np.flatnonzero(~rough & ~rows["thorough"])
         candidates = [
-            np.flatnonzero(np.isneginf(rows["log_z"])),
-            [worst.argmax()] * bool(matters.any()),
-            np.flatnonzero(coarse & (rows["se"] > wanted)),
+            *np.flatnonzero(unknown),
+            *[worst.argmax()] * bool(matters.any()),
+            *np.flatnonzero(~rough & (rows["se"] > wanted) & (rows["asked"] > thresholds.IMPRECISION * wanted)),
         ]
         if self._compared < _COMPARISONS:
-            candidates.append(trusted[np.argsort(-sums.log_weights[trusted])[:1]])
-        for i in (int(i) for own in candidates for i in own if unchecked[i] and may_go_on):
-            target_se = self.target_se / math.sqrt(2) if np.isneginf(rows["log_z"][i]) else wanted[i]
-            self._check(int(numbers[i]), self._estimate_z(sample.masks[i], min(target_se, _LOOSEST_SE)))
-            return True
-        return False
-
-    @property
-    def _may_go_on(self) -> bool:
-        return len(self._evidences) < self.most_thorough
+            best = trusted[np.argsort(-sums.log_weights[trusted])[:1]]
+            candidates += list(best[np.isinf(rows["asked"][best])])
+        if not candidates or len(self._evidences) >= self.most_thorough:
+            return False
+        asked = min(wanted[(i := candidates[0])], _LOOSEST_SE)
+        self._check(int(numbers[i]), self._estimate_z(sample.masks[i], asked), asked)
+        return True
 
     def reliable(self, numbers: Integers) -> Flags:
         doubted = [number for number, evidence in self._evidences.items() if not evidence.reliable]
