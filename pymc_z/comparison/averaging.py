@@ -106,7 +106,9 @@ def with_model_names(groups: dict[str, xr.Dataset], names: Sequence[str]) -> com
     """The trace, with each draw's model as a statistic, and as a coordinate, which summaries pass over."""
     posterior, models = groups["posterior"], (_SAMPLE, np.reshape(names, (CHAINS, DRAWS)))
     stats = xr.Dataset({"model": models}, {dim: posterior[dim] for dim in _SAMPLE})
-    if "model" not in {*posterior.variables, *posterior.dims}:
+    # Bambi's predict tells the shape of a group's term by counting its coordinates.
+    has_groups = any(str(dim).endswith("__factor_dim") for dim in posterior.dims)
+    if not has_groups and "model" not in {*posterior.variables, *posterior.dims}:
         posterior = posterior.assign_coords(model=models)
     return compat.make_trace(groups | {"posterior": posterior, "sample_stats": stats})
 

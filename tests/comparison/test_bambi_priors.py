@@ -1,6 +1,7 @@
 """Comparisons of Bambi models, whose automatic priors change with the formula."""
 
 import bambi as bmb
+import numpy as np
 import pytest
 from bambi_cases import DATA, QUIET, assert_right, gaussian_log_z
 from pymc.model.fgraph import clone_model
@@ -109,3 +110,33 @@ def test_the_wording_of_a_widened_group_scale():
     notes = [formula_of(model_in_use(built("y ~ x + (1|g)", data))).notes for data in (DATA, NEAR_ZERO)]
     assert "'1|g_sigma'" in notes[0][0]
     assert not notes[1]
+
+
+def test_a_hypothesis_does_not_move_with_the_predictor():
+    models = [bmb.Model("y ~ x", data) for data in (NEAR_ZERO, DATA)]
+    truths = [gaussian_log_z(model, without=["x"]) - gaussian_log_z(model) for model in models]
+    assert truths[0] == pytest.approx(truths[1], abs=0.001)
+    for model, truth in zip(models, truths, strict=True):
+        factor = pz.hypothesis("x = 0", model=model, **QUIET)
+        assert factor.reliable
+        assert abs(factor.log_bf - truth) < 4.5 * factor.se + 1e-5
+
+
+@pytest.mark.slow
+def test_a_hypothesis_about_groups_has_the_note():
+    model = bmb.Model("y ~ x + (1|g)", DATA)
+    factor = pz.hypothesis("`1|g_sigma` = 0", model=model, **QUIET)
+    assert abs(factor.log_bf - gaussian_log_z(model, ["1|g"]) + gaussian_log_z(model)) < 4.5 * factor.se
+    assert set(formula_of(model_in_use(model)).notes) <= set(factor.notes)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_bambi_predicts_from_averaged_draws():
+    model = bmb.Model("y ~ x + (1|g)", DATA, priors={"x": normal(1)})
+    result = pz.inclusion(["x"], model=model, **QUIET)
+    row, truth = result.table.loc["x"], gaussian_log_z(model) - gaussian_log_z(model, ["x"])
+    assert abs(row["log_bf"] - truth) < 4.5 * row["log_bf_se"]
+    draws = model.predict(result.idata, inplace=False).posterior["mu"].mean("__obs__").to_numpy()
+    # The intercept's prior is centred on the mean of y, and the groups are balanced.
+    assert abs(draws.mean() - DATA.y.mean()) < 4.5 * draws.std() / np.sqrt(draws.size / 2)

@@ -210,6 +210,14 @@ def test_new_priors_and_aliases_are_followed():
     assert len(set(twins)) == 3
 
 
+def test_priors_of_the_users_own_making():
+    positive = bmb.Prior("Own", dist=lambda name, **dims: pm.Truncated(name, pm.Cauchy.dist(0, 1), 0, **dims))
+    priors = {"x": positive, "bs(z, df=4)": UNIT}
+    model = bmb.Model("pair ~ x + bs(z, df=4)", DATA, family="bernoulli", priors=priors)
+    model.set_priors({"Intercept": UNIT})
+    assert [term.name for term in terms_of(model_in_use(model))] == list(priors)
+
+
 def test_a_model_in_context_is_left_alone():
     with pm.Model() as outer:
         assert "Intercept" in model_in_use(bmb.Model("y ~ x", DATA)).named_vars

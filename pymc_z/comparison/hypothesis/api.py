@@ -12,6 +12,7 @@ from pymc_z.errors import InputError, ReliabilityWarning, positive_number, quiet
 from pymc_z.evidence.exploration import NoDensityError
 from pymc_z.evidence.methods import best_evidence
 from pymc_z.graph.energy_ops import is_marked
+from pymc_z.graph.formulas import formula_of
 from pymc_z.graph.space import model_in_use
 from pymc_z.results import traces
 from pymc_z.results.bayes_factor import BayesFactor
@@ -97,6 +98,7 @@ def hypothesis(
                 b = _evidence(second, str(against), prior, random_seed=seeds[1], **options)
         a = _evidence(first, statement, prior, random_seed=seeds[0], **options)
     names = statement, FULL_MODEL if against is None else against
+    notes += formula.notes if (formula := formula_of(model)) else []
     notes = list(dict.fromkeys([*first.notes, *(second.notes if second else ()), *notes]))
     warn_unreliable(problems := _problems(names, a, b))
     log_bf, se = a.log_z - b.log_z, math.hypot(a.se, b.se)

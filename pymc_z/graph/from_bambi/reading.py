@@ -9,6 +9,7 @@ import numpy as np
 import pymc as pm
 from pytensor.graph.basic import Constant
 from pytensor.graph.traversal import ancestors, graph_inputs
+from pytensor.tensor.random.op import RandomVariable
 
 from pymc_z import compat
 from pymc_z.errors import quoted
@@ -98,9 +99,10 @@ def _scale_of(term: Any) -> str:
 
 def _described(rv: Any) -> list[Any] | None:
     """The name and the parameters of a prior, if those are numbers."""
-    if not hasattr(rv.owner.op, "dist_params"):
+    op = rv.owner.op
+    if not (isinstance(op, RandomVariable) or getattr(op, "extended_signature", None)):
         return None
-    parameters = list(rv.owner.op.dist_params(rv.owner))
+    parameters = list(op.dist_params(rv.owner))
     if not all(isinstance(v, Constant) for v in graph_inputs(parameters)):
         return None
     return [op_name(rv).removesuffix("RV"), *(np.ravel(value).tolist() for value in interpret(parameters))]
@@ -143,7 +145,10 @@ def _frozen(spec: Any) -> set[str]:
     def is_default(term: Any, kind: str) -> bool:
         fresh = copy(term)
         fresh.prior = get_default_prior(kind)
-        getattr(scaler, f"scale_{kind}")(fresh)
+        try:
+            getattr(scaler, f"scale_{kind}")(fresh)
+        except ValueError:  # Bambi has no automatic prior for some terms, such as a logistic model's spline
+            return False
         return term.name not in named and _are_equal(fresh.prior, term.prior)
 
     found = {name for name, term in parent.common_terms.items() if is_default(term, "common")}
