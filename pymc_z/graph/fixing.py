@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.distributions.transforms import _default_transform
+from pytensor.graph.basic import Constant
 from pytensor.graph.traversal import ancestors
 
 from pymc_z.errors import InputError, quoted
@@ -48,7 +50,7 @@ def can_fix(rv: Any, model: pm.Model, where: Flags) -> bool:
 def fix(
     model: pm.Model, values: Mapping[Any, Floats], keep: Sequence[Any], improper: Collection[Any]
 ) -> Fixed:
-    """``values`` has an array for each variable, with NaN where it stays free. Graphs to ``keep`` stay whole."""
+    """``values`` has an array for each variable, NaN where it is free. What ``keep`` reads is not removed."""
     example = space_of(model).example
     zeros, rules, whole = Zeros(model, example), dict[Any, Rule](), []
     for rv in model.free_RVs:  # parents come first
@@ -58,6 +60,7 @@ def fix(
         is_given = ~np.isnan(given)
         collapsed, location = _collapsed(rv, model, zeros, example)
         if not (where := is_given | collapsed).any():
+            rules |= {rv: partial(_straight_walk, given.shape)} if _has_no_steps(rv, zeros) else {}
             continue
         rules[rv] = partial(_partly_fixed, given, collapsed & ~is_given, location)
         zeros.know(rv, (given == 0) | (collapsed & ~is_given & _is_zero(location, zeros)))
@@ -86,15 +89,15 @@ def fix(
 
 def _arbitrary(names: list[str], fate: str) -> InputError:
     return InputError(
-        f"{quoted(names)} has an improper prior and would be {fate}, so the Bayes factor would hold an arbitrary "
-        "constant. Give it a proper prior; or, if a pm.Potential is its prior, name that in prior=."
+        f"{quoted(names)} has an improper prior and would be {fate}, so the Bayes factor would hold an "
+        "arbitrary constant. Give it a proper prior; or, if a pm.Potential is its prior, name that in prior=."
     )
 
 
 def _is_zero(graph: Any, zeros: Zeros) -> Any:
     if graph is None:
         return False
-    if all(v.owner or hasattr(v, "data") for v in ancestors([graph])):
+    if all(v.owner or isinstance(v, Constant) for v in ancestors([graph])):
         return values_at([graph], {})[0] == 0
     return False if (where := zeros.of(graph)) is None else where
 
@@ -114,6 +117,20 @@ def _collapsed(rv: Any, model: pm.Model, zeros: Zeros, example: Point) -> tuple[
         where = None if where is None else np.diagonal(where, axis1=-2, axis2=-1)
     where = np.broadcast_to(False if where is None else where, shape)
     return (where, location) if can_fix(rv, model, where) else (np.zeros(shape, bool), None)
+
+
+def _has_no_steps(rv: Any, zeros: Zeros) -> bool:
+    pair = op_name(rv) == "RandomWalkRV" and elements.location_and_scale(rv.owner.inputs[1])
+    return bool(pair) and zeros.is_all(pair[1])
+
+
+def _straight_walk(shape: tuple[int, ...], copy: Rewriting, old: Any) -> Any:
+    start, step = old.owner.inputs[:2]
+    drift = pt.broadcast_to(copy.of(step.owner.op.dist_params(step.owner)[-2]), (shape[-1] - 1, *shape[:-1]))
+    first = copy.free(
+        f"{old.name}_start", copy.distribution(start), _default_transform(start.owner.op, start)
+    )
+    return pt.moveaxis(pt.concatenate([first, first + drift.cumsum(axis=0)]), 0, -1)
 
 
 def _partly_fixed(given: Floats, collapsed: Flags, location: Any, copy: Rewriting, old: Any) -> Any:
@@ -219,7 +236,7 @@ def _require_densities(
             np.isnan(log_p).any() for log_p in _log_densities(copy, rv, probes(copy))
         ):
             raise InputError(
-                f"With {quoted(v.name for v in values)} fixed there, {old.name!r} has a parameter that is out "
-                "of its range, and no density. Test a small interval instead; or, for a random effect, write "
-                "it as the scale times a standard variable."
+                f"With {quoted(v.name for v in values)} fixed there, {old.name!r} has a parameter that is "
+                "out of its range, and no density. Test a small interval instead; or, for a random effect, "
+                "write it as the scale times a standard variable."
             )

@@ -23,7 +23,7 @@ def space_of(model: pm.Model) -> Space:
 def probes(model: pm.Model, vary_data: bool = False) -> list[Point]:
     """The first is near the initial point, at the data's own values. Each far one has its mirror image.
 
-    With ``vary_data``, the others have other real `pm.Data`, so that what they show holds after `pm.set_data`.
+    With ``vary_data``, the others have other real `pm.Data`, so what they show holds after `pm.set_data`.
     """
     space, rng = space_of(model), np.random.default_rng(0)
     mapped = space.discrete | space.coordinates([rv for rv in model.free_RVs if model.rvs_to_transforms[rv]])

@@ -9,7 +9,9 @@ from scipy import integrate, special, stats
 from verdicts import codes, flagged
 
 import pymc_z as pz
+from pymc_z import compat
 from pymc_z.comparison.hypothesis.restriction import fixed, restricted
+from pymc_z.results import traces
 
 REGIONS = ["north", "south", "far east"]
 
@@ -55,7 +57,7 @@ def log_normal(y, covariance, mean=0.0):
 
 def log_mean_over(prior, log_f):
     """Over a positive scale."""
-    grid = np.linspace(-12, 5, 1500)
+    grid = np.linspace(-9, 5, 1000)
     heights = prior.logpdf(np.exp(grid)) + grid + [log_f(scale) for scale in np.exp(grid)]
     return special.logsumexp(heights) + math.log(grid[1] - grid[0])
 
@@ -169,6 +171,99 @@ def test_what_cannot_be_solved_is_a_wall():
     with model:
         pm.Deterministic("size", abs(model["mu"]))
     check(model, "size > 1", math.log((posterior.sf(1) + posterior.cdf(-1)) / (2 * prior.sf(1))))
+
+
+@pytest.mark.slow
+def test_an_equality_on_a_ratio_conditions_on_that_ratio():
+    with pm.Model() as model:
+        mu, sigma = pm.Normal("mu"), pm.Gamma("sigma", 3, 3)
+        pm.Deterministic("delta", mu / sigma)
+        pm.Normal("y", mu, sigma, observed=Y)
+    # At delta = 0, the prior of sigma is weighted by sigma.
+    null = log_mean_over(stats.gamma(4, scale=1 / 3), lambda s: log_normal(Y, s**2 * np.eye(4)))
+    whole = log_mean_over(stats.gamma(3, scale=1 / 3), lambda s: log_normal(Y, 1 + s**2 * np.eye(4)))
+    check(model, "delta = 0", null - whole)
+
+
+@pytest.mark.slow
+def test_a_support_that_another_variable_bounds():
+    with pm.Model() as model:
+        x = pm.Uniform("x", 0, pm.Uniform("top", 0, 2))
+        pm.Normal("y", x + pm.Normal("b") * 0, 0.5, observed=0.8)
+    x = np.linspace(1e-9, 2, 200_001)
+    prior, likelihood = -np.log(x / 2), stats.norm(x, 0.5).pdf(0.8)
+    within = -np.log(np.maximum(x, 1) / 2) * stats.norm.sf(x)
+    check(
+        model,
+        "b > x & top > 1",
+        math.log(np.average(likelihood, weights=within) / np.average(likelihood, weights=prior)),
+    )
+
+
+@pytest.mark.slow
+def test_a_random_walk_with_no_steps():
+    with pm.Model() as model:
+        walk = pm.GaussianRandomWalk("walk", 0.2, pm.HalfNormal("step"), init_dist=pm.Normal.dist(), shape=4)
+        pm.Normal("y", walk, 0.5, observed=Y)
+    log_z = pz.exact(fixed(model, {"step": 0}), progressbar=False).log_z
+    assert log_z == pytest.approx(log_normal(Y, 1 + NOISE, 0.2 * np.arange(4)))
+
+
+@pytest.mark.slow
+def test_a_correlation_of_zero():
+    y = np.random.default_rng(0).multivariate_normal([0, 0], [[1, 0.5], [0.5, 1]], 12)
+    with pm.Model() as model:
+        factor = pm.LKJCholeskyCov("L", n=2, eta=2, sd_dist=pm.Gamma.dist(3, 3))[0]
+        pm.MvNormal("y", 0, chol=factor, observed=y)
+    a, b, r = np.meshgrid(*2 * [np.linspace(0.2, 4, 120)], np.linspace(-0.99, 0.99, 199), sparse=True)
+    (aa, ab), (_, bb) = y.T @ y
+    squares = (aa / a**2 - 2 * r * ab / (a * b) + bb / b**2) / (1 - r**2)
+    scales = stats.gamma(3, scale=1 / 3)
+    by_r = (np.exp(-squares / 2) / (a * b * np.sqrt(1 - r**2)) ** 12 * scales.pdf(a) * scales.pdf(b)).sum(
+        (0, 1)
+    )
+    check(model, "L_corr[0, 1] = 0", math.log(by_r[99] / np.average(by_r, weights=1 - r.ravel() ** 2)))
+
+
+def test_a_trace_serves_the_model_as_written():
+    model, _, posterior = means([0.3, -0.4, 1.2])
+    draws = posterior.rvs((4, 1000, 3), random_state=0)
+    idata = compat.make_trace({"posterior": traces.dataset({"mu": draws}, model)})
+    expected = (posterior.logpdf(0) - stats.norm.logpdf(0)).sum()
+    assert check(model, "mu = 0", expected, idata=idata).methods == ("exact", "bridge")
+
+
+def test_a_limit_is_shared_and_flagged():
+    model = means([0.3, -0.4, 1.2, 0.1])[0]
+    with flagged("out_of_evaluations"):
+        factor = pz.hypothesis(
+            "mu[0] = 0", model=model, target_se=1e-4, max_evaluations=10**6, progressbar=False
+        )
+    assert "imprecise" in codes(factor)
+
+
+@pytest.mark.slow
+def test_a_seed_gives_one_result_on_any_number_of_cores():
+    model = means([0.3, -0.4, 1.2])[0]
+    assert len({pz.hypothesis("mu > 0", model=model, random_seed=2, cores=n).log_bf for n in (1, 2)}) == 1
+
+
+@pytest.mark.slow
+def test_posterior_probabilities_are_calibrated():
+    """Where the truth is drawn from the priors, a statement is true as often as its probability says."""
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("mu"), observed=pm.Data("rows", np.zeros(5)))
+    sides = [restricted(model, statement).model for statement in ("mu = 0", "mu > 0", "mu < 0")]
+    rng, truths, probabilities = np.random.default_rng(0), np.arange(150) % 3, []
+    for truth in truths:
+        rows = rng.normal([0, 1, -1][truth] * abs(rng.normal()), 1, 5)
+        for side in sides:
+            pm.set_data({"rows": rows}, model=side)
+        probabilities.append(special.softmax([pz.exact(side, progressbar=False).log_z for side in sides]))
+    p, is_true = np.array(probabilities), truths[:, None] == np.arange(3)
+    for low, high in (0, 0.1), (0.1, 0.5), (0.5, 0.9), (0.9, 1):
+        own = (p > low) & (p <= high)
+        assert abs(is_true[own].sum() - p[own].sum()) < 4 * math.sqrt((p * (1 - p))[own].sum())
 
 
 def test_a_discrete_variable():

@@ -33,6 +33,7 @@ def model():
         ("(1 + 2) / 4 = `x|y`", "x|y", [0], 0.75),
         ("table[far east, 2021] = 0", "table", [3], 0),
         ("table['a, b]'][0] = 0", "table", [4], 0),
+        ("table[:2, 2021] = 0", "table", [1, 3], 0),
         ("table[north] = 2", "table", [0, 1], 2),
         ("table[:, -1] = 2", "table", [1, 3, 5], 2),
         ("table[1:] = 2", "table", [2, 3, 4, 5], 2),
@@ -53,7 +54,7 @@ def test_names_labels_and_positions(model, statement, name, places, value):
     ("statement", "fault", "words"),
     [
         ("sigam > 0", "sigam", "Did you mean sigma"),
-        ("a > 0 & table[south] = 0", "south", "north, far east"),
+        ("a > 0 & table[south] = 0", "south", "'north', 'far east'"),
         ("effect[0] < effect[3]", "3", "all labels or all positions"),
         ("a[0] = 0", "0", "at most 0"),
         ("table[] = 0", "]", "a label"),
@@ -109,7 +110,18 @@ def test_wording_of_statements_that_have_no_answer(model, statement, words):
 
 
 @pytest.mark.parametrize(
-    "statement", ["m > 0", "m = 0", "sigma > 1", "m = b", "b > 0.1", "b > -100 + m", "mu > -100", "mu = 0"]
+    "statement",
+    [
+        "m > 0",
+        "m = 0",
+        "sigma > 1",
+        "m = b",
+        "b > 0.1",
+        "b > -100 + m",
+        "mu > -100",
+        "mu = 0",
+        "m > -1e9 & b > 0",
+    ],
 )
 def test_wording_of_statements_that_rest_on_an_improper_prior(statement):
     with pm.Model() as model:

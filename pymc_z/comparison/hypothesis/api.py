@@ -82,7 +82,12 @@ def hypothesis(
     if not model.observed_RVs and all(map(is_marked, model.potentials)):
         raise InputError("The model has no data to weigh a statement by. Give it an observed variable.")
     each = None if target_se is None else positive_number("target_se", target_se, 0.01) / math.sqrt(2)
-    options = {"target_se": each, "allow_improper": allow_improper, "cores": cores, "progressbar": progressbar}
+    options = {
+        "target_se": each,
+        "allow_improper": allow_improper,
+        "cores": cores,
+        "progressbar": progressbar,
+    }
     with threads(cores), limits.limited(max_seconds, max_evaluations), quiet(ReliabilityWarning):
         first, notes = restricted(model, statement, prior, data_may_change=False), []
         second = None if against is None else restricted(model, against, prior, data_may_change=False)
@@ -109,8 +114,8 @@ def _evidence(side: Restricted, statement: str, prior: Any, **options: Any) -> E
         return best_evidence(side.model, prior=None if prior is None else side.prior, **options)
     except NoDensityError as error:
         raise InputError(
-            f"No point was found at which {statement!r} holds and the model has any density. Either the prior "
-            "gives it no probability, or it makes the data impossible, and its Bayes factor is 0."
+            f"No point was found at which {statement!r} holds and the model has any density. Either the "
+            "prior gives it no probability, or it makes the data impossible, and its Bayes factor is 0."
         ) from error
 
 
@@ -121,6 +126,10 @@ def _problems(names: tuple[str, str], a: Evidence, b: Evidence) -> tuple[Problem
         for problem in problems_of(evidence)
     ]
     if improper_dimensions(a) != improper_dimensions(b):
-        cause = "The two sides do not share their improper priors, so their ratio holds an arbitrary constant."
-        problems.append(Problem("improper_prior", cause, "Give a proper prior to what the statement is about."))
+        cause = (
+            "The two sides do not share their improper priors, so their ratio holds an arbitrary constant."
+        )
+        problems.append(
+            Problem("improper_prior", cause, "Give a proper prior to what the statement is about.")
+        )
     return tuple(problems)

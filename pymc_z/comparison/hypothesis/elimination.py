@@ -44,7 +44,8 @@ Source = tuple[Relation, int]
 class Row:
     """A weighted sum of sources' left minus right, which is 0 or above 0. Arrays run over the probes.
 
-    ``size`` is that of the terms in its ``values``. The first source is the one that it began as.
+    ``size`` is that of the terms in its ``values``. The first source is the one that it began as. An end
+    of a prior's support has an ``owner``, the one coordinate that it bounds.
     """
 
     weights: dict[Source, float]
@@ -52,7 +53,7 @@ class Row:
     values: Floats
     size: Floats
     slopes: dict[Coordinate, Floats]
-    is_support: bool = False
+    owner: Coordinate | None = None
 
     def plus(self, factor: float, other: "Row") -> "Row":
         weights = {
@@ -191,20 +192,20 @@ class _Elimination:
             if (
                 is_smooth(relation, model)
                 and count + size <= MOST_ROWS
-                and self._enter(simplified(relation), size)
+                and self._enter(simplified(relation), [None] * size)
             ):
                 count += size
             else:
                 self._plan.opaque.append(relation)
 
-    def _enter(self, relation: Relation, size: int, is_support: bool = False) -> bool:
+    def _enter(self, relation: Relation, owners: Sequence[Coordinate | None]) -> bool:
         try:
             self._gradients[relation] = gradients = _Gradients(relation, self._model)
         except (NotImplementedError, NullTypeGradError):
             return False
         rows = [
-            Row({(relation, k): 1.0}, relation.kind, *gradients(k, self._points), is_support)
-            for k in range(size)
+            Row({(relation, k): 1.0}, relation.kind, *gradients(k, self._points), owner)
+            for k, owner in enumerate(owners)
         ]
         if any(np.isnan(row.values[0]) for row in rows):
             return False
@@ -228,13 +229,14 @@ class _Elimination:
                 continue
             sides = rv.flatten()[own], pt.broadcast_to(bound, shape).flatten()[own].astype("float64")
             relation = Relation(*sides[::sign], ">", "")
-            if not (is_smooth(relation, self._model) and self._enter(relation, own.size, is_support=True)):
-                self._rounded.update(Coordinate(rv, int(place)) for place in own)
+            owners = [Coordinate(rv, int(place)) for place in own]
+            if not (is_smooth(relation, self._model) and self._enter(relation, owners)):
+                self._usable.discard(rv)
             # PyMC's own transform reaches such mass by its logarithm, and a bounded coordinate could not.
             gap = np.maximum(1e-15 * abs(ends), 1e-300)
             log_p = pm.logp(rv, np.where(np.isfinite(ends), ends + sign * gap, point[rv]), warn_rvs=False)
             lost = np.broadcast_to(values_at([log_p], point)[0] + np.log(gap) > np.log(_LOST_MASS), shape)
-            self._rounded.update(Coordinate(rv, int(place)) for place in own if lost.flat[place])
+            self._rounded.update(at for at in owners if lost.flat[at.place])
 
     def _add(self, row: Row) -> None:
         if not row.slopes:
@@ -264,7 +266,7 @@ class _Elimination:
 
     def solved(self) -> Plan:
         current = None
-        while live := [row for row in self._rows if not row.is_support]:
+        while live := [row for row in self._rows if not row.owner]:
             read = {at.variable for row in live for at in row.slopes}
             # A variable's prior needs its parents, so it must not be part of their solutions.
             last = {rv for rv in read if not any(rv in self._ancestors[other] for other in read)}
@@ -282,13 +284,16 @@ class _Elimination:
 
     def _wall(self, rows: list[Row]) -> None:
         self._rows = [row for row in self._rows if row not in rows]
-        self._plan.walls += [row for row in rows if not row.is_support]
+        self._plan.walls += rows
+
+    def _reading(self, at: Coordinate) -> list[Row]:
+        return [row for row in self._rows if at in row.slopes and row.owner in (None, at)]
 
     def _cost(self, at: Coordinate) -> tuple[Any, ...]:
         """Walls are worst, and then the kink between two bounds on one side."""
-        rows = [row for row in self._rows if at in row.slopes]
+        rows = self._reading(at)
         live, solvable = (
-            [row for row in rows if not row.is_support],
+            [row for row in rows if not row.owner],
             [row for row in rows if self._can_solve(row, at)],
         )
         is_determined = any(row.kind == "=" for row in solvable)
@@ -300,7 +305,7 @@ class _Elimination:
         return unsolved.count("="), len(unsolved), not is_determined, kinks, len(live), is_bounded, varies
 
     def _eliminate(self, at: Coordinate) -> None:
-        rows = [row for row in self._rows if at in row.slopes]
+        rows = self._reading(at)
         solvable = [row for row in rows if self._can_solve(row, at)]
         self._rows = [row for row in self._rows if row not in rows]
         if equality := next((row for row in solvable if row.kind == "="), None):

@@ -150,7 +150,8 @@ class _Reader:
             if range(length)[chosen_range]:
                 return chosen_range
         options = (
-            f"the labels {_listed(labels)}, or " * bool(len(labels)) + f"the positions 0 to {length - 1}"
+            f"the labels {_listed(repr(str(own)) for own in labels)}, or " * bool(len(labels))
+            + f"the positions 0 to {length - 1}"
         )
         mixed = " A statement's integers for one dim are all labels or all positions." * (place is not None)
         raise StatementError(
@@ -160,6 +161,11 @@ class _Reader:
     def _named(self, name: Name) -> _Value:
         variable = self._variable(name)
         shape = self._shapes[variable]
+        if 0 < len(shape) < len(name.labels):  # the last label may hold commas, as Bambi's interactions do
+            *before, first = name.labels[: len(shape)]
+            span = first.span[0], name.labels[-1].span[1]
+            if _place_of(text := self._statement[slice(*span)], self._axes(variable)[-1][1]) is not None:
+                name = replace(name, labels=(*before, Label(text, True, span)))
         if len(name.labels) > len(shape):
             cause = f"{name.text!r} has the shape {shape}, so it takes at most {len(shape)} indices."
             raise StatementError(cause, name.labels[len(shape)].span)
@@ -226,7 +232,7 @@ class _Reader:
         return True
 
     def _own_factor(self, product: Any) -> Any:
-        """The z of a non-centred b = scale × z, which the model reads through b alone: b = 0 is then z = 0."""
+        """The z of a non-centred b = scale × z, if the model reads it only through b. Then b = 0 is z = 0."""
         model, factors, stack = self._model, [], [product]
         while stack:
             if op_name(top := stack.pop()) in ("Mul", "Identity", "ViewOp"):

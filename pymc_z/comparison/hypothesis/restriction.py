@@ -39,7 +39,7 @@ class Restricted:
 
 @limits.compiling()
 def restricted(model: Any, statement: str, prior: Any = None, *, data_may_change: bool = True) -> Restricted:
-    """``prior`` is the caller's ``prior=``, which says whether a flat variable has a proper prior after all."""
+    """``prior`` is the caller's ``prior=``, which may give a flat variable a proper prior after all."""
     model = _prepared(model)
     return _restricted(model, read(statement, model), statement, prior, data_may_change)
 
@@ -96,22 +96,26 @@ def _truncated(
 ) -> pm.Model:
     while True:
         points = probes(model, data_may_change)
-        found = plan(model, relations, points, [rv for rv in model.free_RVs if rv.name in improper])
+        barred = [rv for rv in model.free_RVs if rv.name in improper]
+        found = plan(model, relations, points, barred)
         blocking = dict.fromkeys(at.variable for row in found.walls for at in row.slopes)
-        joint = [rv for rv in blocking if rv.name not in improper and joint_priors.can_separate(rv, model)]
+        joint = [rv for rv in blocking if rv not in barred and joint_priors.can_separate(rv, model)]
         if not joint:
             break
         model, relations = joint_priors.separated(model, joint, relations)
     _require_solved(found, model, improper)
-    truncation = Truncation(model, found, points[0])
+    truncation = Truncation(model, found, points[0], barred)
     propriety.hold_improper(truncation, improper, text)
     if any(step.rows[0].kind == "=" for step in found.steps):
-        propriety.require_finite_density(truncation, text)
+        propriety.require_finite_density(truncation, improper, text)
     return truncation.model
 
 
 def _require_solved(found: Plan, model: pm.Model, improper: Collection[str]) -> None:
     """An inequality can be a wall, but an equality of real numbers has no volume."""
+    for row in found.walls:
+        if (names := {at.variable.name for at in row.slopes}) <= set(improper):
+            raise propriety.undefined(row.text, sorted(names))
     unsolved = [(row.text, [at.variable for at in row.slopes]) for row in found.walls if row.kind == "="]
     unsolved += [
         (r.text, variables_read(model, [r.left, r.right]))
@@ -119,10 +123,10 @@ def _require_solved(found: Plan, model: pm.Model, improper: Collection[str]) -> 
         if r.kind == "=" and not r.is_count
     ]
     for text, variables in unsolved:
-        if names := list(dict.fromkeys(rv.name for rv in variables if rv.name in improper)):
-            raise propriety.undefined(text, names)
+        if names := {rv.name for rv in variables if rv.name in improper}:
+            raise propriety.undefined(text, sorted(names))
         raise InputError(
-            f"{text!r} could not be solved for any of {quoted(dict.fromkeys(rv.name for rv in variables))}. An "
-            "equality must be linear in one variable, perhaps behind a link such as exp, with a slope of one "
-            "sign. Make the statement of those variables themselves, or test a small interval instead."
+            f"{text!r} could not be solved for any of {quoted(dict.fromkeys(rv.name for rv in variables))}. "
+            "An equality must be linear in one variable, perhaps behind a link such as exp, with a slope of "
+            "one sign. Make the statement of those variables themselves, or test a small interval instead."
         )

@@ -5,8 +5,9 @@ becomes its solution. One potential holds their priors, times |dx/du| or 1 / |âˆ
 probability of the region, or its density at the equalities.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from functools import reduce
 from typing import Any
 
@@ -24,37 +25,35 @@ from pymc_z.runtime.arrays import Integers
 
 
 class Truncation:
-    """``potential`` is that of the new ``model``, or None if the relations always hold."""
+    """``model`` is the new one, and ``unbounded`` its variables u. ``sides`` are its graphs of the relations.
 
-    def __init__(self, model: pm.Model, plan: Plan, point: Point) -> None:
+    A variable of which the rows read only some elements is split, so that the prior's mass is an integral
+    over few. Those that are ``barred`` stay whole. ``point`` gives values to whatever cancels out of a row.
+    """
+
+    def __init__(self, model: pm.Model, plan: Plan, point: Point, barred: Collection[Any]) -> None:
         rows = [row for step in plan.steps for row in step.rows] + plan.walls
-        self._steps, self._read = plan.steps, defaultdict[Any, set[int]](set)
+        self._read = defaultdict[Any, set[int]](set)
         for at in (at for row in rows for at in row.slopes):
             self._read[at.variable].add(at.place)
-        self._point, self._example = point, space_of(model).example
-        self._views: dict[Any, Any] = {}
-        self._terms: list[Any] = []
-        solved = {step.at.variable for step in plan.steps}
-        partly = [rv for rv, own in self._read.items() if len(own) < np.size(point[rv])]
-        split = solved | {rv for rv in partly if elements.can_be_split(rv, model)}
+        self._steps, self._point, self._example = plan.steps, point, space_of(model).example
+        self._views, self._terms, self.unbounded = dict[Any, Any](), list[Any](), list[Any]()
         self._stand_ins = {rv: rv.type() for rv in model.basic_RVs}
-        self._originals = {new: old for old, new in self._stand_ins.items()}
-        self._copy = copy = Rewriting(model, dict.fromkeys(split, self._rewritten))
+        split = [rv for rv, own in self._read.items() if len(own) < np.size(point[rv]) and rv not in barred]
+        changed = [rv for rv in split if elements.can_be_split(rv, model)]
+        changed += [step.at.variable for step in plan.steps]
+        self._copy = copy = Rewriting(model, dict.fromkeys(changed, self._rewritten))
         self.model = copy.finished()
-        for step in plan.steps:
-            relation, element = next(iter(step.rows[0].weights))
-            if step.rows[0].kind == "=":
-                self._terms.append(-self._at(self._free_of_variables(relation.log_slope))[element])
+        for row in (step.rows[0] for step in plan.steps if step.rows[0].kind == "="):
+            relation, element = next(iter(row.weights))
+            self._terms.append(-copy.of(relation.log_slope)[element])
         holds = [copy.of(relation.holds()).all() for relation in plan.opaque]
-        if plan.walls:
-            holds.append(pt.all(self._at(self._sums(plan.walls)) > 0))
+        holds += [pt.all(self._at(self._sums(plan.walls), plan.walls) > 0)] if plan.walls else []
         self._terms += [pt.switch(pt.all(holds), 0.0, -np.inf)] if holds else []
-        self.potential = copy.prior("statement", sum(map(pt.sum, self._terms))) if self._terms else None
+        if self._terms:
+            copy.prior("statement", sum(map(pt.sum, self._terms)))
         self.sides = [copy.of(side) for r in plan.opaque for side in (r.left, r.right)]
-        self.sides += [self._at(self._sums(rows))] if rows else []
-
-    def _free_of_variables(self, graph: Any) -> Any:
-        return self._copy.of(replaced([graph], self._stand_ins)[0])
+        self.sides += [self._at(self._sums(rows), rows)] if rows else []
 
     def _sums(self, rows: Sequence[Row]) -> Any:
         """A vector of the rows' values, as a graph of the stand-ins."""
@@ -64,21 +63,17 @@ class Truncation:
         parts = [(r.left - r.right)[[k for own, k in sources if own is r]] for r in relations]
         weights = np.array([[row.weights.get(source, 0.0) for source in sources] for row in rows])
         values = pt.concatenate(parts)
-        return self._free_of_variables(
-            values if np.array_equal(weights, np.eye(len(rows))) else weights @ values
-        )
+        sums = values if np.array_equal(weights, np.eye(len(rows))) else weights @ values
+        return self._copy.of(replaced([sums], self._stand_ins)[0])
 
-    def _at(self, graph: Any, own: dict[Any, Any] | None = None, read: Iterable[Any] | None = None) -> Any:
-        """A graph of the stand-ins, in the copy. Of the variables that it only seems to ``read``, no value matters.
-
-        An element that no row reads is left out too, so that the prior's mass is an integral over few.
-        """
-        given, wanted = {}, self._read.keys() if read is None else set(read)
-        for stand_in in (v for v in graph_inputs([graph]) if v in self._originals):
-            rv = self._originals[stand_in]
+    def _at(self, graph: Any, rows: Sequence[Row], own: dict[Any, Any] | None = None) -> Any:
+        """A graph of the stand-ins, in the copy, with constants for what these rows only seem to read."""
+        read = {at.variable for row in rows for at in row.slopes} | set(self._copy.original.observed_RVs)
+        given, inputs = {}, set(graph_inputs([graph]))
+        for rv, stand_in in ((rv, v) for rv, v in self._stand_ins.items() if v in inputs):
             if own and rv in own:
                 value = own[rv]
-            elif rv in wanted or rv in self._copy.original.observed_RVs:
+            elif rv in read:
                 whole = self._copy.of(rv)
                 value = self._views.get(rv, whole)
             else:
@@ -87,61 +82,60 @@ class Truncation:
         return replaced([graph], given)[0]
 
     def _rewritten(self, copy: Rewriting, old: Any) -> Any:
-        model, shape = copy.original, np.shape(self._point[old])
+        shape, dist = np.shape(self._point[old]), copy.distribution(old)
         steps = [step for step in self._steps if step.at.variable is old]
-        solved = np.array([step.at.place for step in steps], int)
-        kept = np.setdiff1d(np.array(list(self._read[old]), int), solved)
-        rest = np.setdiff1d(np.arange(np.prod(shape, dtype=int)), np.array(list(self._read[old]), int))
-        dist, transform = copy.distribution(old), model.rvs_to_transforms[old]
-        pieces, can_split = [], elements.can_be_split(old, model)
-        if not can_split and kept.size + rest.size:  # the elements that are passed over integrate to 1
-            whole = copy.free(f"{old.name}_free", copy.distribution(old), transform).flatten()
-        for places, suffix in (kept, "free"), (rest, "rest"):
-            if places.size and can_split:
-                initval = (
-                    self._example[old].flat[places] if model.rvs_to_initial_values[old] is not None else None
-                )
-                pieces.append(
-                    (
-                        places,
-                        copy.free(
-                            f"{old.name}_{suffix}", elements.part(dist, shape, places), transform, initval
-                        ),
-                    )
-                )
-            else:
-                pieces.append((places, whole[places] if places.size else None))
-        known, others = pieces[:1], pieces[1:]
-        stages = _stages(steps)
-        bounded = [step.at.place for step in steps if step.rows[0].kind != "="]
-        if bounded:
-            u = copy.free(f"{old.name}_unbounded", base := pm.Logistic.dist(shape=(len(bounded),)))
-            self._terms.append(-copy.log_density(pm.Logistic.dist(shape=base.type.shape), u))
-        for stage in stages:
-            places = np.array([step.at.place for step in stage])
+        solved, read = np.array([step.at.place for step in steps], int), sorted(self._read[old])
+        kept, rest = self._as_written(
+            old, np.setdiff1d(read, solved), np.delete(np.arange(math.prod(shape)), read)
+        )
+        known = [kept]
+        if bounded := [step.at.place for step in steps if step.rows[0].kind != "="]:
+            # Its prior only guides the search, and is taken out again.
+            self.unbounded.append(
+                u := copy.free(f"{old.name}_unbounded", pm.Logistic.dist(shape=len(bounded)))
+            )
+            self._terms.append(-copy.log_density(pm.Logistic.dist(shape=len(bounded)), u))
+        for stage in _stages(steps):
+            places, first = np.array([step.at.place for step in stage]), stage[0]
             now = self._view(old, [*known, (places, np.zeros(len(places)))])
-            roots = [self._root(stage, k, now) for k in range(len(stage[0].rows))]
-            if stage[0].rows[0].kind == "=":
-                ((x, slope),) = roots
-                self._terms.append(-pt.log(abs(slope)))
-            else:
-                pair = elements.location_and_scale(dist)
-                scale = elements.taken(pair[1], shape, places) if pair else 1.0
-                lower = [
-                    x for (x, _), row in zip(roots, stage[0].rows, strict=True) if _is_lower(row, stage[0])
-                ]
-                upper = [x for (x, _) in roots[len(lower) :]]
-                x = self._between(u[[bounded.index(place) for place in places]], lower, upper, scale)
-            known.append((places, x))
+            roots, slopes = zip(*(self._root(stage, k, now) for k in range(len(first.rows))), strict=True)
+            if first.rows[0].kind == "=":
+                self._terms.append(-pt.log(abs(slopes[0])))
+                known.append((places, roots[0]))
+                continue
+            lower, own = sum(_is_lower(row, first) for row in first.rows), u[list(map(bounded.index, places))]
+            scale = elements.taken(self._scale(old, dist), shape, places)
+            known.append((places, self._between(own, roots[:lower], roots[lower:], scale)))
         self._views[old] = view = self._view(old, known)
         if steps:
-            if can_split:
+            if elements.can_be_split(old, copy.original):
                 log_p = copy.log_density(elements.part(dist, shape, solved), view.flatten()[solved])
             else:
                 log_p = copy.log_density(dist, view).flatten()[solved]
             # A value that rounds onto the end of its support may have an infinite density there.
             self._terms.append(pt.switch(pt.isinf(log_p), -np.inf, log_p))
-        return assembled(known + others, shape)
+        return assembled([*known, rest], shape)
+
+    def _as_written(self, old: Any, kept: Integers, rest: Integers) -> list[tuple[Integers, Any]]:
+        """The elements that keep their prior: those that a row reads, and the rest."""
+        copy, example, pieces = self._copy, self._example[old], []
+        transform, initval = copy.original.rvs_to_transforms[old], copy.original.rvs_to_initial_values[old]
+        if kept.size + rest.size and not elements.can_be_split(old, copy.original):
+            # The elements that are passed over integrate to 1.
+            whole = copy.free(f"{old.name}_free", copy.distribution(old), transform).flatten()
+            return [(kept, whole[kept]), (rest, whole[rest])]
+        for places, name in (kept, f"{old.name}_free"), (rest, f"{old.name}_rest"):
+            start = None if initval is None else example.flat[places]
+            dist = elements.part(copy.distribution(old), example.shape, places) if places.size else None
+            pieces.append((places, None if dist is None else copy.free(name, dist, transform, start)))
+        return pieces
+
+    def _scale(self, old: Any, dist: Any) -> Any:
+        """The unit of a distance from a bound. Beside an unknown scale, any other would make a funnel."""
+        if pair := elements.location_and_scale(dist):
+            return abs(pair[1])
+        size = np.abs(self._example[old]) * bool(self._copy.original.rvs_to_transforms[old])
+        return np.where(size > 0, size, 1.0)
 
     def _view(self, old: Any, known: list[tuple[Integers, Any]]) -> Any:
         value = self._point[old]
@@ -151,24 +145,23 @@ class Truncation:
     def _root(self, stage: list[Step], k: int, now: Any) -> tuple[Any, Any]:
         """Where each step's k-th row is 0, and its slope. In ``now`` the steps' own coordinates are 0."""
         rows, old = [step.rows[k] for step in stage], stage[0].at.variable
-        sums, read = self._sums(rows), [at.variable for row in rows for at in row.slopes]
+        sums = self._sums(rows)
         slopes = [row.slopes[step.at] for row, step in zip(rows, stage, strict=True)]
         if all(map(is_constant, slopes)):
             slope = pt.as_tensor(np.array([own[0] for own in slopes]))
         else:
             gradient = pt.grad(sums.sum(), self._stand_ins[old]).flatten()[[step.at.place for step in stage]]
-            slope = self._at(gradient, {old: now}, read)
-        return -self._at(sums, {old: now}, read) / slope, slope
+            slope = self._at(gradient, rows, {old: now})
+        return -self._at(sums, rows, {old: now}) / slope, slope
 
-    def _between(self, u: Any, lower: list[Any], upper: list[Any], scale: Any) -> Any:
+    def _between(self, u: Any, lower: Sequence[Any], upper: Sequence[Any], scale: Any) -> Any:
         if lower and upper:
             low = reduce(pt.maximum, lower)
             width = pt.maximum(reduce(pt.minimum, upper) - low, 0.0)
             self._terms.append(pt.log(width) - pt.softplus(u) - pt.softplus(-u))
             return low + width * pt.sigmoid(u)
-        # In units of the prior's scale, so that an unknown one makes no funnel.
-        self._terms.append(u + pt.log(abs(pt.as_tensor(scale))))
-        gap = abs(pt.as_tensor(scale)) * pt.exp(u)
+        self._terms.append(u + pt.log(scale))
+        gap = scale * pt.exp(u)
         return reduce(pt.maximum, lower) + gap if lower else reduce(pt.minimum, upper) - gap
 
 

@@ -21,7 +21,7 @@ _WIDTHS = np.geomspace(0.03, 30, 16)  # in many dimensions, a wide sample misses
 
 
 def mark_as_prior(potential: Any, given: Iterable[str] = ()) -> None:
-    """As if ``prior=`` named it. Its mass must be the same at all values of the variables that are ``given``."""
+    """As if ``prior=`` named it. Its mass must not depend on the variables that are ``given``."""
     potential.tag.prior_given = frozenset(given)
 
 
