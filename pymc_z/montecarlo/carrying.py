@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from pymc_z.montecarlo.weights import effective_size, log_sum, resample
+from pymc_z.montecarlo.weights import effective_size, log_sum, normalised, resample
 from pymc_z.runtime import limits, progress
 from pymc_z.runtime.arrays import Floats, Integers
 
@@ -23,7 +23,7 @@ _CHAINS = 8  # in each island
 _LONGEST, _SHORTEST, _MOST_NUMBERS = 16, 2, 2**23  # states kept from a chain, and numbers in them all
 _LEAST_OVERLAP, _WORTH_A_STOP = 0.5, 0.65  # shares of the draws that stay effective
 _MOST_HALVINGS = 30
-_DRAWS_TO_FIT = 2048
+_DRAWS_TO_FIT = 1536
 _MEMORY = 0.3, 0.7  # correlations of one kept state with the next, between which the thinning stays
 _MOST_THINNING = 64
 _FOR_EACH_STOP, _FOR_EACH_NUMBER = 6e7, 50  # operations, Python's and NumPy's own
@@ -139,7 +139,7 @@ class Population:
         squares = log_sum(2 * new[alive] - old[alive])
         return float(np.exp(2 * log_sum(new) - log_sum(old) - squares)) if alive.any() else 0.0
 
-    def moved(self, family: Family, kernel: Kernel, thinning: int, rng: np.random.Generator) -> Population:
+    def moved(self, family: Family, stop: _Stop, rng: np.random.Generator) -> Population:
         log_weights = self.log_weights[self.places]
         log_totals = log_sum(log_weights)
         picks = [
@@ -148,9 +148,11 @@ class Population:
             for places, own, total in zip(self.places, log_weights, log_totals, strict=True)
         ]
         x, states = self.x[np.concatenate(picks)], []
-        for _ in range(length := int(np.clip(_MOST_NUMBERS // x.size, _SHORTEST, _LONGEST))):
-            states.append(x := kernel(x, thinning, rng))
-        places = np.arange(length * len(x)).reshape(length, -1).T.reshape(ISLANDS, -1)
+        length, halves = int(np.clip(_MOST_NUMBERS // x.size, _SHORTEST, _LONGEST)), np.split(x, 2)
+        for _ in range(length):
+            halves = [move(x, stop.thinning, rng) for move, x in zip(stop.kernels, halves, strict=True)]
+            states += halves
+        places = np.arange(length * ISLANDS * _CHAINS).reshape(length, -1).T.reshape(ISLANDS, -1)
         shared = np.tile(np.repeat(log_totals - math.log(_CHAINS * length), _CHAINS), length)
         x = np.concatenate(states)
         return Population(x, shared, family.heights(x, self.value), places, self.value)
@@ -161,7 +163,7 @@ class Population:
 
 class _Stop(NamedTuple):
     value: float
-    kernel: Kernel
+    kernels: list[Kernel]  # for each half of the islands
     thinning: int
 
 
@@ -255,19 +257,23 @@ class Carrier:
 
     def _adapt_thinning(self, here: Population, there: Population) -> None:
         """By how well the last chains forgot the one thing that matters: their weights at the next stop."""
-        if (
-            here is self.start
-            or not (usable := np.isfinite(gains := there.log_weights - here.log_weights)).any()
-        ):
+        if here is self.start:
             return
-        gains = np.where(usable, gains - gains[usable].mean(), 0.0).reshape(-1, ISLANDS * _CHAINS)
+        gains = normalised(np.nan_to_num(there.log_weights - here.log_weights, nan=-np.inf))
+        gains = (gains - gains.mean()).reshape(-1, ISLANDS * _CHAINS)
         memory = np.mean(gains[1:] * gains[:-1]) / (np.mean(gains**2) + 1e-300)
         change = 2 if memory > _MEMORY[1] else 0.5 if memory < _MEMORY[0] else 1
         self._thinning = int(np.clip(self._thinning * change, 1, _MOST_THINNING))
 
     def _stop_for(self, here: Population) -> _Stop:
-        draws = here.x[resample(here.log_weights, min(_DRAWS_TO_FIT, len(here.x)), self.rng)]
-        return _Stop(here.value, self.family.kernel(draws, here.value, self.rng), self._thinning)
+        """Each half's moves are tuned on the other. Moves tuned on their own draws bias log Z downwards."""
+        kernels = []
+        for half in np.split(here.places.ravel(), 2)[::-1]:
+            if not np.isfinite(log_weights := here.log_weights[half]).any():
+                raise StuckError
+            draws = here.x[half[resample(log_weights, min(_DRAWS_TO_FIT, half.size), self.rng)]]
+            kernels.append(self.family.kernel(draws, here.value, self.rng))
+        return _Stop(here.value, kernels, self._thinning)
 
     def _stopped_at(self, here: Population) -> Population:
         self._course.append(stop := self._stop_for(here))
@@ -276,6 +282,6 @@ class Carrier:
     def _moved(self, here: Population, stop: _Stop) -> Population:
         if not np.isfinite(here.log_weights).any():
             raise StuckError
-        moved = here.moved(self.family, stop.kernel, stop.thinning, self.rng)
-        self._pay(len(moved.x) * stop.thinning * stop.kernel.cost + moved.x.size * _FOR_EACH_NUMBER + _FOR_EACH_STOP)
+        moved = here.moved(self.family, stop, self.rng)
+        self._pay(len(moved.x) * stop.thinning * stop.kernels[0].cost + moved.x.size * _FOR_EACH_NUMBER + _FOR_EACH_STOP)
         return moved

@@ -167,14 +167,16 @@ def _is_within(inner: Anchor, outer: Anchor) -> bool:
 def _pinned(tallies: list[Tally], start: Row, end: Row) -> tuple[Floats, Floats, float]:
     """log Z and its error at each value, given both anchors; and the gap on arrival, in its own errors.
 
-    The gap is shared out among the values by their errors' covariance with it, which is least squares.
+    The gap is shared out among the values by their errors' covariance with it, which is least squares. A gap
+    of several errors shows that those are understated, and widens them as much.
     """
     ratios, pulls = log_ratios(tallies)
     covariances = start.se**2 + pulls @ pulls[-1]
     gap, variance = end.log_z - start.log_z - ratios[-1], covariances[-1] + end.se**2
     variances = start.se**2 + np.sum(pulls**2, axis=1) - covariances**2 / variance
     se = np.sqrt(np.maximum(variances, (start.se**-2 + end.se**-2) ** -1))
-    return start.log_z + ratios + gap * covariances / variance, se, abs(gap) / math.sqrt(variance)
+    surprise = abs(gap) / math.sqrt(variance)
+    return start.log_z + ratios + gap * covariances / variance, se * max(surprise, 1.0), surprise
 
 
 def _scouts_find_more(

@@ -178,7 +178,8 @@ class Discrete(ModelFamily):
         return super().features(self.alphabet.values(x) if self.names else x, value)
 
     def kernel(self, x: Any, value: float, rng: np.random.Generator) -> _Gibbs:
-        return _Gibbs(by_local_terms(self._field(value)))
+        self._fields[value] = by_local_terms(self._field(value))
+        return _Gibbs(self._fields[value])
 
 
 def population_of(
