@@ -12,8 +12,7 @@ _INTERFACE = "modeling_interface"
 
 def written(posterior: xr.Dataset, model: pm.Model, whole: bool) -> xr.Dataset:
     """Bambi's `predict` reads some arrays by position: dims in the model's order, and then the groups'."""
-    formula = formula_of(model) or Formula()
-    if not formula.priors["known"]:
+    if (formula := formula_of(model)) is None or not formula.priors["known"]:
         return posterior
     # What `read` could not work out again stays, as where a term has been fixed.
     sources = formula.offsets | {formula.centred[name]: [name, *own] for name, own in formula.means.items()}
@@ -27,7 +26,9 @@ def written(posterior: xr.Dataset, model: pm.Model, whole: bool) -> xr.Dataset:
 
 def read(posterior: xr.Dataset, model: pm.Model) -> xr.Dataset:
     """With the centred intercepts and the offsets, and with each variable's dims in the model's order."""
-    formula, posterior = formula_of(model) or Formula(), _in_order(posterior, model)
+    if (formula := formula_of(model)) is None:
+        return posterior
+    posterior = _in_order(posterior, model)
     # A sampler that was run on backend.model itself leaves the intercept centred.
     as_sampled = "inference_library" in posterior.attrs and _INTERFACE not in posterior.attrs
     for name, centred in formula.centred.items():

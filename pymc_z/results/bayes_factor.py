@@ -18,7 +18,7 @@ _METHODS = {
     "smc": "sequential Monte Carlo (SMC)",
     "bridge": "bridge sampling",
     "importance": "importance sampling",
-    "exact": "quadrature or an exact sum",
+    "exact": "exact numerical integration",
     "pooled": "pooled runs of several methods",
 }
 _LARGEST_EXPONENT = 1e10  # past it, a double's logarithm does not fix three figures

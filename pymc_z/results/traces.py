@@ -11,7 +11,6 @@ from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constant
 
 from pymc_z import compat
 from pymc_z.errors import InputError, quoted
-from pymc_z.graph.formulas import formula_of
 from pymc_z.results import bambi_traces
 
 GENERALISED = "generalised"
@@ -51,7 +50,7 @@ def dataset(
             coords[axis] = labels.get(axis, np.arange(length))
         variables[name] = axes, array
     group = xr.Dataset(variables, coords, attrs=dict(_ATTRIBUTES))
-    return bambi_traces.written(group, model, whole) if "draw" in leading and formula_of(model) else group
+    return bambi_traces.written(group, model, whole) if model and "draw" in leading else group
 
 
 def data_groups(model: pm.Model) -> dict[str, xr.Dataset]:
@@ -81,8 +80,7 @@ def posterior_draws(
             "normalising constant is no marginal likelihood. Leave idata= out, or sample by method='exact' "
             "or 'exchange'."
         )
-    if formula_of(model):
-        posterior = bambi_traces.read(posterior, model)
+    posterior = bambi_traces.read(posterior, model)
     if missing := [name for name in shapes if name not in posterior]:
         raise InputError(
             f"The trace has no draws of {quoted(missing)}. Pass the trace of this model, sampled without "

@@ -140,3 +140,15 @@ def test_bambi_predicts_from_averaged_draws():
     draws = model.predict(result.idata, inplace=False).posterior["mu"].mean("__obs__").to_numpy()
     # The intercept's prior is centred on the mean of y, and the groups are balanced.
     assert abs(draws.mean() - DATA.y.mean()) < 4.5 * draws.std() / np.sqrt(draws.size / 2)
+
+
+@pytest.mark.slow
+def test_a_sweep_labels_a_matrix_that_bambi_transposes():
+    effects = 3.0 * (DATA.f == "mid") * (DATA.pair == "right")
+    by_group = bmb.Prior("Normal", mu=0, sigma=bmb.Prior("LogNormal", mu=0, sigma=0.2))
+    model = built("y ~ x + (f|pair)", DATA.assign(y=DATA.y + effects), {"group_specific": by_group})
+    row = pz.sweep("x.sigma", [1.0], var_names=["f|pair"], model=model, **QUIET).table.iloc[0]
+    means = row[[name for name in row.index if name.startswith("f|pair") and name.endswith("mean")]]
+    assert means.astype(float).idxmax().startswith("f|pair[right, mid]")
+    with pytest.raises(pz.PymcZError, match="var_names has 'mu'"):
+        pz.sweep("x.sigma", [1.0], var_names=["mu"], model=model, **QUIET)

@@ -25,6 +25,7 @@ from pymc_z.graph.swept import Swept
 from pymc_z.montecarlo.carrying import ISLANDS, Population, Tally
 from pymc_z.normalising.model import is_summed
 from pymc_z.posterior.by_ratios import evidence_by_ratios
+from pymc_z.results import bambi_traces
 from pymc_z.results.evidence import Evidence, problems_of
 from pymc_z.runtime import limits, progress
 from pymc_z.runtime.arrays import Floats
@@ -161,6 +162,7 @@ class Subject:
             row.problems = *row.problems, *problems_of(evidence)
         if (posterior := compat.trace_groups(evidence.idata).get("posterior")) is None:
             return
+        posterior = bambi_traces.read(posterior, self.model)
         stored = [name if name in posterior else name.replace("/", "|") for name in self.names]
         arrays = [posterior[name].transpose("chain", "draw", ...).to_numpy() for name in stored]
         draws = np.hstack([array.reshape(array.shape[0] * array.shape[1], -1) for array in arrays])

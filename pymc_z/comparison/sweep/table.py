@@ -14,6 +14,7 @@ from pymc_z.comparison.sweep.anchors import Row, Subject
 from pymc_z.comparison.sweep.curve import Curve
 from pymc_z.diagnostics.problem import Problem
 from pymc_z.errors import InputError, ReliabilityWarning, SamplingError, quiet, quoted
+from pymc_z.graph.formulas import formula_of
 from pymc_z.graph.priors.audit import with_whole_data
 from pymc_z.graph.priors.repairs import repaired
 from pymc_z.graph.space import Space
@@ -30,6 +31,8 @@ def scalars_of(model: pm.Model, names: Sequence[str]) -> list[str]:
         return []
     space = Space(repaired(with_whole_data(model)).model, integrable=False, fitting=True)
     slots = {slot.name: slot for slot in space.natural + space.deterministics()}
+    if formula := formula_of(model):  # its traces lack these
+        slots = {name: slot for name, slot in slots.items() if name not in formula.hidden}
     if unknown := [name for name in names if name not in slots]:
         raise InputError(
             f"var_names has {quoted(unknown)}, and takes names of free variables and deterministics: "
