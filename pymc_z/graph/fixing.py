@@ -52,7 +52,7 @@ def fix(
 ) -> Fixed:
     """``values`` has an array for each variable, NaN where it is free. What ``keep`` reads is not removed."""
     example = space_of(model).example
-    zeros, rules, whole = Zeros(model, example), dict[Any, Rule](), []
+    zeros, rules, whole, partly = Zeros(model, example), dict[Any, Rule](), [], []
     for rv in model.free_RVs:  # parents come first
         given = values.get(rv, np.full(np.shape(example[rv]), np.nan))
         if rv in values:
@@ -64,7 +64,8 @@ def fix(
             continue
         rules[rv] = partial(_partly_fixed, given, collapsed & ~is_given, location)
         zeros.know(rv, (given == 0) | (collapsed & ~is_given & _is_zero(location, zeros)))
-        whole += [rv] if where.all() and not collapsed.any() else []
+        whole += [rv] if is_given.all() else []
+        partly += [] if where.all() else [rv]
     if barred := [rv.name for rv in rules if rv in improper]:
         raise _arbitrary(barred, "fixed")
     own = [potential_name(rv.name) for rv in rules if prior_kinds.is_energy(rv)]
@@ -84,7 +85,8 @@ def fix(
     rules |= {rv: lambda _, old: np.asarray(example[old]) for rv in others if rv in lost}
     rewriting = Rewriting(model, rules, {*own, *(v.name for v in unused + lost)})
     _require_densities(rewriting.finished(), model, values, rules)
-    return Fixed(rewriting, [rv.name for rv in model.free_RVs if rv in rules and rv not in values])
+    gone = rules.keys() - {*values, *partly}
+    return Fixed(rewriting, [rv.name for rv in model.free_RVs if rv in gone])
 
 
 def _arbitrary(names: list[str], fate: str) -> InputError:
@@ -120,8 +122,8 @@ def _collapsed(rv: Any, model: pm.Model, zeros: Zeros, example: Point) -> tuple[
 
 
 def _has_no_steps(rv: Any, zeros: Zeros) -> bool:
-    pair = op_name(rv) == "RandomWalkRV" and elements.location_and_scale(rv.owner.inputs[1])
-    return bool(pair) and zeros.is_all(pair[1])
+    pair = elements.location_and_scale(rv.owner.inputs[1]) if op_name(rv) == "RandomWalkRV" else None
+    return pair is not None and zeros.is_all(pair[1])
 
 
 def _straight_walk(shape: tuple[int, ...], copy: Rewriting, old: Any) -> Any:

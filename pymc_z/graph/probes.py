@@ -33,7 +33,7 @@ def probes(model: pm.Model, vary_data: bool = False) -> list[Point]:
             size=space.dim
         )
         flat += [space.initial + offset, space.initial - offset]
-    points = []
+    points: list[Point] = []
     for x in flat:
         values = space.point(x)
         point = space.example | {rv: values[rv.name] for rv in model.free_RVs}

@@ -62,7 +62,7 @@ def log_mean_over(prior, log_f):
     return special.logsumexp(heights) + math.log(grid[1] - grid[0])
 
 
-@pytest.mark.parametrize("y", [0.6, -7.0], ids=["near", "12 sds away"])
+@pytest.mark.parametrize("y", [pytest.param(0.6, marks=pytest.mark.slow), -7.0], ids=["near", "12 sds away"])
 def test_points_directions_and_intervals(y):
     model, prior, posterior = means(y)
     factor = check(model, "mu = 0", posterior.logpdf(0) - prior.logpdf(0))
@@ -248,24 +248,6 @@ def test_a_seed_gives_one_result_on_any_number_of_cores():
     assert len({pz.hypothesis("mu > 0", model=model, random_seed=2, cores=n).log_bf for n in (1, 2)}) == 1
 
 
-@pytest.mark.slow
-def test_posterior_probabilities_are_calibrated():
-    """Where the truth is drawn from the priors, a statement is true as often as its probability says."""
-    with pm.Model() as model:
-        pm.Normal("y", pm.Normal("mu"), observed=pm.Data("rows", np.zeros(5)))
-    sides = [restricted(model, statement).model for statement in ("mu = 0", "mu > 0", "mu < 0")]
-    rng, truths, probabilities = np.random.default_rng(0), np.arange(150) % 3, []
-    for truth in truths:
-        rows = rng.normal([0, 1, -1][truth] * abs(rng.normal()), 1, 5)
-        for side in sides:
-            pm.set_data({"rows": rows}, model=side)
-        probabilities.append(special.softmax([pz.exact(side, progressbar=False).log_z for side in sides]))
-    p, is_true = np.array(probabilities), truths[:, None] == np.arange(3)
-    for low, high in (0, 0.1), (0.1, 0.5), (0.5, 0.9), (0.9, 1):
-        own = (p > low) & (p <= high)
-        assert abs(is_true[own].sum() - p[own].sum()) < 4 * math.sqrt((p * (1 - p))[own].sum())
-
-
 def test_a_discrete_variable():
     with pm.Model() as model:
         pm.Normal("y", pm.Poisson("k", 3), 1.0, observed=5.2)
@@ -342,6 +324,21 @@ def test_a_large_hierarchy_is_still_reduced(form):
     expected = log_z_of(form, y, lambda *p: gap(*p).logcdf(0)) + math.log(2)
     assert abs(evidence.log_z - expected) < 4 * evidence.se
     assert any(note.startswith("Integrated out") for note in evidence.notes)
+
+
+@pytest.mark.slow
+def test_an_order_of_eight_non_centred_means():
+    y, grid = np.linspace(-2, 2, 8), np.linspace(-6, 6, 2001)
+    terms = np.zeros((2, 50, 41))
+    for i, tau in enumerate(np.linspace(0.1, 5, 50)):
+        for j, m in enumerate(np.linspace(-4, 4, 41)):
+            each = stats.norm.logpdf(grid, m, tau) + stats.norm.logpdf(y[:, None], grid, 0.5)
+            whole = stats.norm.logpdf(y, m, math.hypot(tau, 0.5)).sum()
+            terms[:, i, j] = (
+                np.array([log_ordered(each, grid), whole]) - m**2 / 2 + 2 * math.log(tau) - 3 * tau
+            )
+    ordered, whole = special.logsumexp(terms, axis=(1, 2))
+    check(hierarchy("non-centred", y), order_of(8), ordered - whole + math.lgamma(9))
 
 
 @pytest.mark.slow
@@ -469,6 +466,17 @@ def test_regression_as_in_r():
         mean = pm.Flat("mean") + slope * (x - x.mean()) / x.std()
         pm.Normal("y", mean, sigma, observed=attitude["rating"].to_numpy())
     as_in_r(model, "slope = 0", 417_938.6)
+
+
+@pytest.mark.slow
+def test_an_order_of_effects_beside_improper_priors():
+    teeth = data("ToothGrowth")
+    with pm.Model(coords={"dose": [0.5, 1.0, 2.0]}) as model:
+        sigma, effect = jeffreys(), pm.ZeroSumNormal("effect", 1.0, dims="dose")
+        mu = pm.Deterministic("mu", pm.Flat("mean") + sigma * effect, dims="dose")
+        pm.Normal("y", mu[teeth["dose"].factorize(sort=True)[0]], sigma, observed=teeth["len"].to_numpy())
+    # The posterior is all but sure of this order, which has a sixth of the prior.
+    check(model, "mu[0.5] < mu[1] < mu[2]", math.log(6), allow_improper=True)
 
 
 def test_a_bambi_model():

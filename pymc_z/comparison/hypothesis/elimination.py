@@ -28,6 +28,7 @@ from pymc_z.runtime.arrays import Floats
 
 MOST_ROWS = 256
 _ROUNDING, _SAME = 1e-13, 1e-9
+_NONE = np.zeros(1)
 _LOST_MASS = 1e-6  # of a prior, within rounding of its support's end
 
 
@@ -61,9 +62,9 @@ class Row:
         }
         slopes = {}
         for at in self.slopes | other.slopes:
-            a, b = self.slopes.get(at, 0.0), factor * other.slopes.get(at, 0.0)
+            a, b = self.slopes.get(at, _NONE), factor * other.slopes.get(at, _NONE)
             if np.any(abs(a + b) > _SAME * abs(a)):
-                slopes[at] = np.asarray(a + b)
+                slopes[at] = a + b
         return Row(
             weights,
             self.kind,
@@ -227,8 +228,8 @@ class _Elimination:
             )
             if not (own := places[np.isfinite(ends.flat[places])]).size:
                 continue
-            sides = rv.flatten()[own], pt.broadcast_to(bound, shape).flatten()[own].astype("float64")
-            relation = Relation(*sides[::sign], ">", "")
+            x, end = rv.flatten()[own], pt.broadcast_to(bound, shape).flatten()[own].astype("float64")
+            relation = Relation(x, end, ">", "") if sign > 0 else Relation(end, x, ">", "")
             owners = [Coordinate(rv, int(place)) for place in own]
             if not (is_smooth(relation, self._model) and self._enter(relation, owners)):
                 self._usable.discard(rv)
@@ -252,7 +253,7 @@ class _Elimination:
             for point, other in zip(points, self._points[6:], strict=False):
                 moved.append(point | {at.variable: (value := np.array(point[at.variable]))})
                 value.flat[at.place] = other[at.variable].flat[at.place]
-            a, b = (self._gradients[source[0]](source[1], own)[2].get(at, 0.0) for own in (points, moved))
+            a, b = (self._gradients[source[0]](source[1], own)[2].get(at, _NONE) for own in (points, moved))
             self._affine[source, at] = not np.any(abs(a - b) > _SAME * abs(a))
         return self._affine[source, at]
 

@@ -146,7 +146,7 @@ class _Reader:
         if not label.is_quoted and (
             ends := re.fullmatch(r"(-?[0-9]{1,18})?\s*:\s*(-?[0-9]{1,18})?", label.text)
         ):
-            chosen_range = slice(*(end and int(end) for end in ends.groups()))
+            chosen_range = slice(*(int(end) if end else None for end in ends.groups()))
             if range(length)[chosen_range]:
                 return chosen_range
         options = (
@@ -222,7 +222,7 @@ class _Reader:
     def _fix(self, value: _Value, number: float, claim: Chain) -> bool:
         if value.variable in self._model.deterministics and number == 0:
             value = replace(value, variable=self._own_factor(value.variable))
-        if value.variable not in self._model.free_RVs:
+        if value.places is None or value.variable not in self._model.free_RVs:
             return False
         values = self.reading.fixed.setdefault(value.variable, np.full(self._shapes[value.variable], np.nan))
         before = np.asarray(values.flat[value.places])

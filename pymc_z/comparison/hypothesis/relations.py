@@ -141,12 +141,12 @@ class Simplifier:
         name, inputs = op_name(left), left.owner.inputs
         if name in _INVERSES and op_name(right) == name:
             own = inputs[0].type()
-            slope = pt.grad(left.owner.op(own).sum(), own)
+            (slope,) = replaced([pt.grad(left.owner.op(own).sum(), own)], {own: inputs[0]})
             return (
                 inputs[0],
                 right.owner.inputs[0],
                 name not in _FALLING,
-                *replaced([slope], {own: inputs[0]}),
+                slope,
             )
         if not self._is_fixed(right):
             return None

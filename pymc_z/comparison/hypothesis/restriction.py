@@ -76,8 +76,8 @@ def _restricted(
         else:
             sides = rv.flatten()[np.flatnonzero(where)].astype("float64"), pt.as_tensor(given[where])
             relations.append(Relation(*sides, "=", text, is_count=np.dtype(rv.dtype).kind != "f"))
-    sides = [side for relation in relations for side in (relation.left, relation.right)]
-    result = fixing.fix(model, values, sides, [rv for rv in model.free_RVs if rv.name in improper])
+    keep = [side for relation in relations for side in (relation.left, relation.right)]
+    result = fixing.fix(model, values, keep, [rv for rv in model.free_RVs if rv.name in improper])
     model, relations = result.rewriting.model, [r.mapped(result.rewriting.of) for r in relations]
     if result.removed:
         notes.append(f"{text!r} also removes {quoted(result.removed)}.")

@@ -202,7 +202,7 @@ class _Parser:
                 raise StatementError("This number is too large.", token.span)
             return Number(value, token.span)
         if token := self._take("name"):
-            labels, end = (), token.span[1]
+            labels, end = tuple[Label, ...](), token.span[1]
             while index := self._take("index"):
                 labels, end = labels + _labels(index), index.span[1]
             return Name(token.text.strip("`"), labels, (token.span[0], end))

@@ -17,12 +17,12 @@ from pytensor.tensor.random.type import RandomType
 from pymc_z.graph.compiler.scalar_ops import is_pytensors_own
 from pymc_z.graph.compiler.scans import lower_scan
 from pymc_z.graph.compiler.statistics import Statistics
-from pymc_z.graph.compiler.stepping import Performer, evaluator, run_scan
+from pymc_z.graph.compiler.stepping import Performer, evaluator, in_numpy, run_scan
 from pymc_z.graph.compiler.tensor_ops import BATCHED, RULES
 from pymc_z.graph.compiler.ties import exact_nodes
 from pymc_z.runtime.simd.program import Array, Program, UnsupportedError
 
-_LARGEST_UNROLLED_BATCH = 16
+_LARGEST_UNROLLED_BATCH, _MOST_OPERANDS = 16, 32
 _NO_PROGRAM = Program(0)  # NumPy values add no statements to it
 
 
@@ -65,7 +65,8 @@ def performer(node: Any) -> Performer:
         return partial(_unrolled, node, performer(op._create_dummy_core_node(node.inputs)), None)
     if isinstance(op, AllocEmpty):
         return lambda shape: [np.zeros(tuple(map(int, shape)), op.dtype)]
-    return _thunk(node)
+    # Rewrites can merge a long sum into one Op, whose own code refuses more operands than NumPy takes.
+    return (len(node.inputs) >= _MOST_OPERANDS and in_numpy(node)) or _thunk(node)
 
 
 def _evaluator(inputs: Sequence[Any], outputs: Sequence[Any]) -> Performer:

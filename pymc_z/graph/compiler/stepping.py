@@ -18,7 +18,7 @@ Performer = Callable[[Sequence[Any]], list[Any]]
 _VARIADIC = {"Add": operator.add, "Mul": operator.mul}
 
 
-def _in_numpy(node: Any) -> Performer | None:
+def in_numpy(node: Any) -> Performer | None:
     """The NumPy call that an elementwise Op makes, without the checks that take most of its time."""
     if not (isinstance(node.op, Elemwise) and is_pytensors_own(node.op.scalar_op)):
         return None
@@ -42,7 +42,7 @@ def evaluator(
     constants = [v.data if isinstance(v, Constant) else None for v in used][len(inputs) :]
     plan = [
         (
-            _in_numpy(node) or performer(node),
+            in_numpy(node) or performer(node),
             [place[v] for v in node.inputs],
             [place[v] for v in node.outputs],
         )
