@@ -35,6 +35,7 @@ from pymc_z.runtime import limits
 from pymc_z.runtime.arrays import Flags, Floats
 from pymc_z.runtime.batched import Batched
 
+_IDLE_NU = 100  # of an element that is off, as heavy tails would only slow an estimate
 _OFF_ZERO = 0.137  # moves the initial point off the zeros that would pass for a term's doing
 
 
@@ -153,13 +154,16 @@ class Masked:
             own[place] = pt.switch(self.is_on(self._collapsing[name]), scale, unit).astype(scale.dtype)
         if name in self.joint and isinstance(op, pm.MvNormal):
             own[-2:] = _given_zeros(own[-2], own[-1], self.is_on(self.index[name]))
+        if name in self.index and isinstance(op, pm.Cauchy | pm.StudentT):
+            nu = pt.switch(self.is_on(self.index[name]), 1 if isinstance(op, pm.Cauchy) else own[2], _IDLE_NU)
+            op, own = pm.StudentT.rv_op, [*own[:2], nu.astype(old.dtype), *own[-2:]]
         outputs = list(op.make_node(*own).outputs)
         value = self._raw[old] = outputs[old.index]
         if name in self.joint and isinstance(op, ZeroSumNormalRV):
             on = self.is_on(self._zeroed[name])
             value = value - (value * on).sum(-1, keepdims=True) / pt.maximum(on.sum(-1, keepdims=True), 1)
         if name in self._collapsing:
-            value = pt.switch(self.is_on(self._collapsing[name]), value, _location(op, inputs))
+            value = pt.switch(self.is_on(self._collapsing[name]), value, _location(node.op, inputs))
         if name in self._zeroed:
             value = pt.switch(self.is_on(self._zeroed[name]), value, 0)
         outputs[old.index] = as_type_of(old, value)

@@ -13,7 +13,7 @@ from pymc_z.results import storage
 from pymc_z.results.evidence import with_error
 from pymc_z.results.judged import Judged
 
-_METHODS = {
+METHODS = {
     "ais": "annealed importance sampling (AIS)",
     "smc": "sequential Monte Carlo (SMC)",
     "bridge": "bridge sampling",
@@ -79,7 +79,7 @@ class BayesFactor(Judged):
         """
         a, b = (f'"{name}"' for name in told_apart(self.names))
         methods = [
-            _METHODS.get(method, method) for method in dict.fromkeys(self.methods) if method != "given"
+            METHODS.get(method, method) for method in dict.fromkeys(self.methods) if method != "given"
         ]
         by = f", estimated by {' and '.join(methods)}" if methods else ""
         if math.isnan(self.log_bf):

@@ -14,12 +14,12 @@ import xarray as xr
 from pymc_z import compat
 from pymc_z.diagnostics.problem import Problem
 from pymc_z.results import storage
-from pymc_z.results.bayes_factor import bf_text
+from pymc_z.results.bayes_factor import METHODS, bf_text
 from pymc_z.results.evidence import with_error
 from pymc_z.results.judged import Judged
 from pymc_z.runtime.arrays import Flags
 
-_METHODS = {
+_HOW = {
     "enumeration": "summed over all {count} models",
     "search": "estimated by a search of {listed:,} of the {count} models",
 }
@@ -53,6 +53,8 @@ class Inclusion(Judged):
         draw's model.
     method, model_count
         ``"enumeration"`` or ``"search"``, and the number of all the models.
+    estimators
+        The methods by which the models' evidence was found.
     reliable, problems, notes
         As for an `Evidence`. They speak for ``table``; a model too improbable to matter may be rough.
 
@@ -71,6 +73,11 @@ class Inclusion(Judged):
     model_count: int
     problems: tuple[Problem, ...] = ()
     notes: tuple[str, ...] = ()
+    estimators: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        vars(self).update(estimators=tuple(self.estimators))
 
     def _shown(self) -> pd.DataFrame:
         rows = [
@@ -115,11 +122,11 @@ class Inclusion(Judged):
             f"before the data, {probability_text(row.probability)} after)"
             for row in self.table.sort_values("log_bf", ascending=False).itertuples()
         )
-        how = _METHODS[self.method].format(count=self._count, listed=len(self.models))
+        how = _HOW[self.method].format(count=self._count, listed=len(self.models))
         text = (
             f"The inclusion Bayes factors, {how}, are {terms}. The standard errors of their natural "
             f"logarithms are at most {self.table['log_bf_se'].max():.2g}, with each model's marginal "
-            "likelihood estimated by importance sampling."
+            f"likelihood estimated by {' or '.join(METHODS.get(name, name) for name in self.estimators)}."
         )
         if self.reliable:
             return text
@@ -128,7 +135,7 @@ class Inclusion(Judged):
 
     def to_netcdf(self, path: str | PathLike[str]) -> None:
         """Save everything to one netCDF file, for `load`. A failed write leaves an older file whole."""
-        values = {name: getattr(self, name) for name in ("method", "model_count", "problems", "notes")}
+        values = {name: getattr(self, name) for name in ("method", "model_count", "problems", "notes", "estimators")}
         values |= {"terms": list(self.table.index), "columns": [list(self.table), list(self.models)]}
         groups = {
             name: xr.Dataset({column: ("row", frame[column].to_numpy()) for column in frame})

@@ -168,7 +168,7 @@ def _result(
     models.index = pd.Index([label_of(space.names, mask) for mask in masks.tolist()], name="model")
     included = pd.DataFrame(masks, models.index, space.names)
     method = "enumeration" if len(masks) == space.count else "search"
-    return Inclusion(table, models, included, idata, method, space.count, tuple(problems), tuple(notes))
+    return Inclusion(table, models, included, idata, method, space.count, tuple(problems), tuple(notes), submodels.methods)
 
 
 def _averaged(source: Space, submodels: Submodels, sums: Sums) -> compat.Trace:

@@ -35,7 +35,7 @@ _SHARE_FOR_FULL = 0.5  # of the limits
 _COMPARISONS, _CHECKED_LEVEL = 2, 2  # the full model and the best, or the best that passed their checks
 _LAST_CHANCE = 3  # the level past which more draws do not mend a proposal
 _FEWEST_TO_ADAPT = 4  # effective draws
-_SPARE_DRAWS = 2**20
+_FEW_MODELS, _SPARE_DRAWS = 128, 2**20
 _EFFECTIVE_FOR_A_DRAW = 4
 
 _ROW = np.dtype(
@@ -212,12 +212,23 @@ class Submodels:
         ]
 
     def _mend_cheaply(self, numbers: Integers) -> None:
-        """A short run fails its checks now and then by chance, which would mark a model that is easy."""
+        """Try again the models that failed, as far as that costs little, whether they matter or not.
+
+        Where many first runs fail, the rest have passed by missing a tail, and come out low.
+        """
+        first = numbers[(self.rows["level"][numbers] == 0) & ~self.rows["thorough"][numbers]]
+        if first.size <= _FEW_MODELS or np.mean(~self.rows["sound"][first]) > thresholds.FAILING_SHARE:
+            self.rows["sound"][first] = False
         for level in range(1, min(_CHECKED_LEVEL, self._top_level) + 1):
-            rows = self.rows[numbers]
-            failed = numbers[~rows["sound"] & (rows["level"] < level) & (rows["ess"] > _FEWEST_TO_ADAPT)]
-            if 0 < failed.size * draws_at(level) <= max(_SPARE_DRAWS, numbers.size * draws_at(0)):
+            failed = numbers[self._is_hopeful(rows := self.rows[numbers]) & (rows["level"] < level)]
+            if 0 < failed.size * draws_at(level) <= _SPARE_DRAWS:
                 self._raise(failed, level)
+
+    @staticmethod
+    def _is_hopeful(rows: Any) -> Flags:
+        """Whether it failed, and more draws and adapting may mend that."""
+        tries = np.where(rows["ess"] > _FEWEST_TO_ADAPT, _LAST_CHANCE, 1)
+        return ~rows["sound"] & (rows["level"] < tries)
 
     def _improve(self, sample: Sample, numbers: Integers) -> bool:
         """Take the cheapest step that is needed, if any is."""
@@ -230,7 +241,7 @@ class Submodels:
         missed, allowed = sums.shares @ growth, self.target_se / 2
         worst = sums.shares[np.unravel_index(missed.argmax(), missed.shape)] * growth
         matters = (missed.max() > allowed) & (share * growth > allowed / len(rows))
-        hopeful = matters & (rows["level"] < _LAST_CHANCE) & (rows["ess"] > _FEWEST_TO_ADAPT)
+        hopeful = matters & self._is_hopeful(rows)
         coarse = ~rough & (rows["se"] > wanted / 2)
         more = (coarse | hopeful) & ~rows["thorough"] & (rows["level"] < self._top_level)
         if more.any() and not self._has_other_modes:
@@ -254,6 +265,11 @@ class Submodels:
         asked = min(wanted[(i := candidates[0])], _LOOSEST_SE)
         self._check(int(numbers[i]), self._estimate_z(sample.masks[i], asked), asked)
         return True
+
+    @property
+    def methods(self) -> tuple[str, ...]:
+        thorough = [own.method for number, own in self._evidences.items() if self.rows["thorough"][number]]
+        return tuple(dict.fromkeys(["importance"] * (len(thorough) < len(self.rows)) + thorough))
 
     def reliable(self, numbers: Integers) -> Flags:
         doubted = [number for number, evidence in self._evidences.items() if not evidence.reliable]
