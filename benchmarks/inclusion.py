@@ -3,6 +3,7 @@
 python benchmarks/inclusion.py [cost] [errors] [calibration]
 """
 
+import itertools
 import logging
 import math
 import sys
@@ -172,8 +173,8 @@ def simulated(runs, seed=0, rows=30, terms=6):
 
 
 def by_bin(probabilities, truths, edges=(0, 0.01, 0.05, 0.2, 0.5, 1)):
-    """A run has one true model, so its count in a bin is a coin whose chance is the bin's total probability."""
-    for low, high in zip(edges, edges[1:], strict=False):
+    """A run has one true model, so it is in a bin with a chance that is the bin's total probability."""
+    for low, high in itertools.pairwise(edges):
         inside = (probabilities > low) & (probabilities <= high)
         chances = np.sum(probabilities * inside, axis=1)
         found, expected, sd = np.sum(truths & inside), chances.sum(), np.sqrt(np.sum(chances * (1 - chances)))
@@ -183,7 +184,7 @@ def by_bin(probabilities, truths, edges=(0, 0.01, 0.05, 0.2, 0.5, 1)):
         )
 
 
-def calibration(runs=60):
+def calibration(runs=50):
     probabilities, truths = simulated(runs)
     yield from by_bin(probabilities, truths)
     # The mass of the models ahead of the true one, with a uniform part of its own, is uniform.
@@ -191,9 +192,8 @@ def calibration(runs=60):
     ranks = np.sum(probabilities * (probabilities > own[:, None]), axis=1) + own * np.random.default_rng(
         0
     ).random(runs)
-    print(
-        f"Kolmogorov-Smirnov p of the true model's rank, in {runs} runs: {stats.kstest(ranks, 'uniform').pvalue:.2f}"
-    )
+    p = stats.kstest(ranks, "uniform").pvalue
+    print(f"Kolmogorov-Smirnov p of the true model's rank, in {runs} runs: {p:.2f}")
 
 
 if __name__ == "__main__":

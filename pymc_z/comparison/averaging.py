@@ -16,6 +16,7 @@ from pymc_z.diagnostics.problem import Problem, warn_unreliable
 from pymc_z.errors import InputError, quoted
 from pymc_z.montecarlo.weights import resample
 from pymc_z.results.evidence import ROLES, Evidence
+from pymc_z.runtime.arrays import Integers
 from pymc_z.runtime.locking import serialised
 from pymc_z.runtime.random import generator
 
@@ -31,6 +32,10 @@ class _Source:
     posterior: xr.Dataset
     groups: dict[str, xr.Dataset]
     roles: dict[str, Any]
+
+    @property
+    def deterministics(self) -> dict[str, list[str]]:
+        return self.roles.get("deterministics", {})
 
     def has(self, variable: str) -> bool:
         return variable in self.posterior or variable in self.roles.get("free", ())
@@ -69,7 +74,7 @@ def average(
 
     Returns
     -------
-    A trace of 4 chains of 500 draws. ``posterior["model"]`` names each draw's model.
+    A trace of 4 chains of 500 draws. ``sample_stats["model"]`` names each draw's model.
 
     Examples
     --------
@@ -94,7 +99,8 @@ def average(
         picks[models == k] = np.resize(rng.permutation(size), np.sum(models == k))
     # Its data, and its order of dims, are those of the model that will predict.
     ranked = sorted(sources, key=lambda s: -sum(own[0, 0].size for own in s.posterior.values()))
-    arrays = {name: _mixed(name, sources, ranked, models, picks, values) for name in variables}
+    labels = _labels(ranked, variables)
+    arrays = {name: _mixed(name, sources, labels, models, picks, values) for name in variables}
     posterior = xr.Dataset(arrays, {"chain": range(CHAINS), "draw": range(DRAWS)}, ranked[0].posterior.attrs)
     used = [sources[k] for k in np.unique(models)]
     warn_unreliable(p for name in variables if name not in values for p in _of_zero(name, sources, used))
@@ -103,12 +109,10 @@ def average(
 
 
 def with_model_names(groups: dict[str, xr.Dataset], names: Sequence[str]) -> compat.Trace:
-    """The trace, with each draw's model as a statistic, and as a coordinate, which summaries pass over."""
-    posterior, models = groups["posterior"], (_SAMPLE, np.reshape(names, (CHAINS, DRAWS)))
-    stats = xr.Dataset({"model": models}, {dim: posterior[dim] for dim in _SAMPLE})
-    if "model" not in {*posterior.variables, *posterior.dims}:
-        posterior = posterior.assign_coords(model=models)
-    return compat.make_trace(groups | {"posterior": posterior, "sample_stats": stats})
+    """The trace, with each draw's model as a statistic. In the posterior it would trip Bambi or ArviZ."""
+    coords = {dim: groups["posterior"][dim] for dim in _SAMPLE}
+    stats = xr.Dataset({"model": (_SAMPLE, np.reshape(names, (CHAINS, DRAWS)))}, coords)
+    return compat.make_trace(groups | {"sample_stats": stats})
 
 
 def _checked(argument: str, given: Any, names: Sequence[Any]) -> Mapping[Any, Any]:
@@ -132,65 +136,76 @@ def _source(name: Any, evidence: Evidence, trace: compat.Trace) -> _Source:
 def _variables(sources: list[_Source]) -> list[str]:
     """PyMC would take a deterministic in the trace at its word, so one that is not known must be left out."""
 
-    def is_known(name: str, source: _Source) -> bool:
-        owners = [own.roles.get("deterministics", {}) for own in sources if name in own.posterior]
-        if name in source.posterior or not all(name in own for own in owners):
+    def is_kept(name: str) -> bool:
+        owners = [source for source in sources if name in source.posterior]
+        if not all(name in owner.deterministics for owner in owners):
             return True
-        is_zero = any(not source.has(factor) for own in owners for factor in own[name])
-        return is_zero and name not in source.roles.get("deterministics", ())
+        factors = {factor for owner in owners for factor in owner.deterministics[name]}
+        others = (source for source in sources if source not in owners)
+        is_zero = all(name not in own.deterministics and not all(map(own.has, factors)) for own in others)
+        return is_zero and all(_can_join(own.posterior[name], owners[0].posterior[name]) for own in owners)
 
-    names = dict.fromkeys(str(name) for source in sources for name in source.posterior)
-    return [name for name in names if all(is_known(name, source) for source in sources)]
+    return list(filter(is_kept, dict.fromkeys(str(name) for source in sources for name in source.posterior)))
+
+
+def _labels(ranked: list[_Source], variables: list[str]) -> dict[Any, pd.Index]:
+    """Of each dim, in all the models."""
+    labels: dict[Any, pd.Index] = {}
+    for array in (
+        source.posterior[name] for source in ranked for name in variables if name in source.posterior
+    ):
+        for dim in array.dims[2:]:
+            if not labels.setdefault(dim, own := array.get_index(dim)).equals(own):
+                labels[dim] = labels[dim].union(own, sort=False)
+    return labels
 
 
 def _mixed(
     name: str,
     sources: list[_Source],
-    ranked: list[_Source],
-    models: Any,
-    picks: Any,
+    labels: dict[Any, pd.Index],
+    models: Integers,
+    picks: Integers,
     absent: Mapping[str, Any],
 ) -> xr.DataArray:
-    owners = [source for source in ranked if name in source.posterior]
-    largest = max((source.posterior[name] for source in owners), key=lambda own: own[0, 0].size)
-    dims = largest.dims[2:]
-    labels = {dim: largest.get_index(dim) for dim in dims}
-    for source in owners:
-        own = source.posterior[name]
-        if set(own.dims) != set(largest.dims) or not all(
-            _can_join(own.get_index(d), labels[d]) for d in dims
-        ):
+    """Draw i is draw ``picks[i]`` of the source ``models[i]``."""
+    arrays = {k: source.posterior[name] for k, source in enumerate(sources) if name in source.posterior}
+    first = next(iter(arrays.values()))
+    for k, own in arrays.items():
+        if not _can_join(own, first):
             raise InputError(
-                f"{name!r} has the shape {own.shape[2:]} in {source.name!r} and {largest.shape[2:]} in another "
-                "model, and its elements cannot be matched. Give it the same dims in each, with labels."
+                f"{name!r} has the shape {own.shape[2:]} in {sources[k].name!r} and {first.shape[2:]} in "
+                "another model, and its elements cannot be matched. Give it one dim, with labels."
             )
-        if all(own.get_index(dim).equals(labels[dim]) for dim in dims):
-            continue
-        labels = {dim: labels[dim].union(own.get_index(dim), sort=False) for dim in dims}
+    labels = {dim: labels[dim] for dim in first.dims[2:]}
     shape = tuple(map(len, labels.values()))
-    fills = [absent.get(name, 0 if (own := s.constant(name)) is None else own.to_numpy()) for s in sources]
+    fills = [
+        absent.get(name, 0 if (fixed := s.constant(name)) is None else fixed.to_numpy()) for s in sources
+    ]
     try:
-        dtype = np.result_type(*(s.posterior[name].dtype for s in owners), *fills)
-        mixed = np.stack([np.broadcast_to(fill, shape) for fill in fills], dtype=dtype)[models]
-        assert dtype.kind in "biuf"
-    except (AssertionError, TypeError, ValueError) as error:
+        fills = [np.broadcast_to(np.asarray(fill, float), shape) for fill in fills]
+    except (TypeError, ValueError) as error:
         raise InputError(f"absent[{name!r}] must be a number, or an array of the shape {shape}.") from error
-    for k, source in enumerate(sources):
-        if source in owners:
-            own = source.posterior[name].transpose(*largest.dims)
-            places = [
-                range(len(own[d])) if own.get_index(d).equals(labels[d]) else labels[d].get_indexer(own[d])
-                for d in dims
-            ]
-            draws = np.concatenate(own.to_numpy())[picks[models == k]]
-            mixed[np.ix_(np.flatnonzero(models == k), *places)] = draws
-    return xr.DataArray(mixed.reshape(CHAINS, DRAWS, *shape), labels, [*_SAMPLE, *dims])
+    mixed = np.stack(fills)[models]
+    for k, own in arrays.items():
+        indices = ((own.get_index(dim), whole) for dim, whole in labels.items())
+        places = [
+            range(len(part)) if part.equals(whole) else whole.get_indexer(part) for part, whole in indices
+        ]
+        draws = np.concatenate(own.transpose(*first.dims).to_numpy())[picks[models == k]]
+        mixed[np.ix_(np.flatnonzero(models == k), *places)] = draws
+    if first.dtype.kind == "f" or np.array_equal(mixed, mixed.round()):
+        mixed = mixed.astype(first.dtype)
+    return xr.DataArray(mixed.reshape(CHAINS, DRAWS, *shape), labels, [*_SAMPLE, *labels])
 
 
-def _can_join(a: pd.Index, b: pd.Index) -> bool:
-    """Positions alone do not say which elements the shorter one lacks."""
-    are_positions = all(own.equals(pd.RangeIndex(len(own))) for own in (a, b))
-    return bool(a.equals(b) or (a.is_unique and b.is_unique and not are_positions))
+def _can_join(a: xr.DataArray, b: xr.DataArray) -> bool:
+    def fit(x: pd.Index, y: pd.Index) -> bool:
+        """Positions alone do not say which elements the shorter one lacks."""
+        are_positions = all(own.equals(pd.RangeIndex(len(own))) for own in (x, y))
+        return bool(x.equals(y) or (x.is_unique and y.is_unique and not are_positions))
+
+    return set(a.dims) == set(b.dims) and all(fit(a.get_index(dim), b.get_index(dim)) for dim in a.dims[2:])
 
 
 def _of_zero(name: str, sources: list[_Source], used: list[_Source]) -> list[Problem]:
@@ -204,11 +219,15 @@ def _of_zero(name: str, sources: list[_Source], used: list[_Source]) -> list[Pro
         is_far = larger and all(
             (abs(own.mean(_SAMPLE)) > thresholds.FAR_FROM_ABSENT * own.std(_SAMPLE)).all() for own in larger
         )
-        if is_bounded or is_far:
-            why = "it is a bounded parameter" if is_bounded else "its posterior is far from 0"
+        reasons = {
+            "it is a bounded parameter": is_bounded,
+            "its posterior is far from 0": is_far,
+            "the result does not say whether it is a deterministic": not all(own.roles for own in owners),
+        }
+        for why in (reason for reason, holds in reasons.items() if holds):
             cause = (
-                f"{name!r} was set to 0 in the draws of {source.name!r}, which lacks it, but {why}. Means and "
-                "predictions are wrong if that model holds it at another value."
+                f"{name!r} was set to 0 in the draws of {source.name!r}, which lacks it, but {why}. "
+                "Means and predictions are wrong if that model holds it at another value."
             )
             remedy = f"Pass that value as absent={{{name!r}: ...}}, or NaN if the models are not nested."
             return [Problem("absent_variable", cause, remedy)]

@@ -124,7 +124,7 @@ MODES_APART = 3.0  # a valley this deep in log density, or a shallow one over as
 
 # Sums over models
 LEAST_EFFICIENCY = 0.02  # ESS over draws; with less, a proposal is too unlike the posterior to show its faults
-FAILING_SHARE = 0.02  # of short runs; on nearly normal posteriors, chance fails hardly any
+FAILING_SHARE = 0.1  # of short runs; with fewer, those that passed came out low by under 0.01
 ROUGH_ERRORS = 3.0  # of its own errors, by which an estimate that failed a check may be too low
 UNSEEN_MODE = 3.0  # in log Z, beyond the gap that was seen, once one model has shown a second mode
 SEARCH_ROUNDS_APART = 4.0  # standard errors between two rounds, in the worst of up to 64 terms

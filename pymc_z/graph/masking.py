@@ -89,8 +89,8 @@ def _is_joint(rv: Any, model: pm.Model, zeroed: Flags) -> bool:
     if is_normal or (isinstance(op, ZeroSumNormalRV) and op.ndim_supp == 1):
         return True
     raise InputError(
-        f"The elements of {rv.name!r} have a joint prior that is not normal, so it is not known what the others' "
-        f"prior is when one is 0. Make it one term, as in terms={{{rv.name!r}: {rv.name!r}}}, or give its "
+        f"The elements of {rv.name!r} have a joint prior that is not normal, so the others' prior is "
+        f"not known when one is 0. Make it one term, as in terms={{{rv.name!r}: {rv.name!r}}}, or give its "
         "elements priors of their own."
     )
 
@@ -215,14 +215,21 @@ class MaskedSpace:
 
     def _log_prior(self, slot: Slot, index: Any) -> Any:
         """Of the coordinates of a variable's elements that are on, if that can be told from the rest."""
-        model, graphs, rv, is_on = self.space.model, self.space.graphs, slot.variable, self.masked.is_on(index)
+        model, graphs, rv, is_on = (
+            self.space.model,
+            self.space.graphs,
+            slot.variable,
+            self.masked.is_on(index),
+        )
         (log_p,), value = model.logp([rv], sum=False), model.rvs_to_values[rv]
         log_widths = graphs.log_widths.get(rv, 0.0)
         if not is_on.ndim:
             return pt.switch(is_on, graphs.of_x([log_p])[0].sum() + graphs.jacobians.get(rv, 0.0), 0)
         if slot.name in self.masked.joint and isinstance(rv.owner.op, pm.MvNormal):
             (log_p,) = replaced([log_p], {value: as_type_of(value, value * is_on)})
-            return graphs.of_x([log_p])[0].sum() + pt.switch(is_on, log_widths, math.log(2 * math.pi) / 2).sum()
+            return (
+                graphs.of_x([log_p])[0].sum() + pt.switch(is_on, log_widths, math.log(2 * math.pi) / 2).sum()
+            )
         if elements.are_independent(rv, model) and (rv in graphs.log_widths or rv not in graphs.jacobians):
             return pt.switch(is_on, graphs.of_x([log_p])[0] + log_widths, 0)
         return None

@@ -132,7 +132,7 @@ def weighted_draws(
 
 
 def adapted(density: Batched, frames: Frames, count: int, rng: np.random.Generator) -> Frames:
-    """Moved towards the mean and the covariance of ``count`` weighted draws, as far as those can be trusted."""
+    """Moved towards the mean and the covariance of ``count`` weighted draws, as far as they are known."""
     k = frames.shape[1]
     z, log_weights = weighted_draws(density, frames, count, rng)
     weights = flattened(log_weights, count / 16)

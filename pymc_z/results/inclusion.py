@@ -49,7 +49,7 @@ class Inclusion(Judged):
     included
         The same rows, with a column for each term that is True where it is in.
     idata
-        Draws averaged over the models. A term is 0 where it is out, and ``posterior["model"]`` names each
+        Draws averaged over the models. A term is 0 where it is out, and ``sample_stats["model"]`` names each
         draw's model.
     method, model_count
         ``"enumeration"`` or ``"search"``, and the number of all the models.
@@ -135,7 +135,9 @@ class Inclusion(Judged):
 
     def to_netcdf(self, path: str | PathLike[str]) -> None:
         """Save everything to one netCDF file, for `load`. A failed write leaves an older file whole."""
-        values = {name: getattr(self, name) for name in ("method", "model_count", "problems", "notes", "estimators")}
+        values = {
+            name: getattr(self, name) for name in ("method", "model_count", "problems", "notes", "estimators")
+        }
         values |= {"terms": list(self.table.index), "columns": [list(self.table), list(self.models)]}
         groups = {
             name: xr.Dataset({column: ("row", frame[column].to_numpy()) for column in frame})

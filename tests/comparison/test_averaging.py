@@ -27,7 +27,7 @@ def regression(names):
         if names:
             b = pm.Normal("b", 0, pm.Data("slope_width", 1.0), dims="predictor")
             mean = pm.Deterministic("mu", mean + np.column_stack([X[name] for name in names]) @ b)
-        pm.Normal("y", mean, observed=Y)
+        pm.Normal("y", pm.Deterministic("shaped", 1 * mean), observed=Y)
     return model, pz.estimate_z(model, **QUIET)
 
 
@@ -49,10 +49,10 @@ def test_the_largest_model_predicts_for_all():
     weights = np.array([stats.multivariate_normal(cov=np.eye(30) + x @ x.T).pdf(Y) for x in designs])
     weights *= list(priors.values()) / (weights @ list(priors.values()))
     posterior = idata.posterior
-    shares = [float((posterior["model"] == own).mean()) for own in names]
+    shares = [float((idata.sample_stats["model"] == own).mean()) for own in names]
     assert shares == pytest.approx(weights, abs=ERRORS * 0.02 / 4)
-    assert ((posterior["b"].sel(predictor="u") != 0) == (posterior["model"] == "uv")).all()
-    assert "mu" not in posterior
+    assert ((posterior["b"].sel(predictor="u") != 0) == (idata.sample_stats["model"] == "uv")).all()
+    assert set(posterior.data_vars) == {"a", "b"}
     assert len(az.summary(idata)) == 3
     fitted = [x @ np.linalg.solve(x.T @ x + np.eye(x.shape[1]), x.T @ Y) for x in designs]
     drawn = pm.sample_posterior_predictive(idata, model=regression("uv")[0], random_seed=1, progressbar=False)
@@ -66,7 +66,7 @@ def test_a_variable_that_is_not_0_where_it_is_absent():
         pz.average({"biased": biased, "fair": fair})
     for null, absent in (fair, {"p": 0.5}), (done, None):
         idata = pz.average({"biased": biased, "fair": null}, absent=absent)
-        assert ((idata.posterior["p"] == 0.5) == (idata.posterior["model"] == "fair")).all()
+        assert ((idata.posterior["p"] == 0.5) == (idata.sample_stats["model"] == "fair")).all()
     assert pz.average({"biased": biased, "fair": fair}, absent={"p": np.nan}).posterior["p"].isnull().any()
 
 
@@ -81,6 +81,7 @@ def test_a_null_value_far_from_0_is_noticed():
         pz.average(evidences)
 
 
+@pytest.mark.slow
 def test_a_bridge_takes_its_draws_from_a_trace():
     model, evidence = regression("v")
     trace = pz.sample_chains(400, chains=4, model=model, **QUIET)
@@ -89,6 +90,19 @@ def test_a_bridge_takes_its_draws_from_a_trace():
         pz.average(evidences)
     posterior = pz.average(evidences, idata={"bridged": trace}).posterior
     assert np.isin(posterior["a"], trace.posterior["a"]).mean() == pytest.approx(0.5, abs=0.03)
+
+
+def test_random_effects_that_one_model_lacks():
+    evidences, group = {}, np.arange(30) % 3
+    for name in "mixed", "plain":
+        with pm.Model():
+            effects = np.zeros(3)
+            if name == "mixed":
+                effects = pm.Deterministic("u", pm.HalfNormal("tau") * pm.Normal("z", shape=3))
+            pm.Normal("y", pm.Normal("a") + effects[group], observed=Y)
+            evidences[name] = pz.estimate_z(**QUIET)
+    idata = pz.average(evidences)
+    assert ((idata.posterior["u"] == 0) == (idata.sample_stats["model"] == "plain")).all()
 
 
 def test_bad_input():

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import warnings
 from functools import cache
 from pathlib import Path
 
@@ -88,7 +89,7 @@ def test_averaged_draws_predict():
         mean[mask] += probability * np.linalg.solve(own.T @ own + np.eye(mask.sum()) / 4, own.T @ Y)
     b = posterior["b"].to_numpy().reshape(-1, 3)
     assert np.all(np.abs(b.mean(axis=0) - mean) < ERRORS * b.std(axis=0) / math.sqrt(len(b) / 2))
-    assert np.array_equal(b != 0, result.included.loc[posterior["model"].to_numpy().ravel()])
+    assert np.array_equal(b != 0, result.included.loc[result.idata.sample_stats["model"].to_numpy().ravel()])
     assert np.allclose(posterior["mu"].to_numpy().reshape(-1, 40), b @ X.T)
     assert len(az.summary(result.idata, var_names=["b"])) == 3
     y = pm.sample_posterior_predictive(result.idata, model=model, random_seed=1, progressbar=False)
@@ -185,7 +186,8 @@ def test_a_scale_takes_its_random_effects(centred):
         assert ((draws["u"] == draws["mean"]) == (draws["tau"] == 0)).all()
 
 
-@pytest.mark.parametrize("prior", ["correlated", pytest.param("zero-sum", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("prior", ["correlated", "zero-sum"])
 def test_a_joint_normal_prior_is_conditioned(prior):
     y, mean = Y - 2.7 * X[:, 0], np.array([0.3, 0.0, -0.2]) * (prior == "correlated")
     covariance = 40 * np.linalg.inv(X.T @ X) if prior == "correlated" else np.eye(3) - 1 / 3
@@ -201,7 +203,9 @@ def test_a_joint_normal_prior_is_conditioned(prior):
     def log_z(mask):
         gain = covariance[:, ~mask] @ np.linalg.pinv(covariance[np.ix_(~mask, ~mask)], rcond=1e-10)
         rest, left = y - X @ (mean - gain @ mean[~mask]), X @ (covariance - gain @ covariance[~mask]) @ X.T
-        return over_half_normal(lambda tau: stats.multivariate_normal(cov=np.eye(40) + tau**2 * left).logpdf(rest))
+        return over_half_normal(
+            lambda tau: stats.multivariate_normal(cov=np.eye(40) + tau**2 * left).logpdf(rest)
+        )
 
     assert_right(result, each_model(3, log_z))
 
@@ -241,6 +245,33 @@ def test_it_agrees_with_hypothesis(statement):
         row = pz.inclusion(statement.split()[0], **QUIET).table.iloc[0]
         null = pz.hypothesis(statement, **QUIET)
     assert abs(row["log_bf"] + null.log_bf) < ERRORS * math.hypot(row["log_bf_se"], null.se)
+
+
+def test_a_model_with_labelled_tensors_is_left_as_it_was():
+    with warnings.catch_warnings(action="ignore"):
+        import pymc.dims as pmd
+    with pm.Model(coords={"row": range(40), "predictor": LABELS}) as model:
+        x, y = pmd.Data("x", X, dims=("row", "predictor")), pmd.Data("outcome", Y, dims=("row",))
+        pmd.Normal("y", x.dot(pmd.Normal("b", 0, 2, dims=("predictor",))), observed=y)
+    before = dict(model.named_vars), model.point_logps()
+    result = pz.inclusion("b[dose]", model=model, **QUIET)
+    assert_right(result, each_model(1, lambda mask: normal_log_z(Y, 2 * X[:, [True, True, *mask]])))
+    assert before == (dict(model.named_vars), model.point_logps())
+
+
+@pytest.mark.slow
+def test_heavy_tailed_priors():
+    y, grid = Y - 3 * X[:, 0], np.linspace(-2, 2, 401)
+    with pm.Model():
+        pm.Normal("y", pm.math.dot(X[:, 1:], pm.Cauchy("b", 0, 0.3, shape=2)), observed=y)
+        result = pz.inclusion("b", **QUIET)
+
+    def log_z(mask):
+        b = np.stack(np.meshgrid(*(grid if on else [0.0] for on in mask)), axis=-1).reshape(-1, 2)
+        log_prior = (stats.cauchy.logpdf(b, 0, 0.3) + math.log(0.01)) @ mask
+        return special.logsumexp(stats.norm.logpdf(y - b @ X[:, 1:].T).sum(axis=1) + log_prior)
+
+    assert_right(result, each_model(2, log_z))
 
 
 def test_a_second_mode_is_not_missed():

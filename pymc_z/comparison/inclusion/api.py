@@ -140,8 +140,10 @@ def _result(
     rows, slack = submodels.rows[numbers], submodels.slack(submodels.rows[numbers])
     sums = Sums(space, sample, rows["log_z"])
     rough = np.log1p(sums.shares @ np.expm1(slack)).max(axis=0)
-    of_mass = submodels.job.correction.se  # it cancels, except against an estimate that has its own
-    se = np.sqrt(sums.se_from(rows["se"]) ** 2 + sums.search_se**2 + rough**2)
+    # The quick estimates share one error in the priors' masses, which cancels as far as both sums hold it.
+    of_mass = submodels.job.correction.se * ~rows["thorough"]
+    parts = sums.se_from(rows["se"]), sums.search_se, rough, (sums.shares[1] - sums.shares[0]) @ of_mass
+    se = np.nan_to_num(np.linalg.norm(parts, axis=0), nan=np.inf, posinf=np.inf)
     idata = _averaged(source, submodels, sums)
     problems = problems or of_precision(float(se.max()), aimed, "Pass a larger target_se.")
     problems, notes = problems + of_compiled_code(), notes + submodels.notes
@@ -168,7 +170,9 @@ def _result(
     models.index = pd.Index([label_of(space.names, mask) for mask in masks.tolist()], name="model")
     included = pd.DataFrame(masks, models.index, space.names)
     method = "enumeration" if len(masks) == space.count else "search"
-    return Inclusion(table, models, included, idata, method, space.count, tuple(problems), tuple(notes), submodels.methods)
+    return Inclusion(
+        table, models, included, idata, method, space.count, tuple(problems), tuple(notes), submodels.methods
+    )
 
 
 def _averaged(source: Space, submodels: Submodels, sums: Sums) -> compat.Trace:

@@ -52,9 +52,10 @@ class ModelSpace:
             with_it = masks[self.allows(masks, j)]
             with_it[:, j] = True
             if len(masks := np.concatenate([masks, with_it])) > _MOST_LINKED_MODELS:
+                linked = quoted(np.array(self.names)[masks.any(axis=0)].tolist())
                 raise InputError(
-                    f"The interactions among {quoted(np.array(self.names)[masks.any(axis=0)].tolist())} allow "
-                    f"over {_MOST_LINKED_MODELS:,} models, too many to find their prior. List fewer terms."
+                    f"The interactions among {linked} allow over {_MOST_LINKED_MODELS:,} models, "
+                    "too many to find their prior. List fewer terms."
                 )
         return masks
 

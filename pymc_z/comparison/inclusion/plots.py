@@ -12,7 +12,7 @@ from pymc_z.results.plots import DOUBTED, TRUSTED
 
 
 def plot_inclusion(result: Inclusion, *, ax: Any = None) -> Any:
-    """Plot each term's posterior probability of being in, with a 95% interval, its prior and its Bayes factor.
+    """Plot each term's probability of being in, with a 95% interval, its prior and its Bayes factor.
 
     The interval is of the Monte Carlo error. Returns the Matplotlib axes.
 
@@ -29,7 +29,7 @@ def plot_inclusion(result: Inclusion, *, ax: Any = None) -> Any:
         ax = plt.subplots(figsize=(7.5, 1.7 + 0.32 * len(table)), layout="constrained")[1]
     places, colour = np.arange(len(table)), TRUSTED if result.reliable else DOUBTED
     prior, log_bf, se = table[["prior_probability", "log_bf", "log_bf_se"]].to_numpy().T
-    low, middle, high = expit(logit(prior) + log_bf + np.outer([-1.96, 0, 1.96], se))
+    low, middle, high = (expit(logit(prior) + log_bf + shift) for shift in (-1.96 * se, 0, 1.96 * se))
     ax.barh(places, middle, height=0.6, color=colour, alpha=0.6, label="posterior")
     ax.errorbar(middle, places, xerr=[middle - low, high - middle], fmt="none", color=colour, capsize=3)
     ax.vlines(prior, places - 0.42, places + 0.42, color="0.15", linewidth=1.2, label="prior")

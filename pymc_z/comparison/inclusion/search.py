@@ -26,7 +26,7 @@ _RIDGE = 0.003  # beside a variance of at most 1/4, it quiets the terms that har
 _SURPRISES = 0.3  # terms in a draw that go against a conditional which is all but certain
 
 LogEvidence = Callable[[Flags], Floats]
-"""log Z of each mask. Z itself may be an unbiased estimate."""
+"""log Z of each mask. Z may be an unbiased estimate, which is the same whenever it is asked for."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,12 +79,12 @@ class _Search:
         return bool(len(new))
 
     def step_through(self, is_in: bool) -> None:
-        """Stepwise from the full model to the empty one, or back. Only the first sees terms that act jointly."""
+        """Stepwise from the full model down, or from the empty one up. The first sees terms act jointly."""
         mask = np.full(self.space.size, is_in)
         self.add(mask[None])
         while len(steps := self.space.neighbours(mask[None])[0, mask == is_in]):
             self.add(steps)
-            steps = steps[steps.sum(axis=1) == steps.sum(axis=1)[np.argmin((steps != mask).sum(axis=1))]]
+            steps = steps[(steps != mask).sum(axis=1) == 1]
             mask = steps[np.argmax(self.space.log_prior(steps) + self._log_evidence(steps))]
 
     def climb(self) -> None:

@@ -181,7 +181,7 @@ class Submodels:
         return ~rows["thorough"] & (~rows["sound"] | self._has_other_modes)
 
     def slack(self, rows: Any) -> Floats:
-        """How far each log Z may be too low, beyond its error. Rough estimates are judged by those checked."""
+        """How far each log Z may be too low. A rough estimate is judged by those that were checked."""
         allowed = thresholds.ROUGH_ERRORS * rows["se"] + thresholds.UNSEEN_MODE * self._has_other_modes
         return np.where(self.is_rough(rows), np.minimum(allowed + self._shortfall, 600), 0.0)
 
@@ -255,7 +255,9 @@ class Submodels:
         candidates = [
             *np.flatnonzero(unknown),
             *[worst.argmax()] * bool(matters.any()),
-            *np.flatnonzero(~rough & (rows["se"] > wanted) & (rows["asked"] > thresholds.IMPRECISION * wanted)),
+            *np.flatnonzero(
+                ~rough & (rows["se"] > wanted) & (rows["asked"] > thresholds.IMPRECISION * wanted)
+            ),
         ]
         if self._compared < _COMPARISONS:
             best = trusted[np.argsort(-sums.log_weights[trusted])[:1]]
