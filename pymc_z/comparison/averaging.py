@@ -236,7 +236,7 @@ def _of_zero(name: str, sources: list[_Source], used: list[_Source]) -> list[Pro
 
 def _data(ranked: list[_Source], variables: list[str]) -> dict[str, xr.Dataset]:
     """PyMC 5 draws a variable from its prior if the data of that prior are not in the trace."""
-    groups = {}
+    groups: dict[str, xr.Dataset] = {}
     for group in "observed_data", "constant_data":
         for source in (own for own in ranked if group in own.groups):
             own = source.groups[group].drop_vars(variables, errors="ignore").drop_attrs()

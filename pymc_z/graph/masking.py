@@ -189,7 +189,7 @@ class Masked:
 
     def switched(self, masks: Flags) -> Floats:
         """From (..., terms), True where a term is in, to (..., switches)."""
-        return 1.0 - (~masks @ self.patterns.T)
+        return np.where(~masks @ self.patterns.T, 0.0, 1.0)
 
     def choose(self, mask: Flags) -> None:
         self.switches.set_value(self.switched(mask))

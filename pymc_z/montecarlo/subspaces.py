@@ -92,7 +92,7 @@ def at_peaks(density: Batched, start: Frames) -> Frames:
     frames, steps = start[rows], np.concatenate([np.eye(k), -np.eye(k)]) / 2
     for _ in range(_MOST_REFRAMINGS if k else 0):
         own, count = frames[rows], rows.size
-        origins = np.column_stack([np.zeros((count, k)), np.arange(count)])
+        origins = np.column_stack([np.zeros((count, k)), np.arange(count)]).astype(float)
         ends = climb(_InFrames(density, own), origins, np.append(np.ones(k), 0.0), _SMALLEST_RISE)[0]
         own = own.moved(ends[:, :-1])
         slopes = _evaluated(density, own, np.broadcast_to(steps, (count, 2 * k, k)))[1]

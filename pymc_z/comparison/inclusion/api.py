@@ -1,6 +1,5 @@
 """`inclusion`: from a model and the names of its terms to an `Inclusion`."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -111,7 +110,7 @@ def inclusion(
         job_for(masked.model, target_se=aimed, random_seed=random_seed, **options, **budget) as job,
         np.errstate(all="ignore"),
     ):
-        most = MOST_THOROUGH if max_seconds is None else math.inf
+        most = MOST_THOROUGH if max_seconds is None else _MOST_ENUMERATED
         submodels = Submodels(job, masked, space, aimed if is_listed else aimed / 2, most, options)
         problems: list[Problem] = []
         if is_listed:

@@ -86,7 +86,7 @@ class Quick:
             sound = np.isnan(faults).all(axis=1) & (tally.ess >= thresholds.LEAST_EFFICIENCY * tally.count)
             return Estimates(tally.log_mean, np.hypot(se, UNSEEN), tally.ess, sound)
 
-        found = Estimates(*np.zeros((3, len(masks))), np.zeros(len(masks), bool))
+        found = Estimates._make(np.zeros(len(masks), kind) for kind in (float, float, float, bool))
         for rows, own in self._in_batches(masks, levels, judged, rng):
             for whole, part in zip(found, own, strict=True):
                 whole[rows] = part

@@ -60,7 +60,7 @@ class Submodels:
     masked: Masked
     space: ModelSpace
     target_se: float
-    most_thorough: float
+    most_thorough: int
     options: dict[str, Any]
     notes: list[str] = field(default_factory=list)
 
@@ -81,7 +81,7 @@ class Submodels:
             raise InputError(
                 f"Each of the {self.space.count:,} models needs an estimate of its own, as the model has "
                 "discrete variables, no gradient, or a prior whose mass changes with the terms. List at most "
-                f"{int(math.log2(MOST_THOROUGH))} terms, or pass max_seconds= to allow more."
+                f"{int(math.log2(MOST_THOROUGH))} terms, or 15 if you pass max_seconds=."
             )
         full = np.ones((1, self.space.size), bool)
         asked = max(self.target_se, TARGET_SE) / math.sqrt(2)
@@ -192,7 +192,7 @@ class Submodels:
             self._mend_cheaply(numbers)
             while self._improve(sample, numbers):
                 pass
-        problems = {}
+        problems: dict[str, Problem] = {}
         for number, evidence in self._evidences.items():
             for problem in problems_of(evidence):
                 context = f"The estimate for the model {self._label(number)!r} is not reliable."

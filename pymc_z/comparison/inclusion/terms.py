@@ -96,8 +96,8 @@ class TermReader:
 
     def _named(self, name: str) -> list[Term]:
         if known := self._formula.get(name):
-            slot = self._slots[known.variable]
-            return [Term(name, {slot.variable: np.ones(slot.shape, bool)}, known.needs)]
+            whole = self._slots[known.variable]
+            return [Term(name, {whole.variable: np.ones(whole.shape, bool)}, known.needs)]
         if slot := self._slots.get(name):
             self._require_few(slot.size)
             return [self._element(name, place) for place in np.ndindex(slot.shape)]
