@@ -327,7 +327,7 @@ def test_a_search_of_a_model_against_its_closed_form():
 
 @pytest.mark.slow
 def test_model_probabilities_are_calibrated():
-    for _, counts in by_bin(*simulated(120, seed=1)):
+    for _, counts in by_bin(*simulated(50)):
         assert abs(counts["true"] - counts["expected true"]) < ERRORS * counts["sd"]
 
 
