@@ -12,6 +12,7 @@ from pymc_z.errors import InputError, ReliabilityWarning, positive_number, quiet
 from pymc_z.evidence.exploration import NoDensityError
 from pymc_z.evidence.methods import best_evidence
 from pymc_z.graph.energy_ops import is_marked
+from pymc_z.graph.formulas import formula_of
 from pymc_z.graph.space import model_in_use
 from pymc_z.results import traces
 from pymc_z.results.bayes_factor import BayesFactor
@@ -82,7 +83,12 @@ def hypothesis(
     if not model.observed_RVs and all(map(is_marked, model.potentials)):
         raise InputError("The model has no data to weigh a statement by. Give it an observed variable.")
     each = None if target_se is None else positive_number("target_se", target_se, 0.01) / math.sqrt(2)
-    options = {"target_se": each, "allow_improper": allow_improper, "cores": cores, "progressbar": progressbar}
+    options = {
+        "target_se": each,
+        "allow_improper": allow_improper,
+        "cores": cores,
+        "progressbar": progressbar,
+    }
     with threads(cores), limits.limited(max_seconds, max_evaluations), quiet(ReliabilityWarning):
         first, notes = restricted(model, statement, prior, data_may_change=False), []
         second = None if against is None else restricted(model, against, prior, data_may_change=False)
@@ -97,6 +103,7 @@ def hypothesis(
                 b = _evidence(second, str(against), prior, random_seed=seeds[1], **options)
         a = _evidence(first, statement, prior, random_seed=seeds[0], **options)
     names = statement, FULL_MODEL if against is None else against
+    notes += formula.notes if (formula := formula_of(model)) else []
     notes = list(dict.fromkeys([*first.notes, *(second.notes if second else ()), *notes]))
     warn_unreliable(problems := _problems(names, a, b))
     log_bf, se = a.log_z - b.log_z, math.hypot(a.se, b.se)
@@ -109,8 +116,8 @@ def _evidence(side: Restricted, statement: str, prior: Any, **options: Any) -> E
         return best_evidence(side.model, prior=None if prior is None else side.prior, **options)
     except NoDensityError as error:
         raise InputError(
-            f"No point was found at which {statement!r} holds and the model has any density. Either the prior "
-            "gives it no probability, or it makes the data impossible, and its Bayes factor is 0."
+            f"No point was found at which {statement!r} holds and the model has any density. Either the "
+            "prior gives it no probability, or it makes the data impossible, and its Bayes factor is 0."
         ) from error
 
 
@@ -121,6 +128,10 @@ def _problems(names: tuple[str, str], a: Evidence, b: Evidence) -> tuple[Problem
         for problem in problems_of(evidence)
     ]
     if improper_dimensions(a) != improper_dimensions(b):
-        cause = "The two sides do not share their improper priors, so their ratio holds an arbitrary constant."
-        problems.append(Problem("improper_prior", cause, "Give a proper prior to what the statement is about."))
+        cause = (
+            "The two sides do not share their improper priors, so their ratio holds an arbitrary constant."
+        )
+        problems.append(
+            Problem("improper_prior", cause, "Give a proper prior to what the statement is about.")
+        )
     return tuple(problems)
