@@ -65,7 +65,7 @@ def test_a_search_among_interactions():
 
 
 @pytest.mark.slow
-def test_the_most_terms():
+def test_with_the_most_terms_it_is_right_or_says_so():
     """Independent blocks of 16 terms, whose sums multiply."""
     blocks = [conjugate_log_z(*correlated_case(16, seed, rows=400), 10.0) for seed in range(4)]
 
