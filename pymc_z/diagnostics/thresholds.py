@@ -123,7 +123,7 @@ SHALLOW_VALLEY = 0.5  # in log density, the fall over one standard deviation; ch
 MODES_APART = 3.0  # a valley this deep in log density, or a shallow one over as many standard deviations
 
 # Sums over models
-LEAST_EFFICIENCY = 0.02  # ESS over draws; with less, a proposal is too unlike the posterior to show its faults
+LEAST_EFFICIENCY = 0.02  # ESS over draws; with less, a proposal is too poor to show its own faults
 FAILING_SHARE = 0.1  # of short runs; with fewer, those that passed came out low by under 0.01
 ROUGH_ERRORS = 3.0  # of its own errors, by which an estimate that failed a check may be too low
 UNSEEN_MODE = 3.0  # in log Z, beyond the gap that was seen, once one model has shown a second mode
