@@ -35,6 +35,7 @@ from pymc_z.runtime import limits
 from pymc_z.runtime.arrays import Flags, Floats
 from pymc_z.runtime.batched import Batched
 
+_IDLE_NU = 100  # of an element that is off, as heavy tails would only slow an estimate
 _OFF_ZERO = 0.137  # moves the initial point off the zeros that would pass for a term's doing
 
 
@@ -88,8 +89,8 @@ def _is_joint(rv: Any, model: pm.Model, zeroed: Flags) -> bool:
     if is_normal or (isinstance(op, ZeroSumNormalRV) and op.ndim_supp == 1):
         return True
     raise InputError(
-        f"The elements of {rv.name!r} have a joint prior that is not normal, so it is not known what the others' "
-        f"prior is when one is 0. Make it one term, as in terms={{{rv.name!r}: {rv.name!r}}}, or give its "
+        f"The elements of {rv.name!r} have a joint prior that is not normal, so the others' prior is "
+        f"not known when one is 0. Make it one term, as in terms={{{rv.name!r}: {rv.name!r}}}, or give its "
         "elements priors of their own."
     )
 
@@ -153,13 +154,16 @@ class Masked:
             own[place] = pt.switch(self.is_on(self._collapsing[name]), scale, unit).astype(scale.dtype)
         if name in self.joint and isinstance(op, pm.MvNormal):
             own[-2:] = _given_zeros(own[-2], own[-1], self.is_on(self.index[name]))
+        if name in self.index and isinstance(op, pm.Cauchy | pm.StudentT):
+            nu = pt.switch(self.is_on(self.index[name]), 1 if isinstance(op, pm.Cauchy) else own[2], _IDLE_NU)
+            op, own = pm.StudentT.rv_op, [*own[:2], nu.astype(old.dtype), *own[-2:]]
         outputs = list(op.make_node(*own).outputs)
         value = self._raw[old] = outputs[old.index]
         if name in self.joint and isinstance(op, ZeroSumNormalRV):
             on = self.is_on(self._zeroed[name])
             value = value - (value * on).sum(-1, keepdims=True) / pt.maximum(on.sum(-1, keepdims=True), 1)
         if name in self._collapsing:
-            value = pt.switch(self.is_on(self._collapsing[name]), value, _location(op, inputs))
+            value = pt.switch(self.is_on(self._collapsing[name]), value, _location(node.op, inputs))
         if name in self._zeroed:
             value = pt.switch(self.is_on(self._zeroed[name]), value, 0)
         outputs[old.index] = as_type_of(old, value)
@@ -185,7 +189,7 @@ class Masked:
 
     def switched(self, masks: Flags) -> Floats:
         """From (..., terms), True where a term is in, to (..., switches)."""
-        return 1.0 - (~masks @ self.patterns.T)
+        return np.where(~masks @ self.patterns.T, 0.0, 1.0)
 
     def choose(self, mask: Flags) -> None:
         self.switches.set_value(self.switched(mask))
@@ -211,14 +215,21 @@ class MaskedSpace:
 
     def _log_prior(self, slot: Slot, index: Any) -> Any:
         """Of the coordinates of a variable's elements that are on, if that can be told from the rest."""
-        model, graphs, rv, is_on = self.space.model, self.space.graphs, slot.variable, self.masked.is_on(index)
+        model, graphs, rv, is_on = (
+            self.space.model,
+            self.space.graphs,
+            slot.variable,
+            self.masked.is_on(index),
+        )
         (log_p,), value = model.logp([rv], sum=False), model.rvs_to_values[rv]
         log_widths = graphs.log_widths.get(rv, 0.0)
         if not is_on.ndim:
             return pt.switch(is_on, graphs.of_x([log_p])[0].sum() + graphs.jacobians.get(rv, 0.0), 0)
         if slot.name in self.masked.joint and isinstance(rv.owner.op, pm.MvNormal):
             (log_p,) = replaced([log_p], {value: as_type_of(value, value * is_on)})
-            return graphs.of_x([log_p])[0].sum() + pt.switch(is_on, log_widths, math.log(2 * math.pi) / 2).sum()
+            return (
+                graphs.of_x([log_p])[0].sum() + pt.switch(is_on, log_widths, math.log(2 * math.pi) / 2).sum()
+            )
         if elements.are_independent(rv, model) and (rv in graphs.log_widths or rv not in graphs.jacobians):
             return pt.switch(is_on, graphs.of_x([log_p])[0] + log_widths, 0)
         return None

@@ -92,7 +92,7 @@ def at_peaks(density: Batched, start: Frames) -> Frames:
     frames, steps = start[rows], np.concatenate([np.eye(k), -np.eye(k)]) / 2
     for _ in range(_MOST_REFRAMINGS if k else 0):
         own, count = frames[rows], rows.size
-        origins = np.column_stack([np.zeros((count, k)), np.arange(count)])
+        origins = np.column_stack([np.zeros((count, k)), np.arange(count)]).astype(float)
         ends = climb(_InFrames(density, own), origins, np.append(np.ones(k), 0.0), _SMALLEST_RISE)[0]
         own = own.moved(ends[:, :-1])
         slopes = _evaluated(density, own, np.broadcast_to(steps, (count, 2 * k, k)))[1]
@@ -132,7 +132,7 @@ def weighted_draws(
 
 
 def adapted(density: Batched, frames: Frames, count: int, rng: np.random.Generator) -> Frames:
-    """Moved towards the mean and the covariance of ``count`` weighted draws, as far as those can be trusted."""
+    """Moved towards the mean and the covariance of ``count`` weighted draws, as far as they are known."""
     k = frames.shape[1]
     z, log_weights = weighted_draws(density, frames, count, rng)
     weights = flattened(log_weights, count / 16)
