@@ -74,7 +74,7 @@ class Sweep(Judged):
 
     def _at(self, value: float) -> str:
         return (
-            f"after {value} row{'s' * (value != 1)}"
+            f"after {value} row{'' if value == 1 else 's'}"
             if self.is_sequential
             else f"at {self.name} = {value:.4g}"
         )

@@ -184,7 +184,8 @@ class _Pair:
             return cls(model, prior)
         if isinstance(against, str):
             restriction = restricted(model, against, prior)
-            return cls(model, prior, restriction.model, restriction.prior, f'"{against}"', restriction.notes)
+            names = None if prior is None else restriction.prior
+            return cls(model, prior, restriction.model, names, f'"{against}"', restriction.notes)
         if not (isinstance(against, pm.Model) or is_bambi_model(against)):
             raise InputError(
                 f'against must be a statement, such as "delta = 0", or a model; got {type(against).__name__}.'

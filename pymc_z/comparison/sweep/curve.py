@@ -7,7 +7,7 @@ at a small cost, a new anchor splits the stretch. At worst, every value has an e
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from pymc_z.diagnostics.statistics import pareto_k
 from pymc_z.diagnostics.validity import of_compiled_code
 from pymc_z.errors import SamplingError
 from pymc_z.evidence.exploration import InfiniteMassError
+from pymc_z.evidence.prior_mass import Correction
 from pymc_z.montecarlo.carrying import ISLANDS, Carrier, StuckError, Tally, log_ratios
 from pymc_z.montecarlo.weights import log_mean, normalised, standard_error
 from pymc_z.results.evidence import Evidence
@@ -99,11 +100,12 @@ class Curve:
         except (StuckError, SamplingError):
             self._wasted += carrier.spent / cost if carrier else 1.0
             return False
+        shared = self._shared_correction(low, high)
         for index, tally, plain in zip(indices, tallies, map(Row, log_z, se), strict=True):
             if index in (low, high):  # the carried draws are the more numerous
                 self.rows[index].moments = tally.moments()
             elif not settings.must_stop:
-                self.rows[index] = self._normalised(index, plain, tally, start, end)
+                self.rows[index] = self._normalised(index, plain, tally, shared)
         return True
 
     def _tallies(self, carrier: Carrier, start: Anchor, end: Anchor, cost: float) -> list[Tally]:
@@ -129,13 +131,26 @@ class Curve:
             progress.stage("Carrying more draws")
             tallies, passes = list(map(Tally.__add__, tallies, carrier.another_pass())), passes + 1
 
-    def _normalised(self, index: int, plain: Row, tally: Tally, start: Anchor, end: Anchor) -> Row:
-        correction = start.correction
-        if start.has_varying_mass or end.has_varying_mass:
-            try:
-                correction = self.subject.correction(self.values[index], _SHARE_OF_TIME)
-            except SamplingError as error:
-                return _failed(error)
+    def _shared_correction(self, low: int, high: int) -> Correction | None:
+        """The priors' masses, unless they change along the stretch. Most, as that of delta > 0, do not."""
+        ends = self._anchors[low], self._anchors[high]
+        if not any(anchor.has_varying_mass for anchor in ends):
+            return ends[0].correction
+        try:
+            found = [anchor.correction for anchor in ends]
+            found += [self.subject.correction(self.values[(low + high) // 2], _SHARE_OF_TIME)]
+        except SamplingError:
+            return None
+        spread, se = float(np.ptp([own.value for own in found])), max(own.se for own in found)
+        if spread > thresholds.ARRIVAL * se + thresholds.CONSTANT_MASS or any(own.problems for own in found):
+            return None
+        return replace(found[-1], se=math.hypot(se, spread / 2))
+
+    def _normalised(self, index: int, plain: Row, tally: Tally, shared: Correction | None) -> Row:
+        try:
+            correction = shared or self.subject.correction(self.values[index], _SHARE_OF_TIME)
+        except SamplingError as error:
+            return _failed(error)
         se = math.hypot(plain.se, correction.se)
         return Row(plain.log_z + correction.value, se, correction.problems, tally.moments())
 
