@@ -14,7 +14,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from lattices import kaufman, torus
-from scipy import integrate, stats
+from scipy import stats
 from scipy.special import gammaln, log_ndtr, logsumexp
 
 import pymc_z as pz
@@ -193,47 +193,29 @@ def ordered():
     return Case(model, np.geomspace(0.2, 5, 20), truth)
 
 
-def wells(centres, log_heights, values, prior):
-    """A likelihood with a narrow normal peak at each of the ``centres`` of the first of three coordinates."""
-    centres, log_heights = np.array(centres, float), np.array(log_heights, float)
+def two_peaks(values, width, log_height):
+    """The likelihood has narrow peaks at 0 and 6. The prior's width and the second's height depend on v."""
     with pm.Model() as model:
-        x = prior(pm, pm.Data("v", 1.0))
-        pm.Potential("peaks", pt.logsumexp(log_heights + pm.logp(pm.Normal.dist(centres, 0.2), x)))
+        v = pm.Data("v", 1.0)
+        peaks = pm.logp(pm.Normal.dist([0, 6], 0.2), pm.Normal("x", 0, width(v)))
+        pm.Potential("peaks", pt.logaddexp(peaks[0], peaks[1] + log_height(v)))
         pm.Normal("y", pm.Normal("rest", shape=2), 1, observed=[0, 0])
 
     def truth(v):
-        def mass(centre):
-            density = prior(None, v).pdf
-            return integrate.quad(
-                lambda x: stats.norm.pdf(x, centre, 0.2) * density(x),
-                centre - 3,
-                centre + 3,
-                points=[centre, 0, v],
-                epsabs=0,
-                limit=200,
-            )[0]
-
-        return {"log_z": logsumexp(log_heights, b=list(map(mass, centres))) - np.log(4 * np.pi)}
+        near, far = stats.norm.logpdf([0, 6], 0, np.hypot(width(v), 0.2))
+        return {"log_z": np.logaddexp(near, far + log_height(v)) - np.log(4 * np.pi)}
 
     return Case(model, values, truth)
 
 
 def bimodal():
-    """As the prior widens, the mass moves to a far peak."""
-
-    def prior(module, v):
-        return pm.Normal("x", 0, v) if module else stats.norm(0, v)
-
-    return wells([0, 6], [0, 4], np.geomspace(0.3, 10, 20), prior)
+    """As the prior widens, the mass moves to the far peak."""
+    return two_peaks(np.geomspace(0.3, 10, 20), lambda v: v, lambda v: 4)
 
 
 def passing_mode():
-    """The peak at 0 has mass only where the prior's centre passes over it, which is at neither end."""
-
-    def prior(module, v):
-        return pm.StudentT("x", 3, mu=v, sigma=0.3) if module else stats.t(3, v, 0.3)
-
-    return wells([0, 40], [0, 17], np.linspace(-19, 19, 20) + 1, prior)
+    """The far peak has mass at neither end."""
+    return two_peaks(np.linspace(-5, 7, 20), lambda v: 5, lambda v: 2 - v**2)
 
 
 TIMED = [t_test, vast_t_test, regression, mixed, mixed_non_centred, mixed_scale, lattice]
@@ -248,14 +230,34 @@ def timed(call, *arguments, **options):
 
 
 def cost(name):
-    """A single estimate is at the model's own value. Each side's first call is on a model built for it."""
-    seconds, single, swept = [], CASES[name](), CASES[name]()
-    for seed in 0, 1:
-        options = {"random_seed": seed, "cores": 1, "progressbar": False}
-        one = timed(pz.estimate_z, single.model, **single.options, **options)[1]
-        result, all_ = timed(swept.swept, seed, cores=1)
-        seconds.append(f"{one:.2f} | {all_:.2f} | {all_ / one:.1f}")
-    print(f"| `{name}` | {result.estimates} | {result.table['se'].max():.3f} | {' | '.join(seconds[::-1])} |")
+    """Each side's first call is on a model built for it. A single estimate is at the middle values."""
+    single, swept = CASES[name](), CASES[name]()
+
+    def one(value):
+        pm.set_data({"v": value}, model=single.model)
+        return timed(
+            pz.estimate_z, single.model, random_seed=0, cores=1, progressbar=False, **single.options
+        )[1]
+
+    cold, new_value, same_value = map(one, single.values[[9, 10, 10]])
+    (_, first), (result, second) = (timed(swept.swept, seed, cores=1) for seed in (0, 1))
+    seconds = (
+        cold,
+        first,
+        first / cold,
+        new_value,
+        second,
+        second / new_value,
+        same_value,
+        second / same_value,
+    )
+    print(
+        f"| `{name}`",
+        result.estimates,
+        f"{result.table['se'].max():.3f}",
+        *(f"{s:.2f}" for s in seconds),
+        sep=" | ",
+    )
 
 
 def coverage(name, seeds):
@@ -279,16 +281,15 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", pz.ReliabilityWarning)
     if arguments.seeds:
-        print(
-            "| Case | Column | Reliable rows | Estimates | Largest `se` | 95% coverage | RMS z | Worst z | Seconds |"
-        )
+        print("Case, column, reliable rows, estimates, largest se, 95% coverage, RMS z, worst z, seconds")
         for name in arguments.cases or CASES:
             coverage(name, arguments.seeds)
     else:
-        for case in uniform(), lattice(6):  # Numba loads its kernels
-            pz.estimate_z(case.model, cores=1, progressbar=False)
+        for case in uniform(), mixed(), lattice(6):  # Numba loads its kernels
+            case.swept(0, cores=1)
         print(
-            "| Case | Estimates | Largest `se` | One, warm | Sweep | Ratio | One, with compiling | Sweep | Ratio |"
+            "Case, estimates, largest se; one, the sweep and their ratio, with compiling; the same compiled,"
         )
+        print("at a new value; one repeated at the same value, and that ratio")
         for name in arguments.cases or [case.__name__ for case in TIMED]:
             cost(name)

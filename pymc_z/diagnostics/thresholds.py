@@ -15,6 +15,7 @@ NEGLIGIBLE_GAP = 0.01  # in log Z, which no Bayes factor would feel
 ARRIVAL = 3.0  # standard errors between carried draws and an estimate; a false alarm costs only time
 ISLANDS_SPREAD = 1.0  # relative variance of the islands' weights; past it, a few of them make the error
 CONSTANT_MASS = 1e-6  # spread of a prior's log mass at three values; less is no coincidence
+LEAST_CARRIED_SE = 5e-4  # beside exact estimates, a smaller error rests on a few draws in the tails
 CARRIED_SE = 0.05  # of a value between estimates, by default; as for a bridge
 
 # Coverage

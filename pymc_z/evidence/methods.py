@@ -54,7 +54,7 @@ def weighted_evidence(
 ) -> Evidence:
     """By ``"ais"``, ``"smc"`` or ``"importance"``."""
     with job_for(model, method=method, **options) as job:
-        return job.finished_or_not(lambda: _weighted(job, method, idata, reference))
+        return job.finished_or_not(lambda: weighted_for(job, method, idata, reference))
 
 
 def bridge_evidence(
@@ -92,7 +92,7 @@ def _exact(job: Job) -> Estimate:
     return by_quadrature(job.integrand, job.rng)
 
 
-def _weighted(job: Job, method: str, idata: compat.Trace, reference: Any) -> Estimate:
+def weighted_for(job: Job, method: str, idata: compat.Trace, reference: Any) -> Estimate:
     if job.is_discrete and reference is None:
         field, states = job.units.field, job.states(idata)
         return discrete.weighted(method, field, job.remaining_effort(), job.rng, states)
@@ -113,7 +113,7 @@ def best_for(job: Job, idata: compat.Trace, reference: Any, any_precision: bool)
         field, states = job.units.field, job.states(idata)
         return discrete.best_estimate(field, job.remaining_effort(), job.rng, states)
     if reference is not None:
-        return _weighted(job, "ais", idata, reference)
+        return weighted_for(job, "ais", idata, reference)
     if (head := first_counts(job.plain_space)) is None:
         return first_sound(_cheapest_first(job, idata, any_precision))
     trace = None if idata is None else job.trace(idata)

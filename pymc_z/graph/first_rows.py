@@ -13,7 +13,7 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 from pymc.logprob.abstract import MeasurableOp, _logprob
-from pymc.model.fgraph import ModelObservedRV, fgraph_from_model
+from pymc.model.fgraph import fgraph_from_model
 from pytensor.compile import SharedVariable
 from pytensor.graph import Apply, Op
 from pytensor.graph.basic import Constant
@@ -87,7 +87,7 @@ def with_first_rows(model: pm.Model, rows: Rows) -> pm.Model:
     graph, memo = without_initvals(fgraph_from_model, model)
     seen = pytensor.shared(np.array(float(len(rows.values))), name=ROWS_SEEN)
     for rv in model.observed_RVs:
-        assert isinstance((node := memo[rv].owner).op, ModelObservedRV)
+        node = memo[rv].owner
         (dist := node.inputs[0]).name = None
         (first := FirstRows(rows.axes[rv.name])(dist, seen)).name = rv.name
         graph.change_node_input(node, 0, first, import_missing=True)
@@ -145,7 +145,7 @@ def _terms_at(graphs: dict[Any, Any], given: dict[Any, Any]) -> dict[Any, Any] |
 def _somewhere(space: Space, graphs: dict[Any, Any]) -> tuple[dict[Any, Any], dict[Any, Any]]:
     """A point with no zeros to hide a predictor, and the terms there; all finite, if that can be had."""
     rng, usable = np.random.default_rng(0), []
-    for width in np.geomspace(0.5, 1e-3, 12):
+    for width in [*np.geomspace(0.5, 1e-3, 4), *np.geomspace(1, 10, 60)]:
         given = {space.graphs.x: space.initial + rng.normal(0, width, space.dim)}
         if (found := _terms_at(graphs, given)) is not None:
             if all(np.isfinite(term).all() for term in found.values()):
@@ -159,6 +159,10 @@ def _somewhere(space: Space, graphs: dict[Any, Any]) -> tuple[dict[Any, Any], di
 def _axis(model: pm.Model, rv: Any, shape: tuple[int, ...], dim: str | int | None) -> int:
     """``shape`` is that of its log density, which has a term for each independent part."""
     names = list(model.named_vars_to_dims.get(rv.name) or ())[: len(shape)]
+    if not rv.ndim:
+        raise InputError(
+            f"The observed {rv.name!r} is one number, and has no rows. Observe a vector of them."
+        )
     if not shape:
         raise InputError(
             f"The observed {rv.name!r} has one joint density, as a time series or a Gaussian process does, "
@@ -181,7 +185,7 @@ def _axis(model: pm.Model, rv: Any, shape: tuple[int, ...], dim: str | int | Non
 def _require_own_rows(
     graphs: dict[Any, Any], given: dict[Any, Any], found: dict[Any, Any], axes: dict[str, int], count: int
 ) -> None:
-    """Any array with an axis as long as the rows may be a predictor. Its later rows are replaced by others."""
+    """Any array with an axis as long as the rows may be a predictor, so its later rows are replaced."""
 
     def felt(term: Any, changed: Any, kept: int) -> bool:
         """A latent variable may have a part for each row too, which integrates to 1 whatever its prior."""

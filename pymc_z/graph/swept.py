@@ -65,7 +65,7 @@ def has_data(model: pm.Model, name: str) -> bool:
 
 
 def with_data_called(model: pm.Model, name: str) -> pm.Model | None:
-    """The model, or a copy in which a parameter such as ``"x.sigma"`` is a `pm.Data`. None if it has neither."""
+    """The model, or a copy in which a parameter such as "x.sigma" is a `pm.Data`; None if it has neither."""
     if has_data(model, name):
         return model
     if (found := _constant_parameters(model).get(name)) is None:
@@ -82,6 +82,15 @@ def _with_parameter_as_data(model: pm.Model, name: str, rv: Any, place: int) -> 
     pairs = zip(node.outputs, node.op.make_node(*inputs).outputs, strict=True)
     graph.replace_all(list(pairs), import_missing=True)
     return with_registered(model_from(graph, model), data)
+
+
+def with_a_free_variable(model: pm.Model) -> pm.Model:
+    """The model or, for a null that has none, a copy with one that changes nothing."""
+    if model.free_RVs:
+        return model
+    copy = model_from(fgraph_from_model(model)[0], model)
+    copy.register_rv(pm.Normal.dist(), "__unused__")
+    return copy
 
 
 def with_registered(copy: pm.Model, data: Any) -> pm.Model:
@@ -105,7 +114,7 @@ def unknown_name(model: pm.Model, name: str) -> InputError:
 
 @dataclass(frozen=True)
 class Swept:
-    """The shared variables that all take each value. A model's copy has its own, beside any it closes over."""
+    """The shared variables that take each value. A model's copy has its own, beside any it closes over."""
 
     name: str
     data: tuple[Any, ...]

@@ -1,6 +1,6 @@
 """Carry weighted draws through a family of densities p_v, for Z(v) / Z(v₀) and for moments at each v.
 
-This is waste-free sequential Monte Carlo (Dau and Chopin, 2022). Draws are reweighted to each value for as
+This is waste-free sequential Monte Carlo. Draws are reweighted to each value for as
 long as the weights stay even. There the run stops, resamples, and keeps every state of short chains from the
 survivors. Islands never mix, so their spread gives the errors, however slowly the chains move.
 """
@@ -134,7 +134,7 @@ class Population:
         return replace(self, log_weights=log_weights, heights=heights, value=value)
 
     def overlap(self, before: Population) -> float:
-        """The effective share of the draws that a change of weights leaves (Zhou, Johansen and Aston, 2016)."""
+        """The share of the draws that stay effective under this change of weights alone."""
         alive, new, old = np.isfinite(self.log_weights), self.log_weights, before.log_weights
         squares = log_sum(2 * new[alive] - old[alive])
         return float(np.exp(2 * log_sum(new) - log_sum(old) - squares)) if alive.any() else 0.0
@@ -283,5 +283,9 @@ class Carrier:
         if not np.isfinite(here.log_weights).any():
             raise StuckError
         moved = here.moved(self.family, stop, self.rng)
-        self._pay(len(moved.x) * stop.thinning * stop.kernels[0].cost + moved.x.size * _FOR_EACH_NUMBER + _FOR_EACH_STOP)
+        self._pay(
+            len(moved.x) * stop.thinning * stop.kernels[0].cost
+            + moved.x.size * _FOR_EACH_NUMBER
+            + _FOR_EACH_STOP
+        )
         return moved

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,7 @@ from pymc_z.runtime import limits, progress
 from pymc_z.runtime.arrays import Floats
 from pymc_z.runtime.blocks import threads
 
-_UNCOUNTED_OPERATIONS = 1e9  # of any estimate, in Python
+_UNCOUNTED, _FOR_A_REDUCTION = 1e9, 3e9  # operations that any estimate takes in Python, and a reduced one
 
 
 @dataclass(eq=False)
@@ -60,9 +60,10 @@ class Settings:
 
     @contextmanager
     def part(self, share: float, counted: bool = True) -> Iterator[limits.Call]:
-        """A call of its own, with the default limits on work, and with this share of the time that is left."""
+        """A call of its own, with the default limits on work, and this share of the time that is left."""
         seconds = max(share * self._seconds_left, 1e-9) if self.max_seconds < math.inf else None
-        with threads(self.options["cores"]), limits.limited(seconds, counted=counted) as call:
+        most = self.options["max_evaluations"] if counted else None
+        with threads(self.options["cores"]), limits.limited(seconds, most, counted) as call:
             call.max_seconds = self.max_seconds
             try:
                 with progress.showing(self.options["progressbar"]), quiet(ReliabilityWarning):
@@ -124,23 +125,29 @@ class Subject:
             else:
                 with settings.job(model, self.prior) as job:
                     anchor = self._from(job, value, to_carry and self.swept.is_real and not job.normalised)
-            assert (evidence := anchor.evidence) is not None
+            evidence = anchor.evidence
+            assert evidence is not None
             anchor.row = Row(evidence.log_z, evidence.se, problems_of(evidence), is_anchor=True)
-            anchor.cost = call.operations + _UNCOUNTED_OPERATIONS
-            if self.names:
-                self._add_moments(anchor.row, evidence)
+            anchor.cost += call.operations + _UNCOUNTED
+            anchor.row.moments = self._moments(evidence)
         return anchor
 
     def _from(self, job: Job, value: float, to_carry: bool) -> Anchor:
         found: list[Estimate] = []
 
         def find() -> Estimate:
-            found.append(methods.best_for(job, None, None, self.settings.target_se is None))
-            return found[0]
+            estimate = methods.best_for(job, None, None, self.settings.target_se is None)
+            if self.names and estimate.method == "exact" and estimate.x is None:  # a sum has no draws
+                run = methods.weighted_for(job, "ais", None, None)
+                problems = estimate.problems + run.problems
+                estimate = replace(estimate, x=run.x, log_weights=run.log_weights, problems=problems)
+            found.append(estimate)
+            return estimate
 
         anchor = Anchor(Row(), evidence := job.finished_or_not(find), correction=job.correction)
         if not (to_carry and found) or set(evidence.problems) - set(job.correction.problems):
             return anchor
+        anchor.cost = _FOR_A_REDUCTION * bool(found[0].as_written)
         swept = self.swept.joined_by(job.prior_space.model)  # which may be a repaired copy
         with limits.lifted(), np.errstate(all="ignore"):
             if shared := population_of(job, found[0], swept, value, self.names):
@@ -151,23 +158,17 @@ class Subject:
         anchor.has_varying_mass = bool(masses) and any(t.name in masses for t in swept.terms(job.prior_space))
         return anchor
 
-    def _add_moments(self, row: Row, evidence: Evidence) -> None:
+    def _moments(self, evidence: Evidence) -> Floats | None:
         """A draw's copies are its neighbours, so runs of draws are nearly independent."""
-        if "posterior" not in compat.trace_groups(evidence.idata):
-            if evidence.method != "exact":
-                return
-            options = self.settings.options | {"prior": self.prior, "random_seed": self.settings.rng}
-            evidence = methods.weighted_evidence("ais", self.model, **options)  # a sum has no draws
-            row.problems = *row.problems, *problems_of(evidence)
-        if (posterior := compat.trace_groups(evidence.idata).get("posterior")) is None:
-            return
+        if not self.names or (posterior := compat.trace_groups(evidence.idata).get("posterior")) is None:
+            return None
         stored = [name if name in posterior else name.replace("/", "|") for name in self.names]
         arrays = [posterior[name].transpose("chain", "draw", ...).to_numpy() for name in stored]
         draws = np.hstack([array.reshape(array.shape[0] * array.shape[1], -1) for array in arrays])
         groups = min(ISLANDS, len(draws))
         draws = draws[: len(draws) // groups * groups].reshape(groups, -1, draws.shape[1]).astype(float)
         with np.errstate(all="ignore"):
-            row.moments = Tally.of(np.zeros(draws.shape[:2]), draws).moments()
+            return Tally.of(np.zeros(draws.shape[:2]), draws).moments()
 
     def correction(self, value: float, share: float) -> Correction:
         with (

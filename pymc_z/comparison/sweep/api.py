@@ -19,7 +19,7 @@ from pymc_z.graph.energy_ops import observed_energies
 from pymc_z.graph.first_rows import ROWS_SEEN, Rows, rows_of_data, with_first_rows
 from pymc_z.graph.from_bambi.twins import is_bambi_model
 from pymc_z.graph.space import model_in_use
-from pymc_z.graph.swept import Swept, unknown_name, with_data_called
+from pymc_z.graph.swept import Swept, unknown_name, with_a_free_variable, with_data_called
 from pymc_z.results.sweep import Sweep
 from pymc_z.runtime.arrays import Floats
 from pymc_z.runtime.locking import serialised
@@ -38,6 +38,7 @@ def sweep(
     var_names: Any = (),
     model: pm.Model | None = None,
     target_se: float | None = None,
+    max_evaluations: int | None = None,
     max_seconds: float | None = None,
     prior: Any = None,
     allow_improper: bool = False,
@@ -66,6 +67,8 @@ def sweep(
         By default, the model in context.
     target_se
         Of each log Z. By default 0.02, and up to 0.05 between estimates where less would be dear.
+    max_evaluations
+        A limit on each full estimate, as in `estimate_z`.
     max_seconds
         A limit on the whole call's wall time, compiling aside. Rows that it leaves out are NaN, and flagged.
     prior, allow_improper
@@ -94,7 +97,8 @@ def sweep(
         pd.Index(_distinct("values", values, "np.geomspace(0.1, 10, 20)"), name=name),
         _names(var_names),
     )
-    settings = _settings(target_se, max_seconds, allow_improper, random_seed, cores, progressbar)
+    options = {"max_evaluations": max_evaluations, "allow_improper": allow_improper, "cores": cores}
+    settings = _settings(target_se, max_seconds, random_seed, progressbar=progressbar, **options)
     given = model_in_use(model)
     pair = _Pair.of(with_data_called(given, name) or given, against, prior)
     if pair.other is not None:
@@ -120,6 +124,7 @@ def sequential(
     var_names: Any = (),
     model: pm.Model | None = None,
     target_se: float | None = None,
+    max_evaluations: int | None = None,
     max_seconds: float | None = None,
     prior: Any = None,
     allow_improper: bool = False,
@@ -135,7 +140,7 @@ def sequential(
     Parameters
     ----------
     against
-        A statement, as for `hypothesis`, or a model of the same rows in the same order. None gives log Z alone.
+        A statement, as for `hypothesis`, or a model of the same rows in the same order. Or None.
     sizes
         Numbers of rows. By default every number up to 30 rows, and otherwise 20 that are evenly spaced. Under
         an improper prior, these begin where Z is finite.
@@ -152,7 +157,8 @@ def sequential(
     >>> pz.plot_sweep(pz.sequential(against="slope = 0", model=regression))
     """
     names = _names(var_names)
-    settings = _settings(target_se, max_seconds, allow_improper, random_seed, cores, progressbar)
+    options = {"max_evaluations": max_evaluations, "allow_improper": allow_improper, "cores": cores}
+    settings = _settings(target_se, max_seconds, random_seed, progressbar=progressbar, **options)
     pair = _Pair.of(model_in_use(model), against, prior)
     cut, rows = _cut(pair.model, pair.prior, dim, settings)
     index = pd.Index(_sizes(sizes, len(rows.values)), name="rows")
@@ -190,7 +196,7 @@ class _Pair:
             raise InputError(
                 f'against must be a statement, such as "delta = 0", or a model; got {type(against).__name__}.'
             )
-        other, names = model_in_use(against), _names(prior, "prior")
+        other, names = with_a_free_variable(model_in_use(against)), _names(prior, "prior")
         own = [name for name in names if name in model.named_vars or name not in other.named_vars]
         others = [term.name for term in other.potentials + other.free_RVs if term.name in names]
         return cls(
@@ -220,16 +226,13 @@ def _swept(
         others = rows_of(other, index)
     curve = filled(Subject(pair.model, pair.prior, swept, names, settings), values)
     rows, pairs_own = rows_of(curve, index), of_the_pair(curve, other) if others else ((), ())
-    if may_skip and (
-        skipped := int(
-            np.argmin([a.is_infinite or b.is_infinite for a, b in zip(rows, others or rows, strict=True)])
-        )
-    ):
+    is_infinite = [a.is_infinite or b.is_infinite for a, b in zip(rows, others or rows, strict=True)]
+    if may_skip and (first := int(np.argmin(is_infinite))):
         notes = [
             *notes,
-            f"Z is infinite with {index[skipped - 1]} of the rows or fewer, as a prior is improper.",
+            f"The table begins at {index[first]} rows, as an improper prior left Z infinite before.",
         ]
-        index, rows, others = index[skipped:], rows[skipped:], others and others[skipped:]
+        index, rows, others = index[first:], rows[first:], others and others[first:]
     table = table_of(rows, others, scalars, index)
     table["reliable"] &= not pairs_own[0]
     return Sweep(
@@ -252,11 +255,9 @@ def _warned(result: Sweep) -> Sweep:
     return result
 
 
-def _settings(
-    target_se: Any, max_seconds: Any, allow_improper: Any, random_seed: Any, cores: Any, progressbar: bool
-) -> Settings:
+def _settings(target_se: Any, max_seconds: Any, random_seed: Any, **options: Any) -> Settings:
     return Settings(
-        {"allow_improper": allow_improper, "cores": cores, "progressbar": progressbar},
+        options,
         None if target_se is None else positive_number("target_se", target_se, 0.02),
         math.inf if max_seconds is None else positive_number("max_seconds", max_seconds, 60),
         generator(random_seed),

@@ -28,7 +28,8 @@ from pymc_z.runtime.arrays import Floats
 
 _SHARE_OF_TIME = 0.4  # of what is left, for an anchor that others may follow
 _FOR_EACH_ROW = 0.5  # of an anchor's cost: the most that carrying may spend
-_FOR_PRECISION = 0.75  # of an anchor's cost: what it spends to go from the accepted error to the target
+_MOST_WASTED = 0.2  # likewise, on draws that did not arrive; past it, every value left is an anchor
+_FOR_PRECISION = 0.5  # of an anchor's cost: what it spends to go from the accepted error to the target
 
 
 @dataclass(eq=False)
@@ -41,7 +42,7 @@ class Curve:
     evidence: Evidence | None = None
     error: SamplingError | None = None
     _anchors: dict[int, Anchor] = field(default_factory=dict)
-    _wasted: float = 0.0  # in anchors, on draws that did not arrive
+    _wasted: float = 0.0
 
     def fill(self) -> None:
         """A limit or Ctrl-C leaves some ``rows`` out."""
@@ -65,7 +66,7 @@ class Curve:
         if not last.family:
             return [(low, high - 1)]
         is_worth_trying = (
-            self._wasted < _FOR_EACH_ROW * len(self.values) and not self.subject.settings.must_stop
+            self._wasted < _MOST_WASTED * len(self.values) and not self.subject.settings.must_stop
         )
         return [] if is_worth_trying and self._carried(low, high) else [(middle, high), (low, middle)]
 
@@ -151,7 +152,7 @@ class Curve:
             correction = shared or self.subject.correction(self.values[index], _SHARE_OF_TIME)
         except SamplingError as error:
             return _failed(error)
-        se = math.hypot(plain.se, correction.se)
+        se = math.hypot(plain.se, correction.se, thresholds.LEAST_CARRIED_SE)
         return Row(plain.log_z + correction.value, se, correction.problems, tally.moments())
 
 

@@ -148,7 +148,9 @@ class Continuous(ModelFamily):
         if self.integrand is None or self.space.dim > _MOST_FOR_SCOUTS:
             return []
         density, broad = self.integrand.target.density, self.integrand.start()
-        own = self.heights(x := broad.draw(int(min(_FOR_SCOUTS / density.cost, _MOST_SCOUTS)) + 2, rng), self.value)
+        own = self.heights(
+            x := broad.draw(int(min(_FOR_SCOUTS / density.cost, _MOST_SCOUTS)) + 2, rng), self.value
+        )
         rest = np.where(own > _LOWEST_HEIGHT, density.log_density(x) - own - broad.log_density(x), -np.inf)
         return [rest + self.heights(x, value) for value in values]
 
