@@ -53,8 +53,8 @@ def result(model):
 @pytest.mark.parametrize(
     "name",
     [
-        *("vast_t_test", "regression", "uniform", "truncated", "passing_mode", "lattice"),
-        *slow("non_centred", "mixed", "mixed_non_centred", "mixed_scale", "ordered", "bimodal"),
+        *("vast_t_test", "regression", "uniform", "passing_mode", "lattice"),
+        *slow("non_centred", "mixed", "mixed_non_centred", "mixed_scale", "truncated", "ordered", "bimodal"),
     ],
 )
 def test_every_row_is_within_its_error_of_a_closed_form(name):

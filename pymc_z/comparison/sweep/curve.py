@@ -28,7 +28,7 @@ from pymc_z.runtime.arrays import Floats
 
 _SHARE_OF_TIME = 0.4  # of what is left, for an anchor that others may follow
 _FOR_EACH_ROW = 0.5  # of an anchor's cost: the most that carrying may spend
-_MOST_WASTED = 0.2  # likewise, on draws that did not arrive; past it, every value left is an anchor
+_MOST_WASTED = 1 / 3  # likewise, on draws that did not arrive; past it, every value left is an anchor
 _FOR_PRECISION = 0.5  # of an anchor's cost: what it spends to go from the accepted error to the target
 
 
