@@ -9,7 +9,9 @@ from scipy import integrate, special, stats
 from verdicts import codes, flagged
 
 import pymc_z as pz
+from pymc_z import compat
 from pymc_z.comparison.hypothesis.restriction import fixed, restricted
+from pymc_z.results import traces
 
 REGIONS = ["north", "south", "far east"]
 
@@ -55,12 +57,12 @@ def log_normal(y, covariance, mean=0.0):
 
 def log_mean_over(prior, log_f):
     """Over a positive scale."""
-    grid = np.linspace(-12, 5, 1500)
+    grid = np.linspace(-9, 5, 1000)
     heights = prior.logpdf(np.exp(grid)) + grid + [log_f(scale) for scale in np.exp(grid)]
     return special.logsumexp(heights) + math.log(grid[1] - grid[0])
 
 
-@pytest.mark.parametrize("y", [0.6, -7.0], ids=["near", "12 sds away"])
+@pytest.mark.parametrize("y", [pytest.param(0.6, marks=pytest.mark.slow), -7.0], ids=["near", "12 sds away"])
 def test_points_directions_and_intervals(y):
     model, prior, posterior = means(y)
     factor = check(model, "mu = 0", posterior.logpdf(0) - prior.logpdf(0))
@@ -171,6 +173,81 @@ def test_what_cannot_be_solved_is_a_wall():
     check(model, "size > 1", math.log((posterior.sf(1) + posterior.cdf(-1)) / (2 * prior.sf(1))))
 
 
+@pytest.mark.slow
+def test_an_equality_on_a_ratio_conditions_on_that_ratio():
+    with pm.Model() as model:
+        mu, sigma = pm.Normal("mu"), pm.Gamma("sigma", 3, 3)
+        pm.Deterministic("delta", mu / sigma)
+        pm.Normal("y", mu, sigma, observed=Y)
+    # At delta = 0, the prior of sigma is weighted by sigma.
+    null = log_mean_over(stats.gamma(4, scale=1 / 3), lambda s: log_normal(Y, s**2 * np.eye(4)))
+    whole = log_mean_over(stats.gamma(3, scale=1 / 3), lambda s: log_normal(Y, 1 + s**2 * np.eye(4)))
+    check(model, "delta = 0", null - whole)
+
+
+@pytest.mark.slow
+def test_a_support_that_another_variable_bounds():
+    with pm.Model() as model:
+        x = pm.Uniform("x", 0, pm.Uniform("top", 0, 2))
+        pm.Normal("y", x + pm.Normal("b") * 0, 0.5, observed=0.8)
+    x = np.linspace(1e-9, 2, 200_001)
+    prior, likelihood = -np.log(x / 2), stats.norm(x, 0.5).pdf(0.8)
+    within = -np.log(np.maximum(x, 1) / 2) * stats.norm.sf(x)
+    check(
+        model,
+        "b > x & top > 1",
+        math.log(np.average(likelihood, weights=within) / np.average(likelihood, weights=prior)),
+    )
+
+
+@pytest.mark.slow
+def test_a_random_walk_with_no_steps():
+    with pm.Model() as model:
+        walk = pm.GaussianRandomWalk("walk", 0.2, pm.HalfNormal("step"), init_dist=pm.Normal.dist(), shape=4)
+        pm.Normal("y", walk, 0.5, observed=Y)
+    log_z = pz.exact(fixed(model, {"step": 0}), progressbar=False).log_z
+    assert log_z == pytest.approx(log_normal(Y, 1 + NOISE, 0.2 * np.arange(4)))
+
+
+@pytest.mark.slow
+def test_a_correlation_of_zero():
+    y = np.random.default_rng(0).multivariate_normal([0, 0], [[1, 0.5], [0.5, 1]], 12)
+    with pm.Model() as model:
+        factor = pm.LKJCholeskyCov("L", n=2, eta=2, sd_dist=pm.Gamma.dist(3, 3))[0]
+        pm.MvNormal("y", 0, chol=factor, observed=y)
+    a, b, r = np.meshgrid(*2 * [np.linspace(0.2, 4, 120)], np.linspace(-0.99, 0.99, 199), sparse=True)
+    (aa, ab), (_, bb) = y.T @ y
+    squares = (aa / a**2 - 2 * r * ab / (a * b) + bb / b**2) / (1 - r**2)
+    scales = stats.gamma(3, scale=1 / 3)
+    by_r = (np.exp(-squares / 2) / (a * b * np.sqrt(1 - r**2)) ** 12 * scales.pdf(a) * scales.pdf(b)).sum(
+        (0, 1)
+    )
+    check(model, "L_corr[0, 1] = 0", math.log(by_r[99] / np.average(by_r, weights=1 - r.ravel() ** 2)))
+
+
+def test_a_trace_serves_the_model_as_written():
+    model, _, posterior = means([0.3, -0.4, 1.2])
+    draws = posterior.rvs((4, 1000, 3), random_state=0)
+    idata = compat.make_trace({"posterior": traces.dataset({"mu": draws}, model)})
+    expected = (posterior.logpdf(0) - stats.norm.logpdf(0)).sum()
+    assert check(model, "mu = 0", expected, idata=idata).methods == ("exact", "bridge")
+
+
+def test_a_limit_is_shared_and_flagged():
+    model = means([0.3, -0.4, 1.2, 0.1])[0]
+    with flagged("out_of_evaluations"):
+        factor = pz.hypothesis(
+            "mu[0] = 0", model=model, target_se=1e-4, max_evaluations=10**6, progressbar=False
+        )
+    assert "imprecise" in codes(factor)
+
+
+@pytest.mark.slow
+def test_a_seed_gives_one_result_on_any_number_of_cores():
+    model = means([0.3, -0.4, 1.2])[0]
+    assert len({pz.hypothesis("mu > 0", model=model, random_seed=2, cores=n).log_bf for n in (1, 2)}) == 1
+
+
 def test_a_discrete_variable():
     with pm.Model() as model:
         pm.Normal("y", pm.Poisson("k", 3), 1.0, observed=5.2)
@@ -247,6 +324,21 @@ def test_a_large_hierarchy_is_still_reduced(form):
     expected = log_z_of(form, y, lambda *p: gap(*p).logcdf(0)) + math.log(2)
     assert abs(evidence.log_z - expected) < 4 * evidence.se
     assert any(note.startswith("Integrated out") for note in evidence.notes)
+
+
+@pytest.mark.slow
+def test_an_order_of_eight_non_centred_means():
+    y, grid = np.linspace(-2, 2, 8), np.linspace(-6, 6, 2001)
+    terms = np.zeros((2, 50, 41))
+    for i, tau in enumerate(np.linspace(0.1, 5, 50)):
+        for j, m in enumerate(np.linspace(-4, 4, 41)):
+            each = stats.norm.logpdf(grid, m, tau) + stats.norm.logpdf(y[:, None], grid, 0.5)
+            whole = stats.norm.logpdf(y, m, math.hypot(tau, 0.5)).sum()
+            terms[:, i, j] = (
+                np.array([log_ordered(each, grid), whole]) - m**2 / 2 + 2 * math.log(tau) - 3 * tau
+            )
+    ordered, whole = special.logsumexp(terms, axis=(1, 2))
+    check(hierarchy("non-centred", y), order_of(8), ordered - whole + math.lgamma(9))
 
 
 @pytest.mark.slow
@@ -374,6 +466,17 @@ def test_regression_as_in_r():
         mean = pm.Flat("mean") + slope * (x - x.mean()) / x.std()
         pm.Normal("y", mean, sigma, observed=attitude["rating"].to_numpy())
     as_in_r(model, "slope = 0", 417_938.6)
+
+
+@pytest.mark.slow
+def test_an_order_of_effects_beside_improper_priors():
+    teeth = data("ToothGrowth")
+    with pm.Model(coords={"dose": [0.5, 1.0, 2.0]}) as model:
+        sigma, effect = jeffreys(), pm.ZeroSumNormal("effect", 1.0, dims="dose")
+        mu = pm.Deterministic("mu", pm.Flat("mean") + sigma * effect, dims="dose")
+        pm.Normal("y", mu[teeth["dose"].factorize(sort=True)[0]], sigma, observed=teeth["len"].to_numpy())
+    # The posterior is all but sure of this order, which has a sixth of the prior.
+    check(model, "mu[0.5] < mu[1] < mu[2]", math.log(6), allow_improper=True)
 
 
 def test_a_bambi_model():

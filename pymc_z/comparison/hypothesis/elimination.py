@@ -28,6 +28,7 @@ from pymc_z.runtime.arrays import Floats
 
 MOST_ROWS = 256
 _ROUNDING, _SAME = 1e-13, 1e-9
+_NONE = np.zeros(1)
 _LOST_MASS = 1e-6  # of a prior, within rounding of its support's end
 
 
@@ -44,7 +45,8 @@ Source = tuple[Relation, int]
 class Row:
     """A weighted sum of sources' left minus right, which is 0 or above 0. Arrays run over the probes.
 
-    ``size`` is that of the terms in its ``values``. The first source is the one that it began as.
+    ``size`` is that of the terms in its ``values``. The first source is the one that it began as. An end
+    of a prior's support has an ``owner``, the one coordinate that it bounds.
     """
 
     weights: dict[Source, float]
@@ -52,7 +54,7 @@ class Row:
     values: Floats
     size: Floats
     slopes: dict[Coordinate, Floats]
-    is_support: bool = False
+    owner: Coordinate | None = None
 
     def plus(self, factor: float, other: "Row") -> "Row":
         weights = {
@@ -60,9 +62,9 @@ class Row:
         }
         slopes = {}
         for at in self.slopes | other.slopes:
-            a, b = self.slopes.get(at, 0.0), factor * other.slopes.get(at, 0.0)
+            a, b = self.slopes.get(at, _NONE), factor * other.slopes.get(at, _NONE)
             if np.any(abs(a + b) > _SAME * abs(a)):
-                slopes[at] = np.asarray(a + b)
+                slopes[at] = a + b
         return Row(
             weights,
             self.kind,
@@ -191,20 +193,20 @@ class _Elimination:
             if (
                 is_smooth(relation, model)
                 and count + size <= MOST_ROWS
-                and self._enter(simplified(relation), size)
+                and self._enter(simplified(relation), [None] * size)
             ):
                 count += size
             else:
                 self._plan.opaque.append(relation)
 
-    def _enter(self, relation: Relation, size: int, is_support: bool = False) -> bool:
+    def _enter(self, relation: Relation, owners: Sequence[Coordinate | None]) -> bool:
         try:
             self._gradients[relation] = gradients = _Gradients(relation, self._model)
         except (NotImplementedError, NullTypeGradError):
             return False
         rows = [
-            Row({(relation, k): 1.0}, relation.kind, *gradients(k, self._points), is_support)
-            for k in range(size)
+            Row({(relation, k): 1.0}, relation.kind, *gradients(k, self._points), owner)
+            for k, owner in enumerate(owners)
         ]
         if any(np.isnan(row.values[0]) for row in rows):
             return False
@@ -226,15 +228,16 @@ class _Elimination:
             )
             if not (own := places[np.isfinite(ends.flat[places])]).size:
                 continue
-            sides = rv.flatten()[own], pt.broadcast_to(bound, shape).flatten()[own].astype("float64")
-            relation = Relation(*sides[::sign], ">", "")
-            if not (is_smooth(relation, self._model) and self._enter(relation, own.size, is_support=True)):
-                self._rounded.update(Coordinate(rv, int(place)) for place in own)
+            x, end = rv.flatten()[own], pt.broadcast_to(bound, shape).flatten()[own].astype("float64")
+            relation = Relation(x, end, ">", "") if sign > 0 else Relation(end, x, ">", "")
+            owners = [Coordinate(rv, int(place)) for place in own]
+            if not (is_smooth(relation, self._model) and self._enter(relation, owners)):
+                self._usable.discard(rv)
             # PyMC's own transform reaches such mass by its logarithm, and a bounded coordinate could not.
             gap = np.maximum(1e-15 * abs(ends), 1e-300)
             log_p = pm.logp(rv, np.where(np.isfinite(ends), ends + sign * gap, point[rv]), warn_rvs=False)
             lost = np.broadcast_to(values_at([log_p], point)[0] + np.log(gap) > np.log(_LOST_MASS), shape)
-            self._rounded.update(Coordinate(rv, int(place)) for place in own if lost.flat[place])
+            self._rounded.update(at for at in owners if lost.flat[at.place])
 
     def _add(self, row: Row) -> None:
         if not row.slopes:
@@ -250,7 +253,7 @@ class _Elimination:
             for point, other in zip(points, self._points[6:], strict=False):
                 moved.append(point | {at.variable: (value := np.array(point[at.variable]))})
                 value.flat[at.place] = other[at.variable].flat[at.place]
-            a, b = (self._gradients[source[0]](source[1], own)[2].get(at, 0.0) for own in (points, moved))
+            a, b = (self._gradients[source[0]](source[1], own)[2].get(at, _NONE) for own in (points, moved))
             self._affine[source, at] = not np.any(abs(a - b) > _SAME * abs(a))
         return self._affine[source, at]
 
@@ -264,7 +267,7 @@ class _Elimination:
 
     def solved(self) -> Plan:
         current = None
-        while live := [row for row in self._rows if not row.is_support]:
+        while live := [row for row in self._rows if not row.owner]:
             read = {at.variable for row in live for at in row.slopes}
             # A variable's prior needs its parents, so it must not be part of their solutions.
             last = {rv for rv in read if not any(rv in self._ancestors[other] for other in read)}
@@ -282,13 +285,16 @@ class _Elimination:
 
     def _wall(self, rows: list[Row]) -> None:
         self._rows = [row for row in self._rows if row not in rows]
-        self._plan.walls += [row for row in rows if not row.is_support]
+        self._plan.walls += rows
+
+    def _reading(self, at: Coordinate) -> list[Row]:
+        return [row for row in self._rows if at in row.slopes and row.owner in (None, at)]
 
     def _cost(self, at: Coordinate) -> tuple[Any, ...]:
         """Walls are worst, and then the kink between two bounds on one side."""
-        rows = [row for row in self._rows if at in row.slopes]
+        rows = self._reading(at)
         live, solvable = (
-            [row for row in rows if not row.is_support],
+            [row for row in rows if not row.owner],
             [row for row in rows if self._can_solve(row, at)],
         )
         is_determined = any(row.kind == "=" for row in solvable)
@@ -300,7 +306,7 @@ class _Elimination:
         return unsolved.count("="), len(unsolved), not is_determined, kinks, len(live), is_bounded, varies
 
     def _eliminate(self, at: Coordinate) -> None:
-        rows = [row for row in self._rows if at in row.slopes]
+        rows = self._reading(at)
         solvable = [row for row in rows if self._can_solve(row, at)]
         self._rows = [row for row in self._rows if row not in rows]
         if equality := next((row for row in solvable if row.kind == "="), None):
