@@ -43,7 +43,7 @@ def _parameters(rv: Any) -> dict[str, int]:
     kind = next((k for k in kinds if vars(k).get("rv_type") is type(op) and "logp" in vars(k)), None)
     if kind is None or getattr(op, "extended_signature", "") is None:
         return {}
-    names = list(inspect.signature(kind.logp).parameters)[1:]
+    names = list(inspect.signature(vars(kind)["logp"]).parameters)[1:]
     places = op.dist_params(SimpleNamespace(inputs=range(len(rv.owner.inputs))))
     return dict(zip(names, places, strict=True)) if len(names) == len(places) else {}
 

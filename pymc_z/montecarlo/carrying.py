@@ -43,8 +43,9 @@ class Kernel(Protocol):
 
 
 class Family(Protocol):
-    cost: float
-    """Of one draw's height."""
+    @property
+    def cost(self) -> float:
+        """Of one draw's height."""
 
     def heights(self, x: Any, value: float) -> Floats:
         """log p_value(x), up to a term that is the same at every value."""

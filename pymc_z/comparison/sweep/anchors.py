@@ -143,7 +143,8 @@ class Subject:
                 problems = estimate.problems + run.problems
                 estimate = replace(estimate, x=run.x, log_weights=run.log_weights, problems=problems)
             found.append(estimate)
-            return estimate
+            # A trace of the draws, and the weights that `pool` needs, would cost a quarter as much again.
+            return estimate if self.names or job.normalised else replace(estimate, x=None, log_weights=None)
 
         anchor = Anchor(Row(), evidence := job.finished_or_not(find), correction=job.correction)
         if not (to_carry and found) or set(evidence.problems) - set(job.correction.problems):

@@ -199,8 +199,9 @@ class _Pair:
         other, names = with_a_free_variable(model_in_use(against)), _names(prior, "prior")
         own = [name for name in names if name in model.named_vars or name not in other.named_vars]
         others = [term.name for term in other.potentials + other.free_RVs if term.name in names]
-        return cls(
-            model, *((None, other, None) if prior is None else (own, other, others)), "the other model"
+        label = "the other model"
+        return (
+            cls(model, None, other, None, label) if prior is None else cls(model, own, other, others, label)
         )
 
     @property

@@ -140,7 +140,7 @@ class Continuous(ModelFamily):
         kernel = _Hamiltonian.tuned(target, value, shapes, x, rng)
         if kernel.step >= _SHORT_STEP * target.first_step or dim > _MOST_FOR_A_MIXTURE:
             return kernel
-        x = spread_sample(x, 8 * _TRIAL_DRAWS)
+        x = spread_sample(x, 4 * _TRIAL_DRAWS)
         return _Hamiltonian.tuned(target, value, fit_mixture(x, np.ones(len(x)), rng).components, x, rng)
 
     def scouted(self, values: Floats, rng: np.random.Generator) -> list[Floats]:
