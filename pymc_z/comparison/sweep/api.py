@@ -62,7 +62,8 @@ def sweep(
     against
         A statement, as for `hypothesis`, or a model of the same data. If that has ``name``, it is swept too.
     var_names
-        Free variables or deterministics, whose posterior mean and variance are wanted at each value.
+        Free variables or deterministics, whose posterior mean and variance are wanted at each value. Up to
+        1,000 numbers, and 100,000 over all the values.
     model
         By default, the model in context.
     target_se
@@ -221,7 +222,7 @@ def _swept(
     """If it ``may_skip``, the first values are left out for as long as a Z is infinite there."""
     values, others = np.sort(index.to_numpy(float)), None
     with swept.at(values[-1]):
-        scalars = scalars_of(pair.model, names)
+        scalars = scalars_of(pair.model, names, len(values))
     if pair.other is not None:
         other = filled(Subject(pair.other, pair.other_prior, swept, (), settings), values, share=0.5)
         others = rows_of(other, index)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -107,7 +107,7 @@ class ModelFamily:
     def features(self, x: Any, value: float) -> Floats:
         return self._natural(_with_value(x, value))[1] if self.names else np.zeros((len(x), 0))
 
-    def scouted(self, values: Floats, rng: np.random.Generator) -> list[Floats]:
+    def scouted(self, values: Floats, rng: np.random.Generator) -> Iterable[Floats]:
         """For each value, log weights with mean Z, of draws that owe nothing to any posterior; or none."""
         return []
 
@@ -143,7 +143,7 @@ class Continuous(ModelFamily):
         x = spread_sample(x, 4 * _TRIAL_DRAWS)
         return _Hamiltonian.tuned(target, value, fit_mixture(x, np.ones(len(x)), rng).components, x, rng)
 
-    def scouted(self, values: Floats, rng: np.random.Generator) -> list[Floats]:
+    def scouted(self, values: Floats, rng: np.random.Generator) -> Iterable[Floats]:
         """From where the search for modes began."""
         if self.integrand is None or self.space.dim > _MOST_FOR_SCOUTS:
             return []
@@ -152,7 +152,7 @@ class Continuous(ModelFamily):
             x := broad.draw(int(min(_FOR_SCOUTS / density.cost, _MOST_SCOUTS)) + 2, rng), self.value
         )
         rest = np.where(own > _LOWEST_HEIGHT, density.log_density(x) - own - broad.log_density(x), -np.inf)
-        return [rest + self.heights(x, value) for value in values]
+        return (rest + self.heights(x, value) for value in values)
 
 
 @dataclass(eq=False)

@@ -22,10 +22,10 @@ from pymc_z.results import traces
 from pymc_z.results.bayes_factor import bf_of
 from pymc_z.runtime.arrays import Floats
 
-_MOST_SCALARS, _MOST_VALUES_SHOWN = 1000, 5
+_MOST_SCALARS, _MOST_CELLS, _MOST_VALUES_SHOWN = 1000, 100_000, 5
 
 
-def scalars_of(model: pm.Model, names: Sequence[str]) -> list[str]:
+def scalars_of(model: pm.Model, names: Sequence[str], rows: int) -> list[str]:
     """A label for each element of these variables."""
     if not names:
         return []
@@ -38,9 +38,9 @@ def scalars_of(model: pm.Model, names: Sequence[str]) -> list[str]:
             f"var_names has {quoted(unknown)}, and takes names of free variables and deterministics: "
             f"{quoted(slots)}."
         )
-    if (size := sum(slots[name].size for name in names)) > _MOST_SCALARS:
+    if (size := sum(slots[name].size for name in names)) > (most := min(_MOST_SCALARS, _MOST_CELLS // rows)):
         raise InputError(
-            f"var_names has {size:,} numbers, and a sweep takes up to {_MOST_SCALARS:,}. Name a "
+            f"var_names has {size:,} numbers, and a sweep of {rows:,} values takes up to {most:,}. Name a "
             "pm.Deterministic that summarises them."
         )
     arrays, labels = traces.dataset({n: np.zeros(slots[n].shape) for n in names}, space.model, ()), []
