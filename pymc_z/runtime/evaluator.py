@@ -95,13 +95,15 @@ class Evaluator:
 
     def __call__(self, function: Batched, here: Evaluate, x: Floats) -> tuple[Floats, Floats]:
         """``here(x)``, where ``here`` computes ``function`` in this process."""
-        table = np.empty((len(x), 1 + function.outputs))
+        table = np.full((len(x), 1 + function.outputs), np.nan)
+        # A draw beyond a prior's wall, or a move that diverged, is NaN. A user's code may hang on that.
+        points = np.flatnonzero(~np.isnan(x).any(axis=1))
         with self._lock:
             facts = self._facts.setdefault(function, _Facts())
         with limits.evaluated_by(None), limits.uncounted():
-            for first in range(0, len(x), _POINTS_IN_A_BATCH):
+            for first in range(0, points.size, _POINTS_IN_A_BATCH):
                 limits.check()
-                rows = slice(first, first + _POINTS_IN_A_BATCH)
+                rows = points[first : first + _POINTS_IN_A_BATCH]
                 table[rows] = self._batch(function, facts, here, np.ascontiguousarray(x[rows], float))
         return table[:, 0].copy(), table[:, 1:].copy()
 

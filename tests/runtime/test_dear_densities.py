@@ -188,6 +188,14 @@ def through(path, *functions):
             return [function(x)[0].tolist() for function in functions]
 
 
+def test_a_black_box_is_never_given_nan(log):
+    with limits.evaluated_by(own := evaluator.Evaluator()):
+        values = stand_in(2)(np.array([[1.0], [np.nan], [3.0]]))[0]
+        assert np.isnan(stand_in(2)(np.array([[np.nan]]))[0]).all()
+    np.testing.assert_array_equal(values, [2, np.nan, 6])
+    assert (log.points, own.calls) == ([1, 3], 2)
+
+
 def test_functions_that_share_a_digest_are_kept_apart_in_a_file_of_format_2(log, tmp_path):
     found = through(shutil.copy(STORED / "checkpoint_v2.db", tmp_path), stand_in(1), stand_in(2))
     assert found == [list(range(1, 9)), list(range(2, 17, 2))]
