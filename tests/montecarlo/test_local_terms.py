@@ -83,3 +83,18 @@ def test_a_term_that_only_the_likely_states_feel_is_not_lost():
         evidence = pz.ais(**QUIET)
     plain = known_fields.mean_field(size, 0, pull)
     assert_right(evidence, np.logaddexp(plain, pull * size + np.log(np.expm1(bonus))))
+
+
+@pytest.mark.parametrize(("width", "bonus"), [(17, 12.0), (20, 14.0)])
+def test_a_reward_for_a_pattern_that_the_other_terms_make_rare_is_not_lost(width, bonus):
+    size, coupling = 40, 0.1
+    pattern, link = np.random.default_rng(0).choice([-1, 1], width), np.log(2 * np.cosh(coupling))
+
+    def energy(s):
+        return -coupling * (s[1:] @ s[:-1]) - bonus * pt.eq(s[:width] @ pattern, width)
+
+    with pm.Model():
+        pz.Energy("s", energy=energy, support="spin", shape=size)
+        evidence = pz.estimate_z(**QUIET)
+    rewarded = np.log(np.expm1(bonus)) + coupling * pattern[1:] @ pattern[:-1] + (size - width) * link
+    assert_right(evidence, np.logaddexp(np.log(2) + (size - 1) * link, rewarded))

@@ -2,8 +2,8 @@
 
 Any function of discrete units is a sum of one term for each set of them: its mixed difference in those units,
 from the state with all at level 0. Pairs are tried one by one, and larger sets where all their pairs
-interact. No probe can rule out a term that only rare states feel, so the sum is also held to the energy
-wherever particles go.
+interact. No probe can rule out a term that only rare states feel, so the sum is also held to the energy where
+chains of the energy itself go, and wherever particles end.
 """
 
 import itertools
@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_z.errors import SamplingError
+from pymc_z.montecarlo.discrete import chains
 from pymc_z.montecarlo.discrete.bernoulli import LARGEST_SINGLE
 from pymc_z.montecarlo.discrete.field import Field, States, all_states
 from pymc_z.montecarlo.discrete.general import General
@@ -27,6 +28,7 @@ _SHARE = 0.1  # of what the limits leave
 _MOST_UNITS, _MOST_ENTRIES = 4096, 2**23
 _MOST_CLIQUES = 32  # for each unit; with more, looking them up is seldom quicker than the whole energy
 _BACKGROUNDS, _TRIALS = 8, 512
+_CHAINS, _LEGS, _MOST_SWEEPS, _CHAIN_OPERATIONS = 128, 16, 256, 2e9  # the sweeps are of one leg
 _ROUNDING, _TOLERANCE = 1e-9, 1e-6  # in a term that counts as none, and in the sum of them all
 
 
@@ -58,8 +60,27 @@ def by_local_terms(field: Field) -> Field:
             for local in _candidates(field):
                 if local.agrees_at(_trial_states(field.counts)):
                     is_faster = local.evaluations * local.cost < field.evaluations * (field.cost + _DRAWING)
-                    return local if is_faster else field
+                    return local if is_faster and _survives_chains(local) else field
     return field
+
+
+def _survives_chains(local: Probed) -> bool:
+    """Chains of the whole energy weigh all their states' neighbours, and stay on a rare one that it favours.
+
+    Particles of the sum would pass that state by. Half the legs cool, and the rest are at β = 1.
+    """
+    whole, rng = local.whole, np.random.default_rng(0)
+    affordable = min(_CHAIN_OPERATIONS / (whole.cost + _DRAWING), limits.left(whole.cost) / 4)
+    evaluations = min(affordable, _LEGS * 2.0 ** min(whole.log2_states, 100))
+    sweeps = int(min(evaluations / (_CHAINS * whole.evaluations), _LEGS * _MOST_SWEEPS))
+    x = chains.scattered(whole.counts, _CHAINS, rng)
+    for betas in np.array_split(np.minimum(np.linspace(2, 0, sweeps, endpoint=False)[::-1], 1), _LEGS)[
+        :sweeps
+    ]:
+        chains.cool(whole, x, betas, rng)
+        if not local.agrees_at(x):
+            return False
+    return True
 
 
 def _trial_states(counts: Integers) -> States:
