@@ -52,6 +52,22 @@ def test_copies_of_one_draw_do_not_make_a_thin_ring_look_infinite(place):
         require_finite_mass(integrand_for(flat), copies, rng)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_tempered_draws_on_one_of_many_rival_peaks_do_not_finish_the_search(seed):
+    """Phases from noiseless sums of them. Every cosine is 1 at the true ones, whose basin is a sliver."""
+    rng = np.random.default_rng(1)
+    sums, phases = rng.integers(-1, 2, (34, 14)).astype(float), rng.uniform(1, 5, 14)
+    with pm.Model() as model:
+        x = pm.Uniform("x", 0, 2 * np.pi, shape=14)
+        pm.Potential("likelihood", 5 * pt.cos(sums @ x - sums @ phases).sum())
+    integrand = integrand_for(model)
+    found = explore(integrand, np.random.default_rng(seed), None)
+    top, *seen = integrand.target.density.log_density(
+        np.vstack([special.logit(phases / (2 * np.pi)), *(peak.centre for peak in found.modes.peaks)])
+    )
+    assert found.unfinished or max(seen) > top - 5
+
+
 def test_evened_modes_keep_their_masses_and_lose_a_lone_heavy_draw():
     peak, labels = Component(1.0, 5.0, np.zeros(1), np.ones(1)), np.repeat([0, 1, 2], 100)
     log_weights = np.where(labels == 2, -np.inf, 0.0)

@@ -159,15 +159,18 @@ def scanned(
         is_sliver = vast and not _stands_out(heights)
         is_listed = not is_sliver and (exhausted or is_dominated(heights, alone))
         is_resolved, can_sample = blurred < _BLURRED_SOUGHT, False
+        rivals = alone & settled & (heights > heights.max(initial=-np.inf) - _FAR_BELOW)
+        has_rivals = bool(rivals.sum() >= _OFTEN)
         if smooth and (is_resolved or not is_listed) and not scanner.bins.discrete.any():
             reached = climb(scanner.density, spread_sample(tempered, _WITNESSES), scale)[1]
+            # Tempered draws are kin. Among many rivals they gather on one by chance, which is one find.
+            reached = np.unique(reached.round(2)) if has_rivals else reached
             can_sample = _top_recurs(np.append(heights, reached))
             can_sample = can_sample and _is_coarse(scanner, highest[-1], axes, rng)
         if can_sample or (exhausted and is_resolved and not is_sliver) or left < 4 * spent:
             finished = all_tried or can_sample or (is_listed and blurred < _MOST_BLURRED)
             stepped = axes & ~scanner.bins.discrete & ~smooth
-            rivals = alone & settled & (heights > heights.max(initial=-np.inf) - _FAR_BELOW)
-            is_lattice = can_sample and not is_listed and bool(rivals.sum() >= _OFTEN)
+            is_lattice = can_sample and not is_listed and has_rivals
             climbing = scale if can_sample and not is_lattice else fine
             return Scanned(np.concatenate(highest), climbing, stepped, finished, is_lattice)
         climbers, points = (2 * climbers, 2 * points) if climbers < _MOST_CLIMBERS else (climbers, 4 * points)
