@@ -48,6 +48,14 @@ def test_smooth_ripples_need_no_list_of_their_peaks(name):
         assert_right(pz.estimate_z(model, random_seed=seed, progressbar=False), truth)
 
 
+@pytest.mark.parametrize(
+    "name", ["shells.14", *(pytest.param(f"shells.{k}", marks=pytest.mark.slow) for k in (2, 8, 20, 48))]
+)
+def test_a_shell_that_tempering_loses_is_found(name):
+    model, truth = generated_models.build(name)
+    assert_right(pz.estimate_z(model, **QUIET), truth)
+
+
 def test_a_ridge_that_wraps_round_a_box_of_angles():
     """Only the sum of the angles counts, and it is uniform on the circle."""
     with pm.Model():

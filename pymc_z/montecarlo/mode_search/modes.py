@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -51,6 +52,13 @@ class Modes:
         with np.errstate(invalid="ignore"):
             lost = np.nan_to_num(self.log_masses - trimmed.log_masses, posinf=0.0)
         return replace(self, log_weights=trimmed.log_weights + lost[self.labels])
+
+
+class Ends(NamedTuple):
+    """Where climbs settled."""
+
+    x: Floats
+    heights: Floats
 
 
 def no_modes(dim: int) -> Modes:
@@ -148,10 +156,11 @@ class ModeFinder:
             ends[again], heights[again], _ = climb_and_hop(self.density, ends[again], scales, self.bins)
         return ends, heights, settled
 
-    def add_peaks(self, starts: Floats, peaks: list[Component], visits: list[int]) -> Floats:
-        """Climb, count each end towards a known peak or, highest first, a new one, and give their heights."""
+    def add_peaks(self, starts: Floats, peaks: list[Component], visits: list[int]) -> Ends:
+        """Climb, and count each end towards a known peak or, highest first, a new one."""
         ends, heights, settled = self._climbed(starts)
-        ends = ends[settled][np.argsort(-heights[settled])]
+        reached = Ends(ends[settled], heights[settled])
+        ends = reached.x[np.argsort(-reached.heights)]
         for k, known in enumerate(peaks):
             same = self._near(known, ends)
             ends, visits[k] = ends[~same], visits[k] + int(same.sum())
@@ -168,20 +177,20 @@ class ModeFinder:
             elif peak:
                 peaks.append(peak)
                 visits.append(int(same.sum()))
-        return heights[settled]
+        return reached
 
-    def find(self, broad: Mixture, starts: Floats, rng: np.random.Generator) -> tuple[Modes, Floats]:
+    def find(self, broad: Mixture, starts: Floats, rng: np.random.Generator) -> tuple[Modes, Ends]:
         """Up to `MOST_MODES` distinct modes, from ``starts`` and then from where those suggest looking.
 
-        With them come the heights at which the climbs from ``starts`` settled.
+        With them come the ends of the climbs from ``starts``.
         """
         peaks: list[Component] = []
         visits: list[int] = []
-        heights = self.add_peaks(starts, peaks, visits)
+        ends = self.add_peaks(starts, peaks, visits)
         if 0 < len(peaks) < MOST_MODES:
             starts = promising_starts(self.density, broad, peaks, len(starts) // 2, self.held, rng)
             self.add_peaks(starts, peaks, visits)
-        return weighed(self.density, peaks, np.array(visits), rng), heights
+        return weighed(self.density, peaks, np.array(visits), rng), ends
 
     def with_neighbours(self, modes: Modes, log_z: float, rng: np.random.Generator) -> Modes:
         """With the modes that lie along coordinate lines from the heavy ones, in place of the lightest.

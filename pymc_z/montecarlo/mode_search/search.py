@@ -16,6 +16,7 @@ from pymc_z.montecarlo.annealing import Annealer, Target
 from pymc_z.montecarlo.mode_search import rugged
 from pymc_z.montecarlo.mode_search.among_modes import may_hide_more, searched_among
 from pymc_z.montecarlo.mode_search.ascent import Differenced
+from pymc_z.montecarlo.mode_search.flat_tops import flat_tops, is_flat
 from pymc_z.montecarlo.mode_search.modes import MOST_MODES, ModeFinder, Modes, no_modes, weighed
 from pymc_z.montecarlo.mode_search.scans import Scanner
 from pymc_z.montecarlo.references.mixture import Component, Mixture, Reference
@@ -176,7 +177,7 @@ def search_modes(
     all_tried = all_states and bool(axes.any()) and all(target.discrete[axes])
     vast = int(axes.sum()) > 1 and not all_tried
     if not axes.any():
-        found, many_heights = _with_modes(found, finder, start, leads, first_count, rng)
+        found, many_heights = _with_modes(found, target, finder, start, leads, first_count, rng)
         trail.found = found
         if not many_heights:
             return found
@@ -187,18 +188,27 @@ def search_modes(
     scan = rugged.scanned(scanner, start, tempered, axes, scale, rng, all_tried=all_tried, vast=vast)
     leads = np.vstack([leads, scan.ends, *(peak.centre for peak in found.modes.peaks)])
     finder = replace(finder, scale=scan.scale, stepped=scan.stepped)
-    found = _with_modes(found, finder, start, leads, first_count, rng)[0]
+    found = _with_modes(found, target, finder, start, leads, first_count, rng)[0]
     found = replace(found, crowded=found.crowded or scan.lattice)
     return found if scan.finished else replace(found, unfinished=tuple(np.flatnonzero(axes)))
 
 
 def _with_modes(
-    found: ModeSearch, finder: ModeFinder, start: Mixture, leads: Floats, count: int, rng: np.random.Generator
+    found: ModeSearch,
+    target: Target,
+    finder: ModeFinder,
+    start: Mixture,
+    leads: Floats,
+    count: int,
+    rng: np.random.Generator,
 ) -> tuple[ModeSearch, bool]:
     """With the modes that local climbs reach, and whether those climbs keep ending at new heights."""
     while True:
         starts = np.concatenate([start.draw(count, rng), spread_sample(found.x, count // 4), leads])
-        modes, heights = finder.find(start, starts, rng)
+        modes, ends = finder.find(start, starts, rng)
+        if target.has_gradient and not finder.held.any() and is_flat(target.density, ends, found.x, rng):
+            modes, is_complete = flat_tops(target, start, found.x, ends, rng)
+            return replace(found, modes=modes, crowded=not is_complete), False
         is_full, modes = len(modes.peaks) == MOST_MODES, finder.with_neighbours(modes, found.log_z, rng)
         shares = np.exp(modes.log_masses - max(found.log_z, float(log_sum(modes.log_masses))))
         # By Good and Turing, what was seen only once is about as much as was never seen.
@@ -223,7 +233,8 @@ def _with_modes(
                 found, modes=modes, unfinished=() if has_ended else tuple(range(start.inputs))
             ), False
         many = True
-    found, alone = replace(found, modes=modes, crowded=bool(many or is_open)), rugged.untied(heights)
+    found, heights = replace(found, modes=modes, crowded=bool(many or is_open)), ends.heights
+    alone = rugged.untied(heights)
     has_ended = rugged.is_exhausted(heights, alone, start.inputs) or rugged.is_dominated(heights, alone)
     return found, (found.crowded or is_full) and not has_ended
 
