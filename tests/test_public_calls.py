@@ -53,6 +53,30 @@ def test_estimates_and_what_is_done_with_them(tmp_path):
     assert pz.load(tmp_path / "evidence.nc").log_z == annealed.log_z
 
 
+def test_a_statement_a_sweep_and_terms(tmp_path):
+    with pm.Model():
+        pm.Normal("y", pm.Normal("x", 0, pm.Data("width", 1.0), shape=4), observed=Y)
+        null, terms = pz.hypothesis("x = 0", **QUIET), pz.inclusion(["x"], **QUIET)
+        swept = pz.sweep("width", [0.5, 1, 2], **QUIET)
+    with pm.Model():
+        pm.Normal("y", pm.Normal("x"), observed=Y)
+        growing = pz.sequential(against="x = 0", **QUIET).table
+        shared = pz.estimate_z(**QUIET)
+    each, sizes = ROW_LOG_Z - stats.norm.logpdf(Y), np.arange(1, 5)
+    assert abs(null.log_bf + each.sum()) < 4.5 * null.se + 1e-8
+    assert np.all(np.abs(terms.table["log_bf"] - each) < 4.5 * terms.table["log_bf_se"])
+    log_z = stats.norm.logpdf(Y[:, None], 0, np.hypot(1, swept.table.index)).sum(axis=0)
+    assert np.all(np.abs(swept.table["log_z"] - log_z) < 4.5 * swept.table["se"] + 1e-8)
+    log_bf = (np.cumsum(Y) ** 2 / (1 + sizes) - np.log1p(sizes)) / 2
+    assert np.all(np.abs(growing["log_bf"] - log_bf) < 4.5 * growing["log_bf_se"] + 1e-8)
+    assert_mean(pz.average({"only": shared}, random_seed=1).posterior["x"], Y.sum() / 5)
+    assert pz.plot_sweep(swept).has_data()
+    assert pz.plot_inclusion(terms).has_data()
+    for result in null, terms, swept:
+        result.to_netcdf(tmp_path / "result.nc")
+        assert pz.load(tmp_path / "result.nc").report() == result.report()
+
+
 def test_islands():
     evidence = pz.smc(MEANS, **QUIET)
     assert_right(evidence, ROW_LOG_Z.sum())

@@ -20,6 +20,11 @@ _MOST_NUMBERS_DRAWN = 2**24
 _SHARE_FOR_A_CLIMB = 1 / 16  # of the budget; a run takes tens of times its pilot
 _SHALLOW_TROUGH, _SLOW_STEPS = 1e-3, 1024
 _UNSEEN = 8  # annealing needs several times what a trial shows, as its rare weights are yet to be seen
+_WEIGHTED: dict[str, type[OnField]] = {
+    "ais": FieldAnnealing,
+    "smc": FieldIslands,
+    "importance": FieldImportance,
+}
 
 
 def best_estimate(
@@ -32,8 +37,7 @@ def weighted(
     method: str, field: Field, effort: Effort, rng: np.random.Generator, draws: States | None = None
 ) -> Estimate:
     """By ``"ais"``, ``"smc"`` or ``"importance"``."""
-    estimator = {"ais": FieldAnnealing, "smc": FieldIslands, "importance": FieldImportance}[method]
-    return _of_core(estimator, field, effort, rng, draws)
+    return _of_core(_WEIGHTED[method], field, effort, rng, draws)
 
 
 def _driven(

@@ -78,9 +78,7 @@ class BayesFactor(Judged):
         If the result is not reliable, the text begins by saying so, and ends with the causes.
         """
         a, b = (f'"{name}"' for name in told_apart(self.names))
-        methods = [
-            METHODS.get(method, method) for method in dict.fromkeys(self.methods) if method != "given"
-        ]
+        methods = [METHODS.get(method, method) for method in dict.fromkeys(self.methods) if method != "given"]
         by = f", estimated by {' and '.join(methods)}" if methods else ""
         if math.isnan(self.log_bf):
             text = f"The Bayes factor for {a} over {b} could not be estimated"

@@ -25,7 +25,7 @@ _OPERATIONS, _MOST_SCREENED, _MOST_NUMBERS, _AT_ONCE = 4e9, 2**19, 2**24, 2**14
 
 
 def is_flat(density: Batched, ends: Ends, x: Floats, rng: np.random.Generator) -> bool:
-    """Whether many climbs end at one height, at places that a nudge changes. ``x`` are the density's draws."""
+    """Whether many climbs end at one height, at places that a nudge changes. ``x`` are draws."""
     if len(ends.x) < _MANY:
         return False
     level = np.quantile(ends.heights, 0.5, method="lower")
@@ -42,7 +42,7 @@ def is_flat(density: Batched, ends: Ends, x: Floats, rng: np.random.Generator) -
 def _of_each_steepness(
     density: Batched, source: Mixture, shape: Component, top: float, rng: np.random.Generator
 ) -> Floats:
-    """Draws of ``source`` that span the steepness seen, which sets a thin top's basin apart from a wide one's.
+    """Draws of ``source`` that span the steepness seen, which tells a thin top's basin from a wide one's.
 
     Beside a normal ridge of width w, the squared slope over the fall from the ``top`` is 2 / w² at any depth.
     """

@@ -148,7 +148,8 @@ def scanned(
         curved = settled | _is_curved(scanner, polished, fine * axes * ~scanner.bins.discrete)
         smooth = np.mean(curved[np.argsort(-heights)[: climbers // 4]]) > 0.5  # the lowest may be anywhere
         ends, heights = (polished, heights) if smooth else (ends, scanner.heights(ends))
-        ends, heights, settled = (part[np.isfinite(heights)] for part in (ends, heights, settled))
+        alive = np.isfinite(heights)
+        ends, heights, settled = ends[alive], heights[alive], settled[alive]
         highest.append(ends[np.argsort(-heights)[:_CLIMBERS]])
         alone = _alone(scanner, ends, axes)
         if smooth and not (axes & scanner.bins.discrete).any():  # among counts, heights tie by chance
