@@ -10,7 +10,7 @@ from verdicts import codes, flagged
 
 import pymc_z as pz
 from pymc_z import compat
-from pymc_z.comparison.hypothesis.restriction import fixed, restricted
+from pymc_z.comparison.hypothesis.restriction import restricted
 from pymc_z.results import traces
 
 REGIONS = ["north", "south", "far east"]
@@ -205,7 +205,7 @@ def test_a_random_walk_with_no_steps():
     with pm.Model() as model:
         walk = pm.GaussianRandomWalk("walk", 0.2, pm.HalfNormal("step"), init_dist=pm.Normal.dist(), shape=4)
         pm.Normal("y", walk, 0.5, observed=Y)
-    log_z = pz.exact(fixed(model, {"step": 0}), progressbar=False).log_z
+    log_z = pz.exact(restricted(model, "step = 0").model, progressbar=False).log_z
     assert log_z == pytest.approx(log_normal(Y, 1 + NOISE, 0.2 * np.arange(4)))
 
 
@@ -300,7 +300,7 @@ FORMS = ["centred", "non-centred", "zero sum"]
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_scale_of_zero_removes_its_random_effects(form):
-    null = fixed(hierarchy(form), {"tau": 0})
+    null = restricted(hierarchy(form), "tau = 0").model
     assert [rv.name for rv in null.free_RVs] == ["m"]
     assert pz.exact(null, progressbar=False).log_z == pytest.approx(log_normal(Y, 1 + NOISE))
 

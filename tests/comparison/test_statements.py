@@ -6,7 +6,7 @@ import pytest
 
 import pymc_z as pz
 from pymc_z.comparison.hypothesis.reading import read
-from pymc_z.comparison.hypothesis.restriction import fixed, restricted
+from pymc_z.comparison.hypothesis.restriction import restricted
 from pymc_z.errors import InputError
 from pymc_z.graph.probes import probes, values_at
 
@@ -151,7 +151,7 @@ def test_a_zero_scale_is_followed_through_products_and_elements():
         b = pm.Normal("b", 0, tau * local)
         c = pm.Normal("c", 1.0, pm.HalfNormal("scales", shape=2), shape=(3, 2))
         pm.Normal("y", b + c.sum(axis=1), observed=np.zeros(3))
-    null = fixed(model, {"tau": 0, "scales": [0, np.nan]})
+    null = restricted(model, "tau = 0 & scales[0] = 0").model
     assert {rv.name: rv.type.shape for rv in null.free_RVs} == {"scales_free": (1,), "c_free": (3,)}
     b, c = values_at([null["b"], null["c"]], probes(null)[3])
     assert np.all(b == 0)

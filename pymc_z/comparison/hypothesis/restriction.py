@@ -1,6 +1,6 @@
 """The model that a statement stands for. Its evidence is that of the data under the statement."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ import pytensor.tensor as pt
 
 from pymc_z.comparison.hypothesis import joint_priors, propriety
 from pymc_z.comparison.hypothesis.elimination import Plan, plan
-from pymc_z.comparison.hypothesis.reading import Reading, read
+from pymc_z.comparison.hypothesis.reading import read
 from pymc_z.comparison.hypothesis.relations import Relation
 from pymc_z.comparison.hypothesis.truncation import Truncation
 from pymc_z.errors import InputError, quoted
@@ -18,7 +18,7 @@ from pymc_z.graph import fixing
 from pymc_z.graph.priors.audit import with_whole_data
 from pymc_z.graph.priors.potentials import given_in_prior
 from pymc_z.graph.priors.repairs import repaired
-from pymc_z.graph.probes import probes, space_of
+from pymc_z.graph.probes import probes
 from pymc_z.graph.rewriting import variables_read
 from pymc_z.graph.space import model_in_use
 from pymc_z.runtime import limits
@@ -40,34 +40,8 @@ class Restricted:
 @limits.compiling()
 def restricted(model: Any, statement: str, prior: Any = None, *, data_may_change: bool = True) -> Restricted:
     """``prior`` is the caller's ``prior=``, which may give a flat variable a proper prior after all."""
-    model = _prepared(model)
-    return _restricted(model, read(statement, model), statement, prior, data_may_change)
-
-
-@limits.compiling()
-def fixed(model: Any, values: Mapping[str, Any], prior: Any = None) -> pm.Model:
-    """With these free variables at these values, which broadcast. An element that is NaN stays free.
-
-    A scale that is fixed at 0 takes its random effects with it.
-    """
-    model = _prepared(model)
-    variables, example = {rv.name: rv for rv in model.free_RVs}, space_of(model).example
-    if unknown := [name for name in values if name not in variables]:
-        raise InputError(f"{quoted(unknown)} is not among the model's free variables: {quoted(variables)}.")
-    arrays = {
-        variables[name]: np.broadcast_to(np.asarray(value, float), np.shape(example[variables[name]]))
-        for name, value in values.items()
-    }
-    return _restricted(model, Reading(arrays), f"{quoted(values)} fixed", prior, True).model
-
-
-def _prepared(model: Any) -> pm.Model:
-    return repaired(with_whole_data(model_in_use(model))).model
-
-
-def _restricted(
-    model: pm.Model, reading: Reading, text: str, prior: Any, data_may_change: bool
-) -> Restricted:
+    model = repaired(with_whole_data(model_in_use(model))).model
+    reading = read(statement, model)
     improper, relations, notes = propriety.improper_names(model, prior), reading.relations, reading.notes
     values = {}
     for rv, given in reading.fixed.items():
@@ -75,14 +49,14 @@ def _restricted(
             values[rv] = given
         else:
             sides = rv.flatten()[np.flatnonzero(where)].astype("float64"), pt.as_tensor(given[where])
-            relations.append(Relation(*sides, "=", text, is_count=np.dtype(rv.dtype).kind != "f"))
+            relations.append(Relation(*sides, "=", statement, is_count=np.dtype(rv.dtype).kind != "f"))
     keep = [side for relation in relations for side in (relation.left, relation.right)]
     result = fixing.fix(model, values, keep, [rv for rv in model.free_RVs if rv.name in improper])
     model, relations = result.rewriting.model, [r.mapped(result.rewriting.of) for r in relations]
     if result.removed:
-        notes.append(f"{text!r} also removes {quoted(result.removed)}.")
+        notes.append(f"{statement!r} also removes {quoted(result.removed)}.")
     if relations:
-        model = _truncated(model, relations, text, improper, data_may_change)
+        model = _truncated(model, relations, statement, improper, data_may_change)
     names = [
         getattr(entry, "name", entry)
         for entry in (prior if isinstance(prior, list | tuple | set) else [prior])
