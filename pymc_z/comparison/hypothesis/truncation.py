@@ -20,7 +20,7 @@ from pymc_z.comparison.hypothesis.elimination import Plan, Row, Step, is_constan
 from pymc_z.graph import elements
 from pymc_z.graph.layout import as_type_of
 from pymc_z.graph.probes import Point, space_of
-from pymc_z.graph.rewriting import Rewriting, assembled, replaced
+from pymc_z.graph.rewriting import Rewriting, assembled, replaced, variables_read
 from pymc_z.runtime.arrays import Integers
 
 
@@ -38,7 +38,7 @@ class Truncation:
             self._read[at.variable].add(at.place)
         self._steps, self._point, self._example = plan.steps, point, space_of(model).example
         self._views, self._terms, self.unbounded = dict[Any, Any](), list[Any](), list[Any]()
-        self._stand_ins = {rv: rv.type() for rv in model.basic_RVs}
+        self._stand_ins, self._barred = {rv: rv.type() for rv in model.basic_RVs}, barred
         split = [rv for rv, own in self._read.items() if len(own) < np.size(point[rv]) and rv not in barred]
         changed = [rv for rv in split if elements.can_be_split(rv, model)]
         changed += [step.at.variable for step in plan.steps]
@@ -105,7 +105,8 @@ class Truncation:
                 continue
             lower, own = sum(_is_lower(row, first) for row in first.rows), u[list(map(bounded.index, places))]
             scale = elements.taken(self._scale(old, dist), shape, places)
-            known.append((places, self._between(own, roots[:lower], roots[lower:], scale)))
+            centre = self._centre(dist, stage, shape, places)
+            known.append((places, self._between(own, roots[:lower], roots[lower:], centre, scale)))
         self._views[old] = view = self._view(old, known)
         if steps:
             if elements.can_be_split(old, copy.original):
@@ -137,6 +138,19 @@ class Truncation:
         size = np.abs(self._example[old]) * bool(self._copy.original.rvs_to_transforms[old])
         return np.where(size > 0, size, 1.0)
 
+    def _centre(self, dist: Any, stage: list[Step], shape: tuple[int, ...], places: Integers) -> Any:
+        """The prior's location, for a gap to follow; or None, where following it would do harm.
+
+        A far bound would then leave no trace, by which to see that it rests on an improper prior. And strong
+        data would curve a centred hierarchy, in which an order or a lone bound makes no bad funnel.
+        """
+        if self._barred or not (pair := elements.location_and_scale(dist)):
+            return None
+        old, rows = stage[0].at.variable, [row for step in stage for row in step.rows]
+        is_order = any(sum(at.variable is old for at in row.slopes) > 1 for row in rows)
+        is_lone = len(stage) == 1 and variables_read(self._copy.model, pair)
+        return None if is_order or is_lone else elements.taken(pair[0], shape, places)
+
     def _view(self, old: Any, known: list[tuple[Integers, Any]]) -> Any:
         value = self._point[old]
         unknown = np.setdiff1d(np.arange(value.size), np.concatenate([places for places, _ in known]))
@@ -154,15 +168,21 @@ class Truncation:
             slope = self._at(gradient, rows, {old: now})
         return -self._at(sums, rows, {old: now}) / slope, slope
 
-    def _between(self, u: Any, lower: Sequence[Any], upper: Sequence[Any], scale: Any) -> Any:
+    def _between(self, u: Any, lower: Sequence[Any], upper: Sequence[Any], centre: Any, scale: Any) -> Any:
         if lower and upper:
             low = reduce(pt.maximum, lower)
             width = pt.maximum(reduce(pt.minimum, upper) - low, 0.0)
             self._terms.append(pt.log(width) - pt.softplus(u) - pt.softplus(-u))
             return low + width * pt.sigmoid(u)
-        self._terms.append(u + pt.log(scale))
-        gap = scale * pt.exp(u)
-        return reduce(pt.maximum, lower) + gap if lower else reduce(pt.minimum, upper) - gap
+        bound, sign = (reduce(pt.maximum, lower), 1) if lower else (reduce(pt.minimum, upper), -1)
+        log_gap = log_slope = u
+        if centre is not None:
+            # Far inside the bound, this is centre ± 2 scale sinh(u). With exp(u), the prior would narrow in
+            # u as the centre drew away, and so make a funnel.
+            log_gap = pt.arcsinh(pt.sinh(u) + pt.softplus(sign * (centre - bound) / scale) / 2)
+            log_slope = pt.logaddexp(u, -u) - pt.softplus(-2 * log_gap)
+        self._terms.append(log_slope + pt.log(scale))
+        return bound + sign * scale * pt.exp(log_gap)
 
 
 def _is_lower(row: Row, step: Step) -> bool:
