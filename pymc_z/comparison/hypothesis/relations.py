@@ -17,6 +17,7 @@ from pymc_z.graph.compiler.scalar_ops import is_pytensors_own
 from pymc_z.graph.compiler.ties import is_real
 from pymc_z.graph.priors.wrappers import op_name
 from pymc_z.graph.probes import Point, values_at
+from pymc_z.graph.rebuilding import rebuilt
 from pymc_z.graph.rewriting import replaced, variables_read
 from pymc_z.runtime.arrays import Integers
 
@@ -69,7 +70,7 @@ class Relation:
 
 def is_smooth(relation: Relation, model: pm.Model) -> bool:
     """Whether it has no step or kink, so that what its gradient shows at some points holds at all."""
-    sides = [relation.left, relation.right]
+    sides = rebuilt([relation.left, relation.right], _without_abs, {rv: rv for rv in model.basic_RVs})
     varying = set(variables_read(model, sides))
     for node in toposort(sides, blockers=model.basic_RVs):
         name = op_name(node.outputs[0])
@@ -78,6 +79,15 @@ def is_smooth(relation: Relation, model: pm.Model) -> bool:
                 return False
             varying.update(node.outputs)
     return all(hasattr(v, "dtype") and is_real(v) for v in varying)
+
+
+def _without_abs(node: Any, inputs: Sequence[Any]) -> list[Any] | None:
+    """|x|², as in a norm, has no kink."""
+    if op_name(node.outputs[0]) == "Pow" and op_name(inputs[0]) == "Abs":
+        power = pt.get_underlying_scalar_constant_value(inputs[1], raise_not_constant=False)
+        if isinstance(power, np.ndarray | np.number) and power == 2:
+            return [node.op(*inputs[0].owner.inputs, inputs[1])]
+    return None
 
 
 @dataclass(frozen=True)
@@ -136,20 +146,30 @@ class Simplifier:
         value = self._value(graph)
         return np.arange(value.size).reshape(value.shape)
 
+    def _cancelled(self, left: Any, right: Any) -> tuple[Any, Any, bool, Any] | None:
+        """As `_undone`, where both sides end in one link, or in the same shift or scaling."""
+        name, inputs, others = op_name(left), left.owner.inputs, right.owner.inputs
+        at = next(k for k, variable in enumerate(inputs) if not self._is_fixed(variable))
+        if not (name in _INVERSES or name in ("Add", "Sub", "Mul") or (name, at) == ("TrueDiv", 0)):
+            return None
+        pairs = [pair for k, pair in enumerate(zip(inputs, others, strict=False)) if k != at]
+        if len(inputs) != len(others) or not all(self._are_one_constant(*pair) for pair in pairs):
+            return None
+        own = inputs[at].type()
+        output = left.owner.op(*inputs[:at], own, *inputs[at + 1 :])
+        (slope,) = replaced([pt.grad(output.sum(), own)], {own: inputs[at]})
+        sign = (-1 if name in _FALLING else 1) if name in _INVERSES else self._sign(slope)
+        return (inputs[at], others[at], sign > 0, slope) if sign else None
+
+    def _are_one_constant(self, a: Any, b: Any) -> bool:
+        is_fixed = self._is_fixed(a) and self._is_fixed(b)
+        return is_fixed and all(np.array_equal(*values_at([a, b], point)) for point in self.points[:2])
+
     def _undone(self, left: Any, right: Any, is_equality: bool) -> tuple[Any, Any, bool, Any] | None:
         """The sides without the last Op of ``left``; whether it keeps their order; and its slope."""
         name, inputs = op_name(left), left.owner.inputs
-        if name in _INVERSES and op_name(right) == name:
-            own = inputs[0].type()
-            (slope,) = replaced([pt.grad(left.owner.op(own).sum(), own)], {own: inputs[0]})
-            return (
-                inputs[0],
-                right.owner.inputs[0],
-                name not in _FALLING,
-                slope,
-            )
         if not self._is_fixed(right):
-            return None
+            return self._cancelled(left, right) if op_name(right) == name else None
         if name in _INVERSES:
             inverse = _INVERSES[name](right)
             return (
