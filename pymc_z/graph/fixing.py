@@ -9,6 +9,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.transforms import _default_transform
+from pymc.logprob.transforms import SimplexTransform
 from pytensor.graph.basic import Constant
 from pytensor.graph.traversal import ancestors
 
@@ -18,8 +19,8 @@ from pymc_z.graph.compiler.ties import is_real
 from pymc_z.graph.energy_ops import potential_name
 from pymc_z.graph.priors import prior_kinds
 from pymc_z.graph.priors.wrappers import components, is_marginal, op_name
-from pymc_z.graph.probes import Point, probes, space_of, values_at
-from pymc_z.graph.rewriting import Rewriting, Rule, assembled, replaced, variables_read
+from pymc_z.graph.probes import Point, log_densities, probes, space_of, values_at
+from pymc_z.graph.rewriting import Rewriting, Rule, assembled, variables_read
 from pymc_z.graph.zeros import Zeros
 from pymc_z.runtime.arrays import Flags, Floats
 
@@ -38,10 +39,11 @@ def can_fix(rv: Any, model: pm.Model, where: Flags) -> bool:
     """Whether the other elements then have a known prior, given the variable's parents."""
     if is_marginal(rv):
         return False
-    is_normal = isinstance(rv.owner.op, pm.MvNormal) and model.rvs_to_transforms[rv] is None
+    op, transform = rv.owner.op, model.rvs_to_transforms[rv]
     return (
         bool(where.all())
-        or is_normal
+        or (isinstance(op, pm.MvNormal) and transform is None)
+        or (isinstance(op, pm.Dirichlet) and isinstance(transform, SimplexTransform))
         or op_name(rv) == "ZeroSumNormalRV"
         or elements.are_independent(rv, model)
     )
@@ -73,7 +75,7 @@ def fix(
     needed = set(ancestors(roots)) | set(keep)
     live = zeros.live(roots, whole)
     unused = [rv for rv in model.free_RVs if rv in needed and rv not in live and rv not in rules]
-    unused = [rv for rv in unused if not is_marginal(rv)]
+    unused = [rv for rv in unused if not (is_marginal(rv) or prior_kinds.is_imputed_jointly(rv))]
     if barred := [rv.name for rv in unused if rv in improper]:
         raise _arbitrary(barred, "left with nothing that depends on it")
     rules |= {rv: lambda _, old: np.asarray(example[old]) for rv in unused}
@@ -114,6 +116,8 @@ def _collapsed(rv: Any, model: pm.Model, zeros: Zeros, example: Point) -> tuple[
         location, where = pt.exp(op.dist_params(rv.owner)[0]), zeros.of(op.dist_params(rv.owner)[1])
     elif op_name(rv) == "ZeroSumNormalRV":
         location, where = pt.zeros(()), zeros.of(op.dist_params(rv.owner)[0])
+    elif isinstance(op, pm.HalfCauchy | pm.HalfStudentT | pm.Exponential):
+        location, where = pt.zeros(()), zeros.of(op.dist_params(rv.owner)[-1])
     elif isinstance(op, pm.MvNormal):
         location, where = op.dist_params(rv.owner)[0], zeros.of(op.dist_params(rv.owner)[1])
         where = None if where is None else np.diagonal(where, axis1=-2, axis2=-1)
@@ -149,6 +153,8 @@ def _partly_fixed(given: Floats, collapsed: Flags, location: Any, copy: Rewritin
         return assembled([(places, known.flatten()[places]), (rest, free)], shape)
     if op_name(old) == "ZeroSumNormalRV":
         return _summing_to_zero(copy.free(name, dist, transform), old, given, collapsed)
+    if isinstance(old.owner.op, pm.Dirichlet):
+        return _summing_to_one(copy, old, given)
     if not isinstance(old.owner.op, pm.MvNormal):  # the elements that are passed over integrate to 1
         return pt.switch(where, known, copy.free(name, dist, transform))
     # Matheron's rule moves a normal draw to one that is conditional on some of its elements.
@@ -184,12 +190,22 @@ def _summing_to_zero(x: Any, old: Any, given: Floats, collapsed: Flags) -> Any:
     return pt.switch(np.isnan(given), moved, np.nan_to_num(given))
 
 
-def _log_densities(model: pm.Model, rv: Any, points: Sequence[Point]) -> list[Floats]:
-    """Of the variable's value at each point."""
-    stand_ins = {other: other.type() for other in model.basic_RVs}
-    (dist,) = replaced([rv], {old: new for old, new in stand_ins.items() if old is not rv})
-    log_p = pm.logp(dist, stand_ins[rv], warn_rvs=False)
-    return [values_at([log_p], {stand_ins.get(k, k): v for k, v in point.items()})[0] for point in points]
+def _summing_to_one(copy: Rewriting, old: Any, given: Floats) -> Any:
+    """A Dirichlet's other shares divide what is left, by a smaller Dirichlet."""
+    rows, dist = given.reshape(-1, given.shape[-1]), copy.distribution(old)
+    counts, left = np.isnan(rows).sum(axis=1), 1 - np.nansum(rows, axis=1)
+    if np.any(rows < 0) or np.any(np.where(counts, -left, abs(left)) > _INSIDE):
+        raise InputError(f"{old.name!r} has shares that sum to 1, which those values do not allow.")
+    a = pt.broadcast_to(dist.owner.op.dist_params(dist.owner)[0], given.shape).flatten()
+    pieces = [(np.flatnonzero(~np.isnan(rows)), rows[~np.isnan(rows)])]
+    for count in np.unique(counts[counts > 0]):
+        places = np.flatnonzero(np.isnan(rows) & (counts == count)[:, None])
+        shares = np.maximum(left[counts == count, None], 0)
+        if count > 1:
+            rest = pm.Dirichlet.dist(a[places].reshape((len(shares), int(count))))
+            shares = shares * copy.free(f"{old.name}_free", rest, copy.original.rvs_to_transforms[old])
+        pieces.append((places, shares))
+    return assembled(pieces, given.shape)
 
 
 def _require_in_support(model: pm.Model, rv: Any, given: Floats, example: Point) -> None:
@@ -211,7 +227,7 @@ def _require_in_support(model: pm.Model, rv: Any, given: Floats, example: Point)
                 return False
         # A density that underflows is no sign of the support's edge.
         is_settled = transform is not None and rv.dtype == "float64"
-        return is_settled or bool(np.all(_log_densities(model, rv, [point | {rv: value}])[0] > -np.inf))
+        return is_settled or bool(np.all(log_densities(model, rv, [point | {rv: value}])[0] > -np.inf))
 
     if not (is_met_at(example) or any(map(is_met_at, probes(model)))):
         raise InputError(f"{rv.name!r} cannot be {_shown(given)}, which lies outside its prior's support.")
@@ -229,13 +245,13 @@ def _require_densities(
         return
     example = space_of(copy).example
     for old in model.basic_RVs:
-        if old in gone or is_marginal(old) or any(map(prior_kinds.is_energy, components(old))):
+        if old in gone or any(map(prior_kinds.is_energy, components(old))):
             continue
         if set(gone).isdisjoint(variables_read(model, old.owner.inputs)):
             continue
         rv = copy[old.name]
-        if all(np.isnan(log_p).any() for log_p in _log_densities(copy, rv, [example])) and all(
-            np.isnan(log_p).any() for log_p in _log_densities(copy, rv, probes(copy))
+        if all(np.isnan(log_p).any() for log_p in log_densities(copy, rv, [example])) and all(
+            np.isnan(log_p).any() for log_p in log_densities(copy, rv, probes(copy))
         ):
             raise InputError(
                 f"With {quoted(v.name for v in values)} fixed there, {old.name!r} has a parameter that is "

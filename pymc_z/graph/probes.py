@@ -8,7 +8,11 @@ import pymc as pm
 
 from pymc_z.graph.compiler.lowering import drawn
 from pymc_z.graph.compiler.ties import is_real
+from pymc_z.graph.priors.prior_kinds import is_imputed_jointly
+from pymc_z.graph.priors.wrappers import is_marginal
+from pymc_z.graph.rewriting import replaced
 from pymc_z.graph.space import Space
+from pymc_z.runtime.arrays import Floats
 
 Point = dict[Any, Any]
 _NEAR = 0.03, 0.1, 0.3, 0.3, 1, 1, 1, 3
@@ -50,3 +54,13 @@ def values_at(graphs: Sequence[Any], point: Point) -> list[Any]:
         return [np.asarray(value) for value in drawn(graphs, point, np.random.default_rng(0))]
     except Exception:  # each Op has its own way of saying that there is no value
         return [np.array(np.nan)] * len(graphs)
+
+
+def log_densities(model: pm.Model, rv: Any, points: Sequence[Point]) -> list[Floats]:
+    """Of the variable's value at each point; 0 if PyMC has its density only together with another's."""
+    if is_marginal(rv) or is_imputed_jointly(rv):
+        return [np.zeros(())] * len(points)
+    stand_ins = {other: other.type() for other in model.basic_RVs}
+    (dist,) = replaced([rv], {old: new for old, new in stand_ins.items() if old is not rv})
+    log_p = pm.logp(dist, stand_ins[rv], warn_rvs=False)
+    return [values_at([log_p], {stand_ins.get(k, k): v for k, v in point.items()})[0] for point in points]

@@ -23,7 +23,7 @@ _LEAST_CONCENTRATION = 0.4  # below it, a Dirichlet has mass where 1 minus the o
 
 
 def can_separate(rv: Any, model: pm.Model) -> bool:
-    is_bound_up = prior_kinds.is_energy(rv) or is_marginal(rv) or prior_kinds.is_imputed_jointly(rv)
+    is_bound_up = prior_kinds.is_energy(rv) or is_marginal(rv)
     return is_real(rv) and not is_bound_up and not elements.are_independent(rv, model)
 
 
@@ -46,9 +46,10 @@ def separated(
         if links and isinstance(links[-1], Ordered) and not op.ndim_supp and len(links) <= 2:
             x = copy.free(name, dist, links[0] if len(links) == 2 else None, value)
             rising = x if links[-1].ascending else x[..., ::-1]
-            added.append(Relation(rising[..., 1:], rising[..., :-1], ">", ""))
+            # Not strictly, so that a statement may merge two neighbours.
+            added.append(Relation(rising[..., 1:], rising[..., :-1], ">=", ""))
             if links[-1].positive:
-                added.append(Relation(rising[..., 0], pt.zeros(value.shape[:-1]), ">", ""))
+                added.append(Relation(rising[..., 0], pt.zeros(value.shape[:-1]), ">=", ""))
             return x
         if isinstance(transform, SimplexTransform) and _is_spread(old, example):
             raw = pm.Uniform.dist(0.0, 1.0, shape=value[..., 1:].shape)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pytensor.graph.traversal import ancestors
 
 from pymc_z.comparison.hypothesis import joint_priors, propriety
 from pymc_z.comparison.hypothesis.elimination import Plan, plan
@@ -15,6 +16,7 @@ from pymc_z.comparison.hypothesis.relations import Relation
 from pymc_z.comparison.hypothesis.truncation import Truncation
 from pymc_z.errors import InputError, quoted
 from pymc_z.graph import fixing
+from pymc_z.graph.priors import prior_kinds
 from pymc_z.graph.priors.audit import with_whole_data
 from pymc_z.graph.priors.potentials import given_in_prior
 from pymc_z.graph.priors.repairs import repaired
@@ -43,6 +45,7 @@ def restricted(model: Any, statement: str, prior: Any = None, *, data_may_change
     model = repaired(with_whole_data(model_in_use(model))).model
     reading = read(statement, model)
     improper, relations, notes = propriety.improper_names(model, prior), reading.relations, reading.notes
+    _require_own_priors(model, [*reading.fixed, *(side for r in relations for side in (r.left, r.right))])
     values = {}
     for rv, given in reading.fixed.items():
         if fixing.can_fix(rv, model, where := ~np.isnan(given)):
@@ -63,6 +66,15 @@ def restricted(model: Any, statement: str, prior: Any = None, *, data_may_change
     ]
     terms = [v for v in model.free_RVs + model.potentials if v.name in names or given_in_prior(v) is not None]
     return Restricted(model, [term.name for term in terms], notes)
+
+
+def _require_own_priors(model: pm.Model, graphs: list[Any]) -> None:
+    lineage = set(ancestors(graphs, blockers=model.observed_RVs))
+    if names := [rv.name for rv in model.free_RVs if rv in lineage and prior_kinds.is_imputed_jointly(rv)]:
+        raise InputError(
+            f"The statement rests on {quoted(names)}, the missing part of multivariate data, which has no "
+            "prior apart from the observed part. Make the statement of the model's parameters."
+        )
 
 
 def _truncated(
