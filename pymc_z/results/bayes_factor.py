@@ -95,6 +95,10 @@ class BayesFactor(Judged):
         if not abs(self.log_bf) > 2 * self.se:
             return f"{text}: within that error, the data favour neither."
         first, second = (a, b) if self.log_bf > 0 else (b, a)
+        if math.isinf(self.log_bf):
+            return (
+                f"The Bayes factor for {a} over {b} is {self.bf:g}: the data are impossible under {second}."
+            )
         return f"{text}: the data favour {first} over {second} by a factor of {bf_text(abs(self.log_bf))}."
 
     def to_netcdf(self, path: str | PathLike[str]) -> None:

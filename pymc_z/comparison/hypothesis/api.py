@@ -3,16 +3,19 @@
 import math
 from typing import Any
 
+import numpy as np
 import pymc as pm
 
 from pymc_z import compat
 from pymc_z.comparison.hypothesis.restriction import Restricted, restricted
 from pymc_z.diagnostics.problem import Problem, warn_unreliable
-from pymc_z.errors import InputError, ReliabilityWarning, positive_number, quiet
+from pymc_z.errors import InputError, ReliabilityWarning, positive_number, quiet, quoted
 from pymc_z.evidence.exploration import NoDensityError
 from pymc_z.evidence.methods import best_evidence
 from pymc_z.graph.energy_ops import is_marked
 from pymc_z.graph.formulas import formula_of
+from pymc_z.graph.probes import log_densities, probes
+from pymc_z.graph.rewriting import variables_read
 from pymc_z.graph.space import model_in_use
 from pymc_z.results import traces
 from pymc_z.results.bayes_factor import BayesFactor
@@ -102,7 +105,10 @@ def hypothesis(
             else:
                 b = _evidence(second, str(against), prior, random_seed=seeds[1], **options)
         a = _evidence(first, statement, prior, random_seed=seeds[0], **options)
+    if a.log_z == b.log_z == -math.inf:
+        raise InputError(f"The data are impossible under both {statement!r} and {against!r}.")
     names = statement, FULL_MODEL if against is None else against
+    notes += [note for side in (a, b) if side.log_z == -math.inf for note in side.notes]
     notes += formula.notes if (formula := formula_of(model)) else []
     notes = list(dict.fromkeys([*first.notes, *(second.notes if second else ()), *notes]))
     warn_unreliable(problems := _problems(names, a, b))
@@ -115,19 +121,32 @@ def _evidence(side: Restricted, statement: str, prior: Any, **options: Any) -> E
     try:
         return best_evidence(side.model, prior=None if prior is None else side.prior, **options)
     except NoDensityError as error:
-        raise InputError(
-            f"No point was found at which {statement!r} holds and the model has any density. Either the "
-            "prior gives it no probability, or it makes the data impossible, and its Bayes factor is 0."
-        ) from error
+        model, points = side.model, probes(side.model)
+        impossible = [
+            rv
+            for rv in model.observed_RVs
+            if all(np.isneginf(log_p).any() for log_p in log_densities(model, rv, points))
+        ]
+        if not impossible:
+            raise InputError(
+                f"No point was found at which {statement!r} holds and the model has any density. Either the "
+                "prior gives it no probability, or a potential rules it out."
+            ) from error
+    cause = f"The data in {quoted(rv.name for rv in impossible)} are impossible under {statement!r}"
+    if not all(variables_read(model, rv.owner.inputs) for rv in impossible):
+        return Evidence(-math.inf, 0.0, notes=(f"{cause}.",))
+    remedy = "If they are so at every value of the other variables, this result is exact."
+    doubt = Problem("zero_density", f"{cause}, at every point that was tried.", remedy)
+    return Evidence(-math.inf, 0.0, problems=(doubt,))
 
 
 def _problems(names: tuple[str, str], a: Evidence, b: Evidence) -> tuple[Problem, ...]:
     problems = [
         problem.within(f"The estimate for {name!r} is not reliable.")
         for name, evidence in zip(names, (a, b), strict=True)
-        for problem in problems_of(evidence)
+        for problem in (evidence.problems if evidence.log_z == -math.inf else problems_of(evidence))
     ]
-    if improper_dimensions(a) != improper_dimensions(b):
+    if len({improper_dimensions(a), improper_dimensions(b)} - {None}) > 1:
         cause = (
             "The two sides do not share their improper priors, so their ratio holds an arbitrary constant."
         )
