@@ -1,6 +1,7 @@
 """How statements are read, and which are refused. Nothing here estimates a Z."""
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytest
 
@@ -20,6 +21,7 @@ def model():
         effect = pm.Normal("effect", 0, pm.HalfNormal("tau"), dims="dose")
         p, k = pm.Beta("p", 2, 2), pm.Binomial("k", 5, 0.5)
         width = pm.Data("width", 0.5)
+        pm.Dirichlet("shares", np.ones(3))
         pm.Deterministic("cubic", a**3 - a)
         mean = a + b + table.sum() + effect.sum() + p + k + pm.ZeroSumNormal("z", shape=3)[0]
         pm.Normal("y", mean + width, pm.HalfNormal("sigma"), observed=[0.1, 0.2])
@@ -47,7 +49,24 @@ def test_names_labels_and_positions(model, statement, name, places, value):
     assert np.flatnonzero(~np.isnan(values)).tolist() == places
     assert np.all(values[places] == value)
     assert not reading.relations
-    assert bool(reading.notes) == (name == "effect")
+    assert bool(reading.notes) == (name == "effect" or "[0]" in statement)
+
+
+DAYS = pd.date_range("2020-01-01", periods=3)
+
+
+@pytest.mark.parametrize("days", [DAYS, DAYS.to_numpy(), DAYS.date], ids=["pandas", "numpy", "python"])
+def test_a_date_as_a_label(days):
+    with pm.Model(coords={"day": days}) as model:
+        mu = pm.Normal("mu", dims="day")
+    for label in "2020-01-02", "'2020-01-02 00:00'", "1":
+        assert np.isnan(read(f"mu[{label}] = 0", model).fixed[mu]).tolist() == [True, False, True]
+
+
+def test_a_position_among_numeric_labels_is_noted():
+    with pm.Model(coords={"dose": ["2", "3"]}) as model:  # as where level 1 is a factor's reference
+        pm.Normal("effect", dims="dose")
+    assert "the label 3" in read("effect[1] > 0", model).notes[0]
 
 
 @pytest.mark.parametrize(
@@ -96,6 +115,8 @@ def test_wording_points_at_the_fault_and_lists_the_names(model, statement, fault
         ("sigma = -1", "support"),
         ("k = 6", "support"),
         ("z = 1", "support"),
+        ("shares[0] = shares[1] = 0.6", "sum to 1"),
+        ("shares[0] = -0.1", "sum to 1"),
         ("k = 2.5", "whole numbers"),
         ("sigma = 0", "'y' has a parameter"),
         ("cubic = 0", "could not be solved"),
@@ -119,6 +140,7 @@ def test_wording_of_statements_that_have_no_answer(model, statement, words):
         "b > 0.1",
         "b > -100 + m",
         "mu > -100",
+        "mu > -1e6",
         "mu = 0",
         "m > -1e9 & b > 0",
     ],
@@ -143,6 +165,17 @@ def test_every_point_of_a_restricted_model_meets_its_statement(model, statement)
     for point in probes(result.model)[:7]:
         assert all(values_at([relation.holds()], point)[0].all() for relation in relations)
     assert model["width"].get_value() == 0.5
+
+
+@pytest.mark.parametrize(
+    ("family", "argument"), [("HalfCauchy", "beta"), ("HalfStudentT", "sigma"), ("Exponential", "scale")]
+)
+def test_a_zero_scale_removes_the_scales_below_it(family, argument):
+    with pm.Model() as model:
+        arguments = {argument: pm.HalfCauchy("tau", 1)} | ({"nu": 3} if family == "HalfStudentT" else {})
+        b = pm.Normal("b", 0, getattr(pm, family)("local", **arguments, shape=3))
+        pm.Normal("y", b + pm.Normal("m"), observed=np.zeros(3))
+    assert [rv.name for rv in restricted(model, "tau = 0").model.free_RVs] == ["m"]
 
 
 def test_a_zero_scale_is_followed_through_products_and_elements():

@@ -1,5 +1,6 @@
 """What a statement says of a model: the values that it fixes, and the relations that must hold."""
 
+import datetime
 import difflib
 import itertools
 import operator
@@ -10,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.traversal import ancestors
@@ -20,6 +22,7 @@ from pymc_z.comparison.hypothesis.syntax import Chain, Label, Name, Node, Number
 from pymc_z.errors import InputError
 from pymc_z.graph.compiler.lowering import interpret
 from pymc_z.graph.compiler.ties import is_real
+from pymc_z.graph.formulas import formula_of
 from pymc_z.graph.priors.wrappers import op_name
 from pymc_z.graph.probes import space_of
 from pymc_z.graph.rewriting import variables_read
@@ -85,14 +88,19 @@ def _names(model: pm.Model) -> str:
 
 
 def _place_of(text: str, labels: Sequence[Any]) -> int | None:
-    """By its text, or else by its value as a number."""
+    """By its text, or else by its value as a number or a date."""
     if text in (texts := list(map(str, labels))):
         return texts.index(text)
-    for place, label in enumerate(texts):
+    for place, label in enumerate(labels):
+        value = pd.Timestamp if isinstance(label, datetime.date | np.datetime64) else float
         with suppress(ValueError):
-            if float(label) == float(text):
+            if value(texts[place]) == value(text):
                 return place
     return None
+
+
+def _are_numbers(labels: Sequence[Any]) -> bool:
+    return bool(len(labels)) and all(re.fullmatch(r"-?[0-9.]+", str(label)) for label in labels)
 
 
 def _is_integer(label: Label) -> bool:
@@ -141,6 +149,11 @@ class _Reader:
             kind = "positions" if dim in self._by_position else "labels"
             note = f"The integers that index {dim!r} could be labels or positions, and were read as {kind}."
             self.reading.notes += [note] * (note not in self.reading.notes)
+        elif position is not None and position >= 0 and place is None and _are_numbers(labels):
+            self.reading.notes.append(
+                f"{name.text!r} has no label {position}, so that was read as the position of the label "
+                f"{labels[position]}."
+            )
         if (chosen := position if _is_integer(label) and dim in self._by_position else place) is not None:
             return chosen
         if not label.is_quoted and (
@@ -154,8 +167,9 @@ class _Reader:
             + f"the positions 0 to {length - 1}"
         )
         mixed = " A statement's integers for one dim are all labels or all positions." * (place is not None)
+        reference = " A factor's reference level has no coefficient." * bool(formula_of(self._model))
         raise StatementError(
-            f"{name.text!r} has no element {label.text!r}: use {options}.{mixed}", label.span
+            f"{name.text!r} has no element {label.text!r}: use {options}.{mixed or reference}", label.span
         )
 
     def _named(self, name: Name) -> _Value:
