@@ -11,6 +11,7 @@ from verdicts import codes, flagged
 import pymc_z as pz
 from pymc_z import compat
 from pymc_z.comparison.hypothesis.restriction import restricted
+from pymc_z.errors import InputError
 from pymc_z.results import traces
 
 REGIONS = ["north", "south", "far east"]
@@ -163,6 +164,17 @@ def test_deterministics_behind_links():
 
 
 @pytest.mark.slow
+def test_probabilities_behind_one_probit():
+    model, _, posterior = means([1.0, 0.4])
+    with model:
+        pm.Deterministic("failure", 1 - pm.math.invprobit(model["mu"]))
+    grid = np.linspace(-8, 8, 4001)
+    at_zero = np.trapezoid(posterior.pdf(grid[:, None]).prod(axis=1) / stats.norm.pdf(grid), grid)
+    check(model, "failure[0] = failure[1]", math.log(at_zero))
+    check(model, "failure[0] > failure[1]", of_contrast(posterior, [1, -1]).logcdf(0) + math.log(2))
+
+
+@pytest.mark.slow
 def test_what_cannot_be_solved_is_a_wall():
     model, _, posterior = means([0.5, -0.3])
     above = posterior.sf(0)
@@ -223,6 +235,19 @@ def test_a_correlation_of_zero():
         (0, 1)
     )
     check(model, "L_corr[0, 1] = 0", math.log(by_r[99] / np.average(by_r, weights=1 - r.ravel() ** 2)))
+
+
+@pytest.mark.slow
+def test_a_correlation_of_zero_beside_known_scales():
+    y = np.random.default_rng(0).multivariate_normal([0, 0], [[1, 0.5], [0.5, 1]], 12)
+    with pm.Model() as model:
+        c = pm.LKJCorr("c", n=2, eta=2)  # a Cholesky factor in PyMC 6, and the correlation itself before
+        r = c[1, 0] if c.ndim == 2 else c[0]
+        pm.Normal("y", r * y[:, 0], pm.math.sqrt(1 - r**2), observed=y[:, 1])
+    r = np.linspace(-0.999, 0.999, 1999)[:, None]
+    by_r = stats.norm(r * y[:, 0], np.sqrt(1 - r**2)).pdf(y[:, 1]).prod(axis=1)
+    expected = math.log(by_r[999] / np.average(by_r, weights=1 - r.ravel() ** 2))
+    check(model, "c[1, 0] = 0" if c.ndim == 2 else "c = 0", expected)
 
 
 def test_a_trace_serves_the_model_as_written():
@@ -316,6 +341,31 @@ def test_statements_within_a_hierarchy(form):
 
 
 @pytest.mark.slow
+def test_a_direction_beside_a_scale_that_can_be_tiny_or_huge():
+    form, prior = "non-centred", stats.halfcauchy(0, 0.3)
+
+    def at(tau, is_positive):
+        covariance = covariance_of(form, tau)
+        gain = np.linalg.solve(covariance + NOISE, covariance).T
+        first = stats.norm((gain @ Y)[0], math.sqrt((gain @ NOISE)[0, 0]))
+        return log_normal(Y, covariance + NOISE) + is_positive * (first.logsf(0) + math.log(2))
+
+    expected = log_mean_over(prior, lambda tau: at(tau, 1)) - log_mean_over(prior, lambda tau: at(tau, 0))
+    check(hierarchy(form, scale=lambda: pm.HalfCauchy("tau", 0.3)), "mu[0] > 0", expected)
+
+
+@pytest.mark.slow
+def test_a_centred_hierarchy_whose_means_are_all_positive():
+    points = stats.qmc.Sobol(2, seed=0).random(2**18)
+    m, tau = stats.norm.ppf(points[:, :1]), stats.halfnorm(0, 0.5).ppf(points[:, 1:])
+    likelihood, share = stats.norm(m, np.hypot(tau, 0.5)).pdf(Y).prod(axis=1), tau**2 / (tau**2 + 0.25)
+    before = stats.norm.cdf(m / tau)[:, 0] ** 4
+    after = stats.norm.cdf((m + share * (Y - m)) / (0.5 * np.sqrt(share))).prod(axis=1)
+    model = hierarchy("centred", scale=lambda: pm.HalfNormal("tau", 0.5))
+    check(model, "mu > 0", math.log(np.average(after, weights=likelihood) / before.mean()), target_se=0.02)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_a_large_hierarchy_is_still_reduced(form):
     y = np.random.default_rng(0).normal(size=60)
@@ -392,6 +442,43 @@ def test_shares_of_a_simplex():
     even = np.full(4, 0.25)
     check(model, "p = 1/4", stats.dirichlet(counts + 1).logpdf(even) - math.log(6))
     check(model, "p[0] = 0.25", stats.beta(10, 40).logpdf(0.25) - stats.beta(1, 3).logpdf(0.25))
+    # The two equal shares take a uniform part of the rest, as the prior is flat.
+    merged = special.betaln(18, 21) - 17 * math.log(2) + 37 * math.log(0.75) + 9 * math.log(0.25)
+    whole = special.gammaln(counts + 1).sum() - special.gammaln(50) + math.log(6)
+    check(model, "p[0] = 0.25 & p[1] = p[2]", merged - whole)
+
+
+@pytest.mark.slow
+def test_a_share_of_zero():
+    y = np.array([-0.3, 0.4, 2.1, 1.2, 2.6])
+    with pm.Model() as model:
+        pm.NormalMixture("y", pm.Dirichlet("w", np.array([2.0, 0.3, 1])), [0, 4, 2], 1, observed=y)
+    w = (np.arange(20_000)[:, None] + 0.5) / 20_000
+    two = np.mean(2 * w[:, 0] * (w * stats.norm.pdf(y) + (1 - w) * stats.norm.pdf(y, 2)).prod(axis=1))
+    check(model, "w[1] = 0", math.log(two) - stats.norm.logpdf(y).sum(), against="w[0] = 1")
+
+
+@pytest.mark.slow
+def test_shares_of_zero_in_a_table():
+    counts = np.array([[3, 0, 2], [0, 0, 4], [1, 1, 1]])
+    with pm.Model() as model:
+        pm.Multinomial("y", counts.sum(axis=1), pm.Dirichlet("p", np.ones(3), shape=(3, 3)), observed=counts)
+    # With uniform shares, each way to spread a row's count over its cells is as likely.
+    check(model, "p[0, 1] = 0 & p[1, :2] = 0", math.log(21 / 6 * 15))
+
+
+def test_data_that_a_statement_makes_impossible(tmp_path):
+    model, options = proportions(15)[0], {"progressbar": False, "random_seed": 1}
+    factor = pz.hypothesis("p = 0", model=model, **options)
+    assert (factor.bf, factor.reliable) == (0, True)
+    assert factor.report().endswith('is 0: the data are impossible under "p = 0".')
+    factor.to_netcdf(tmp_path / "zero.nc")
+    assert pz.load(tmp_path / "zero.nc") == factor
+    assert pz.hypothesis("p = 0.5", against="p = 1", model=model, **options).bf == math.inf
+    with pytest.raises(InputError, match="both"):
+        pz.hypothesis("p = 0", against="p = 1", model=model, **options)
+    with flagged("zero_density"):  # a search that finds no point is no proof
+        assert pz.hypothesis("p[0] = 0", model=proportions([15, 3])[0], **options).bf == 0
 
 
 @pytest.mark.slow
@@ -403,6 +490,23 @@ def test_an_ordered_prior():
     posterior, half, whole = means(y)[2], np.linspace(0, 6, 20_001), np.linspace(-6, 6, 40_001)
     positive, ordered = (log_ordered(posterior.logpdf(grid[:, None]).T, grid) for grid in (half, whole))
     check(model, "mu[0] > 0", positive - ordered + math.log(4))
+    difference = of_contrast(posterior, [1, -1])
+    merged = difference.logpdf(0) - stats.norm(0, 2**0.5).logpdf(0) - ordered - math.log(2)
+    check(model, "mu[0] = mu[1]", merged)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Data in x contains missing values")
+def test_a_slope_on_a_predictor_that_is_imputed_jointly():
+    with pm.Model() as model:
+        covariance = pm.HalfNormal("variance") * np.array([[1, 0.8], [0.8, 1]])
+        x = pm.MvNormal("x", np.zeros(2), covariance, observed=np.array([0.5, np.nan]))
+        pm.Normal("y", pm.Normal("b") * x[1], 1, observed=0.9)
+    whole = stats.norm(0.4, 0.6).expect(lambda x: stats.norm.pdf(0.9, 0, math.hypot(1, x)))
+    check(model, "b = 0 & variance = 1", stats.norm.logpdf(0.9) - math.log(whole), against="variance = 1")
+    for statement in "x_unobserved = 0", "x[1] > 0":
+        with pytest.raises(InputError, match="missing part"):
+            restricted(model, statement)
 
 
 def jeffreys(name="log_variance"):
