@@ -127,7 +127,11 @@ class Sweep(Judged):
                 self.is_sequential and last not in (least, most)
             )
             how = "sequential Monte Carlo between estimates at " if self.estimates < len(self.table) else ""
-            how = f"{how}{self.estimates} of them" if how else "an estimate at each"
+            how = (
+                f"{how}{self.estimates} of them"
+                if how
+                else "a full estimate" + " at each" * (len(self.table) > 1)
+            )
             text = (
                 f"Computed {self._span}, {'the ' * (self.against is not None)}{self._quantity} "
                 f"{f'is {point(least)}' if least == most else found} (standard error"
@@ -145,11 +149,8 @@ class Sweep(Judged):
         signs = set(np.sign(table["log_bf"]) * (table["log_bf"].abs() > 2 * table["log_bf_se"]))
         if {-1, 1} <= signs:
             return f": which of the two the data favour depends on {self.name}"
-        return (
-            ""
-            if 0 in signs
-            else f": the data favour {'the model' if 1 in signs else self.against} throughout"
-        )
+        favoured = "the model" if 1 in signs else self.against
+        return "" if 0 in signs else f": the data favour {favoured}" + " throughout" * (len(table) > 1)
 
     def to_netcdf(self, path: str | PathLike[str]) -> None:
         """Save it to one netCDF file, for `load`. A failed write leaves an older file whole."""

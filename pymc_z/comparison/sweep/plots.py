@@ -53,7 +53,9 @@ def plot_sweep(result: Sweep, *, column: str | None = None, ax: Any = None) -> A
         ax.legend(frameon=False)
     if _is_spaced_by_ratios(table.index):
         ax.set_xscale("log")
+        ax.xaxis.get_major_locator().set_params(subs=(1, 2, 5) if x[-1] < 300 * x[0] else (1,))
         ax.xaxis.set_major_formatter("{x:g}")
+        ax.xaxis.set_minor_formatter("")
     elif result.is_sequential:
         ax.xaxis.get_major_locator().set_params(integer=True)
     ax.set_xlabel("rows seen" if result.is_sequential else result.name, parse_math=False)
