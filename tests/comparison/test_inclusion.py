@@ -23,7 +23,7 @@ from inclusion import (
     simulated,
 )
 from scipy import integrate, special, stats
-from verdicts import codes, flagged
+from verdicts import flagged
 
 import pymc_z as pz
 from pymc_z.errors import InputError
@@ -274,6 +274,34 @@ def test_heavy_tailed_priors():
     assert_right(result, each_model(2, log_z))
 
 
+def test_a_second_mode_of_the_model_without_a_term_is_not_missed():
+    x = np.arange(20) % 2
+    y = 10 * x + (1 - 2 * x) * np.repeat(Y[:10] / 6, 2)
+    with pm.Model():
+        pm.Cauchy("y", pm.Normal("a", 5, 20) + pm.Normal("b", 0, 20) * x, 0.5, observed=y)
+        result = pz.inclusion(["b"], **QUIET)
+    grid = np.arange(-5, 15, 0.02)
+    low, high = (stats.cauchy.logpdf(y[x == k], grid[:, None], 0.5).sum(axis=1) for k in (0, 1))
+    low += stats.norm.logpdf(grid, 5, 20) + math.log(0.02)
+    slopes = stats.norm.logpdf(grid - grid[:, None], 0, 20) + math.log(0.02)
+    assert_right(result, np.array([special.logsumexp(z) for z in (low + high, low[:, None] + high + slopes)]))
+
+
+def test_a_non_centred_term_that_the_data_fix():
+    y = Y + 30 * X[:, 0]
+    with pm.Model(coords={"term": LABELS}):
+        tau = pm.HalfNormal("tau")
+        b = pm.Deterministic("b", tau * pm.Normal("z", 0, 10, dims="term"), dims="term")
+        pm.Normal("y", pm.math.dot(X, b), observed=y)
+        result = pz.inclusion("b", **QUIET)
+    assert_right(
+        result, each_model(3, lambda m: over_half_normal(lambda tau: normal_log_z(y, 10 * tau * X[:, m])))
+    )
+    draws = result.idata.posterior
+    assert list(draws) == ["tau", "z", "b"]
+    assert np.allclose(draws["b"], draws["tau"] * draws["z"])
+
+
 def test_a_second_mode_is_not_missed():
     y = 4 + X[:, 1] * 0.3 + np.random.default_rng(2).normal(size=40)
     with pm.Model():
@@ -337,7 +365,7 @@ def test_a_limit_leaves_a_flagged_result_or_an_error():
         pz.inclusion(model=model, max_evaluations=10, **QUIET)
     with flagged("out_of_evaluations"):
         result = pz.inclusion(model=model, target_se=1e-4, max_evaluations=2_000_000, **QUIET)
-    assert "out_of_evaluations" in codes(result)
+    assert [p.remedy for p in result.problems if p.code == "out_of_evaluations"] == ["Raise max_evaluations."]
     assert result.report().startswith("This result is not reliable")
 
 

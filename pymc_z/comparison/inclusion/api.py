@@ -27,6 +27,7 @@ from pymc_z.graph.layout import unflatten
 from pymc_z.graph.masking import Masked
 from pymc_z.graph.priors.audit import with_whole_data
 from pymc_z.graph.priors.repairs import repaired
+from pymc_z.graph.recentring import with_centred_terms
 from pymc_z.graph.space import Space, model_in_use
 from pymc_z.montecarlo.weights import log_sum, resample
 from pymc_z.results import traces
@@ -103,7 +104,8 @@ def inclusion(
     is_listed = space.count <= _MOST_ENUMERATED
     aimed = TARGET_SE if is_listed else _SEARCH_SE
     aimed = aimed if target_se is None else positive_number("target_se", target_se, aimed)
-    masked = Masked(source.model, chosen, source.example)
+    centred, chosen = with_centred_terms(source, chosen)
+    masked = Masked(centred.model, chosen, centred.example)
     options = {"prior": prior, "allow_improper": allow_improper, "cores": cores, "progressbar": progressbar}
     budget: dict[str, Any] = {"max_evaluations": max_evaluations, "max_seconds": max_seconds}
     with (
@@ -182,9 +184,8 @@ def _averaged(source: Space, submodels: Submodels, sums: Sums) -> compat.Trace:
     x = np.concatenate(submodels.draws(submodels.numbers(masks), counts))
     order = rng.permutation(len(x))
     masks = np.repeat(masks, counts, axis=0)[order]
-    kept = [
-        s for s in source.deterministics() if s.size <= _LARGEST_DETERMINISTIC or s.name in flat.masked.index
-    ]
+    largest = max(_LARGEST_DETERMINISTIC, *(index.size for index in flat.masked.index.values()))
+    kept = [slot for slot in source.deterministics() if slot.size <= largest]
     function, slots = flat.natural(source.natural + kept)
     values = function(flat.inputs(x[order], masks))[1].reshape(CHAINS, DRAWS, -1)
     groups = {"posterior": traces.dataset(unflatten(values, slots), source.model)}

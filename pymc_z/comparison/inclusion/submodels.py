@@ -16,7 +16,7 @@ from pymc_z.comparison.inclusion.model_space import ModelSpace, Sample, Sums, co
 from pymc_z.comparison.inclusion.quick import Quick, draws_at
 from pymc_z.diagnostics import thresholds
 from pymc_z.diagnostics.agreement import of_gap
-from pymc_z.diagnostics.limits import of_limit
+from pymc_z.diagnostics.limits import REACHED, of_limit
 from pymc_z.diagnostics.problem import Problem
 from pymc_z.errors import InputError, ReliabilityWarning, SamplingError, quiet, quoted
 from pymc_z.evidence import methods
@@ -33,6 +33,7 @@ MOST_THOROUGH = 256
 _LOOSEST_SE = 0.1
 _SHARE_FOR_FULL = 0.5  # of the limits
 _COMPARISONS, _CHECKED_LEVEL = 2, 2  # the full model and the best, or the best that passed their checks
+_NEEDED = 3.0  # the log Bayes factor of a term past which the best model without it is compared too
 _LAST_CHANCE = 3  # the level past which more draws do not mend a proposal
 _FEWEST_TO_ADAPT = 4  # effective draws
 _FEW_MODELS, _SPARE_DRAWS = 128, 2**20
@@ -206,10 +207,14 @@ class Submodels:
             )
             remedy = "" if stop else "List fewer terms, or pass max_seconds= to allow more."
             problems["rough_models"] = Problem("rough_models", cause, remedy, missed.max(), self.target_se)
-        return [
-            *problems.values(),
-            *([of_limit("before the models' estimates were checked")] if stop else []),
-        ]
+        if stop:
+            late = of_limit("before the models' estimates were checked")
+            problems[late.code] = late
+        # An estimate knows only of the work that it would need itself.
+        for code in REACHED & problems.keys():
+            own = problems[code]
+            problems[code] = Problem(code, own.cause, limits.call().what_to_raise, own.value, own.limit)
+        return list(problems.values())
 
     def _mend_cheaply(self, numbers: Integers) -> None:
         """Try again the models that failed, as far as that costs little, whether they matter or not.
@@ -251,7 +256,7 @@ class Submodels:
         for number in numbers[rough & np.isfinite(rows["asked"])]:
             self._use(int(number))
             return True
-        trusted = np.flatnonzero(~rough & ~rows["thorough"])
+        trusted, compared = np.flatnonzero(~rough & ~rows["thorough"]), np.flatnonzero(~rough)
         candidates = [
             *np.flatnonzero(unknown),
             *[worst.argmax()] * bool(matters.any()),
@@ -259,8 +264,10 @@ class Submodels:
                 ~rough & (rows["se"] > wanted) & (rows["asked"] > thresholds.IMPRECISION * wanted)
             ),
         ]
-        if self._compared < _COMPARISONS:
-            best = trusted[np.argsort(-sums.log_weights[trusted])[:1]]
+        # Without a term that the data need, a model peaks where the full one's draws never went.
+        groups = [compared[~sample.masks[compared, j]] for j in np.flatnonzero(sums.log_bf > _NEEDED)]
+        for group in [trusted] * (self._compared < _COMPARISONS) + groups:
+            best = group[np.argsort(-sums.log_weights[group])[:1]]
             candidates += list(best[np.isinf(rows["asked"][best])])
         if not candidates or len(self._evidences) >= self.most_thorough:
             return False
