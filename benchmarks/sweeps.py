@@ -218,10 +218,8 @@ def passing_mode():
     return two_peaks(np.linspace(-5, 7, 20), lambda v: 5, lambda v: 2 - v**2)
 
 
-TIMED = [t_test, vast_t_test, regression, mixed, mixed_non_centred, mixed_scale, lattice]
-CASES = {
-    case.__name__: case for case in [*TIMED, non_centred, uniform, truncated, ordered, bimodal, passing_mode]
-}
+TIMED = [t_test, vast_t_test, regression, non_centred, mixed, mixed_non_centred, mixed_scale, lattice]
+CASES = {case.__name__: case for case in [*TIMED, uniform, truncated, ordered, bimodal, passing_mode]}
 
 
 def timed(call, *arguments, **options):

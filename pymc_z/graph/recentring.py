@@ -1,10 +1,9 @@
-"""Write a non-centred term, b = scale × z, as b ~ Normal(0, scale).
+"""Write a non-centred term, b = scale × z, as b ~ Normal(0, scale). That leaves Z as it is.
 
-Where the data fix b, z and its scale lie on a thin curve. A space pools a centred hierarchy as far as the
-data call for, so that form suits weak data and strong alike.
+Where the data fix b, z and its scale lie on a thin curve, which neither a normal proposal nor a sweep's draws
+can follow. A space pools a centred hierarchy as far as the data call for, so that form suits weak data too.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,9 +13,10 @@ import pymc as pm
 import pytensor.tensor as pt
 from pymc.logprob.transforms import LogTransform
 from pytensor.compile.ops import ViewOp
-from pytensor.graph.basic import Constant
-from pytensor.graph.traversal import ancestors
+from pytensor.graph.traversal import ancestors, toposort
 
+from pymc_z.graph.cache import cache_for
+from pymc_z.graph.elements import location_and_scale
 from pymc_z.graph.masking import Term
 from pymc_z.graph.rewriting import Rewriting
 from pymc_z.graph.space import Space
@@ -29,19 +29,40 @@ def _factors(variable: Any) -> list[Any]:
     return [variable]
 
 
+def _centred(name: str, scales: list[Any], copy: Rewriting, z: Any) -> tuple[Any, Any]:
+    """A free variable for z times these positive scales, and z again."""
+    scale, node = pt.mul(1, *map(copy.of, scales)), copy.distribution(z).owner
+    dist = node.op.make_node(*node.inputs[:-2], *(own * scale for own in node.inputs[-2:])).outputs[z.index]
+    return (free := copy.free(f"{name}_centred", dist)), free / scale
+
+
+def with_centred_width(model: pm.Model, name: str) -> pm.Model:
+    """The model, or a copy centred where the positive `pm.Data` ``name`` scales a likelihood's variable."""
+    if (width := model.named_vars.get(name)) not in model.data_vars or width.ndim:
+        return model
+    products = (_factors(node.outputs[0]) for node in toposort(model.observed_RVs))
+    scaled = {factor for factors in products if width in factors for factor in factors}
+    rules = {
+        z: lambda copy, old: _centred(old.name, [width], copy, old)[1]
+        for z in model.free_RVs
+        if z in scaled and location_and_scale(z) and not model.rvs_to_transforms[z]
+    }
+    if not rules:
+        return model
+    return cache_for(model).for_data(("centred", name), lambda: Rewriting(model, rules).finished())
+
+
 def _offset_and_scales(variable: Any, space: Space, switched: set[Any]) -> tuple[Any, list[Any]] | None:
-    """If it is a normal of mean 0 that nothing else reads, times positive variables that are always in."""
+    """If it is a variable that nothing else reads, times positive variables that are always in."""
     model, factors = space.model, _factors(variable)
     scales = [f for f in factors if isinstance(model.rvs_to_transforms.get(f), LogTransform)]
     if not scales or len(rest := [f for f in factors if f not in scales]) != 1:
         return None
-    if (z := rest[0]) not in model.free_RVs or type(z.owner.op) is not type(pm.Normal.rv_op):
+    if (z := rest[0]) not in model.free_RVs or not location_and_scale(z):
         return None
-    means = _factors(z.owner.op.dist_params(z.owner)[0])
     readers = [own for own in model.basic_RVs + model.potentials if own is not z]
     is_plain = (
-        any(isinstance(mean, Constant) and not np.any(mean.data) for mean in means)
-        and model.rvs_to_transforms[z] is None
+        model.rvs_to_transforms[z] is None
         and np.shape(space.example[z]) == np.broadcast_shapes(*(np.shape(space.example[f]) for f in factors))
         and z.ndim == variable.ndim
         and switched.isdisjoint(ancestors(factors))
@@ -50,15 +71,13 @@ def _offset_and_scales(variable: Any, space: Space, switched: set[Any]) -> tuple
     return (z, scales) if is_plain else None
 
 
-def with_centred_terms(space: Space, terms: Sequence[Term]) -> tuple[Space, Sequence[Term]]:
+def with_centred_terms(space: Space, terms: list[Term]) -> tuple[Space, list[Term]]:
     """A copy that has all the model's names, in which each such z is a deterministic; and its terms."""
     switched, centred = dict.fromkeys(v for term in terms for v in term.elements), dict[Any, Any]()
 
     def rule(variable: Any, scales: list[Any], copy: Rewriting, z: Any) -> Any:
-        scale, sigma = pt.mul(1.0, *map(copy.of, scales)), copy.of(z.owner.op.dist_params(z.owner)[1])
-        dist = pm.Normal.dist(0, scale * sigma, shape=np.shape(space.example[z]))
-        centred[variable] = copy.free(f"{variable.name}_centred", dist)
-        return centred[variable] / scale
+        centred[variable], value = _centred(variable.name, scales, copy, z)
+        return value
 
     found = {v: _offset_and_scales(v, space, set(switched)) for v in switched}
     if not (rules := {own[0]: partial(rule, v, own[1]) for v, own in found.items() if own}):

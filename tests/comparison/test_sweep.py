@@ -139,6 +139,24 @@ def test_a_bambi_models_prior_is_swept():
     assert_right(found.table, truth, "log_bf")
 
 
+def test_a_non_centred_width_needs_few_estimates():
+    x = np.random.default_rng(0).normal(size=(5, 4))
+    with pm.Model():
+        b = pm.Normal("z", 0.5, 2, shape=4) * pm.Data("width", 0.0)
+        pm.Normal("y", pm.math.dot(x, b), observed=Y)
+        found = pz.sweep("width", np.geomspace(0.1, 1000, 20), var_names=["z"], **QUIET)
+
+    def covariance(width):
+        return np.eye(5) + 4 * width**2 * x @ x.T
+
+    def mean(width):
+        return 0.5 + 4 * width * x[:, 0] @ np.linalg.solve(covariance(width), Y - width * x.sum(axis=1) / 2)
+
+    assert_right(found.table, lambda w: stats.multivariate_normal(w * x.sum(1) / 2, covariance(w)).logpdf(Y))
+    assert_right(found.table, mean, "z[0]_mean")
+    assert found.estimates <= 3
+
+
 def test_an_integer_takes_whole_numbers_alone():
     model = mean_model(np.array(1))
     assert_right(pz.sweep("width", range(1, 4), model=model, **QUIET).table, log_z_of_mean)

@@ -18,6 +18,7 @@ from pymc_z.errors import InputError, positive_number, quoted
 from pymc_z.graph.energy_ops import observed_energies
 from pymc_z.graph.first_rows import ROWS_SEEN, Rows, rows_of_data, with_first_rows
 from pymc_z.graph.from_bambi.twins import is_bambi_model
+from pymc_z.graph.recentring import with_centred_width
 from pymc_z.graph.space import model_in_use
 from pymc_z.graph.swept import Swept, unknown_name, with_a_free_variable, with_data_called
 from pymc_z.results.sweep import Sweep
@@ -112,6 +113,10 @@ def sweep(
         raise InputError(
             f"Nothing in the density depends on {name!r}. Use it in a distribution or a potential."
         )
+    if index.min() > 0:
+        pair = replace(pair, model=with_centred_width(pair.model, name))
+        pair = replace(pair, other=pair.other and with_centred_width(pair.other, name))
+        swept = swept.joined_by(*pair.models)
     notes = [f"{name!r} is an integer, so each value had an estimate of its own."] * (not swept.is_real)
     return _warned(_swept(pair, swept, index, names, settings, notes))
 
