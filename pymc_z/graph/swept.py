@@ -29,6 +29,7 @@ from pymc_z.graph.flat_graphs import gradient_if_any
 from pymc_z.graph.formulas import formula_of
 from pymc_z.graph.layout import flatten
 from pymc_z.graph.priors.wrappers import with_siblings
+from pymc_z.graph.rewriting import Rewriting
 from pymc_z.graph.space import Space
 from pymc_z.montecarlo.annealing import Target
 from pymc_z.montecarlo.dequantisation import Dequantisation
@@ -86,11 +87,7 @@ def _with_parameter_as_data(model: pm.Model, name: str, rv: Any, place: int) -> 
 
 def with_a_free_variable(model: pm.Model) -> pm.Model:
     """The model or, for a null that has none, a copy with one that changes nothing."""
-    if model.free_RVs:
-        return model
-    copy = model_from(fgraph_from_model(model)[0], model)
-    copy.register_rv(pm.Normal.dist(), "__unused__")
-    return copy
+    return model if model.free_RVs else Rewriting(model, {}).finished()
 
 
 def with_registered(copy: pm.Model, data: Any) -> pm.Model:
