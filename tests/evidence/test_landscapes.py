@@ -149,10 +149,10 @@ def test_a_lattice_is_sampled_and_not_taken_for_its_listed_peaks():
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pymc_z.ReliabilityWarning")
-@pytest.mark.parametrize("name", ["unequal_modes.4", "unequal_modes.5"])
-def test_narrow_modes_among_wide_ones_are_found_or_flagged(name):
-    model, truth = generated_models.build(name)
-    evidence = pz.estimate_z(model, **QUIET)
+@pytest.mark.parametrize(("member", "seed"), [(4, 1), (5, 1), (17, 16)])
+def test_narrow_modes_among_wide_ones_are_found_or_flagged(member, seed):
+    model, truth = generated_models.build(f"unequal_modes.{member}")
+    evidence = pz.estimate_z(model, random_seed=seed, progressbar=False)
     assert codes(evidence) == {"unfinished_search"} or abs(evidence.log_z - truth) < 4.5 * evidence.se < 0.1
 
 

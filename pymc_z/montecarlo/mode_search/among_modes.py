@@ -14,7 +14,6 @@ from pymc_z.runtime.arrays import Integers
 
 _FEWEST_KINDS, _OFTEN = 3, 64
 _ALIKE = 0.01  # in height; mirror images and copies are alike
-_SKEW = 200  # between the climbs that two modes drew, past which basins are known to differ widely
 _LIGHTER = 2.0  # in log mass: modes so much lighter than one that matters are still kept
 _CLIMBS, _SCREENED = 64, 2**15
 _LEAST_DROUGHT, _LONG_DROUGHT, _MOST_ROUNDS, _OPERATIONS = 4, 32, 128, 2e10
@@ -46,9 +45,10 @@ def searched_among(
     progress.stage("Searching among the modes")
     peaks, visits = list(modes.peaks), modes.visits.tolist()
     rounds = max(finder.density.affordable(_OPERATIONS / _SCREENED, _MOST_ROUNDS), _LEAST_DROUGHT)
-    done, wanted, kept = 0, min(max(len(peaks), _LEAST_DROUGHT), rounds), list(range(len(peaks)))
-    if modes.visits[modes.log_masses > least_log_mass].min(initial=_SKEW) * _SKEW < modes.visits.max():
-        wanted = rounds
+    visited = modes.visits[modes.log_masses > least_log_mass]
+    # The more modes there are, and the more their basins differ, the smaller the next basin may be.
+    spread = int(modes.visits.max()) // visited.min(initial=modes.visits.max())
+    done, wanted, kept = 0, min(max(visited.size**2, spread, _LEAST_DROUGHT), rounds), list(range(len(peaks)))
     while done < min(wanted, rounds) and (known := len(peaks)) < MOST_MODES:
         x = _hull(peaks).draw(_SCREENED, rng)
         finder.add_peaks(most_astray(finder.density, peaks, x, _CLIMBS, finder.held), peaks, visits)
