@@ -67,7 +67,10 @@ def share_of_modes(
 ) -> float:
     if not np.isfinite(modes.log_weights).any():
         return 0.0
-    above = share_above(sampler, modes.x[resample(modes.log_weights, _REVERSE_RUNS // 2, rng)], top, rng)
+    first, rest = np.split(rng.permutation(modes.x[resample(modes.log_weights, _REVERSE_RUNS, rng)]), 2)
+    # Half can show that there is none, but is too coarse to tell a small share from the limit on it.
+    if above := share_above(sampler, first, top, rng):
+        above = (above + share_above(sampler, rest, top, rng)) / 2
     return above * math.exp(min(float(log_sum(modes.log_weights)) - log_z, 0.0))
 
 
