@@ -26,7 +26,7 @@ from pymc_z.runtime import limits
 from pymc_z.runtime.arrays import Floats
 from pymc_z.runtime.batched import OnDevice
 
-_TRIAL_EVALUATIONS = 400_000
+_TRIAL_EVALUATIONS, _FEW_COMPONENTS = 400_000, 7
 _EASY_VARIANCE = 0.5  # of the log weights, on the short path that those evaluations buy
 
 
@@ -71,8 +71,7 @@ def _estimates(
             if choice.is_worth_using(trainer):
                 yield drive(FromFlow(integrand, found, rng, trainer, pilots), effort)
             notes = ["A flow was trained, and set aside for annealing."]
-        is_easy = pilot.log_weight_variance(pilots.rounds[-1]) < _EASY_VARIANCE and not pilots.missing
-        if is_easy or effort.left(pilots.annealer.cost) < 4 * trial:
+        if _is_easy(integrand, pilots) or effort.left(pilots.annealer.cost) < 4 * trial:
             annealed = drive(annealing := Annealing(integrand, found, rng, pilots, draws), effort)
             yield replace(annealed, notes=annealed.notes + notes)
             if not can_resample or any(problem.code not in CURABLE for problem in annealed.problems):
@@ -84,6 +83,12 @@ def _estimates(
         cause = f"Annealing put log Z higher by {gap:.2g}, so the islands missed part of the density."
         estimate.problems += of_gap(gap, se, cause, resampling.remedy)
     yield replace(estimate, notes=[f"Sequential Monte Carlo was chosen, as {reason}.", *estimate.notes])
+
+
+def _is_easy(integrand: Integrand, pilots: pilot.Pilots) -> bool:
+    """Logits bend a ridge under uniform priors, and only the islands' reference can undo that."""
+    is_bent = integrand.uniform.any() and len(pilots.annealer.metric.components) > _FEW_COMPONENTS
+    return pilot.log_weight_variance(pilots.rounds[-1]) < _EASY_VARIANCE and not (pilots.missing or is_bent)
 
 
 def first_sound(estimates: Iterator[Estimate]) -> Estimate:

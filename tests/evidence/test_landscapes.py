@@ -156,9 +156,10 @@ def test_narrow_modes_among_wide_ones_are_found_or_flagged(member, seed):
     assert codes(evidence) == {"unfinished_search"} or abs(evidence.log_z - truth) < 4.5 * evidence.se < 0.1
 
 
-def test_heavy_tails_are_not_left_to_a_laplace_approximation():
-    model, truth = generated_models.build("heavy_tails.5")
-    assert_right(evidence := pz.estimate_z(model, **QUIET), truth)
+@pytest.mark.parametrize(("member", "seed"), [(5, 1), (23, 11)])
+def test_heavy_tails_are_not_left_to_a_laplace_approximation(member, seed):
+    model, truth = generated_models.build(f"heavy_tails.{member}")
+    assert_right(evidence := pz.estimate_z(model, random_seed=seed, progressbar=False), truth)
     assert evidence.method != "importance"
 
 

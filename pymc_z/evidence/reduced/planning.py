@@ -19,6 +19,7 @@ from pymc_z.montecarlo.laplace.collapsed import (
     Collapsed,
     NoField,
     OverField,
+    falls_as_a_power,
     groups_add_up,
     has_one_mode,
     share_out_of_reach,
@@ -28,6 +29,7 @@ from pymc_z.montecarlo.laplace.corrections import ever_finer, plain
 from pymc_z.montecarlo.laplace.links import links_at, with_more_links
 from pymc_z.montecarlo.pilot import log_weight_variance
 from pymc_z.montecarlo.references.mixture import Mixture
+from pymc_z.montecarlo.smc.fitting import MOST_DIMENSIONS
 from pymc_z.montecarlo.weights import log_mean, record_weights, spread_sample
 from pymc_z.runtime import limits, progress, so_far
 from pymc_z.runtime.arrays import Flags, Floats
@@ -220,7 +222,10 @@ def _sound_fit(laplace: Laplace, points: Floats, scattered: Floats, rng: np.rand
         return fits[0]
     if not all(has_one_mode(laplace, fit, scattered, rng) for fit in usable):
         raise NotSuitedError("The latent variables have several modes.")
-    if share_out_of_reach(laplace, fits[0], rng) > _MOST_OUT_OF_REACH:
+    # With nothing outside the field no walk measures its tails, and a small one can go the general way.
+    is_alone = not (points.size or laplace.conditional.has_groups) and laplace.layout.dim <= MOST_DIMENSIONS
+    is_heavy = is_alone and falls_as_a_power(laplace, fits[0], rng)
+    if is_heavy or share_out_of_reach(laplace, fits[0], rng) > _MOST_OUT_OF_REACH:
         raise NotSuitedError("The latent variables have heavy tails.")
     return fits[0]
 

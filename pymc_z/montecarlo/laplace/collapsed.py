@@ -20,6 +20,7 @@ from pymc_z.runtime.simd.lanes import WIDTH
 _ROUNDING = 1e-9
 _FAR = np.geomspace(10, 1e5, 6)  # in standard deviations
 _REACH, _REACH_OF_A_LATTICE, _MOST_AXES = 10.0, 20.0, 256  # the first two are in standard deviations
+_RAYS, _CONCAVE = 16, 1.9
 _SHALLOW = 0.5  # in log density
 _FAR_BELOW = 1e3  # in log density, for each coordinate; from lower starts a climb would not end
 
@@ -165,6 +166,18 @@ def share_out_of_reach(laplace: Laplace, normal: Normal, rng: np.random.Generato
         powers = np.maximum((near - far) / np.log(2), 1.5)
         total += np.nansum(np.exp(near) * reach / (powers - 1)) / np.sqrt(2 * np.pi)
     return float(total * dim / axes.size)
+
+
+@np.errstate(all="ignore")
+def falls_as_a_power(laplace: Laplace, normal: Normal, rng: np.random.Generator) -> bool:
+    """Along rays from this one fit's mode. A log-concave density falls twice as far at twice the distance."""
+    conditional = laplace.conditional
+    steps = normal.factor.colour(_REACH * rng.standard_normal((laplace.layout.dim, _RAYS)))
+    fields = normal.mode + np.hstack([steps, 2 * steps])
+    with limits.paid(2 * _RAYS, conditional.cost):
+        heights = conditional.at(np.repeat(normal.inputs, 2 * _RAYS, axis=1), fields).total
+    near, far = (normal.heights.total - heights).reshape(2, -1)
+    return bool(np.mean(far < _CONCAVE * near) > 0.5)
 
 
 @np.errstate(all="ignore")
