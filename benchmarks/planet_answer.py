@@ -50,7 +50,7 @@ def main():
         points, log_weights = weighted(proposal, 10_000, rng)
         weights = special.softmax(log_weights)
         proposal = stats.multivariate_t(weights @ points, np.cov(points.T, aweights=weights), df=4)
-    each = np.array([special.logsumexp(weighted(proposal, 10_000, rng)[1]) for _ in range(400)])
+    each = np.array([special.logsumexp(weighted(proposal, 10_000, rng)[1]) for _ in range(100)])
     print(f"{special.logsumexp(each) - math.log(each.size):.4f} ± {stats.sem(each):.4f}")
 
 
