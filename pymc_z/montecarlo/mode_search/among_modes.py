@@ -47,7 +47,7 @@ def searched_among(
     rounds = max(finder.density.affordable(_OPERATIONS / _SCREENED, _MOST_ROUNDS), _LEAST_DROUGHT)
     visited = modes.visits[modes.log_masses > least_log_mass]
     # The more modes there are, and the more their basins differ, the smaller the next basin may be.
-    spread = int(modes.visits.max()) // visited.min(initial=modes.visits.max())
+    spread = int(modes.visits.max() // visited.min(initial=modes.visits.max()))
     done, wanted, kept = 0, min(max(visited.size**2, spread, _LEAST_DROUGHT), rounds), list(range(len(peaks)))
     while done < min(wanted, rounds) and (known := len(peaks)) < MOST_MODES:
         x = _hull(peaks).draw(_SCREENED, rng)
