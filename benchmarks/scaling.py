@@ -9,10 +9,12 @@ import sys
 import time
 import warnings
 from functools import cache, partial
+from timeit import timeit
 
 import numpy as np
 import pandas as pd
 import pymc as pm
+from applied_models import APPLIED
 from estimators import MODELS, built
 from known_models import LOG_2PI, log_integral
 from scipy import stats
@@ -25,18 +27,17 @@ from pymc_z.graph.space import Space
 from pymc_z.montecarlo import pilot
 from pymc_z.runtime.blocks import threads
 
+APPLIED_MODELS = {known.name: known for known in APPLIED}
 QUIET = {"random_seed": 1, "progressbar": False}
+
+
+def in_turn(runs):
+    return [timeit(run, "gc.enable()", number=1) for run in runs]
 
 
 def medians(runs, repeats):
     """Each is run in turn, once more than it is timed."""
-    seconds = np.empty((repeats + 1, len(runs)))
-    for row in seconds:
-        for k, run in enumerate(runs):
-            start = time.perf_counter()
-            run()
-            row[k] = time.perf_counter() - start
-    return np.median(seconds[1:], axis=0)
+    return np.median([in_turn(runs) for _ in range(repeats + 1)][1:], axis=0)
 
 
 def show(rows):
@@ -85,15 +86,23 @@ def two_threads(name):
         with threads(cores):
             BlockRunner().begin(annealer, function.inputs, rng).extend_to(4 * count // annealer.evaluations)
 
-    runs = {
-        "density": (densities, 7),
-        "final run": (final_run, 5),
-        "default call": (lambda cores: pz.estimate_z(model, cores=cores, **QUIET), 2),
-    }
+    runs = {"density": (densities, 7), "final run": (final_run, 5)}
     ratios = {
         key: np.divide(*medians([partial(run, 1), partial(run, 2)], n)) for key, (run, n) in runs.items()
     }
     return {"model": name, **ratios}
+
+
+def whole_call(name):
+    """The default `estimate_z` on one core and on two, once it has compiled."""
+    model = APPLIED_MODELS[name].model() if name in APPLIED_MODELS else built(name)[0]
+    runs = [partial(pz.estimate_z, model, cores=cores, **QUIET) for cores in (1, 2)]
+    runs[1]()
+    seconds = []
+    while np.sum(seconds) < 4:
+        seconds.append(in_turn(runs))
+    one, two = np.median(seconds, axis=0)
+    return {"model": name, "one core": one, "two": two, "gain": one / two}
 
 
 @cache
@@ -175,6 +184,7 @@ def main():
         "density": lambda: map(density, MODELS),
         "backends": lambda: map(backends, MODELS),
         "threads": lambda: map(two_threads, MODELS),
+        "calls": lambda: map(whole_call, [*MODELS, *APPLIED_MODELS]),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sections", nargs="+", choices=list(sections), default=list(sections))

@@ -76,7 +76,7 @@ def evaluate(handle: Handle, x: Floats, value: Floats, vector: Floats) -> None:
 
 
 @leaf
-def _on_rows(handle: Handle, x: Floats, size: int, values: Floats, vectors: Floats) -> None:
+def on_rows(handle: Handle, x: Floats, size: int, values: Floats, vectors: Floats) -> None:
     for start in range(0, len(x), size):
         n = size if start + size < len(x) else len(x) - start
         columns, vector = scratch((x.shape[1], n)), scratch((vectors.shape[1], n))
@@ -156,7 +156,7 @@ class Batched(ABC):
         if 0 < len(x) <= _FEW and len(x) * self.operations < _BRIEF:  # cutting it up would take longer
             limits.check()
             with self._paid_for(len(x)), self.opened() as handle:
-                _on_rows(handle, x, _FEW, values, vectors)
+                on_rows(handle, x, _FEW, values, vectors)
             return values, vectors
         if not (cuts := blocks(len(x), max(self.inputs, self.outputs))):
             return values, vectors
@@ -165,7 +165,7 @@ class Batched(ABC):
         def fill(task: slice) -> None:
             rows = slice(task.start * size, task.stop * size)
             with self.opened() as handle:
-                _on_rows(handle, x[rows], size, values[rows], vectors[rows])
+                on_rows(handle, x[rows], size, values[rows], vectors[rows])
 
         with self._paid_for(len(x)):
             list(in_parallel(fill, tasks_of(len(cuts), size * self.operations)))

@@ -1,9 +1,11 @@
 """Cut particles into blocks and run the blocks on threads."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import TypeVar
 
 from numba import config
@@ -42,6 +44,14 @@ def even_slices(count: int, most: int) -> list[slice]:
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
+def lane_slices(count: int, most: int, operations: float) -> list[slice]:
+    """As `even_slices`, in whole sets of lanes; and at least two, if each of ``count`` takes long enough."""
+    sets, most = -(-count // WIDTH), max(most // WIDTH, 1)
+    if count * operations > _OPERATIONS_IN_A_TASK / 2:
+        most = min(most, -(-sets // 2))
+    return [slice(cut.start * WIDTH, min(cut.stop * WIDTH, count)) for cut in even_slices(sets, most)]
+
+
 def tasks_of(count: int, operations: float) -> list[slice]:
     """Runs of blocks that are worth a thread's while, if each of ``count`` takes so many operations."""
     together = 1 + int(_OPERATIONS_IN_A_TASK / (operations + 1))
@@ -60,17 +70,25 @@ def _enlist(record: Record) -> None:
 
 
 @contextmanager
+def _using(pool: ThreadPoolExecutor | None, count: int) -> Iterator[None]:
+    tokens = _pool.set(pool), _count.set(count)
+    try:
+        yield
+    finally:
+        _pool.reset(tokens[0])
+        _count.reset(tokens[1])
+
+
+@contextmanager
 def threads(cores: int | None) -> Iterator[None]:
     """Let `in_parallel` use this many cores, by default all. BLAS gets one, or it would compete."""
     count = core_count(cores)
     with call_lock(), one_blas_thread(), (record := Record()):
         pool = ThreadPoolExecutor(count, initializer=_enlist, initargs=(record,))
-        tokens = _pool.set(pool if count > 1 else None), _count.set(count)
         try:
-            yield
+            with _using(pool if count > 1 else None, count):
+                yield
         finally:
-            _pool.reset(tokens[0])
-            _count.reset(tokens[1])
             pool.shutdown(cancel_futures=True)
 
 
@@ -90,5 +108,36 @@ def in_parallel(work: Callable[[_Task], _Result], tasks: Sequence[_Task]) -> Ite
         with call_lock_released():
             pass
     pool = _pool.get()
-    each = map if pool is None or len(tasks) == 1 else pool.map
+    each = map if pool is None or len(tasks) == 1 else partial(_beside_the_caller, pool)
     return limits.mapped(each, work, tasks)
+
+
+def _beside_the_caller(
+    pool: ThreadPoolExecutor, work: Callable[[_Task], _Result], tasks: Sequence[_Task]
+) -> Iterator[_Result]:
+    """As ``pool.map``, but the caller is one of the workers: to wake a thread can take as long as a task."""
+    futures = deque(Future[_Result]() for _ in tasks)
+    waiting = deque(zip(futures, tasks, strict=True))
+
+    def run_next() -> bool:
+        try:
+            future, task = waiting.popleft()
+        except IndexError:
+            return False
+        try:
+            with _using(None, 0):
+                future.set_result(work(task))
+        except BaseException as error:
+            future.set_exception(error)
+            if isinstance(error, KeyboardInterrupt):  # the others wait their turn, as on one core
+                raise
+        return True
+
+    for _ in range(min(_count.get(), len(tasks)) - 1):
+        pool.submit(all, iter(run_next, False))
+    try:
+        while futures:
+            if futures[0].done() or not run_next():
+                yield futures.popleft().result()
+    finally:
+        waiting.clear()

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from pymc_z.runtime.arrays import Floats
+from pymc_z.runtime.blocks import in_parallel
 
 _SCORES = np.array([-2.2, -1.7, -1.1, -0.5, 0.5, 1.1, 1.7, 2.2])
 _POWERS = np.geomspace(0.42, 1.2, 14)
@@ -103,6 +104,7 @@ class Bends:
         return x
 
 
+@np.errstate(all="ignore")
 def _regressed(x: Floats, weights: Floats, parent: int, knots: Floats) -> tuple[Floats, Floats, Floats]:
     """Every coordinate on this one: means and log scales, (knots, dim), and gains over a straight line."""
     hats, own = _hats(x[:, parent], knots), x[:, parent] - weights @ x[:, parent]
@@ -123,7 +125,8 @@ def _regressed(x: Floats, weights: Floats, parent: int, knots: Floats) -> tuple[
 def fit_bends(x: Floats, weights: Floats) -> Bends:
     """The pairs that gain most, each child taking one parent, with no cycle."""
     dim, knots = x.shape[1], _quantiles(x, weights, _KNOTS).T
-    fits = {i: _regressed(x, weights, i, knots[i]) for i in range(dim) if np.all(np.diff(knots[i]) > 0)}
+    spread = [i for i in range(dim) if np.all(np.diff(knots[i]) > 0)]
+    fits = dict(zip(spread, in_parallel(lambda i: _regressed(x, weights, i, knots[i]), spread), strict=True))
     least, parents = _LEAST_GAIN + _GAIN_BY_CHANCE * (weights @ weights), dict[int, int]()
 
     def lineage(j: int) -> list[int]:

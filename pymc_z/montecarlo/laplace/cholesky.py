@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.linalg import lapack, solve_triangular
 
 from pymc_z.montecarlo.laplace.sparsity import Layout
+from pymc_z.runtime import triangular
 from pymc_z.runtime.arrays import Floats, Integers, kernel
 
 
@@ -68,7 +68,7 @@ class Factor:
         matrices, upper = np.zeros((precision.shape[1], layout.dim, layout.dim)), np.triu_indices(layout.dim)
         for matrix, own in zip(matrices, precision.T, strict=True):
             matrix[upper] = own
-            if lapack.dpotrf(matrix.T, lower=True, overwrite_a=True, clean=False)[1]:
+            if not triangular.factorise(matrix):
                 matrix[:] = np.nan
         return Factor(layout, matrices)
 
@@ -100,7 +100,8 @@ class Factor:
             entries = entries if entries.shape[1] == x.shape[1] else np.repeat(entries, x.shape[1], axis=1)
             _substitute(layout.starts, layout.rows, entries, x := np.ascontiguousarray(x), transposed)
             return x
+        if len(entries) == 1:
+            return triangular.solved(entries[0], x, not transposed)
         for k, matrix in enumerate(entries):
-            own = slice(None) if len(entries) == 1 else slice(k, k + 1)
-            x[:, own] = solve_triangular(matrix.T, x[:, own], int(transposed), lower=True, check_finite=False)
+            x[:, [k]] = triangular.solved(matrix, x[:, [k]], not transposed)
         return x

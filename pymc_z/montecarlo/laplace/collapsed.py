@@ -13,7 +13,7 @@ from pymc_z.montecarlo.mode_search.ascent import climb, has_a_valley
 from pymc_z.runtime import limits
 from pymc_z.runtime.arrays import Floats
 from pymc_z.runtime.batched import Batched, Callback
-from pymc_z.runtime.blocks import even_slices, in_parallel
+from pymc_z.runtime.blocks import even_slices, in_parallel, lane_slices
 from pymc_z.runtime.locking import cached_property
 from pymc_z.runtime.simd.lanes import WIDTH
 
@@ -97,8 +97,9 @@ class OverField:
             )
 
         evaluations = laplace.evaluations + (rule.evaluations if rule else 0)
-        with limits.paid(len(outer) * evaluations, laplace.cost / laplace.evaluations):
-            return np.concatenate(list(in_parallel(heights, even_slices(len(outer), laplace.block))))
+        with limits.paid(len(outer) * evaluations, cost := laplace.cost / laplace.evaluations):
+            cuts = lane_slices(len(outer), laplace.block, evaluations * cost)
+            return np.concatenate(list(in_parallel(heights, cuts)))
 
     def outer_terms(self, outer: Floats) -> Floats:
         return self.laplace.conditional.outer_terms(outer.T)
@@ -113,7 +114,8 @@ class OverField:
         return by_group(laplace, fewest_points(laplace) * max(digits - 2, 1), 1.0)
 
     def weighed(self, outer: Floats, rng: np.random.Generator) -> tuple[Floats, Floats]:
-        cuts = even_slices(len(outer), max(self.laplace.block, 64 if self.only else 0))
+        most = max(self.laplace.block, 64 if self.only else 0)
+        cuts = lane_slices(len(outer), most, self.evaluations * self.cost)
         fields, log_weights = np.empty((len(outer), self.laplace.layout.dim)), np.empty(len(outer))
 
         @np.errstate(all="ignore")

@@ -3,19 +3,27 @@
 import itertools
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pymc_z.montecarlo.dequantisation import Dequantisation
-from pymc_z.runtime.arrays import Flags, Floats, Integers, apart, leaf, scratch
-from pymc_z.runtime.batched import Batched
+from pymc_z.runtime import limits
+from pymc_z.runtime.arrays import Flags, Floats, Integers, apart, leaf, scratch, view
+from pymc_z.runtime.batched import NO_FUNCTION, Batched, Handle, on_rows
+from pymc_z.runtime.blocks import even_slices, in_parallel, lane_slices
+from pymc_z.runtime.simd.lanes import WIDTH
 
 _MEMORY = 8
 _ITERATIONS, _ATTEMPTS = 150, 12
 _DISCRETE_ROUNDS = 4
+_BLOCK, _MOST_ROUNDS = 128, 32
+_OPERATIONS_IN_A_STEP, _OPERATIONS_IN_A_BURST = 200, 2**28  # the first is for each coordinate
+_NUMBERS_AT_ONCE = 2**20
 _SPIKE = 100  # times narrower than the scale, past which climbs stall
+_DECADES = 13  # narrower still, past which rounding decides
 
 
 class Differenced(Batched):
@@ -137,6 +145,54 @@ def _advance(
 
 
 @np.errstate(all="ignore")
+@leaf
+def _advance_often(
+    handle: Handle,
+    rounds: int,
+    climbs: _Climbs,
+    active: Integers,
+    trials: Floats,
+    heights: Floats,
+    slopes: Floats,
+    tolerance: float,
+) -> tuple[int, int]:
+    """As `_advance`, and again after each of so many ``rounds`` of evaluations, whose count comes second."""
+    count, evaluations = active.size, 0
+    for turn in range(rounds + 1):
+        if turn:
+            on_rows(handle, view(trials, 0, (count, trials.shape[1])), _BLOCK, heights, slopes)
+            evaluations += count
+        count = _advance(climbs, active, trials, view(heights, 0, (count,)), slopes, tolerance)
+    return count, evaluations
+
+
+def _burst(
+    density: Batched,
+    climbs: _Climbs,
+    active: Integers,
+    trials: Floats,
+    heights: Floats,
+    slopes: Floats,
+    tolerance: float,
+) -> tuple[Integers, Floats]:
+    """The climbs that go on, and their next trials. On the lanes, each thread takes some several steps."""
+    rounds, each = 0, density.cost + _OPERATIONS_IN_A_STEP * trials.shape[1]
+    if density.route == "lanes" and not density.evaluator:
+        affordable = min(limits.left(density.cost), _OPERATIONS_IN_A_BURST / each)
+        rounds = int(min(affordable / active.size, _MOST_ROUNDS))
+
+    def run(cut: slice) -> tuple[int, int]:
+        own = active[cut], trials[cut], heights[cut], slopes[cut]
+        with density.opened() if rounds else nullcontext(NO_FUNCTION) as handle:
+            return _advance_often(handle, rounds, climbs, *own, tolerance)
+
+    cuts = lane_slices(active.size, _BLOCK if rounds else active.size + WIDTH, rounds * each)
+    counts, evaluations = zip(*in_parallel(run, cuts), strict=True)
+    limits.count(sum(evaluations) * density.is_counted, density.cost)
+    going = np.concatenate([cut.start + np.arange(count) for cut, count in zip(cuts, counts, strict=True)])
+    return active[going], trials[going]
+
+
 def climb(
     density: Batched, starts: Floats, scale: Floats, tolerance: float = 1e-7
 ) -> tuple[Floats, Floats, Flags]:
@@ -149,14 +205,16 @@ def climb(
     (n, dim), trials = starts.shape, own(starts)
     heights, slopes = map(own, density(trials))
     climbs = _Climbs(
-        *(own(starts), heights, np.zeros(n, bool), own(np.broadcast_to(scale, starts.shape))),
+        *(own(starts), own(heights), np.zeros(n, bool), own(np.broadcast_to(scale, starts.shape))),
         *(np.zeros((n, dim)), np.zeros(n), np.zeros((n, dim))),
         *(np.empty((n * _MEMORY, dim)), np.empty((n * _MEMORY, dim)), np.empty(n * _MEMORY)),
         *(np.full(n, -1), np.zeros(n, np.int64)),
     )
     active = np.arange(n)
-    while count := _advance(climbs, active, trials, heights, slopes, float(tolerance)):
-        heights, slopes = map(own, density(trials[:count].copy()))
+    while active.size:
+        active, trials = _burst(density, climbs, active, trials, heights, slopes, float(tolerance))
+        if active.size:
+            heights, slopes = map(own, density(trials.copy()))
     return climbs.ends, climbs.heights, climbs.settled
 
 
@@ -185,18 +243,21 @@ def narrowed(density: Batched, x: Floats, scale: Floats) -> Floats:
     """``scale`` for each of ``x``, (n, dim), cut to about the width of any spike that it is on."""
 
     def falls(points: Floats, steps: Floats) -> Flags:
-        below, middle, above = (density.log_density(points + sign * steps) for sign in (-1, 0, 1))
+        heights = density.log_density(np.concatenate([points - steps, points, points + steps]))
+        below, middle, above = heights.reshape(3, -1)
         return np.maximum(below, above) < middle - 1
 
-    scales = np.tile(scale, (len(x), 1))
-    if not len(x):
-        return scales
-    rows, steps = np.flatnonzero(falls(x, scale / _SPIKE)), scale / _SPIKE
-    for j in np.flatnonzero(scale):
-        on_spikes, step = rows, steps[j]
-        while on_spikes.size and step > 1e-15 * scale[j]:
-            on_spikes = on_spikes[falls(x[on_spikes], step * np.eye(1, scale.size, j))]
-            scales[on_spikes, j] = step = step / 10
+    scales, dim = np.tile(scale, (len(x), 1)), scale.size
+    on_spikes = falls(x, scale / _SPIKE) if len(x) else np.zeros(0, bool)
+    pairs = np.argwhere(on_spikes[:, None] & (scale != 0))
+    for cut in even_slices(len(pairs), max(_NUMBERS_AT_ONCE // dim, 1)) if len(pairs) else []:
+        (rows, axes), steps = pairs[cut].T, scale / _SPIKE
+        for _ in range(_DECADES):
+            if not rows.size:
+                break
+            still = falls(x[rows], steps * (axes[:, None] == np.arange(dim)))
+            rows, axes, steps = rows[still], axes[still], steps / 10
+            scales[rows, axes] = steps[axes]
     return scales
 
 

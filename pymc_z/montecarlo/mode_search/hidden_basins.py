@@ -4,6 +4,8 @@ A narrow mode's basin is a tiny share of a broad distribution. A gradient costs 
 many points are screened by their gradients and few are climbed from.
 """
 
+from functools import partial
+
 import numpy as np
 
 from pymc_z.montecarlo.mode_search.ascent import Differenced
@@ -15,6 +17,7 @@ _NUMBERS_SCREENED = 2**18
 _MOST_SCREENED = 2**14
 _PEAKS_PROBED, _LINES, _LINE_ROUNDS = 8, 4, 3
 _STEPS = np.geomspace(0.01, 0.7, 16)
+_inner = partial(np.einsum, "ij,ij->i")
 
 
 def _images(broad: Mixture, peaks: list[Component], count: int, rng: np.random.Generator) -> Floats:
@@ -83,8 +86,10 @@ def promising_starts(
 @np.errstate(all="ignore")
 def most_astray(density: Batched, peaks: list[Component], x: Floats, count: int, discrete: Flags) -> Floats:
     """Of ``x``, the ``count`` whose gradients point least towards the nearest known peak."""
-    distances = [peak.squared_distance(np.where(discrete, peak.centre, x)) for peak in peaks]
-    nearest = np.argmin(distances, axis=0)
+    columns, nearest = np.asfortranarray(x), np.zeros(len(x), int)  # NumPy is slow along short rows
+    if len(peaks) > 1:
+        distances = [peak.squared_distance(np.where(discrete, peak.centre, columns)) for peak in peaks]
+        nearest = np.argmin(distances, axis=0)
     if _is_opaque(density):
         return x[
             np.argsort(_rises(density, np.array([p.centre for p in peaks]), nearest, x, discrete))[:count]
@@ -92,10 +97,10 @@ def most_astray(density: Batched, peaks: list[Component], x: Floats, count: int,
     heights, slopes = density(x)
     cosines = np.full(len(x), np.nan)
     for k, peak in enumerate(peaks):
-        mine = (nearest == k) & np.isfinite(heights)
-        towards, uphill = -peak.whiten(x[mine]) * ~discrete, peak.whiten_slope(slopes[mine]) * ~discrete
-        lengths = np.linalg.norm(towards, axis=1) * np.linalg.norm(uphill, axis=1)
+        mine = np.flatnonzero((nearest == k) & np.isfinite(heights))
+        away = peak.whiten(columns.T.take(mine, axis=1).T) * ~discrete
+        uphill = peak.whiten_slope(slopes.T.take(mine, axis=1).T) * ~discrete
+        distance, steepness = np.sqrt(_inner(away, away)), np.sqrt(_inner(uphill, uphill))
         # A point with no slope ranks first if it is away from the peak, as it is then at another.
-        at_the_peak = np.sum(towards**2, axis=1) < 1
-        cosines[mine] = np.where(at_the_peak, 1.0, np.sum(towards * uphill, axis=1) / (lengths + 0.01))
+        cosines[mine] = np.where(distance < 1, 1.0, -_inner(away, uphill) / (distance * steepness + 0.01))
     return x[np.argsort(cosines)[:count]]

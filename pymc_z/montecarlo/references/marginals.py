@@ -18,6 +18,7 @@ import numpy as np
 from pymc_z.montecarlo.references.mixture import Reference, log_t_constant, project
 from pymc_z.runtime.arrays import Floats, c_callback, cos_of_turn, exp, kernel, log, view
 from pymc_z.runtime.batched import NO_FUNCTION, Handle
+from pymc_z.runtime.blocks import in_parallel
 from pymc_z.runtime.random import Streams, fill_uniform, streams
 
 _KERNELS, _ROUNDS = 12, 40
@@ -62,8 +63,8 @@ def fit_marginals(x: Floats, unmixing: Floats | None = None) -> Marginals:
     middle, reach = (edges[:, -1:] + edges[:, :1]) / 2, (edges[:, -1:] - edges[:, :1]) / 2 + 1e-150
     centres, scales = edges[:, 1::2].copy(), np.diff(edges[:, ::2]) + 1e-4 * reach
     shares = np.full(centres.shape, 1 / _KERNELS)
-    for j, column in enumerate(columns):
-        _expectation_maximisation(np.ascontiguousarray(column), shares[j], centres[j], scales[j])
+    rows = list(zip(map(np.ascontiguousarray, columns), shares, centres, scales, strict=True))
+    list(in_parallel(lambda row: _expectation_maximisation(*row), rows))
     # The Cauchy has three tenths of its mass past twice its scale, where the kernels have next to none.
     beyond = np.mean(np.abs(columns - middle) > 2 * reach, axis=1, keepdims=True)
     wide = _WIDE_SHARE / (len(columns) + 1) + beyond / 0.3

@@ -53,7 +53,10 @@ class Component:
     basis: Floats = field(default_factory=lambda: np.zeros((0, 0)))
 
     def _stretched(self, z: Floats, stretch: Floats) -> Floats:
-        return z + (z @ self.basis.T * (stretch - 1)) @ self.basis if stretch.size else z
+        if not stretch.size:
+            return z
+        change = np.matmul(z @ self.basis.T, self.basis * (stretch - 1)[:, None], out=np.empty_like(z))
+        return np.add(z, change, out=change)
 
     def whiten(self, x: Floats) -> Floats:
         return self._stretched((x - self.centre) / self.scale, 1 / self.stretch)
@@ -80,7 +83,8 @@ class Component:
 
     def draw(self, count: int, rng: np.random.Generator) -> Floats:
         z = rng.standard_normal((count, self.centre.size))
-        return self.colour(z * np.sqrt(self.dof / rng.chisquare(self.dof, (count, 1))))
+        z *= np.sqrt(self.dof / rng.chisquare(self.dof, (count, 1)))
+        return self.colour(z)
 
 
 def log_t_constant(dof: float, dim: int) -> float:
@@ -99,6 +103,8 @@ class Mixture(Reference):
         return [replace(c, weight=c.weight * share) for c in self.components]
 
     def draw(self, count: int, rng: np.random.Generator) -> Floats:
+        if len(self.components) == 1:
+            return self.components[0].draw(count, rng)
         labels = rng.choice(len(self.components), count, p=[c.weight for c in self.components])
         x = np.empty((count, self.inputs))
         for k, component in enumerate(self.components):

@@ -1,5 +1,6 @@
 """Fit a Student-t mixture to weighted particles."""
 
+import math
 import statistics
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ from pymc_z.runtime.arrays import Floats
 
 _MOST_DIRECTIONS = 100
 _COMPONENT_COUNTS = (2, 4, 8, 14)
+_TAIL_POWERS = np.linspace(0, 1, 9)
 # More components slow every later step, so they must gain this much held-out log density.
 _WORTHWHILE_GAIN = 0.02
 
@@ -23,8 +25,8 @@ def principal_directions(variances: Floats, directions: Floats, size: float) -> 
     Pastur. Those within that band are pooled, which removes their noise.
     """
     variances = np.maximum(variances, 1e-15 * variances.max())
-    spread = 1.15 * np.sqrt(variances.size / size)
-    common, distinct = float(variances.mean()), np.zeros(variances.size, bool)
+    spread = 1.15 * math.sqrt(variances.size / size)
+    common, distinct = statistics.fmean(variances.tolist()), np.zeros(variances.size, bool)
     for _ in range(8):
         ratio, before = variances / common, common
         distinct = (ratio > (1 + spread) ** 2) | (ratio < max(1 - spread, 0) ** 2)
@@ -63,7 +65,7 @@ def _quantiles(x: Floats, shares: list[float]) -> Floats:
 
 def fit_clipped(x: Floats) -> Component:
     """The shape of equally weighted draws, which a few far ones cannot distort."""
-    low, high = _quantiles(x, [0.02, 0.98])
+    low, high = _quantiles(x := np.asfortranarray(x), [0.02, 0.98])
     reach = (high - low) / 2
     return fit_moments(np.clip(x, low - reach, high + reach), np.ones(len(x)), 5.0)
 
@@ -76,23 +78,24 @@ def _responsibilities(components: list[Component], distances: list[Floats]) -> F
 
 
 @np.errstate(over="ignore")  # most draws may lie on the centre itself
-def _with_best_tails(component: Component, distance: Floats, weights: Floats) -> Component:
-    """Choose the degrees of freedom, and a factor on the scale, by maximum likelihood on a grid."""
-    dim, weights = component.centre.size, weights / weights.sum()
-    dofs = np.geomspace(1.0, 24.0 + 4 * dim, 9)[:, None]
-    factors = np.full(dofs.shape, np.exp(weights @ np.log(distance + 1e-300)) / dim + 1e-300)
+def _best_tails(dim: int, distance: Floats, weights: Floats) -> tuple[float, float]:
+    """The degrees of freedom, and a factor on the squared scale, by maximum likelihood on a grid."""
+    dofs, weights = (24.0 + 4 * dim) ** _TAIL_POWERS, weights / weights.sum()
+    factors = np.full(dofs.size, np.exp(weights @ np.log(distance + 1e-300)) / dim + 1e-300)
+    weighted = weights * distance
     for _ in range(4):
-        pull = (dofs + dim) / (dofs + distance / factors) * weights
-        factors = (pull @ distance / dim / pull.sum(axis=1))[:, None] + 1e-300
-    constants = np.array([log_t_constant(dof, dim) for dof in dofs[:, 0]]) - dim / 2 * np.log(factors[:, 0])
-    best = np.argmax(constants - (dofs[:, 0] + dim) / 2 * (np.log1p(distance / factors / dofs) @ weights))
-    factor = float(factors[best, 0])
-    return replace(component, dof=float(dofs[best, 0]), scale=component.scale * factor**0.5)
+        pull = 1 / ((dofs * factors)[:, None] + distance)
+        factors = pull @ weighted / (pull @ weights) / dim + 1e-300
+    constants = np.array([log_t_constant(dof, dim) for dof in dofs.tolist()]) - dim / 2 * np.log(factors)
+    best = np.argmax(
+        constants - (dofs + dim) / 2 * (np.log1p(distance / (dofs * factors)[:, None]) @ weights)
+    )
+    return float(dofs[best]), float(factors[best])
 
 
 def _expectation_maximisation(x: Floats, weights: Floats, shares: Floats, rounds: int) -> list[Component]:
     """``shares``, (components, n), is the first division of the particles."""
-    dim = x.shape[1]
+    x, dim = np.asfortranarray(x), x.shape[1]  # NumPy is slow along short rows
     pulls, dofs = np.ones_like(shares), [8.0 + dim] * len(shares)
     for turn in range(rounds):
         owned = shares * weights
@@ -100,13 +103,16 @@ def _expectation_maximisation(x: Floats, weights: Floats, shares: Floats, rounds
         components, distances = [], []
         for k in np.flatnonzero(sizes >= min(12.0, sizes.max())):
             mine = np.flatnonzero(shares[k] > 1e-3 * shares[k].max())
-            component = fit_moments(x[mine], (owned[k] * pulls[k])[mine], dofs[k], sizes[k])
-            distance = component.squared_distance(x)
+            own, dof, factor = owned[k].take(mine), dofs[k], 1.0
+            shape = fit_moments(x.T.take(mine, axis=1).T, own * pulls[k].take(mine), dof, sizes[k])
+            distance = shape.squared_distance(x)
             if turn == rounds - 1 or turn % 4 == 1:
-                component = _with_best_tails(component, distance[mine], owned[k, mine])
-                distance = component.squared_distance(x)
-            components.append(replace(component, weight=owned[k].sum()))
+                dof, factor = _best_tails(dim, distance.take(mine), own)
+                distance = np.minimum(distance, 1e200 * min(factor, 1.0)) / factor
+            components.append(replace(shape, weight=owned[k].sum(), dof=dof, scale=shape.scale * factor**0.5))
             distances.append(distance)
+        if turn == rounds - 1:
+            break
         shares, dofs = _responsibilities(components, distances), [c.dof for c in components]
         pulls = np.array([(c.dof + dim) / (c.dof + d) for c, d in zip(components, distances, strict=True)])
     return components
@@ -114,7 +120,7 @@ def _expectation_maximisation(x: Floats, weights: Floats, shares: Floats, rounds
 
 def _first_division(x: Floats, weights: Floats, count: int, rng: np.random.Generator) -> Floats:
     """k-means++ seeds and a few of Lloyd's steps, on standardised coordinates."""
-    low, middle, high = _quantiles(x, [0.02, 0.5, 0.98])
+    low, middle, high = _quantiles(x := np.asfortranarray(x), [0.02, 0.5, 0.98])
     z = np.clip((x - middle) / (high - low + 1e-300), -2, 2)
     nearest, seeds = np.ones(len(x)), []
     for _ in range(count):

@@ -15,7 +15,7 @@ from pymc_z.montecarlo.references.mixture import Mixture, Reference
 from pymc_z.montecarlo.smc.moves import Move, Walkers
 from pymc_z.runtime import limits
 from pymc_z.runtime.arrays import Floats
-from pymc_z.runtime.blocks import in_parallel
+from pymc_z.runtime.blocks import in_parallel, lane_slices
 from pymc_z.runtime.random import streams
 
 _Result = TypeVar("_Result")
@@ -81,10 +81,10 @@ class Tempered:
         rng: np.random.Generator,
     ) -> list[_Result]:
         """``work`` on each block of ``count`` particles, which pay for these moves or for one evaluation."""
-        size = min(self.width, -(-count // 2))
-        cuts = [slice(first, min(first + size, count)) for first in range(0, count, size)]
         evaluations = max(sum(move.evaluations for move in moves), 1)
-        with limits.paid(count * evaluations, max(sum(map(self.cost_of, moves)) / evaluations, self.cost)):
+        cost = max(sum(map(self.cost_of, moves)) / evaluations, self.cost)
+        cuts = lane_slices(count, self.width, evaluations * cost)
+        with limits.paid(count * evaluations, cost):
             tasks = list(zip(cuts, rng.spawn(len(cuts)), strict=True))
             return list(in_parallel(lambda task: work(*task), tasks))
 
