@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -55,10 +57,14 @@ class GoodnessOfFit(Judged):
         return cls(table, whole, pd.DataFrame(simulated.T, index), tuple(problems))
 
     def _summary(self) -> list[str]:
-        lines = [f"Goodness of fit, by {self.simulations.shape[1]:,} simulated data sets"]
+        missed = self.p_values < 0.05
+        lines = [
+            f"Goodness of fit: {sum(~missed)} of {len(missed)} reproduced, "
+            f"by {self.simulations.shape[1]:,} simulated data sets"
+        ]
         for name, rows in self.table.groupby("statistic", sort=False):
             count = f"{_is_outside(rows).sum()} of {len(rows)} outside the simulations' 95% range"
-            verdict = "NOT REPRODUCED, " * bool(self.p_values[name] < 0.05)
+            verdict = "NOT REPRODUCED, " * bool(missed[name])
             lines.append(f"{name}: {verdict}p = {self.p_values[name]:.2g}; {count}")
         return lines
 
@@ -78,7 +84,8 @@ def plot_goodness_of_fit(result: Any, *, axes: Any = None) -> Any:
     """Plot each statistic of the data over the 95% range of the simulations, in a panel for each kind.
 
     ``result`` is a `Fit`, or what its `goodness_of_fit` returned. Past 30 entries, a panel sorts them by the
-    simulations' mean. Returns the Matplotlib axes.
+    simulations' mean. A dotted line stands for bins that are empty in the data and in every simulation.
+    Returns the Matplotlib axes.
 
     Examples
     --------
@@ -108,6 +115,13 @@ def plot_goodness_of_fit(result: Any, *, axes: Any = None) -> Any:
 
 def _panel(ax: Any, rows: pd.DataFrame) -> None:
     places, labels = np.arange(len(rows)), list(map(str, rows.index))
+    # The table leaves out the bins of a count that are always empty.
+    is_after_gap = [
+        isinstance(a, Integral) and isinstance(b, Integral) and b != a + 1 for a, b in pairwise(rows.index)
+    ]
+    places += np.cumsum([False, *is_after_gap])
+    for place in places[1:][is_after_gap]:
+        ax.axvline(place - 1, color="0.6", linestyle=":", linewidth=1)
     if is_few := len(rows) <= _MOST_LABELLED:
         ax.set_xticks(places, labels, rotation=90 * (sum(map(len, labels)) > 40), parse_math=False)
     elif is_ordered := all(label.isdigit() or label == "inf" for label in labels):

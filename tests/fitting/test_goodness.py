@@ -124,6 +124,16 @@ def test_p_values_are_uniform_where_the_data_are_like_the_simulations():
     assert stats.chisquare(np.bincount(np.rint(20 * np.array(p)).astype(int))[1:]).pvalue > 1e-3
 
 
+def test_a_plot_leaves_a_gap_for_empty_bins_and_the_headline_counts_the_misfits():
+    counts = np.vstack([[1, 1, 9, 1], np.ones((30, 4))])
+    result = GoodnessOfFit.of({"distance": ([1, 2, 7, "inf"], counts), "one": (["a"], counts[:, :1])}, [])
+    ax, _ = pz.plot_goodness_of_fit(result)
+    assert ax.get_xticks().tolist() == [0, 1, 3, 4]
+    assert [line.get_xdata()[0] for line in ax.lines] == [2]
+    assert repr(result).startswith("Goodness of fit: 1 of 2 reproduced")
+    plt.close()
+
+
 def test_bad_arguments_are_refused(uncoupled):
     with pytest.raises(InputError, match="simulations"):
         uncoupled.goodness_of_fit(5)
