@@ -27,7 +27,8 @@ PROGRESS_BAR = re.compile(r"(?:^ +Step +Grad *\n)?^ +Progress .*\n(?:^ *[─━]
 
 def with_results(match: re.Match[str], printed: str, pictures: list[Path], page: Path) -> str:
     """A picture keeps the description that was written for it."""
-    printed = "\n".join(line.rstrip() for line in PROGRESS_BAR.sub("", printed).splitlines()).strip("\n")
+    printed = "\n".join(line.rstrip() for line in PROGRESS_BAR.sub("", printed).splitlines())
+    printed = re.sub(r"\n{3,}", "\n\n", printed).strip("\n")
     descriptions = iter(re.findall(r"!\[(.*)\]", match["pictures"]))
     links = [f"\n![{next(descriptions, '')}]({os.path.relpath(path, page.parent)})\n" for path in pictures]
     return match["kept"] + (printed and f"\n```text\n{printed}\n```\n") + "".join(links)

@@ -26,16 +26,17 @@ def main():
             support="count",
             observed=counts,
         )
-        flexible = pz.sample_posterior(random_seed=1)
+        flexible = pz.sample_posterior(target_accept=0.95, random_seed=1)  # a and nu lie on a narrow ridge
     with models["Poisson"]:
         pm.Poisson("y", pt.exp(pm.Normal("a")), observed=counts)
         plain = pm.sample(random_seed=1)
-        pm.compute_log_likelihood(plain)
-        pm.sample_posterior_predictive(plain, extend_inferencedata=True, random_seed=1)
+        pm.compute_log_likelihood(plain, progressbar=False)
+        pm.sample_posterior_predictive(plain, extend_inferencedata=True, random_seed=1, progressbar=False)
     traces = dict(zip(models, (flexible, plain), strict=True))
-    print(az.summary(flexible))
-    print(az.compare(traces))
-    print(table := pz.compare({name: pz.estimate_z(model, random_seed=1) for name, model in models.items()}))
+    print(az.summary(flexible, round_to=2)[["mean", "sd", "r_hat"]])
+    print("By leave-one-out cross-validation:", az.compare(traces)[["elpd_diff", "dse"]].round(1), sep="\n")
+    table = pz.compare({name: pz.estimate_z(model, random_seed=1) for name, model in models.items()})
+    print(table.round(3).to_string())
 
     figure, (left, right) = plt.subplots(1, 2, figsize=(12, 3.8), layout="constrained")
     values = np.arange(14)

@@ -25,10 +25,11 @@ def main():
     marriages.add_node("Pucci")  # NetworkX leaves out the family with no tie
     for name, terms in TERMS.items():
         fit = pz.fit(model=model_of(marriages, terms), random_seed=1)
-        print(f"{name}: AIC {fit.aic:.1f}", fit.summary(), sep="\n")
+        print(f"{name}: AIC {fit.aic:.1f}", fit.summary().round(2), sep="\n")
 
     models = {name: model_of(marriages, terms, sd=10**0.5) for name, terms in TERMS.items()}
-    print(table := pz.compare({name: pz.estimate_z(model, random_seed=1) for name, model in models.items()}))
+    table = pz.compare({name: pz.estimate_z(model, random_seed=1) for name, model in models.items()})
+    print(table.round(3).to_string())
     idata = pz.sample_posterior(model=models["edges and triangles"], random_seed=1)
 
     figure, (left, middle, right) = plt.subplots(1, 3, figsize=(14, 4.2), layout="constrained")

@@ -32,8 +32,9 @@ def main():
         pz.Ising("s", 0, pm.Data("J", 0.0), edges=lattice, shape=(SIDE, SIDE))
         for seed, coupling in enumerate(couplings):
             pm.set_data({"J": coupling})
-            results.append(pz.ais(random_seed=seed))
-            print(f"J = {coupling:.2f}: {results[-1]}; Kaufman {kaufman(coupling):.3f}")
+            results.append(found := pz.ais(random_seed=seed))
+            exact = kaufman(coupling)
+            print(f"J = {coupling:.2f}: log Z = {found.log_z:.3f} ± {found.se:.3f}; Kaufman {exact:.3f}")
 
     figure, axes = plt.subplot_mosaic("AAABBB;CCDDEE", figsize=(10, 7), layout="constrained")
     log_z, se = np.transpose([(result.log_z, result.se) for result in results])

@@ -36,9 +36,10 @@ def main():
         "one for all pairs": network(answers, lambda: pm.Normal("J", 0, 0.5)),
         "one for each pair": network(answers, lambda: pm.Normal("J", 0, 0.5, dims="pair")),
     }
-    print(table := pz.compare({name: pz.estimate_z(model, random_seed=1) for name, model in models.items()}))
+    table = pz.compare({name: pz.estimate_z(model, random_seed=1) for name, model in models.items()})
+    print(table[["log_z", "se", "log_bf", "reliable"]].round(3))
     idata = pz.sample_posterior(model=models["one for each pair"], posterior_predictive=False, random_seed=1)
-    print(az.summary(idata))
+    print(az.summary(idata, var_names="J", round_to=2)[["mean", "sd", "r_hat"]])
 
     figure, (left, right) = plt.subplots(1, 2, figsize=(12, 3.8), layout="constrained")
     low, middle, high = idata.posterior["J"].quantile([0.025, 0.5, 0.975], ("chain", "draw")).to_numpy()
