@@ -31,6 +31,12 @@ _OF_DATA = {
         "in another order, and no shared predictor shows that the rows are the same.",
         "Give each the same outcome, with its rows in the same order.",
     ),
+    Match.OTHER_MEASURE: (
+        "different_data",
+        "One model gives the data a probability and the other a density ({models}), so the ratio of their Z "
+        "depends on the data's units.",
+        "Give both a discrete likelihood, or both a continuous one.",
+    ),
     Match.UNCHECKED: (
         "unchecked_data",
         "The data could not be checked ({models}), as the potential {potentials} counts as a likelihood, and "

@@ -190,9 +190,10 @@ class Job:
         bounds, margin = estimate.bounds, 3 * correction.se
         runner = self.effort.runner
         kept = runner.checkpoint.notes if runner.checkpoint else []
-        routes = routes_taken()
-        if estimate.as_written or routes - {"lanes", "JAX"}:
-            kept = [f"The density ran on the {' and the '.join(sorted(routes))}.", *kept]
+        if slow := " and a ".join(sorted(routes_taken() - {"lanes", "JAX"})):
+            kept = [f"The fast compiler lacks part of this model, so that ran in a slower {slow}.", *kept]
+        elif estimate.as_written:
+            kept = ["All of the model ran on the fast compiler.", *kept]
         evidence = Evidence(
             estimate.log_z + shift,
             parts.total,

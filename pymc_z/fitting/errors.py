@@ -171,10 +171,15 @@ def natural_errors(problem: FitProblem, theta: Floats, spread: Sandwich) -> Erro
     size = problem.space.dim
     natural, slots = problem.space.natural_function(problem.model.free_RVs)
 
-    steps = 1e-5 * (1 + np.abs(theta[:size]))
-    ahead, behind = (natural(theta[:size] + sign * np.diag(steps))[1] for sign in (1, -1))
-    jacobian = (ahead - behind).T / (2 * steps)
+    def jacobian_at(point: Floats) -> Floats:
+        steps = 1e-5 * (1 + np.abs(point))
+        ahead, behind = (natural(point + sign * np.diag(steps))[1] for sign in (1, -1))
+        return (ahead - behind).T / (2 * steps)
+
+    jacobian, lost = jacobian_at(theta[:size]), (spread.unknown | spread.idle)[:size]
     se = np.linalg.norm(jacobian @ spread.root[:size], axis=1)
-    se[jacobian[:, (spread.unknown | spread.idle)[:size]].any(axis=1)] = np.inf
+    if lost.any():  # a parameter that has run onto its bound no longer moves with its coordinate
+        for slopes in jacobian, jacobian_at(np.where(lost, 0.0, theta[:size])):
+            se[slopes[:, lost].any(axis=1)] = np.inf
     own = np.where(spread.unknown, np.inf, np.linalg.norm(spread.root, axis=1))[size:]
     return Errors(unflatten(se, slots), float(own[0]) if own.size else None)

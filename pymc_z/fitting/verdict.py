@@ -74,7 +74,10 @@ def of_fitted_energy(fitted: Fitted, *, weighs_modes: bool, rng: np.random.Gener
         data, draws = _search(fitted, space, problem.dim <= _MOST_DIMENSIONS_SEARCHED, rng)
     except InfiniteMassError:
         cause = "The fitted energy has no finite Z: it falls, or stays level, somewhere beyond the data."
-        remedy = "Add a term that confines it, and keep its coefficient positive, as with pm.HalfFlat."
+        remedy = (
+            "If the data have a bound, declare it, as with support='positive'. Otherwise add a term that "
+            "confines it, and keep its coefficient positive, as with pm.HalfFlat."
+        )
         return [Problem("infinite_z", cause, remedy)]
     except SamplingError:
         cause = "The fitted energy is not finite near the data."

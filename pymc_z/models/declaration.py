@@ -226,11 +226,12 @@ def _link(
     try:
         value = energy(x, *stand_ins)
         value = pt.as_tensor_variable(value.values if labelled.is_labelled(value) else value)
-    except (TypeError, ValueError, IndexError, NotImplementedError) as error:
+    # PyTensor recurses without end on x["name"].
+    except (TypeError, ValueError, IndexError, NotImplementedError, RecursionError) as error:
         raise InputError(
             f"The energy of {name!r} failed on a symbolic x with {x.ndim} dimensions and {len(tensors)} "
             f"parameters: {error}. It must take (x, *params), use pm.math or pytensor.tensor in place of "
-            "math, NumPy and `if`, and return a scalar. "
+            "math, NumPy and `if`, and return a scalar. Its x is a single row, indexed by position. "
             + ("For a vector x, pass shape= or dims=." if by_row is None else ONE_ROW)
         ) from error
     if value.ndim != 0:

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 Hashes = NDArray[np.uint64]
 
-PREDICTORS, EXCHANGEABLE = "predictor_digests", "exchangeable"
-"""Attributes of each variable in ``observed_data``."""
+PREDICTORS, EXCHANGEABLE, DISCRETE = "predictor_digests", "exchangeable", "discrete"
+"""Attributes of each variable in ``observed_data``. The last is absent where it is not known."""
 POTENTIALS, NUMBERS = "likelihood_potentials", "digests"
 """The group with a variable for each potential that counts as a likelihood, and that variable's attribute."""
 MODULUS = 2**64

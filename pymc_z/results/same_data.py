@@ -21,6 +21,8 @@ class Match(Enum):
     DIFFERENT = auto()
     UNMATCHED_ROWS = auto()
     """The same values in another order, with nothing to show that the rows are the same."""
+    OTHER_MEASURE = auto()
+    """The same values, to some of which one model gives a probability and the other a density."""
     UNCHECKED = auto()
     """A likelihood is a potential, and what it holds does not match the other's data."""
     SAME_AS_FAR_AS_SEEN = auto()
@@ -31,7 +33,7 @@ def match(a: Groups, b: Groups) -> Match:
     """Of the groups of two traces."""
     observed = _match_observed(a, b)
     if POTENTIALS not in a and POTENTIALS not in b:
-        return observed
+        return Match.OTHER_MEASURE if observed is Match.SAME and _differ_in_measure(a, b) else observed
     mine, theirs = ({n for n in digests.stored_numbers(groups) if n.size > 1} for groups in (a, b))
     if mine == theirs and observed is Match.SAME and (mine or _outcomes(a)):
         return Match.SAME_AS_FAR_AS_SEEN
@@ -56,6 +58,16 @@ def potentials_in(*traces: Groups) -> str:
 
 def _outcomes(groups: Groups) -> list[xr.DataArray]:
     return list(groups.get("observed_data", xr.Dataset()).values())
+
+
+def _differ_in_measure(a: Groups, b: Groups) -> bool:
+    """Whether the values that are discrete in one and those continuous in the other must overlap."""
+
+    def count(groups: Groups, discrete: bool) -> int:
+        return sum(own.size for own in _outcomes(groups) if own.attrs.get(digests.DISCRETE) == discrete)
+
+    size = sum(own.size for own in _outcomes(a))
+    return any(count(a, discrete) + count(b, not discrete) > size for discrete in (True, False))
 
 
 def _joined(outcomes: list[xr.DataArray]) -> digests.Hashes:

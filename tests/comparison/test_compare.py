@@ -1,6 +1,7 @@
 """Tables of models, Bayes factors, and how results read."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -115,6 +116,23 @@ def test_the_same_data_held_differently_are_not(narrow, parts):
     factor = pz.bayes_factor(narrow, normal_mean(*parts))
     assert factor.reliable
     assert abs(factor.log_bf) < 4 * factor.se
+
+
+def test_a_probability_over_a_density_is_no_bayes_factor(tmp_path):
+    def evidence(likelihood):
+        with pm.Model():
+            likelihood(pm.Gamma("rate", 2, 1), observed=[0, 3, 1, 2])
+            return pz.exact(progressbar=False)
+
+    def of_counts(value, rate):
+        return pm.logp(pm.Poisson.dist(rate), value)
+
+    poisson, normal = evidence(partial(pm.Poisson, "y")), evidence(partial(pm.Normal, "y"))
+    normal.to_netcdf(tmp_path / "normal.nc")
+    for pair in (poisson, normal), (pz.load(tmp_path / "normal.nc"), poisson):
+        with pytest.warns(pz.ReliabilityWarning, match="a probability and the other a density"):
+            assert not pz.bayes_factor(*pair).reliable
+    assert pz.bayes_factor(poisson, evidence(partial(pm.CustomDist, "y", logp=of_counts))).reliable
 
 
 def test_an_improper_prior_that_is_not_shared_is_warned_of(narrow):

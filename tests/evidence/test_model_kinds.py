@@ -291,3 +291,10 @@ def test_a_very_vague_prior_on_a_precision():
     assert_log_z(
         pz.estimate_z(model, **QUIET), stats.multivariate_t(shape=np.eye(8) + 1e4, df=0.002).logpdf(Y)
     )
+
+
+def test_the_result_says_when_part_of_a_model_ran_slowly():
+    with pm.Model():
+        pm.Normal("y", pt.sort(pm.Normal("x", shape=2))[0], observed=0.5)
+        evidence = pz.importance(random_seed=1, progressbar=False)
+    assert any("slower Numba loop" in note for note in evidence.notes)

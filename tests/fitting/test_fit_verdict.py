@@ -89,6 +89,13 @@ def test_parameters_that_the_data_cannot_tell_apart(method):
     assert np.isinf(result.se["theta"]).tolist() == [True, True, False]
 
 
+def test_a_parameter_that_runs_onto_its_bound_has_no_error_either():
+    with pm.Model() as model:
+        pz.Energy("x", pm.HalfFlat("rate"), energy=lambda x, rate: rate * x, observed=np.abs(Y))
+    with pytest.warns(pz.ReliabilityWarning, match="support='positive'"):
+        assert pz.fit(model=model, progressbar=False).se["rate"] == np.inf
+
+
 def test_a_kink_is_refused_by_score_matching_alone():
     with pm.Model():
         pz.Energy("x", pm.HalfFlat("rate"), energy=lambda x, rate: rate * abs(x), observed=Y)

@@ -175,6 +175,7 @@ def test_prior_predictive_sampling_names_the_samplers_to_use():
         ({"energy": lambda x: x if x > 0 else -x}, "use pm.math"),
         ({"energy": lambda x: x[0] + x[1]}, "pass shape="),
         ({"energy": lambda x, a: a * x}, r"must take \(x, \*params\)"),
+        ({"energy": lambda x: x["height"], "shape": 2}, "indexed by position"),
         ({"observed": [np.nan]}, "Every entry .* is missing"),
     ],
 )

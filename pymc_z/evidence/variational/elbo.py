@@ -299,7 +299,7 @@ def _of_evidence(job: Job, evidence: Evidence, gap: float, se: float) -> list[Pr
             "checked that the evidence is of these data."
         )
         return [Problem("unchecked_data", cause, remedy)]
-    if data in (Match.DIFFERENT, Match.UNMATCHED_ROWS):
+    if data in (Match.DIFFERENT, Match.UNMATCHED_ROWS, Match.OTHER_MEASURE):
         return [Problem("different_data", "The evidence is of other data, so the gap means nothing.", remedy)]
     rounding = thresholds.LOG_DENSITY_ROUNDING * (1 + abs(evidence.log_z))
     shift = 0.0 if evidence.idata is None else abs(evidence.correction - job.correction.value)
