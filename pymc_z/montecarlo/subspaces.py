@@ -6,11 +6,11 @@ and all the rows of a batch have the same number k of free coordinates.
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import numpy as np
 
-from pymc_z.montecarlo.mode_search.ascent import climb
+from pymc_z.montecarlo.mode_search.ascent import InPython, climb
 from pymc_z.montecarlo.references.mixture import log_t_constant
 from pymc_z.montecarlo.rowwise.weights import flattened
 from pymc_z.runtime.arrays import Flags, Floats, Integers
@@ -68,18 +68,10 @@ def _evaluated(density: Batched, frames: Frames, z: Floats) -> tuple[Floats, Flo
     return values.reshape(z.shape[:2]), slopes
 
 
-class _InFrames(Batched):
+def _in_frames(density: Batched, frames: Frames, x: Floats) -> tuple[Floats, Floats]:
     """The density as `climb` takes it: of z, with the number of its row as a last coordinate."""
-
-    def __init__(self, density: Batched, frames: Frames) -> None:
-        self._density, self._frames = density, frames
-
-    def opened(self) -> Any:
-        raise NotImplementedError("compiled kernels know nothing of frames")
-
-    def __call__(self, x: Floats) -> tuple[Floats, Floats]:
-        values, slopes = _evaluated(self._density, self._frames[x[:, -1].astype(int)], x[:, None, :-1])
-        return values[:, 0], np.column_stack([slopes[:, 0], np.zeros(len(x))])
+    values, slopes = _evaluated(density, frames[x[:, -1].astype(int)], x[:, None, :-1])
+    return values[:, 0], np.column_stack([slopes[:, 0], np.zeros(len(x))])
 
 
 @np.errstate(all="ignore")
@@ -93,7 +85,8 @@ def at_peaks(density: Batched, start: Frames) -> Frames:
     for _ in range(_MOST_REFRAMINGS if k else 0):
         own, count = frames[rows], rows.size
         origins = np.column_stack([np.zeros((count, k)), np.arange(count)]).astype(float)
-        ends = climb(_InFrames(density, own), origins, np.append(np.ones(k), 0.0), _SMALLEST_RISE)[0]
+        framed = InPython(partial(_in_frames, density, own))
+        ends = climb(framed, origins, np.append(np.ones(k), 0.0), _SMALLEST_RISE)[0]
         own = own.moved(ends[:, :-1])
         slopes = _evaluated(density, own, np.broadcast_to(steps, (count, 2 * k, k)))[1]
         hessian = slopes[:, k:] - slopes[:, :k]

@@ -47,7 +47,7 @@ def even_slices(count: int, most: int) -> list[slice]:
 def lane_slices(count: int, most: int, operations: float) -> list[slice]:
     """As `even_slices`, in whole sets of lanes; and at least two, if each of ``count`` takes long enough."""
     sets, most = -(-count // WIDTH), max(most // WIDTH, 1)
-    if count * operations > _OPERATIONS_IN_A_TASK / 2:
+    if count * operations > _OPERATIONS_IN_A_TASK:
         most = min(most, -(-sets // 2))
     return [slice(cut.start * WIDTH, min(cut.stop * WIDTH, count)) for cut in even_slices(sets, most)]
 

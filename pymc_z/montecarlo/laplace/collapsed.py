@@ -9,10 +9,10 @@ import numpy as np
 
 from pymc_z.montecarlo.laplace.conditional import Laplace, Normal
 from pymc_z.montecarlo.laplace.corrections import ByGroup, Correction, by_group, fewest_points
-from pymc_z.montecarlo.mode_search.ascent import climb, has_a_valley
+from pymc_z.montecarlo.mode_search.ascent import InPython, climb, has_a_valley
 from pymc_z.runtime import limits
 from pymc_z.runtime.arrays import Floats
-from pymc_z.runtime.batched import Batched, Callback
+from pymc_z.runtime.batched import Batched
 from pymc_z.runtime.blocks import even_slices, in_parallel, lane_slices
 from pymc_z.runtime.locking import cached_property
 from pymc_z.runtime.simd.lanes import WIDTH
@@ -211,7 +211,5 @@ def has_one_mode(laplace: Laplace, normal: Normal, starts: Floats, rng: np.rando
         return values, np.column_stack([normal.factor.whiten(slopes).T, np.zeros(len(z))])
 
     first = np.column_stack([np.zeros_like(starts), np.arange(len(starts))])
-    ends = field_at(
-        climb(Callback(dim + 1, dim + 1, standardised), first, np.append(np.ones(dim), 0), 0.01)[0]
-    )
+    ends = field_at(climb(InPython(standardised), first, np.append(np.ones(dim), 0), 0.01)[0])
     return not any(has_a_valley(lambda x: heights(x)[0], mode, end[None], _SHALLOW)[0] for end in ends)

@@ -128,7 +128,8 @@ class Laplace:
     def block(self) -> int:
         """The particles to fit together: what fills a cache, or else a few sets of lanes."""
         size = self.conditional.density.inputs + self.layout.rows.size
-        count = np.clip(_NUMBERS_IN_A_BLOCK // self.conditional.dim, 4 * WIDTH, 256)
+        most = np.clip(4 * _NUMBERS_IN_A_BLOCK // size, 256, 4096)
+        count = np.clip(_NUMBERS_IN_A_BLOCK // self.conditional.dim, 4 * WIDTH, most)
         return WIDTH * max(int(min(count, _MOST_NUMBERS_IN_A_BLOCK // size)) // WIDTH, 1)
 
     def near(self, normal: Normal) -> Laplace:

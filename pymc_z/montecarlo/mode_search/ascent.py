@@ -12,7 +12,7 @@ import numpy as np
 from pymc_z.montecarlo.dequantisation import Dequantisation
 from pymc_z.runtime import limits
 from pymc_z.runtime.arrays import Flags, Floats, Integers, apart, leaf, scratch, view
-from pymc_z.runtime.batched import NO_FUNCTION, Batched, Handle, on_rows
+from pymc_z.runtime.batched import NO_FUNCTION, Batched, Evaluate, Handle, on_rows
 from pymc_z.runtime.blocks import even_slices, in_parallel, lane_slices
 from pymc_z.runtime.simd.lanes import WIDTH
 
@@ -26,23 +26,34 @@ _SPIKE = 100  # times narrower than the scale, past which climbs stall
 _DECADES = 13  # narrower still, past which rounding decides
 
 
-class Differenced(Batched):
+class InPython(Batched):
+    """A function that takes each batch whole, on the caller's thread. No kernel can call it."""
+
+    def __init__(self, function: Evaluate) -> None:
+        self._function = function
+
+    def opened(self) -> Any:
+        raise NotImplementedError("compiled kernels cannot call this density")
+
+    def __call__(self, x: Floats) -> tuple[Floats, Floats]:
+        return self._function(x)
+
+
+class Differenced(InPython):
     """A density that has no gradient, with one by central differences. Calls count if it ``is_opaque``."""
 
     def __init__(self, density: Batched, steps: Floats, is_opaque: bool = False) -> None:
+        super().__init__(self._with_slopes)
         self.is_opaque = is_opaque
         self._density, self._steps, self.inputs, self.outputs = density, steps, density.inputs, density.inputs
         self.operations = density.operations
         self.costing(density.cost)
 
-    def opened(self) -> Any:
-        raise NotImplementedError("compiled kernels cannot take differences")
-
     def log_density(self, x: Floats) -> Floats:
         return self._density.log_density(x)
 
     @np.errstate(invalid="ignore")
-    def __call__(self, x: Floats) -> tuple[Floats, Floats]:
+    def _with_slopes(self, x: Floats) -> tuple[Floats, Floats]:
         slopes = np.zeros(x.shape)
         for j in np.flatnonzero(self._steps):
             step = self._steps[j] * np.eye(1, self.inputs, j)
