@@ -6,19 +6,22 @@ optimised, once, together with its parts.
 """
 
 import gc
+import inspect
+import pickle
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite import ir
-from numba.core import cgutils
-from numba.core.caching import FunctionCache
+from numba.core import cgutils, config, serialize
+from numba.core.caching import NullCache
 from numba.core.ccallback import CFunc
 from numba.core.codegen import JITCodeLibrary
-from numba.core.compiler import Compiler
+from numba.core.compiler import Compiler, CompileResult
 from numba.core.registry import CPUDispatcher
 
+from pymc_z.runtime.simd import store
 from pymc_z.runtime.simd.lanes import INDEX, declare
 
 _BYTES, _LINE = cgutils.voidptr_t, 64
@@ -139,16 +142,38 @@ class _Kernel(CPUDispatcher):
         return self.callee._numba_type_
 
 
-class _Cache(FunctionCache):
+class _Cache(NullCache):
+    """Numba's own would run stale code.
+
+    It watches only the function's own file. And its index can point to another signature's code, or an older
+    release's, if two processes write at once or the disk is full.
+    """
+
+    def __init__(self, function: Any) -> None:
+        self._name = function.__module__, function.__qualname__, function.__code__.co_firstlineno
+
+    def _key(self, signature: Any) -> str:
+        return store.key_of(self._name, signature, config.BOUNDSCHECK, config.OPT, config.DEBUGINFO_DEFAULT)
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        if not (entry := store.read("kernels", self._key(signature))):
+            return None
+        context.refresh()
+        kept, parts = pickle.loads(entry)
+        return (
+            CompileResult._rebuild(context, *parts) if kept == signature else None
+        )  # types can share names
+
     def save_overload(self, signature: Any, compiled: Any) -> None:
-        with suppress(OSError):  # as on a full disk
-            super().save_overload(signature, compiled)
+        if not compiled.library.has_dynamic_globals:  # addresses in this process
+            store.write("kernels", self._key(signature), serialize.dumps((signature, compiled._reduce())))
 
 
 def cached(compiled: Any) -> Any:
-    """As Numba's ``cache=True``, but where nothing can be written each process compiles for itself."""
-    with suppress(RuntimeError):  # Numba found no folder
-        compiled._cache = _Cache(compiled.__wrapped__)
+    """As Numba's ``cache=True``, for a function that this package's source alone defines."""
+    function = inspect.unwrap(compiled)
+    if str(function.__module__).startswith("pymc_z.") and not function.__closure__:
+        compiled._cache = _Cache(function)
     return compiled
 
 

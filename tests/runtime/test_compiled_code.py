@@ -1,9 +1,13 @@
 """Machine code: what is kept on disk, what kernels borrow, and other processors."""
 
+import errno
 import os
 import pickle
 import subprocess
 import sys
+from collections import namedtuple
+from pathlib import Path
+from unittest.mock import Mock
 
 import llvmlite.binding as llvm
 import numba
@@ -62,10 +66,11 @@ def test_code_is_compiled_once_for_each_program(folder, compiled):
 
 def test_code_is_not_shared_between_compilers_or_processors(folder, compiled, monkeypatch):
     assert is_compiled_anew(compiled)
-    monkeypatch.setattr(jit, "_COMPILER", "another")
-    assert is_compiled_anew(compiled)
-    triple = jit._processor()[0]
-    monkeypatch.setattr(jit, "_processor", lambda: (triple, "generic", ""))
+    for part in "_SOURCE", "_LIBRARIES":
+        monkeypatch.setattr(store, part, "another")
+        assert is_compiled_anew(compiled)
+    triple = store.processor()[0]
+    monkeypatch.setattr(store, "processor", lambda: (triple, "generic", ""))
     assert is_compiled_anew(compiled)
 
 
@@ -80,10 +85,10 @@ def test_a_damaged_entry_is_made_again(folder, compiled, damage):
 
 
 def test_an_entry_under_another_name_is_not_read(folder):
-    store.write("one", b"code")
+    store.write("models", "one", b"code")
     (entry,) = folder.iterdir()
     entry.rename(entry.with_stem("other"))
-    assert store.read("other") is None
+    assert store.read("models", "other") is None
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="no file modes")
@@ -106,11 +111,11 @@ def test_the_cache_can_be_off_or_out_of_reach(folder, compiled, monkeypatch):
 def test_the_entries_longest_unused_make_room(folder, monkeypatch):
     monkeypatch.setattr(store, "_MOST_BYTES", 3500)
     for age, key in enumerate("abc"):
-        store.write(key, bytes(1000))
+        store.write("models", key, bytes(1000))
         os.utime(next(folder.glob(f"{key}.*")), (age, age))
     (folder / "notes.txt").write_bytes(bytes(5000))
-    store.read("a")
-    store.write("d", bytes(1000))
+    store.read("models", "a")
+    store.write("models", "d", bytes(1000))
     assert sorted(path.stem for path in folder.iterdir()) == ["a", "c", "d", "notes"]
 
 
@@ -126,6 +131,57 @@ def test_other_numbers_use_the_same_code(folder):
         Space(model, integrable=False).target()
         entries.append(set(folder.iterdir()))
     assert entries[0] == entries[1] != set()
+
+
+def test_a_write_that_fails_leaves_nothing(folder, monkeypatch):
+    monkeypatch.setattr(Path, "replace", Mock(side_effect=OSError(errno.ENOSPC, "full")))
+    store.write("models", "one", b"code")
+    assert not list(folder.iterdir())
+
+
+def in_the_package(source, **names):
+    """A kernel as a fresh process would find it."""
+    return leaf(eval(source, {"__name__": "pymc_z.runtime", **names}))
+
+
+def test_a_kernel_is_compiled_once_for_each_signature_and_survives_damage(folder):
+    def hits():
+        twice = in_the_package("lambda x: 2 * x")
+        assert (twice(2), twice(0.25)) == (4, 0.5)
+        return twice.stats.cache_hits.total()
+
+    assert [hits(), hits()] == [0, 2]
+    one, other = folder.with_name("kernels").iterdir()
+    one.write_bytes(other.read_bytes())  # the other signature's code
+    other.write_bytes(other.read_bytes()[:-9])
+    assert [hits(), hits()] == [0, 2]
+
+
+def test_a_kernel_follows_a_change_in_another_file(folder, tmp_path, monkeypatch):
+    (inner := tmp_path / "package" / "inner").mkdir(parents=True)
+    inner.with_name("__init__.py").touch()
+    for factor in 2, 3:
+        (inner / "constants.py").write_text(f"FACTOR = {factor}")
+        monkeypatch.setattr(store, "_SOURCE", store._digest_of_source(inner.parent))
+        assert in_the_package("lambda x: FACTOR * x", FACTOR=factor)(1) == factor
+    assert store._digest_of_source(tmp_path / "package.zip") is None
+
+
+def test_the_source_of_the_whole_package_is_in_the_key():
+    assert store._digest_of_source(Path(sys.modules["pymc_z"].__file__).parent) == store._SOURCE
+
+
+def test_types_of_one_name_do_not_share_a_kernel(folder):
+    for fields in "ab", "ba":
+        pair = namedtuple("Pair", list(fields))(1, 2)
+        assert in_the_package("lambda pair: pair.a")(pair) == pair.a
+
+
+def test_closures_addresses_and_other_packages_are_not_kept(folder):
+    assert in_the_package("(lambda k: lambda x: k * x)(2)")(1) == 2
+    assert in_the_package("lambda i: TABLE[i]", TABLE=np.ones(10**6))(1) == 1  # too large to be copied in
+    assert leaf(lambda x: x + 1)(1) == 2
+    assert not list(folder.parent.glob("*/*"))
 
 
 @leaf

@@ -1,16 +1,12 @@
 """Turn an LLVM module into machine code for this processor, and call into SciPy."""
 
 import ctypes
-import hashlib
 import re
 from functools import cache, lru_cache
-from importlib.metadata import version
 from typing import Any
 
-import llvmlite
 import llvmlite.binding as llvm
 from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import cpu_target
 from numba.extending import get_cython_function_address
 from scipy.linalg import cython_blas, cython_lapack
 from scipy.special import cython_special
@@ -21,13 +17,6 @@ from pymc_z.runtime.simd.lanes import INT, c_function
 from pymc_z.runtime.simd.program import Formula, UnsupportedError
 
 _LEVEL = 2
-# All that goes into the code besides its source and the processor.
-_COMPILER = version("pymc_z"), llvmlite.__version__, llvm.llvm_version_info, _LEVEL
-
-
-def _processor() -> tuple[str, str, str]:
-    """The triple, name and features that Numba compiles for, so that its settings hold for models too."""
-    return cpu_target.target_context.codegen().magic_tuple()
 
 
 def target_machine(triple: str, processor: str, features: str) -> Any:
@@ -55,11 +44,9 @@ class MachineCode:
         for name in re.findall(r'@"lapack\.(\w+)"', source):
             library = cython_blas if name in cython_blas.__pyx_capi__ else cython_lapack
             llvm.add_symbol(f"lapack.{name}", get_cython_function_address(library.__name__, name))
-        triple, processor, features = description = _processor()
-        machine = target_machine(triple, processor, features)
-        key = hashlib.sha256(repr([_COMPILER, description, source]).encode()).hexdigest()
-        if not (code := store.read(key)):
-            store.write(key, code := machine.emit_object(optimised(source, machine)))
+        machine, key = target_machine(*store.processor()), store.key_of(source)
+        if not (code := store.read("models", key)):
+            store.write("models", key, code := machine.emit_object(optimised(source, machine)))
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
