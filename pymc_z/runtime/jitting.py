@@ -19,6 +19,7 @@ from numba.core.caching import NullCache
 from numba.core.ccallback import CFunc
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler, CompileResult
+from numba.core.errors import TypingError
 from numba.core.registry import CPUDispatcher
 
 from pymc_z.runtime.simd import store
@@ -121,6 +122,9 @@ class _Part(Compiler):
         library.is_apart = getattr(function, "is_apart", False)
         self.state.flags.no_compile = self.state.flags.no_cpython_wrapper = True
         compiled = super().compile_extra(function)._replace(entry_point=object())  # a key for callers
+        returned = context.data_model_manager[compiled.signature.return_type]
+        if returned.contains_nrt_meminfo() and not self.state.flags.nrt:
+            raise TypingError("A leaf cannot return an array: its caller would free it while in use.")
         context.insert_user_function(compiled.entry_point, compiled.fndesc, [library])
         return compiled
 
@@ -160,9 +164,7 @@ class _Cache(NullCache):
             return None
         context.refresh()
         kept, parts = pickle.loads(entry)
-        return (
-            CompileResult._rebuild(context, *parts) if kept == signature else None
-        )  # types can share names
+        return CompileResult._rebuild(context, *parts) if kept == signature else None  # types can share names
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         if not compiled.library.has_dynamic_globals:  # addresses in this process

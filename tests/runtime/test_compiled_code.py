@@ -201,6 +201,12 @@ def add_rows(rows, out):
     out += rows[0] + rows[1]
 
 
+def test_a_leaf_cannot_hand_an_array_to_a_kernel():
+    tail = leaf(lambda x: (x[1:], 0))
+    with pytest.raises(numba.TypingError, match="cannot return an array"):
+        kernel(lambda x: tail(x)[0][0])(X)
+
+
 def test_scratch_is_given_back_in_loops_and_at_every_return():
     out, process = np.zeros(2**17), psutil.Process()
     borrow(out, 2)
