@@ -14,6 +14,7 @@ from graph_counts import chains_of, dyads, geometric, over_dyads, partners, rand
 from scipy.special import comb
 
 from pymc_z import terms as t
+from pymc_z.errors import InputError
 from pymc_z.models.ergm.summaries import summaries
 
 
@@ -116,6 +117,13 @@ def test_karate_has_the_statistics_that_r_gives():
     by_r = {"edges": 78, "triangles": 45, "kstar2": 528, "gwesp.fixed.0.2": 73.4385522}
     by_r |= {"gwdsp.fixed.0.2": 358.3792424, "gwdeg.fixed.0.2": 40.8124561, "nodematch.club": 67}
     assert found == pytest.approx(by_r)
+
+
+def test_an_error_in_a_term_of_ones_own_is_not_lost():
+    """It comes only on dense graphs, which the trial at its declaration does not reach."""
+    chains = chains_of([t.Custom("dense", lambda y, i, j: 1 / int(y.sum() < 24))], 6)
+    with pytest.raises(InputError, match="'dense' raised"):
+        chains.extremes()
 
 
 def test_a_term_of_ones_own_is_compiled_again_after_pickling():

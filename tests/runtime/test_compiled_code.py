@@ -20,6 +20,7 @@ import pytest
 from pymc_z.graph.compiler.compiling import rewritten
 from pymc_z.graph.compiler.lowering import lower
 from pymc_z.graph.space import Space
+from pymc_z.montecarlo.references import marginals, mixture
 from pymc_z.runtime import random
 from pymc_z.runtime.arrays import kernel, leaf, scratch, view
 from pymc_z.runtime.batched import Compiled
@@ -214,6 +215,12 @@ def test_scratch_is_given_back_in_loops_and_at_every_return():
     before = process.memory_info().rss
     assert not any(borrow(out, rounds) for rounds in [1, 9] * 50)
     assert process.memory_info().rss - before < 10 * 2 * out.nbytes
+
+
+@pytest.mark.parametrize("module", [marginals, mixture])
+def test_a_callback_has_no_error_to_lose(module, folder):
+    """Numba would print it, and the kernel would go on with numbers that were never written."""
+    assert "call void @PyErr_WriteUnraisable" not in module._entry_point.__wrapped__().inspect_llvm()
 
 
 def test_a_kernel_can_be_sent_to_another_process():

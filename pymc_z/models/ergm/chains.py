@@ -1,6 +1,7 @@
 """Chains on graphs: by their statistics alone, and as a field whose units are the dyads."""
 
 import copy
+import ctypes
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
+from pymc_z.errors import InputError
 from pymc_z.models.ergm import kernels
 from pymc_z.models.ergm.kernels import Network
 from pymc_z.montecarlo.discrete.field import UPDATES_IN_AN_EVALUATION, Core, Field, States
@@ -27,6 +29,7 @@ _CLOSING, _RETURNING = 3 / 8, 1 / 4  # shares of the additions; the kernel draws
 _UPDATES_IN_A_PROPOSAL = 50
 _AT_ONCE = 2**16
 MOST_SUMMED = 21
+_raised: set[Any] = set()  # users' terms
 
 
 class Part(NamedTuple):
@@ -41,9 +44,14 @@ class Part(NamedTuple):
 @cache
 def compiled(change: Callable[..., float]) -> Any:
     """A user's change statistic, for the kernels to call by its address."""
+    note = ctypes.CFUNCTYPE(None)(lambda: _raised.add(change))
 
     def call(data: Any, n: int, i: int, j: int) -> float:
-        return change(numba.carray(data, (n, n)), i, j)
+        try:
+            return change(numba.carray(data, (n, n)), i, j)
+        except Exception:  # it cannot cross the kernel, which would go on with a change of 0
+            note()
+            return math.nan
 
     return numba.cfunc(numba.float64(numba.types.CPointer(numba.int8), *[numba.int64] * 3))(call)
 
@@ -100,6 +108,15 @@ class GraphChains(Sufficient):
                     at += table[-1].size
         return np.array(rows, np.uint64), np.concatenate(table, dtype=float)
 
+    def _call(self, kernel: Callable[..., Any], *arguments: Any) -> None:
+        kernel(*self.program, *arguments)
+        for name, parts in zip(self.names, self.parts, strict=True) if _raised else ():
+            if any(callable(part.numbers) and part.numbers in _raised for part in parts):
+                raise InputError(
+                    f"The term {name!r} raised an error on some graph. Its change(y, i, j) must return a "
+                    "number for every graph, from the empty to the complete: check its indices and divisions."
+                )
+
     @cached_property
     def _kinds(self) -> set[int]:
         return {part.kind for parts in self.parts for part in parts}
@@ -119,7 +136,7 @@ class GraphChains(Sufficient):
         return Network(bits, degrees, np.empty(self.units + 1, np.uint32), matrix, np.empty(len(self.names)))
 
     def state_of(self, row: Any) -> Network:
-        kernels.load(*self.program, state := self.blank(), (np.ravel(row) != 0).view(np.int8))
+        self._call(kernels.load, state := self.blank(), (np.ravel(row) != 0).view(np.int8))
         return state
 
     def row_of(self, state: Network) -> Any:
@@ -132,13 +149,13 @@ class GraphChains(Sufficient):
     def run(self, state: Network, thetas: Floats, steps: int, rng: np.random.Generator) -> Floats:
         thetas, seed = np.array(thetas, float, order="C"), np.uint64(rng.bit_generator.random_raw())
         out = np.empty_like(thetas)
-        kernels.run(*self.program, state, thetas, int(steps), self._shares, seed, out)
+        self._call(kernels.run, state, thetas, int(steps), self._shares, seed, out)
         return out
 
     def run_each(self, x: Any, thetas: Floats, steps: int, seed: int) -> Floats:
         """Move each row of ``x``, which holds bytes. Returns s at the start and after each of ``thetas``."""
         out = np.empty((len(x), 1 + len(thetas), len(self.names)))
-        kernels.run_each(*self.program, self.blank(), x, thetas, steps, self._shares, np.uint64(seed), out)
+        self._call(kernels.run_each, self.blank(), x, thetas, steps, self._shares, np.uint64(seed), out)
         return out
 
     def statistics_of(self, rows: Any) -> Floats:
@@ -152,7 +169,7 @@ class GraphChains(Sufficient):
             dyads = self.dyads[:, first : first + _AT_ONCE].copy()
             count = dyads.shape[1]
             found = np.empty((count, len(self.names))), np.empty(count, np.uint64), np.empty(count, bool)
-            kernels.changes(*self.program, state, dyads, *found)
+            self._call(kernels.changes, state, dyads, *found)
             yield found
 
     def changes(self, state: Network) -> tuple[Floats, Floats, Floats]:

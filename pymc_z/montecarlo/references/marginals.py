@@ -16,7 +16,7 @@ import numba
 import numpy as np
 
 from pymc_z.montecarlo.references.mixture import Reference, log_t_constant, project
-from pymc_z.runtime.arrays import Floats, c_callback, cos_of_turn, exp, kernel, log, view
+from pymc_z.runtime.arrays import Floats, c_callback, cos_of_turn, exp, kernel, log, scratch, view
 from pymc_z.runtime.batched import NO_FUNCTION, Handle
 from pymc_z.runtime.blocks import in_parallel
 from pymc_z.runtime.random import Streams, fill_uniform, streams
@@ -123,7 +123,7 @@ def _draw(edges: Floats, centres: Floats, scales: Floats, random: Streams, x: Fl
 @kernel
 def _density(table: Floats, x: Floats, value: Floats, gradient: Floats) -> None:
     dim, n = x.shape
-    total = np.empty(n)
+    total = scratch((n,))
     value[:] = 0.0
     for j in range(dim):
         peak, centre, inverse = table[j, -1, 0], table[j, -1, 1], table[j, -1, 2]
@@ -146,7 +146,7 @@ def _density(table: Floats, x: Floats, value: Floats, gradient: Floats) -> None:
 
 @kernel
 def _unmixed_density(table: Floats, matrices: Floats, x: Floats, value: Floats, gradient: Floats) -> None:
-    y, slopes = np.empty(x.shape), np.empty(x.shape)
+    y, slopes = scratch(x.shape), scratch(x.shape)
     for j in range(len(x)):
         project(matrices[0, j], x, y[j])
     _density(table, y, value, slopes)
