@@ -1,23 +1,16 @@
 """`estimate_z`, the front door: for ordinary models, and for those with an observed energy."""
 
 from concurrent.futures import Executor
-from dataclasses import replace
 from os import PathLike
 from typing import Any
 
 import pymc as pm
 
 from pymc_z import compat
-from pymc_z.errors import InputError, one_of
-from pymc_z.evidence import methods
 from pymc_z.graph.compiler.compiling import chosen_backend
-from pymc_z.graph.energy_ops import observed_energies
-from pymc_z.graph.rewriting import DUMMY, Rewriting
 from pymc_z.graph.space import model_in_use
-from pymc_z.normalising.model import is_summed
-from pymc_z.posterior.by_ratios import evidence_by_ratios
-from pymc_z.results import traces
-from pymc_z.results.evidence import NOTHING_FREE, Evidence
+from pymc_z.posterior.evidence import evidence_of
+from pymc_z.results.evidence import Evidence
 from pymc_z.runtime.locking import serialised
 
 
@@ -104,37 +97,20 @@ def estimate_z(
     >>> pz.estimate_z(model)
     >>> pz.estimate_z(model, idata=pm.sample(model=model))
     """
-    model = model_in_use(model)
-    if model.observed_RVs and not model.free_RVs and not observed_energies(model):
-        return _likelihood(model)
-    one_of("normaliser", normaliser, ("auto", "exact", "estimated"))
-    options: dict[str, Any] = {
-        "prior": prior,
-        "allow_improper": allow_improper,
-        "max_evaluations": max_evaluations,
-        "max_seconds": max_seconds,
-        "cores": cores,
-    }
-    for_one_integral: dict[str, Any] = {
-        "reference": reference,
-        "backend": "jax" if chosen_backend(backend) == "jax" else None,
-        "executor": executor,
-        "checkpoint": checkpoint,
-    }
-    if not observed_energies(model) or normaliser == "exact" or (normaliser == "auto" and is_summed(model)):
-        options |= for_one_integral | {"target_se": target_se, "random_seed": random_seed}
-        return methods.best_evidence(model, idata=idata, progressbar=progressbar, **options)
-    for name in (name for name, value in for_one_integral.items() if value is not None):
-        raise InputError(f"{name}= needs a Z that can be summed, as with normaliser='exact'. Leave it out.")
-    if idata is not None:  # it adds nothing, but a wrong one should not pass in silence
-        traces.posterior_draws(idata, model, {})
-    is_unasked = normaliser == "auto"
-    return evidence_by_ratios(model, is_unasked, target_se, random_seed, progressbar=progressbar, **options)
-
-
-def _likelihood(model: pm.Model) -> Evidence:
-    """With nothing free, as in a point null. Its draws hold only deterministics, for `average`."""
-    evidence = methods.best_evidence(Rewriting(model, {}).finished(), random_seed=0, progressbar=False)
-    groups = compat.trace_groups(evidence.idata)
-    groups["posterior"] = groups["posterior"].drop_vars(DUMMY)
-    return replace(evidence, evaluations=1, notes=(NOTHING_FREE,), idata=compat.make_trace(groups))
+    return evidence_of(
+        model_in_use(model),
+        normaliser,
+        idata=idata,
+        target_se=target_se,
+        max_evaluations=max_evaluations,
+        max_seconds=max_seconds,
+        reference=reference,
+        prior=prior,
+        allow_improper=allow_improper,
+        backend="jax" if chosen_backend(backend) == "jax" else None,
+        executor=executor,
+        checkpoint=checkpoint,
+        random_seed=random_seed,
+        cores=cores,
+        progressbar=progressbar,
+    )

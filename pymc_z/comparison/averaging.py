@@ -15,7 +15,7 @@ from pymc_z.diagnostics import thresholds
 from pymc_z.diagnostics.problem import Problem, warn_unreliable
 from pymc_z.errors import InputError, quoted
 from pymc_z.montecarlo.weights import resample
-from pymc_z.results.evidence import NOTHING_FREE, ROLES, Evidence
+from pymc_z.results.evidence import ROLES, Evidence
 from pymc_z.runtime.arrays import Integers
 from pymc_z.runtime.locking import serialised
 from pymc_z.runtime.random import generator
@@ -124,14 +124,14 @@ def _checked(argument: str, given: Any, names: Sequence[Any]) -> Mapping[Any, An
 def _source(name: Any, evidence: Evidence, trace: compat.Trace) -> _Source:
     groups = compat.trace_groups(evidence.idata)
     posterior = (groups if trace is None else compat.trace_groups(trace)).get("posterior")
-    if posterior is None and NOTHING_FREE in evidence.notes:  # PyMC 5's traces drop an empty group
+    roles = json.loads(groups.get("observed_data", xr.Dataset()).attrs.get(ROLES, "{}"))
+    if posterior is None and roles.get("free") == []:  # PyMC 5's traces drop an empty group
         posterior = xr.Dataset(coords={dim: [0] for dim in _SAMPLE})
     if posterior is None or not set(_SAMPLE) <= set(posterior.dims):
         raise InputError(
             f"There are no posterior draws for {name!r}, as after bridge sampling. Pass its trace, as "
             f"idata={{{name!r}: trace}}."
         )
-    roles = json.loads(groups.get("observed_data", xr.Dataset()).attrs.get(ROLES, "{}"))
     return _Source(name, posterior.reset_coords(drop=True).transpose(*_SAMPLE, ...), groups, roles)
 
 

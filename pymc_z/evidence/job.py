@@ -1,5 +1,6 @@
 """What all estimators share: from a model to its integrand, and from an estimate to an `Evidence`."""
 
+import json
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pymc as pm
 import xarray as xr
 
 from pymc_z import compat
@@ -35,13 +37,15 @@ from pymc_z.graph.energy_ops import hidden_energies, observed_energies
 from pymc_z.graph.formulas import formula_of
 from pymc_z.graph.priors.audit import Audit, audit, with_whole_data
 from pymc_z.graph.priors.repairs import repaired
+from pymc_z.graph.roles import roles
 from pymc_z.graph.space import Space, model_in_use
+from pymc_z.graph.swept import with_a_free_variable
 from pymc_z.montecarlo.discrete.chains import scattered
 from pymc_z.montecarlo.integrand import Integrand
 from pymc_z.montecarlo.weights import resample
 from pymc_z.normalising.model import Normalised, normalised
 from pymc_z.results import traces
-from pymc_z.results.evidence import FINGERPRINT, IMPROPER_DIMENSIONS, SEEDS, Evidence
+from pymc_z.results.evidence import FINGERPRINT, IMPROPER_DIMENSIONS, ROLES, SEEDS, Evidence
 from pymc_z.runtime import checkpoints, limits, progress, so_far
 from pymc_z.runtime.blocks import threads
 from pymc_z.runtime.executors import require_executor
@@ -66,6 +70,8 @@ class Job:
     normalised: Normalised | None
     unsampled: list[str]
     so_far: so_far.SoFar
+    all_fixed: pm.Model | None = None
+    """The model, if it has no free variable. The spaces then have a dummy, whose integral is 1."""
     given_draws: xr.Dataset | None = None
 
     @cached_property
@@ -102,6 +108,8 @@ class Job:
         return None if idata is None else read_states(self.plain_space, self.units, self._usable(idata))
 
     def _usable(self, idata: compat.Trace) -> compat.Trace:
+        if self.all_fixed:
+            raise InputError("The model has no free variable, so the trace is not of it. Leave idata= out.")
         if self.unsampled:
             raise InputError(
                 f"PyMC samples {quoted(self.unsampled)} with a float dtype, fractional bounds or no "
@@ -187,6 +195,8 @@ class Job:
             arrays = {name: posterior[name].transpose("chain", "draw", ...).to_numpy() for name in names}
             gap, of_nodes = self.normalised.judged({k: np.concatenate(v) for k, v in arrays.items()})
             parts, problems = parts + SeParts(normaliser=gap), problems + of_nodes
+        if self.all_fixed:
+            self._hide_the_dummy(groups, self.all_fixed)
         bounds, margin = estimate.bounds, 3 * correction.se
         runner = self.effort.runner
         kept = runner.checkpoint.notes if runner.checkpoint else []
@@ -209,6 +219,12 @@ class Job:
         )
         warn_unreliable(evidence.problems, "This estimate of log Z is not reliable.")
         return evidence
+
+    def _hide_the_dummy(self, groups: dict[str, xr.Dataset], model: pm.Model) -> None:
+        if "posterior" in groups:  # which keeps the deterministics, for `average`
+            groups["posterior"] = groups["posterior"].drop_vars(self.prior_space.names)
+        if "observed_data" in groups:
+            groups["observed_data"].attrs[ROLES] = json.dumps(roles(model))
 
     def _evaluations(self) -> int | None:
         """A black box is spared the points that it has seen, so its calls are counted where they are made."""
@@ -276,6 +292,10 @@ def job_for(
     notes += formula.notes if (formula := formula_of(given)) else []
     repair = repaired(whole)
     whole, notes = repair.model, notes + repair.notes
+    all_fixed = whole if whole.observed_RVs and not whole.free_RVs else None
+    if all_fixed:
+        whole = with_a_free_variable(whole)
+        notes.append("The model has no free variable, so Z is its likelihood.")
     with threads(cores), limits.limited(max_seconds, max_evaluations), ExitStack() as stack:
         stack.enter_context(progress.showing(progressbar))
         with limits.uncounted():  # it is kept, so only a first call would pay
@@ -287,7 +307,7 @@ def job_for(
             audited = audit(space, prior, improper)
         record = stack.enter_context(so_far.aside())
         progress.follow(record)
-        job = Job(space, audited, improper, effort, seed, notes, summed, repair.unsampled, record)
+        job = Job(space, audited, improper, effort, seed, notes, summed, repair.unsampled, record, all_fixed)
         if checkpoint is not None:
             with limits.lifted():
                 fingerprint = job.fingerprint()

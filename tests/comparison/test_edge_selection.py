@@ -187,7 +187,7 @@ def test_an_energy_whose_z_is_estimated_gets_an_estimate_for_each_model(monkeypa
 
         h, J = pm.Normal("h", 0, 1.5, shape=3), pm.Normal("J", 0, 1, shape=3)
         pz.Energy("x", h, J, energy=energy, support="spin", observed=data)
-    monkeypatch.setattr(api, "is_summed", lambda model: False)
+    monkeypatch.setattr("pymc_z.posterior.evidence.is_summed", lambda model: False)
     result = pz.inclusion(["J"], model=model, **QUIETLY)
     assert_matches(result, *answer(data, (2, 2, 2), "spin"))
     assert (result.idata.posterior["J"] == 0).any()

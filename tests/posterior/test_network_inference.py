@@ -298,3 +298,16 @@ def test_many_terms_match_enumeration():
     assert_evidence(
         evidence, logsumexp(log_weights) - math.log(len(thetas)), np.linalg.norm(softmax(log_weights))
     )
+
+
+def test_a_graph_with_fixed_coefficients_has_its_likelihood_for_evidence():
+    theta, census = np.array([-2, 0.03]), by_ties()
+    with pm.Model():
+        pz.ERGM("g", theta, ["edges", PAIRS], observed=nx.path_graph(NODES))
+        assert_evidence(pz.estimate_z(**QUIET), census[0][11] @ theta - log_z(census, theta))
+
+
+def test_a_hypothesis_refuses_a_trace_of_other_data():
+    other = pz.sample_posterior(model=model_of(nx.star_graph(15), ["edges"], 2), **BARE)
+    with pytest.raises(pz.PymcZError, match="data"):
+        pz.hypothesis("theta[0] < 0", idata=other, model=model_of(florentine(), ["edges"], 2), **QUIET)

@@ -11,14 +11,12 @@ from pymc_z.comparison.hypothesis.restriction import Restricted, restricted
 from pymc_z.diagnostics.problem import Problem, warn_unreliable
 from pymc_z.errors import InputError, ReliabilityWarning, positive_number, quiet, quoted
 from pymc_z.evidence.exploration import NoDensityError
-from pymc_z.evidence.methods import best_evidence
-from pymc_z.graph.energy_ops import is_marked, observed_energies
+from pymc_z.graph.energy_ops import is_marked
 from pymc_z.graph.formulas import formula_of
 from pymc_z.graph.probes import log_densities, probes
 from pymc_z.graph.rewriting import variables_read
 from pymc_z.graph.space import model_in_use
-from pymc_z.normalising.model import is_summed
-from pymc_z.posterior.by_ratios import evidence_by_ratios
+from pymc_z.posterior.evidence import evidence_of
 from pymc_z.results import traces
 from pymc_z.results.bayes_factor import BayesFactor
 from pymc_z.results.evidence import Evidence, improper_dimensions, problems_of
@@ -103,7 +101,7 @@ def hypothesis(
         # The model as written is mostly the easier, and what it leaves of its half goes to the statement.
         with limits.share(0.5):
             if second is None:
-                b = _best(model, idata=idata, prior=prior, random_seed=seeds[1], **options)
+                b = evidence_of(model, idata=idata, prior=prior, random_seed=seeds[1], **options)
             else:
                 b = _evidence(second, str(against), prior, random_seed=seeds[1], **options)
         a = _evidence(first, statement, prior, random_seed=seeds[0], **options)
@@ -118,17 +116,10 @@ def hypothesis(
     return BayesFactor(log_bf, se, problems, tuple(notes), names, (a.method, b.method))
 
 
-def _best(model: pm.Model, *, idata: compat.Trace = None, **options: Any) -> Evidence:
-    """As `estimate_z` chooses."""
-    if observed_energies(model) and not is_summed(model):
-        return evidence_by_ratios(model, True, **options)
-    return best_evidence(model, idata=idata, **options)
-
-
 def _evidence(side: Restricted, statement: str, prior: Any, **options: Any) -> Evidence:
     """With no ``prior``, a constraint of the user's own is still reported as ambiguous."""
     try:
-        return _best(side.model, prior=None if prior is None else side.prior, **options)
+        return evidence_of(side.model, prior=None if prior is None else side.prior, **options)
     except NoDensityError as error:
         model, points = side.model, probes(side.model)
         impossible = [

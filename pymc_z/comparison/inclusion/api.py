@@ -42,7 +42,8 @@ from pymc_z.graph.priors.repairs import repaired
 from pymc_z.graph.recentring import with_centred_terms
 from pymc_z.graph.space import Space, model_in_use
 from pymc_z.montecarlo.weights import log_sum, resample
-from pymc_z.normalising.model import is_summed, normalised
+from pymc_z.normalising.model import normalised
+from pymc_z.posterior.evidence import is_estimated
 from pymc_z.results import traces
 from pymc_z.results.bayes_factor import bf_of
 from pymc_z.results.inclusion import Inclusion, label_of
@@ -148,7 +149,7 @@ def _of_edges(
         return None
     space, labels = Space(model, integrable=False, fitting=True), edge_labels(model)
     reader = TermReader(space, {name: own for name, (_, own) in labels.items()}, MOST_PARAMETERS)
-    chosen, summed = reader.terms(terms), is_summed(model)
+    chosen, summed = reader.terms(terms), not is_estimated(model)
     names = [term.name for term in chosen]
     if summed and len(chosen) <= _MOST_EDGES_ENUMERATED:
         return None
@@ -179,23 +180,23 @@ def _of_terms(
     random_seed: Any,
 ) -> Inclusion:
     model, summed, unnormalised = with_whole_data(given), None, None
-    if hidden_energies(model) or (observed_energies(model) and is_summed(model)):
+    if hidden_energies(model) or (observed_energies(model) and not is_estimated(model)):
         with threads(options["cores"]):
             model = (summed := normalised(model)[0]).model
-    is_estimated = bool(observed_energies(model))
-    source = Space(repaired(model).model, integrable=True, fitting=is_estimated)
+    lacks_z = bool(observed_energies(model))
+    source = Space(repaired(model).model, integrable=True, fitting=lacks_z)
     reader = TermReader(source, {name: own for name, (_, own) in edge_labels(given).items()})
     chosen = reader.terms(terms)
     space = reader.model_space(chosen, prior_probability)
-    if is_estimated:
+    if lacks_z:
         unnormalised = Masked(source.model, chosen, source.example)
         source = Space(without_energies(source.model), integrable=True)
         chosen = [
             replace(t, elements={source.model[v.name]: e for v, e in t.elements.items()}) for t in chosen
         ]
     is_listed = space.count <= _MOST_ENUMERATED
-    aimed = target_se or (thresholds.ACCEPTED_SE if is_estimated else TARGET_SE if is_listed else _SEARCH_SE)
-    centred, chosen = (source, chosen) if is_estimated else with_centred_terms(source, chosen)
+    aimed = target_se or (thresholds.ACCEPTED_SE if lacks_z else TARGET_SE if is_listed else _SEARCH_SE)
+    centred, chosen = (source, chosen) if lacks_z else with_centred_terms(source, chosen)
     masked = Masked(centred.model, chosen, centred.example)
     with (
         job_for(masked.model, target_se=aimed, random_seed=random_seed, **options, **budget) as job,

@@ -19,11 +19,10 @@ from pymc_z.diagnostics.agreement import of_gap
 from pymc_z.diagnostics.limits import REACHED, of_limit
 from pymc_z.diagnostics.problem import Problem
 from pymc_z.errors import InputError, ReliabilityWarning, SamplingError, quiet, quoted
-from pymc_z.evidence import methods
 from pymc_z.evidence.driver import TARGET_SE
 from pymc_z.evidence.job import Job
 from pymc_z.graph.masking import Masked, MaskedSpace
-from pymc_z.posterior.by_ratios import evidence_by_ratios
+from pymc_z.posterior.evidence import evidence_of
 from pymc_z.results.evidence import Evidence, problems_of
 from pymc_z.results.inclusion import label_of
 from pymc_z.runtime import limits, progress
@@ -131,17 +130,12 @@ class Submodels:
         return self._quick.top_level if self._quick else 0
 
     def _estimate_z(self, mask: Flags, target_se: float) -> Evidence:
-        self.masked.choose(mask)
+        for masked in filter(None, (self.masked, self.unnormalised)):
+            masked.choose(mask)
         try:
-            with quiet(ReliabilityWarning):
-                if self.unnormalised:
-                    self.unnormalised.choose(mask)
-                    return evidence_by_ratios(
-                        self.unnormalised.model, False, target_se, self.rng, **self.options
-                    )
-                return methods.best_evidence(
-                    self.masked.model, target_se=target_se, random_seed=self.rng, **self.options
-                )
+            with quiet(ReliabilityWarning):  # an energy whose Z could be summed has been already
+                options = self.options | {"target_se": target_se, "random_seed": self.rng}
+                return evidence_of((self.unnormalised or self.masked).model, "estimated", **options)
         except SamplingError as error:
             if mask.all():
                 raise

@@ -20,11 +20,9 @@ from pymc_z.evidence.driver import TARGET_SE
 from pymc_z.evidence.estimate import Estimate
 from pymc_z.evidence.job import Job, job_for
 from pymc_z.evidence.prior_mass import Correction
-from pymc_z.graph.energy_ops import observed_energies
 from pymc_z.graph.swept import Swept
 from pymc_z.montecarlo.carrying import ISLANDS, Population, Tally
-from pymc_z.normalising.model import is_summed
-from pymc_z.posterior.by_ratios import evidence_by_ratios
+from pymc_z.posterior.evidence import evidence_of, is_estimated
 from pymc_z.results import bambi_traces
 from pymc_z.results.evidence import Evidence, problems_of
 from pymc_z.runtime import limits, progress
@@ -120,9 +118,9 @@ class Subject:
         """It may take this ``share`` of the time."""
         settings, model = self.settings, self.model
         with self.swept.at(value), settings.part(share) as call:
-            if observed_energies(model) and not is_summed(model):
+            if is_estimated(model):
                 options = settings.options | {"prior": self.prior, "random_seed": settings.rng}
-                anchor = Anchor(Row(), evidence_by_ratios(model, True, settings.target_se, **options))
+                anchor = Anchor(Row(), evidence_of(model, target_se=settings.target_se, **options))
             else:
                 with settings.job(model, self.prior) as job:
                     anchor = self._from(job, value, to_carry and self.swept.is_real and not job.normalised)

@@ -192,6 +192,7 @@ class _Pair:
 
     @classmethod
     def of(cls, model: pm.Model, against: Any, prior: Any) -> "_Pair":
+        model = with_a_free_variable(model)  # here, as a job's copy would not see the swept data change
         if against is None:
             return cls(model, prior)
         if isinstance(against, str):
