@@ -2,24 +2,29 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pymc as pm
 
+from pymc_z import compat
 from pymc_z.diagnostics import thresholds
+from pymc_z.diagnostics.limits import of_skipped_checks
 from pymc_z.diagnostics.problem import Problem
 from pymc_z.errors import InputError
 from pymc_z.fitting import methods
 from pymc_z.fitting.optimiser import curvature_along
 from pymc_z.graph.copies import without_energies
-from pymc_z.montecarlo.weights import effective_size, normalised
+from pymc_z.montecarlo.weights import effective_size, normalised, resample
 from pymc_z.posterior import far_mass
 from pymc_z.posterior.centre import Centre, centre_of, problem_of
-from pymc_z.posterior.exchange import Exchange
-from pymc_z.posterior.extras import Normaliser
+from pymc_z.posterior.exchange import RowsExchange
+from pymc_z.posterior.extras import Normaliser, around
 from pymc_z.posterior.phases import REMEDY
+from pymc_z.posterior.sampler import EXCHANGE_SHARE, Run, Sampler, picked, pooled
 from pymc_z.posterior.simulator import Simulator, correlation_after
+from pymc_z.runtime import limits
 from pymc_z.runtime.arrays import Floats
 
 _MOST_PARAMETERS = 200
@@ -51,7 +56,47 @@ def laplace(model: pm.Model, initvals: Any, rng: np.random.Generator, takes_gaps
     return Laplace(centre, root, Simulator.untuned(problem, rng))
 
 
-def step_for(
+def run(model: pm.Model, sampler: Sampler) -> Run:
+    rng = sampler.rng
+    with sampler.working():
+        found = laplace(model, sampler.first_initvals, rng, takes_gaps=True)
+        rest, step = _step_for(model, found, sampler.inner_steps, rng)
+    centre, simulator = found.centre, found.simulator
+    offsets = rng.uniform(-1, 1, (sampler.settings["chains"], found.root.shape[1]))
+    starts = [centre.problem.space.point(centre.theta + found.root @ z) for z in offsets]
+    with limits.share(EXCHANGE_SHARE):
+        trace = sampler.sample(rest, starts if sampler.initvals is None else sampler.initvals, step=step)
+    attrs = {"inner_steps": simulator.settings.steps, "inner_correlation": np.nan}
+    result = Run(trace, rest, [], attrs, partial(around, centre))
+    try:
+        with sampler.working():
+            result.added = partial(around, centre, simulator=simulator, known=_checked(result, found, rng))
+    except limits.LimitReached:
+        result.problems += of_skipped_checks(
+            "The inner chains and the energy's other phases have not been checked."
+        )
+    return result
+
+
+def _checked(run: Run, found: Laplace, rng: np.random.Generator) -> Normaliser:
+    """Add its problems to the ``run``, and resample it if another phase rules some draws out."""
+    centre, problem = found.centre, found.centre.problem
+    thetas = problem.space.from_natural(pooled(run.trace, problem.model), None)
+    normaliser = Normaliser(found.simulator, centre.theta, rng)
+    log_weights, run.problems = _phase_weights(normaliser, thetas)
+    if log_weights is not None:
+        # Each chain apart and in order, so that R-hat and the effective size still see any repeats.
+        by_chain = log_weights.reshape(compat.trace_groups(run.trace)["posterior"].sizes["chain"], -1)
+        run.trace = picked(run.trace, np.array([resample(own, own.size, rng) for own in by_chain]))
+        thetas = problem.space.from_natural(pooled(run.trace, problem.model), None)
+    if not run.problems:  # longer inner chains would not mend those, and are slow to measure beside a phase
+        doubted = normaliser.ratios.phases.search.failed
+        run.attrs["inner_correlation"], run.problems = _inner_problems(found, thetas, doubted, rng)
+    run.problems += centre.other_modes(rng)
+    return normaliser
+
+
+def _step_for(
     model: pm.Model, found: Laplace, inner_steps: int | None, rng: np.random.Generator
 ) -> tuple[pm.Model, Any]:
     """The model for PyMC's own steps, and the exchange step in it."""
@@ -64,12 +109,11 @@ def step_for(
     simulator.settings.steps = inner_steps or simulator.settings.steps
     rest, moving = without_energies(model), centre.problem.parameters.moving
     values = [rest.rvs_to_values[rest[s.name]] for s in centre.problem.space.slots if moving[s.span].any()]
-    root, updates = (1 + 0.2 / size) * found.root, min(2 * size + 2, size + 6)
-    options = {"settings": simulator.settings, "centre": centre.theta, "root": root, "updates": updates}
-    return rest, Exchange(values, model=rest, original=model, **options)
+    options = {"settings": simulator.settings, "centre": centre.theta, "root": found.root}
+    return rest, RowsExchange(values, model=rest, original=model, **options)
 
 
-def phase_weights(normaliser: Normaliser, thetas: Floats) -> tuple[Floats | None, list[Problem]]:
+def _phase_weights(normaliser: Normaliser, thetas: Floats) -> tuple[Floats | None, list[Problem]]:
     """Log weights for the draws, if a phase that the inner chains miss rules some out; and any problems."""
     ratios = normaliser.ratios
     problems = ratios.add_phases(thetas, normaliser.log_z)[1]
@@ -90,7 +134,7 @@ def phase_weights(normaliser: Normaliser, thetas: Floats) -> tuple[Floats | None
     return -found.losses, problems
 
 
-def inner_problems(
+def _inner_problems(
     found: Laplace, thetas: Floats, doubted: bool, rng: np.random.Generator
 ) -> tuple[float, list[Problem]]:
     """The most correlation left in the inner chains, 5% from each end of the posterior's longest axis."""

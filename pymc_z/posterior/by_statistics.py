@@ -25,6 +25,7 @@ from pymc_z.montecarlo.weights import effective_size, resample, spread_sample
 from pymc_z.posterior import extras
 from pymc_z.posterior.centre import problem_of
 from pymc_z.posterior.reweighted import FINEST, Design, Observed, Reweighted, family_of, observed_in
+from pymc_z.posterior.sampler import EXCHANGE_SHARE, Run, Sampler, picked, pooled
 from pymc_z.posterior.statistics_exchange import StatisticsExchange
 from pymc_z.results import traces
 from pymc_z.runtime import limits, progress
@@ -46,33 +47,25 @@ def method_for(model: pm.Model) -> str | None:
 
 
 @dataclass(frozen=True, eq=False)
-class Sampled:
-    """``model`` lacks the energy's likelihood. ``thetas`` are (chain, draw, statistics)."""
+class _Extras:
+    """``thetas`` are (chain, draw, statistics)."""
 
-    trace: compat.Trace
-    model: pm.Model
-    problems: list[Problem]
-    attrs: dict[str, Any]
     observed: Observed
     design: Design
     thetas: Floats
 
-    def added(self, wanted: list[str], rng: np.random.Generator) -> dict[str, xr.Dataset]:
-        name, groups = self.observed.name, {}
+    def __call__(self, run: Run, wanted: list[str], rng: np.random.Generator) -> dict[str, xr.Dataset]:
+        groups = {}
         if "log_likelihood" in wanted:
             values, se = self._log_likelihoods()
-            groups["log_likelihood"] = self._dataset(values).assign_attrs(se=se)
+            groups["log_likelihood"] = self._dataset(values, run.model).assign_attrs(se=se)
         if "posterior_predictive" in wanted:
-            groups["posterior_predictive"] = self._dataset(self._predictions(rng))
-        names = [rv.name for rv in self.model.observed_RVs if rv.name != name]
-        others = extras.by_pymc(self.trace, self.model, names, wanted, rng)
-        return {
-            key: group.merge(others.get(key, {}), combine_attrs="override") for key, group in groups.items()
-        }
+            groups["posterior_predictive"] = self._dataset(self._predictions(rng), run.model)
+        return extras.with_the_others(groups, self.observed.name, run, rng)
 
-    def _dataset(self, values: Any) -> xr.Dataset:
+    def _dataset(self, values: Any, model: pm.Model) -> xr.Dataset:
         by_chain = np.reshape(values, self.thetas.shape[:2] + np.shape(values)[1:])
-        return traces.dataset({self.observed.name: by_chain}, self.model)
+        return traces.dataset({self.observed.name: by_chain}, model)
 
     def _log_likelihoods(self) -> tuple[Floats, float]:
         """With the error of their sum over the rows."""
@@ -120,49 +113,38 @@ class Sampled:
         return np.reshape(rows, (len(thetas), len(states), *np.shape(rows[0])))
 
 
-def takes(model: pm.Model, method: str) -> bool:
-    return method == METHOD or (method == "exchange" and family_of(model) is not None)
-
-
-def by_exchange(
-    model: pm.Model, sample: Any, working: Any, initvals: Any, sweeps: int | None, rng: np.random.Generator
-) -> Sampled:
-    """``sample`` runs PyMC, and ``working`` the rest. The draws are then thinned for other phases."""
+def by_exchange(model: pm.Model, sampler: Sampler) -> Run:
+    """The draws are thinned afterwards, for other phases."""
     observed, rest, problem = observed_in(model), without_energies(model), problem_of(model)
     assert isinstance(problem, DiscreteProblem)
-
-    def centred() -> tuple[Design, Floats, Floats]:
-        likelihood = Likelihood(problem, rng)
+    with sampler.working():
+        likelihood = Likelihood(problem, sampler.rng)
         x, is_reached = likelihood.climb(likelihood.start(likelihood.first(None, [])), [])
         design = Design(likelihood.pool, problem.n)
         design.is_reached = is_reached
-        return design, x, likelihood.posterior_root(design.pool.centre.quadratic(), x)
-
-    design, x, root = working(centred)
+        root = likelihood.posterior_root(design.pool.centre.quadratic(), x)
     pool, sweep, slots = design.pool, observed.family.sweep, problem.space.slots
-    steps = sweeps * sweep if sweeps else _FORGETTING * pool.centre.steps
+    steps = sampler.inner_steps * sweep if sampler.inner_steps else _FORGETTING * pool.centre.steps
     values = [rest.rvs_to_values[rest[s.name]] for s in slots if problem.parameters.moving[s.span].any()]
     spans, space = {slot.name: slot.span for slot in slots}, Space(rest, integrable=False)
     order = np.r_[tuple(spans[slot.name] for slot in space.slots)]  # a copy may list its variables otherwise
-    step = StatisticsExchange(values, model=rest, observed=observed, root=root[order], steps=steps)
-    with limits.share(0.8):
-        groups = compat.trace_groups(sample(rest, initvals or problem.space.point(x), step=step))
-    posterior, to_thetas = groups["posterior"], space.natural_function(parameters_of(rest[observed.name]))[0]
-    pooled = {rv.name: np.concatenate(posterior[rv.name].to_numpy()) for rv in rest.free_RVs}
+    step = StatisticsExchange(
+        values, model=rest, observed=observed, centre=x[order], root=root[order], steps=steps
+    )
+    with limits.share(EXCHANGE_SHARE):
+        trace = sampler.sample(rest, sampler.initvals or problem.space.point(x), step=step)
+    to_thetas = space.natural_function(parameters_of(rest[observed.name]))[0]
     with limits.lifted():
-        thetas = to_thetas(space.from_natural(pooled, None))[1]
-    shape = posterior.sizes["chain"], posterior.sizes["draw"]
-    picks, problems = np.arange(len(thetas)).reshape(shape), []
+        thetas = to_thetas(space.from_natural(pooled(trace, rest), None))[1]
+    draws = compat.trace_groups(trace)["posterior"].sizes["draw"]
+    picks = np.arange(len(thetas)).reshape(-1, draws)
     try:
-        picks, problems = working(lambda: _checked(design, thetas, picks, steps))
+        with sampler.working():
+            picks, problems = _checked(design, thetas, picks, steps)
     except limits.LimitReached:
         problems = of_skipped_checks("The inner chains and the other phases have not been checked.")
-    for name in "posterior", "sample_stats":
-        within = xr.DataArray(picks % shape[1], dims=("chain", "kept"))
-        taken = groups[name].drop_vars("draw").isel(draw=within).rename(kept="draw")
-        groups[name] = taken.assign_coords(draw=groups[name]["draw"])
     attrs = {"inner_steps": math.ceil(steps / sweep)}
-    return Sampled(compat.make_trace(groups), rest, problems, attrs, observed, design, thetas[picks])
+    return Run(picked(trace, picks % draws), rest, problems, attrs, _Extras(observed, design, thetas[picks]))
 
 
 def _checked(design: Design, thetas: Floats, picks: Integers, steps: int) -> tuple[Integers, list[Problem]]:
@@ -186,17 +168,20 @@ def _checked(design: Design, thetas: Floats, picks: Integers, steps: int) -> tup
     return kept, [*design.problems(), short]
 
 
-def by_reweighting(
-    model: pm.Model, draws: int, chains: int, options: dict[str, Any], rng: np.random.Generator
-) -> Sampled:
-    """Each chain is resampled from draws of its own, with copies side by side, so that ArviZ sees them."""
+def by_reweighting(model: pm.Model, sampler: Sampler) -> Run:
     if family_of(model) is None:
         raise InputError(f"method={METHOD!r} takes a model with one observed pz.ERGM. Leave method= out.")
-    if options:
+    if options := sampler.options:
         raise InputError(
             f"{quoted(options)} would go to pm.sample, which method={METHOD!r} does not run. Leave it out, "
             "or pass method='exchange'."
         )
+    with sampler.working():
+        return _resampled(model, sampler.settings["draws"], sampler.settings["chains"], sampler.rng)
+
+
+def _resampled(model: pm.Model, draws: int, chains: int, rng: np.random.Generator) -> Run:
+    """Each chain from draws of its own, with copies side by side, so that ArviZ sees them."""
     observed, rest = observed_in(model), without_energies(model)
     with limits.compiling():
         space = Space(rest, integrable=True)
@@ -226,6 +211,5 @@ def by_reweighting(
     by_chain = {name: values.reshape(chains, draws, *values.shape[1:]) for name, values in natural.items()}
     trace = compat.make_trace({"posterior": traces.dataset(by_chain, model)} | traces.data_groups(model))
     attrs = {"supported_draws": min(supported, effective_size(weighed.log_weights))}
-    return Sampled(
-        trace, rest, problems, attrs, observed, design, weighed.thetas[picks].reshape(chains, draws, -1)
-    )
+    thetas = weighed.thetas[picks].reshape(chains, draws, -1)
+    return Run(trace, rest, problems, attrs, _Extras(observed, design, thetas))

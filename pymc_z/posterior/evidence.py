@@ -41,7 +41,9 @@ def evidence_of(
         return best_evidence(model, idata=idata, **options)
     for name in _FOR_ONE_INTEGRAL:
         if options.pop(name, None) is not None:
-            raise InputError(f"{name}= needs a Z that can be summed, as with normaliser='exact'. Leave it out.")
+            raise InputError(
+                f"{name}= needs a Z that can be summed, as with normaliser='exact'. Leave it out."
+            )
     if idata is not None:  # it adds nothing, but a wrong one should not pass in silence
         traces.posterior_draws(idata, model, {})
     return _by_ratios(model, normaliser == "auto", **options)

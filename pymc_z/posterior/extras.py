@@ -16,7 +16,10 @@ from pymc_z.fitting.discrete import gaps
 from pymc_z.fitting.discrete.problem import DiscreteProblem
 from pymc_z.graph.copies import without_initvals
 from pymc_z.graph.energy_ops import is_marked
+from pymc_z.normalising.model import is_summed, normalised
+from pymc_z.posterior.centre import Centre
 from pymc_z.posterior.ratios import Ratios, log_z_by_row
+from pymc_z.posterior.sampler import Run, pooled
 from pymc_z.posterior.simulator import Simulator
 from pymc_z.results import traces
 from pymc_z.runtime import limits, progress
@@ -56,7 +59,41 @@ class Normaliser:
         return float(self.at_the_fit()[0][0])
 
 
-def by_simulation(
+def with_the_others(
+    own: dict[str, xr.Dataset], name: str, run: Run, rng: np.random.Generator
+) -> dict[str, xr.Dataset]:
+    """The groups of the energy ``name``, joined by those of the other observed variables."""
+    names = [rv.name for rv in run.model.observed_RVs if rv.name != name]
+    others = by_pymc(run.trace, run.model, names, list(own), rng)
+    return {key: group.merge(others.get(key, {}), combine_attrs="override") for key, group in own.items()}
+
+
+def around(
+    centre: Centre,
+    run: Run,
+    groups: list[str],
+    rng: np.random.Generator,
+    simulator: Simulator | None = None,
+    known: Normaliser | None = None,
+) -> dict[str, xr.Dataset]:
+    """For a run that began from a point fit, and never computed Z."""
+    problem, model = centre.problem, centre.problem.model
+    if is_summed(model):
+        return by_pymc(
+            run.trace, normalised(model)[0].model, [rv.name for rv in model.observed_RVs], groups, rng
+        )
+    thetas = problem.space.from_natural(pooled(run.trace, model), None)
+    if run.problems or simulator is None:  # a run with problems may have simulated badly
+        simulator, known = Simulator.untuned(problem, rng), None
+        simulator.fit_length([_central(thetas)], centre.axes, rng)
+    chains = compat.trace_groups(run.trace)["posterior"].sizes["chain"]
+    own, run.caveats = _by_simulation(
+        simulator, known, thetas.reshape(chains, -1, thetas.shape[1]), groups, rng
+    )
+    return with_the_others(own, problem.name, run, rng)
+
+
+def _by_simulation(
     simulator: Simulator,
     known: Normaliser | None,
     thetas: Floats,
@@ -76,7 +113,7 @@ def by_simulation(
         return traces.dataset({problem.name: by_chain}, problem.model)
 
     if "log_likelihood" in groups:
-        normaliser = known or Normaliser(simulator, central(flat), rng)
+        normaliser = known or Normaliser(simulator, _central(flat), rng)
         ratios, (log_z, se, problems) = normaliser.ratios, normaliser.at_the_fit()
         clear, missed = (flat, []) if known else ratios.add_phases(flat, normaliser.log_z)
         ratios.spread_over(clear)
@@ -84,7 +121,7 @@ def by_simulation(
         result, problems = ratios.log_likelihoods(flat), problems + missed
         pointwise = result.pointwise - log_z
         if isinstance(problem, DiscreteProblem) and problem.gaps is not None:
-            own = gaps.completions_for(problem, values := problem.parameters.at(central(flat)), rng)
+            own = gaps.completions_for(problem, values := problem.parameters.at(_central(flat)), rng)
             for row, theta in zip(pointwise, flat, strict=True):
                 limits.check()
                 row += own.lifts(problem.parameters.at(theta))
@@ -107,7 +144,7 @@ def by_simulation(
     return found, problems
 
 
-def central(thetas: Floats) -> Floats:
+def _central(thetas: Floats) -> Floats:
     """The mean of a posterior whose modes differ in sign, or curve, may be far from all its draws."""
     mean, spread = thetas.mean(axis=0), thetas.std(axis=0) + 1e-300
     distances = np.sum(((thetas - mean) / spread) ** 2, axis=1)

@@ -7,6 +7,7 @@ Chandler and Bate (2007) and Ribatet, Cooley and Davison (2012).
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,14 +28,27 @@ from pymc_z.graph.copies import parameters_of, without_energies
 from pymc_z.graph.layout import Slot, flatten
 from pymc_z.normalising.sums import for_each_row
 from pymc_z.objectives._conditional import log_conditionals
+from pymc_z.posterior import extras
 from pymc_z.posterior.centre import Centre, centre_of, problem_of
+from pymc_z.posterior.sampler import Run, Sampler
 from pymc_z.results import traces
+from pymc_z.runtime import limits
 from pymc_z.runtime.arrays import Floats
 
 _MOST_PARAMETERS, _MOST_NUMBERS = 1000, 2**25
 
 
-def generalised(
+def run(model: pm.Model, name: str, sampler: Sampler) -> Run:
+    with sampler.working():
+        sampled, centre, problems = _calibrated(model, name, sampler.first_initvals, sampler.rng)
+    start = centre.problem.space.point(centre.theta) if sampler.initvals is None else sampler.initvals
+    trace = sampler.sample(sampled, start)
+    return Run(
+        trace, sampled, problems, added=partial(extras.around, centre), groups=_announced(centre, name)
+    )
+
+
+def _calibrated(
     model: pm.Model, name: str, initvals: Any, rng: np.random.Generator
 ) -> tuple[pm.Model, Centre, list[Problem]]:
     """The model to sample, the point that it was calibrated at, and the problems there."""
@@ -70,7 +84,7 @@ def generalised(
     return rest, centre, problems
 
 
-def announced(centre: Centre, name: str) -> dict[str, xr.Dataset]:
+def _announced(centre: Centre, name: str) -> dict[str, xr.Dataset]:
     """Log that this loss stood in for the likelihood, and give a group whose name says so.
 
     A trace prints its groups' names on either version of ArviZ, and keeps them in a file.
@@ -80,7 +94,8 @@ def announced(centre: Centre, name: str) -> dict[str, xr.Dataset]:
         "to match its sandwich errors. It is an approximation, and gives no Bayes factor."
     )
     logging.getLogger("pymc").warning(text)
-    estimate = traces.dataset(centre.problem.space.point(centre.theta), centre.problem.model, ())
+    with limits.lifted():
+        estimate = traces.dataset(centre.problem.space.point(centre.theta), centre.problem.model, ())
     return {f"{name}_in_place_of_likelihood": estimate.assign_attrs(note=text)}
 
 

@@ -1,7 +1,6 @@
 """Sample a model with a hidden field: summed out if it can be, and otherwise swept."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from pytensor.graph.traversal import ancestors
 
 from pymc_z import compat
 from pymc_z.diagnostics import thresholds
+from pymc_z.diagnostics.limits import of_skipped_checks
 from pymc_z.diagnostics.problem import Problem
 from pymc_z.errors import InputError, quoted
 from pymc_z.graph.compiler.ties import is_real
@@ -25,7 +25,9 @@ from pymc_z.normalising import hidden as sums
 from pymc_z.normalising.hidden import Marginal
 from pymc_z.normalising.model import cost_of
 from pymc_z.normalising.rules import MOST
+from pymc_z.posterior.by_sums import checked
 from pymc_z.posterior.hidden_step import HiddenField
+from pymc_z.posterior.sampler import EXCHANGE_SHARE, Run, Sample, Sampler, pooled
 from pymc_z.posterior.simulator import correlation_after
 from pymc_z.results import traces
 from pymc_z.runtime import limits
@@ -33,10 +35,6 @@ from pymc_z.runtime.arrays import Floats
 from pymc_z.runtime.batched import Batched
 from pymc_z.runtime.blocks import even_slices
 
-Sample = Callable[..., compat.Trace]
-"""From a model, its initvals and settings for `pm.sample`, to a trace."""
-
-_OUTER = "all_but_the_field"
 _MOST_PARAMETERS, _MOST_BYTES, _NUMBERS_AT_ONCE = 50, 2**31, 2**21
 
 
@@ -109,18 +107,28 @@ class _Density(Op):
 
 def _collapsed(marginal: Marginal, sample: Sample, initvals: Any, rng: np.random.Generator) -> compat.Trace:
     """NUTS with the fields summed out, and then an exact draw of them at each of its draws."""
-    space, model = marginal.space, marginal.space.model
+    model = marginal.space.model
+    fields = [rv.name for rv in model.free_RVs if _is_a_field(rv)]
+    # PyMC logs this name as the list of what NUTS moves.
+    others = ", ".join(rv.name for rv in model.free_RVs if rv.name not in fields)
+    name = f"{others}, with {' and '.join(fields)} summed out".replace("/", "|")
     with pm.Model(model=None) as outer:
-        x = pm.Flat(_OUTER, shape=marginal.places.size, initval=marginal.start(None))
+        x = pm.Flat(name, shape=marginal.places.size, initval=marginal.start(None))
         pm.Potential("density", _Density(marginal.function)(x)[0])
     each = isinstance(initvals, list | tuple)
-    starts = (
-        [{_OUTER: marginal.start(own)} for own in initvals] if each else {_OUTER: marginal.start(initvals)}
-    )
+    starts = [{name: marginal.start(own)} for own in initvals] if each else {name: marginal.start(initvals)}
     # Machine code cannot go to another process, and the chains cost less than starting one.
     options = {"cores": 1, "compile_kwargs": {"mode": "FAST_COMPILE"}, "nuts_sampler": "pymc"}
     groups = compat.trace_groups(sample(outer, starts, **options))
-    draws = groups["posterior"][_OUTER].to_numpy()
+    for group in "posterior", "warmup_posterior":
+        if group in groups:
+            arrays = _completed(marginal, groups[group][name].to_numpy(), rng)
+            groups[group] = traces.dataset(arrays, model).assign_attrs(groups[group].attrs)
+    return compat.make_trace(groups | traces.data_groups(model))
+
+
+def _completed(marginal: Marginal, draws: Floats, rng: np.random.Generator) -> dict[str, Any]:
+    space, model = marginal.space, marginal.space.model
     variables = model.free_RVs + [slot.variable for slot in space.deterministics()]
     dtypes = {rv.name: smallest_dtype(energy_of(rv).op) for rv in model.free_RVs if _is_a_field(rv)}
     flat, parts = np.concatenate(draws), []
@@ -131,33 +139,44 @@ def _collapsed(marginal: Marginal, sample: Sample, initvals: Any, rng: np.random
             natural = space.to_natural(points, variables)
             parts.append({name: v.astype(dtypes.get(name, v.dtype)) for name, v in natural.items()})
     arrays = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    arrays = {name: v.reshape(*draws.shape[:2], *v.shape[1:]) for name, v in arrays.items()}
-    posterior = traces.dataset(arrays, model).assign_attrs(groups["posterior"].attrs)
-    return compat.make_trace(groups | {"posterior": posterior} | traces.data_groups(model))
+    return {name: v.reshape(*draws.shape[:2], *v.shape[1:]) for name, v in arrays.items()}
 
 
 def _is_a_field(rv: Any) -> bool:
     return isinstance(rv.owner.op, EnergyRV) and is_swept(rv)
 
 
-def with_summed_z(given: pm.Model, sample: Sample, rng: np.random.Generator) -> Sample:
-    """``sample``, for normalised copies of the ``given`` model."""
+def by_sums(given: pm.Model, sampler: Sampler) -> Run:
     fields = list(filter(is_swept, fields_of(given)))
 
-    def run(model: pm.Model, initvals: Any) -> compat.Trace:
+    def sample(model: pm.Model, initvals: Any) -> compat.Trace:
         with limits.compiling():
             marginal = sums.marginal(model) if hidden_energies(given) else None
         if marginal:
-            return _collapsed(marginal, sample, initvals, rng)
+            return _collapsed(marginal, sampler.sample, initvals, sampler.rng)
         for rv in fields:
             model = narrowed(model, rv.name)
-        steps = [_step(model, rv, [], None) for rv in fields]
-        return sample(model, initvals, step=steps)
+        return sampler.sample(model, initvals, step=[_step(model, rv, [], None) for rv in fields])
 
-    return run if fields else sample
+    if hidden_energies(given):
+        return checked(given, sampler, sample if fields else sampler.sample)
+    return Run(sample(given, sampler.initvals), given)
 
 
-def exchange_step(model: pm.Model, inner_steps: int | None) -> tuple[pm.Model, HiddenField]:
+def by_exchange(model: pm.Model, sampler: Sampler) -> Run:
+    with sampler.working():
+        rest, step = _exchange_step(model, sampler.inner_steps)
+    with limits.share(EXCHANGE_SHARE):
+        run = Run(sampler.sample(rest, sampler.initvals, step=step), rest)
+    try:
+        with sampler.working():
+            run.attrs, run.problems = _inner_problems(step, run.trace, sampler.rng)
+    except limits.LimitReached:
+        run.problems += of_skipped_checks("The inner chains have not been checked.")
+    return run
+
+
+def _exchange_step(model: pm.Model, inner_steps: int | None) -> tuple[pm.Model, HiddenField]:
     """The model for PyMC's own steps, which lacks Z, and the step in it that needs none."""
     rv, *others = fields_of(model) + observed_energies(model)
     node = energy_of(rv)
@@ -189,7 +208,7 @@ def exchange_step(model: pm.Model, inner_steps: int | None) -> tuple[pm.Model, H
     return rest, _step(rest, rv, [v.name for v in parameters], inner_steps)
 
 
-def inner_problems(
+def _inner_problems(
     step: HiddenField, trace: compat.Trace, rng: np.random.Generator
 ) -> tuple[dict[str, Any], list[Problem]]:
     """The inner chains' length, and the most correlation left, 5% from each end of θ's longest axis."""
@@ -197,7 +216,7 @@ def inner_problems(
     if not engine.moving.any():  # the parameters are observed variables, so nothing was simulated
         return {}, []
     prior, space, steps = engine.prior, engine.prior.space, int(groups["sample_stats"]["inner_steps"].min())
-    draws = {s.name: np.concatenate(groups["posterior"][s.name].to_numpy()) for s in space.slots}
+    draws = pooled(trace, space.model)
     names = dict.fromkeys(np.array(space.names)[engine.moving])
     thetas: Floats = np.hstack([draws[name].reshape(len(draws[name]), -1) for name in names])
     along = (thetas - thetas.mean(axis=0)) / (thetas.std(axis=0) + 1e-300)

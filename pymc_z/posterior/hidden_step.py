@@ -161,7 +161,7 @@ class HiddenField(CompiledStep):
     ) -> None:
         self.vars, self._model, self._inner_steps = vars, model, inner_steps
         self._recipe, self._engine = (variable, family, parameters), None
-        self.set_rng(None)
+        self.set_rng(0)
         # Compile here, or each worker process would do it for itself, and on the clock.
         space, self._chain = self._bound()[0], _Chain(1, np.eye(self.engine.moving.sum()))
         self._chain.settings = self.engine.prior.tune(space.initial, self.rng)
