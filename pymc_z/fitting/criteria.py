@@ -10,6 +10,7 @@ import pymc as pm
 from pymc_z.diagnostics import thresholds
 from pymc_z.diagnostics.problem import Problem
 from pymc_z.errors import ReliabilityWarning, quiet
+from pymc_z.evidence.driver import TARGET_SE
 from pymc_z.fitting.errors import MOST_PARAMETERS
 from pymc_z.fitting.optimiser import frame_at
 from pymc_z.results.criterion import Criterion
@@ -21,11 +22,10 @@ _AIM, _FINEST = 0.25, 2e-4  # errors of the log-likelihood of all the rows, and 
 
 def criteria(fitted: Any, data: Any, method: str, inherited: Sequence[Problem]) -> dict[str, Criterion]:
     problem = fitted.problem
+    given: Any = {} if problem.parameters.by_row else None
+    aim = max(_AIM / problem.n, _FINEST)
     with quiet(ReliabilityWarning):
-        given: Any = {} if problem.parameters.by_row else None
-        found = fitted.log_likelihood(data, given, 0, False)
-        if problem.n * found.se > _AIM:
-            found = fitted.log_likelihood(data, given, 1, False, max(_AIM / problem.n, _FINEST))
+        found = fitted.log_likelihood(data, given, 0, False, aim if aim < TARGET_SE else None)
     total, se = float(found.pointwise.sum()), problem.n * found.se
     problems = [*found.problems, *(p.within("It rests on a fit that is not reliable.") for p in inherited)]
     if not se <= (limit := thresholds.CRITERION_ERROR / 2):

@@ -66,9 +66,10 @@ def test_criteria_count_only_the_parameters_that_change_the_distribution():
     assert (copy, copy.se, copy.notes) == (fit.aic, fit.aic.se, fit.aic.notes)
 
 
-def test_the_error_of_an_estimated_z_counts_once_for_each_row():
+@pytest.mark.parametrize("rows", [12, 100])
+def test_the_error_of_an_estimated_z_counts_once_for_each_row(rows):
     """Forty spins, all coupled alike, have a Z that is a sum over their total."""
-    spins = np.random.default_rng(0).choice([-1, 1], (12, 40))
+    spins = np.random.default_rng(0).choice([-1, 1], (rows, 40))
     with pm.Model():
         pz.Ising("s", 0, pm.Flat("J"), observed=spins)
         fit = pz.fit("pseudolikelihood", **QUIET)

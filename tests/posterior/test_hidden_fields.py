@@ -104,12 +104,14 @@ def test_a_chains_fit_matches_the_forward_algorithm(normal, tmp_path):
         again.log_likelihood([[1] * 60])
 
 
-def test_a_likelihood_written_as_a_potential():
+def test_a_likelihood_written_as_a_potential(caplog):
     y = np.array([1.2, 0.8, 1.5, -0.9, -1.4, -0.3])
     with pm.Model():
         pm.Potential("y", (y * pz.Ising("s", 0, pm.Uniform("J", 0, 2), edges=path(6))).sum())
-        idata = pz.sample_posterior(600, **SHORT)
+        idata = pz.sample_posterior(600, discard_tuned_samples=False, **SHORT)
     assert_sampled(idata.posterior["J"], COUPLINGS, forward_backward(np.exp(np.outer(y, [-1, 1])))[0])
+    assert set(idata.warmup_posterior) == {"J", "s"}
+    assert "NUTS: [J, with s summed out]" in caplog.text
 
 
 @pytest.mark.slow
