@@ -125,8 +125,12 @@ def test_several_graphs_under_a_hierarchical_prior():
     evidence, mean, sd = on_a_grid(
         six_nodes(), triangles(graphs).mean(axis=0), prior, (-6, 6), (-6, 6), rows=3
     )
-    assert_posterior(pz.sample_posterior(model=model, method="reweighting", **BARE), mean, sd)
+    trace = pz.sample_posterior(model=model, method="reweighting", posterior_predictive=False, **QUIET)
+    assert_posterior(trace, mean, sd)
     assert_evidence(pz.estimate_z(model, normaliser="estimated", **QUIET), evidence)
+    thetas, found = trace.posterior["theta"].to_numpy(), trace.log_likelihood
+    gaps = found["g"].to_numpy() - thetas @ triangles(graphs).T + log_z(six_nodes(), thetas)[..., None]
+    assert np.sqrt(np.mean(gaps.sum(axis=2) ** 2)) < 3 * found.attrs["se"]
 
 
 def test_an_indicator_on_a_term():
@@ -146,7 +150,10 @@ def test_a_cliff_that_no_chain_from_the_data_reaches(method):
     model, census = model_of(nx.path_graph(NODES), ["edges", PAIRS], [2, 0.1]), by_ties()
     evidence, mean, sd = on_a_grid(census, census[0][11], normal([2, 0.1]), (-7, 5), (-0.5, 0.3))
     options = {"draws": 500, "tune": 200, "chains": 2} if method == "exchange" else {}
-    assert_posterior(pz.sample_posterior(model=model, method=method, **options, **BARE), mean, sd)
+    assert_posterior(trace := pz.sample_posterior(model=model, method=method, **options, **BARE), mean, sd)
+    # Few draws would lie past the cliff, too few to move the moments; but there the data are impossible.
+    thetas = np.concatenate(trace.posterior["theta"].to_numpy())
+    assert np.ptp(thetas @ census[0][11] - log_z(census, thetas)) < 20
     if method == "reweighting":
         assert_evidence(pz.estimate_z(model, **QUIET), evidence)
 
