@@ -109,7 +109,7 @@ def _step_for(
     simulator.settings.steps = inner_steps or simulator.settings.steps
     rest, moving = without_energies(model), centre.problem.parameters.moving
     values = [rest.rvs_to_values[rest[s.name]] for s in centre.problem.space.slots if moving[s.span].any()]
-    options = {"settings": simulator.settings, "centre": centre.theta, "root": found.root}
+    options: Any = {"settings": simulator.settings, "centre": centre.theta, "root": found.root}
     return rest, RowsExchange(values, model=rest, original=model, **options)
 
 

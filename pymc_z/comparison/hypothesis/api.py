@@ -86,7 +86,7 @@ def hypothesis(
     if not model.observed_RVs and all(map(is_marked, model.potentials)):
         raise InputError("The model has no data to weigh a statement by. Give it an observed variable.")
     each = None if target_se is None else positive_number("target_se", target_se, 0.01) / math.sqrt(2)
-    options = {
+    options: dict[str, Any] = {
         "target_se": each,
         "allow_improper": allow_improper,
         "cores": cores,

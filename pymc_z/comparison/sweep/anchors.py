@@ -119,7 +119,7 @@ class Subject:
         settings, model = self.settings, self.model
         with self.swept.at(value), settings.part(share) as call:
             if is_estimated(model):
-                options = settings.options | {"prior": self.prior, "random_seed": settings.rng}
+                options: Any = settings.options | {"prior": self.prior, "random_seed": settings.rng}
                 anchor = Anchor(Row(), evidence_of(model, target_se=settings.target_se, **options))
             else:
                 with settings.job(model, self.prior) as job:
