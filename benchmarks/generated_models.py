@@ -16,7 +16,7 @@ FAMILIES = {family.__name__: family for family in generated_applied.FAMILIES + g
 HALVES = {
     half: [f"{family}.{number}" for number in numbers for family in FAMILIES]
     # A member that has led to a change is no longer unseen, and its place goes to a new one of its kind.
-    for half, numbers in {"tuning": (0, 2, 4), "unseen": (19, 21, 23)}.items()
+    for half, numbers in {"tuning": (0, 2, 4), "unseen": (25, 27, 29)}.items()
 }
 
 

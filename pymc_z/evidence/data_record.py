@@ -11,9 +11,10 @@ from pytensor.graph.traversal import ancestors
 
 from pymc_z.graph.closures import is_users_distribution
 from pymc_z.graph.compiler.lowering import drawn
+from pymc_z.graph.compiler.ties import is_real
 from pymc_z.graph.formulas import formula_of
 from pymc_z.graph.priors.potentials import numbers_in
-from pymc_z.graph.priors.wrappers import Support, components, is_discrete, is_distribution, supports
+from pymc_z.graph.priors.wrappers import components, is_distribution
 from pymc_z.graph.roles import roles
 from pymc_z.graph.space import Space
 from pymc_z.results import data_digests, traces
@@ -57,10 +58,13 @@ def _rows(space: Space, rv: Any) -> dict[str, Any]:
 
 def _measure(rv: Any) -> dict[str, int]:
     """A user's own log density has a float dtype unless they said otherwise, even where it is of counts."""
-    if is_discrete(rv):
+    if not is_real(rv):
         return {data_digests.DISCRETE: 1}
-    is_own = any(is_users_distribution(part.owner.op) for part in components(rv))
-    return {data_digests.DISCRETE: 0} if not is_own and supports(rv) == {Support.VOLUME} else {}
+    is_continuous = all(
+        is_distribution(part) and is_real(part) and not is_users_distribution(part.owner.op)
+        for part in components(rv)
+    )
+    return {data_digests.DISCRETE: 0} if is_continuous else {}
 
 
 def _is_exchangeable(space: Space, rv: Any, sources: set[Any]) -> bool:

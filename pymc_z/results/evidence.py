@@ -17,7 +17,6 @@ from pymc_z.runtime.arrays import Floats
 IMPROPER_DIMENSIONS = "improper_prior_dimensions"
 """The attribute of ``observed_data`` that counts the dimensions whose prior was left improper."""
 
-NOTHING_FREE = "The model has no free variable, so Z is its likelihood."
 """A note, by which `average` knows that no draws are missing."""
 
 BAMBI_PRIORS = "bambi_priors"
