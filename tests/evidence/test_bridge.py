@@ -336,10 +336,11 @@ def test_chains_that_disagree_are_flagged():
 
 
 def test_chains_that_differ_only_in_spread_are_flagged_unless_annealing_clears_them():
-    logs = np.log(rate_draws())
-    centre = logs[..., 0].mean()
-    logs[:2, :, 0] = centre + (logs[:2, :, 0] - centre) / 4
-    assert_flagged(RATES, trace := trace_of(rate=np.exp(logs)), "not_mixed", check_modes=False)
+    """Two chains hold the middle of the posterior and two its tails, so that together they are right."""
+    draws = rate_draws().reshape(-1, 4)
+    distances = np.abs(stats.rankdata(draws[:, 0]) - len(draws) / 2)
+    draws = draws[np.argsort(distances > np.median(distances), kind="stable")].reshape(4, -1, 4)
+    assert_flagged(RATES, trace := trace_of(rate=draws), "not_mixed", check_modes=False)
     assert_right(annealed := bridge(RATES, trace), TRUTH)
     assert "R-hat" in annealed.notes[-1]
 
@@ -430,7 +431,7 @@ def test_the_front_door_bridges_a_healthy_trace():
 @pytest.mark.parametrize("draws", [3, 20])
 def test_the_front_door_anneals_past_a_short_trace(draws):
     evidence = front_door(RATES, trace_of(rate=rate_draws(draws=draws)))
-    assert_right(evidence, TRUTH, "ais")
+    assert_right(evidence, TRUTH, "smc" if evidence.method == "smc" else "ais")  # the pilots choose
     assert "set aside" in evidence.notes[0]
 
 
