@@ -5,7 +5,7 @@ import pymc as pm
 import pytest
 
 from pymc_z.graph.space import Space
-from pymc_z.montecarlo.mode_search.ascent import climb, narrowed
+from pymc_z.montecarlo.mode_search.ascent import InPython, climb, narrowed
 from pymc_z.runtime import limits
 from pymc_z.runtime.batched import Callback
 from pymc_z.runtime.blocks import threads
@@ -34,6 +34,12 @@ def test_climbs_and_their_count_are_the_same_wherever_they_run(banana):
     for cores in 1, 2:
         for found, wanted in zip(climbed(banana, cores), expected, strict=True):
             np.testing.assert_array_equal(found, wanted)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_step_out_of_the_support_raises_no_warning():
+    gamma = InPython(lambda x: (np.log(x[:, 0]) - x[:, 0], 1 / x - 1))
+    np.testing.assert_allclose(climb(gamma, np.array([[3.0]]), np.array([100.0]))[0], 1, atol=1e-2)
 
 
 def test_climbs_keep_to_the_budget(banana):

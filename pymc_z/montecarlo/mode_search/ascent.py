@@ -155,7 +155,6 @@ def _advance(
     return kept
 
 
-@np.errstate(all="ignore")
 @leaf
 def _advance_often(
     handle: Handle,
@@ -204,6 +203,7 @@ def _burst(
     return active[going], trials[going]
 
 
+@np.errstate(all="ignore")
 def climb(
     density: Batched, starts: Floats, scale: Floats, tolerance: float = 1e-7
 ) -> tuple[Floats, Floats, Flags]:
