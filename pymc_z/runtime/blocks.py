@@ -26,7 +26,12 @@ _FEWEST_BLOCKS = 8
 # About a millisecond, and a tenth of one. On less, threads mostly wait for Python's lock.
 _OPERATIONS_IN_A_TASK, _FEWEST_OPERATIONS = 2**23, 2**20
 
-_pool: ContextVar[ThreadPoolExecutor | None] = ContextVar("pool", default=None)
+
+class _Pool(ThreadPoolExecutor):
+    is_open = True
+
+
+_pool: ContextVar[_Pool | None] = ContextVar("pool", default=None)
 _count: ContextVar[int] = ContextVar("count", default=0)
 
 
@@ -70,7 +75,7 @@ def _enlist(record: Record) -> None:
 
 
 @contextmanager
-def _using(pool: ThreadPoolExecutor | None, count: int) -> Iterator[None]:
+def _using(pool: _Pool | None, count: int) -> Iterator[None]:
     tokens = _pool.set(pool), _count.set(count)
     try:
         yield
@@ -84,11 +89,12 @@ def threads(cores: int | None) -> Iterator[None]:
     """Let `in_parallel` use this many cores, by default all. BLAS gets one, or it would compete."""
     count = core_count(cores)
     with call_lock(), one_blas_thread(), (record := Record()):
-        pool = ThreadPoolExecutor(count, initializer=_enlist, initargs=(record,))
+        pool = _Pool(count, initializer=_enlist, initargs=(record,))
         try:
             with _using(pool if count > 1 else None, count):
                 yield
         finally:
+            pool.is_open = False  # a traceback may keep an abandoned iterator, and so its tasks, alive
             pool.shutdown(cancel_futures=True)
 
 
@@ -113,7 +119,7 @@ def in_parallel(work: Callable[[_Task], _Result], tasks: Sequence[_Task]) -> Ite
 
 
 def _beside_the_caller(
-    pool: ThreadPoolExecutor, work: Callable[[_Task], _Result], tasks: Sequence[_Task]
+    pool: _Pool, work: Callable[[_Task], _Result], tasks: Sequence[_Task]
 ) -> Iterator[_Result]:
     """As ``pool.map``, but the caller is one of the workers: to wake a thread can take as long as a task."""
     futures = deque(Future[_Result]() for _ in tasks)
@@ -126,15 +132,17 @@ def _beside_the_caller(
             return False
         try:
             with _using(None, 0):
-                future.set_result(work(task))
+                result = work(task)
         except BaseException as error:
             future.set_exception(error)
             if isinstance(error, KeyboardInterrupt):  # the others wait their turn, as on one core
                 raise
+        else:
+            future.set_result(result)
         return True
 
     for _ in range(min(_count.get(), len(tasks)) - 1):
-        pool.submit(all, iter(run_next, False))
+        pool.submit(all, iter(lambda: pool.is_open and run_next(), False))
     try:
         while futures:
             if futures[0].done() or not run_next():

@@ -372,10 +372,13 @@ def mapped(each: Callable[..., Any], work: Callable[[_Task], _Result], tasks: An
     if not (whole := current()):
         return each(work, tasks)
     before = whole.part()
-    results = each(lambda task: _in_a_task(before.part(), work, task), tasks)
+
+    def held(task: _Task) -> tuple[_Result, Any]:
+        return _in_a_task(before.part(), work, task)
 
     def counted() -> Iterator[_Result]:
-        for number, (result, part) in enumerate(results, 1):
+        # No name holds the iterator, or an error's traceback would keep its tasks running.
+        for number, (result, part) in enumerate(each(held, tasks), 1):
             whole.add(part)
             if number < len(tasks) and part.evaluations:
                 whole.check()
