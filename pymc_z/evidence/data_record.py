@@ -12,6 +12,7 @@ from pytensor.graph.traversal import ancestors
 from pymc_z.graph.closures import is_users_distribution
 from pymc_z.graph.compiler.lowering import drawn
 from pymc_z.graph.compiler.ties import is_real
+from pymc_z.graph.copies import RowsRV
 from pymc_z.graph.formulas import formula_of
 from pymc_z.graph.priors.potentials import numbers_in
 from pymc_z.graph.priors.wrappers import components, is_distribution
@@ -58,7 +59,8 @@ def _rows(space: Space, rv: Any) -> dict[str, Any]:
 
 def _measure(rv: Any) -> dict[str, int]:
     """A user's own log density has a float dtype unless they said otherwise, even where it is of counts."""
-    if not is_real(rv):
+    op = rv.owner.op
+    if not is_real(rv) or (isinstance(op, RowsRV) and op.energy.support.step):  # rows with gaps are floats
         return {data_digests.DISCRETE: 1}
     is_continuous = all(
         is_distribution(part) and is_real(part) and not is_users_distribution(part.owner.op)

@@ -17,8 +17,6 @@ from pymc_z.runtime.arrays import Floats
 IMPROPER_DIMENSIONS = "improper_prior_dimensions"
 """The attribute of ``observed_data`` that counts the dimensions whose prior was left improper."""
 
-"""A note, by which `average` knows that no draws are missing."""
-
 BAMBI_PRIORS = "bambi_priors"
 """The attribute of ``observed_data`` that says, as JSON, which priors Bambi chose."""
 

@@ -135,6 +135,13 @@ def test_a_probability_over_a_density_is_no_bayes_factor(tmp_path):
     assert pz.bayes_factor(poisson, evidence(partial(pm.CustomDist, "y", logp=of_counts))).reliable
 
 
+def test_discrete_rows_with_gaps_are_not_taken_for_a_density():
+    with pm.Model():
+        rows = np.array([[1, -1], [np.nan, 1], [1, 1]])
+        pz.Ising("s", pm.Normal("h") * np.ones(2), np.zeros(1), observed=rows)
+        assert pz.exact(progressbar=False).idata["observed_data"]["s"].attrs["discrete"] == 1
+
+
 def test_an_improper_prior_that_is_not_shared_is_warned_of(narrow):
     def flat(sigma):
         with pm.Model():
