@@ -105,6 +105,7 @@ def test_a_chains_fit_matches_the_forward_algorithm(normal, tmp_path):
 
 
 def test_a_likelihood_written_as_a_potential(caplog):
+    caplog.set_level("INFO", "pymc")
     y = np.array([1.2, 0.8, 1.5, -0.9, -1.4, -0.3])
     with pm.Model():
         pm.Potential("y", (y * pz.Ising("s", 0, pm.Uniform("J", 0, 2), edges=path(6))).sum())
