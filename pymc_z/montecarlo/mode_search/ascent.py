@@ -14,7 +14,6 @@ from pymc_z.runtime import limits
 from pymc_z.runtime.arrays import Flags, Floats, Integers, apart, leaf, scratch, view
 from pymc_z.runtime.batched import NO_FUNCTION, Batched, Evaluate, Handle, on_rows
 from pymc_z.runtime.blocks import even_slices, in_parallel, lane_slices
-from pymc_z.runtime.simd.lanes import WIDTH
 
 _MEMORY = 8
 _ITERATIONS, _ATTEMPTS = 150, 12
@@ -39,21 +38,23 @@ class InPython(Batched):
         return self._function(x)
 
 
-class Differenced(InPython):
+class Differenced(Batched):
     """A density that has no gradient, with one by central differences. Calls count if it ``is_opaque``."""
 
     def __init__(self, density: Batched, steps: Floats, is_opaque: bool = False) -> None:
-        super().__init__(self._with_slopes)
         self.is_opaque = is_opaque
         self._density, self._steps, self.inputs, self.outputs = density, steps, density.inputs, density.inputs
         self.operations = density.operations
         self.costing(density.cost)
 
+    def opened(self) -> Any:
+        raise NotImplementedError("compiled kernels cannot take differences")
+
     def log_density(self, x: Floats) -> Floats:
         return self._density.log_density(x)
 
     @np.errstate(invalid="ignore")
-    def _with_slopes(self, x: Floats) -> tuple[Floats, Floats]:
+    def __call__(self, x: Floats) -> tuple[Floats, Floats]:
         slopes = np.zeros(x.shape)
         for j in np.flatnonzero(self._steps):
             step = self._steps[j] * np.eye(1, self.inputs, j)
@@ -185,7 +186,7 @@ def _burst(
     slopes: Floats,
     tolerance: float,
 ) -> tuple[Integers, Floats]:
-    """The climbs that go on, and their next trials. On the lanes, each thread takes some several steps."""
+    """The climbs that go on, and their next trials. On the lanes, threads take several steps at a time."""
     rounds, each = 0, density.cost + _OPERATIONS_IN_A_STEP * trials.shape[1]
     if density.route == "lanes" and not density.evaluator:
         affordable = min(limits.left(density.cost), _OPERATIONS_IN_A_BURST / each)
@@ -196,7 +197,7 @@ def _burst(
         with density.opened() if rounds else nullcontext(NO_FUNCTION) as handle:
             return _advance_often(handle, rounds, climbs, *own, tolerance)
 
-    cuts = lane_slices(active.size, _BLOCK if rounds else active.size + WIDTH, rounds * each)
+    cuts = lane_slices(active.size, _BLOCK, rounds * each) if rounds else [slice(0, active.size)]
     counts, evaluations = zip(*in_parallel(run, cuts), strict=True)
     limits.count(sum(evaluations) * density.is_counted, density.cost)
     going = np.concatenate([cut.start + np.arange(count) for cut, count in zip(cuts, counts, strict=True)])
@@ -259,9 +260,9 @@ def narrowed(density: Batched, x: Floats, scale: Floats) -> Floats:
         return np.maximum(below, above) < middle - 1
 
     scales, dim = np.tile(scale, (len(x), 1)), scale.size
-    on_spikes = falls(x, scale / _SPIKE) if len(x) else np.zeros(0, bool)
-    pairs = np.argwhere(on_spikes[:, None] & (scale != 0))
-    for cut in even_slices(len(pairs), max(_NUMBERS_AT_ONCE // dim, 1)) if len(pairs) else []:
+    if not len(x) or not len(pairs := np.argwhere(falls(x, scale / _SPIKE)[:, None] & (scale != 0))):
+        return scales
+    for cut in even_slices(len(pairs), max(_NUMBERS_AT_ONCE // dim, 1)):
         (rows, axes), steps = pairs[cut].T, scale / _SPIKE
         for _ in range(_DECADES):
             if not rows.size:
